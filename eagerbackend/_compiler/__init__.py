@@ -1,0 +1,1 @@
+"""Compiler processes and the kernel cache."""

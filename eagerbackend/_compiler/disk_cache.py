@@ -1,0 +1,104 @@
+"""Compiled kernels on disk, one file each, named by the hash of all that decides their code.
+
+A file is the SHA-256 of its name and binary, then the binary. A damaged binary can crash IREE's
+loader or give wrong numbers, so a file that fails the check is treated as absent.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+from eagerbackend._core import options
+from eagerbackend._core.kernel import Kernel, Target
+
+SIZE_LIMIT = 512 << 20
+_SUFFIX = ".ebkernel"
+_WRITES_BETWEEN_SWEEPS = 256
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+_writes = 0
+_unusable: set[Path] = set()
+
+
+@functools.cache
+def code_version() -> str:
+    """Changes whenever the same kernel description could mean different code."""
+    package = Path(__file__).parents[1]
+    sources = [package / "_core/kernel.py", package / "_compiler/iree.py"]
+    sources += sorted((package / "_lowering").rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+@functools.cache
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def key_of(kernel: Kernel, target: Target) -> str:
+    tools = map(installed_version, ("torch-mlir", "iree-base-compiler", "iree-base-runtime"))
+    return hashlib.sha256(repr((kernel, target, code_version(), *tools)).encode()).hexdigest()[:40]
+
+
+def _digest(key: str, binary: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + binary).digest()
+
+
+def read(folder: Path, key: str) -> bytes | None:
+    path = folder / (key + _SUFFIX)
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():  # a kernel is executable code
+                return None
+            digest, binary = file.read(_DIGEST_SIZE), file.read()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # eviction goes by last use
+    return binary if digest == _digest(key, binary) else None
+
+
+def write(folder: Path, key: str, binary: bytes) -> None:
+    global _writes
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, partial = tempfile.mkstemp(dir=folder, prefix="partial-", suffix=_SUFFIX)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_digest(key, binary) + binary)
+            os.replace(partial, folder / (key + _SUFFIX))
+        finally:
+            Path(partial).unlink(missing_ok=True)
+    except OSError as error:
+        if folder not in _unusable:
+            _unusable.add(folder)
+            warnings.warn(f"kernels cannot be saved in {folder}: {error}", stacklevel=1)
+        return
+    if _writes % _WRITES_BETWEEN_SWEEPS == 0:
+        evict(folder, SIZE_LIMIT)
+    _writes += 1
+
+
+def entries(folder: Path | None = None) -> list[tuple[Path, os.stat_result]]:
+    """Our files in the folder, most recently used first."""
+    found = []
+    for path in (folder or options.current.cache_dir).glob("*" + _SUFFIX):
+        with contextlib.suppress(OSError):  # another process may be evicting too
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda entry: -entry[1].st_mtime)
+
+
+def evict(folder: Path, limit: int) -> None:
+    total = 0
+    for path, status in entries(folder):
+        total += max(status.st_size, 1)
+        if total > limit:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -1,0 +1,184 @@
+"""A pool of compiler processes, so that a compiler crash cannot take the program with it."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import queue
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.stats import log
+
+TIME_LIMIT_SECONDS = 120.0
+_IDLE_SECONDS = 60.0
+_MOST_WORKERS = 4
+_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py"))]
+
+_Request = tuple[str, Kernel, Target]
+
+
+class CompileError(Exception):
+    """The compiler gave no kernel. The message says why."""
+
+
+class _Process:
+    def __init__(self) -> None:
+        self._scratch = tempfile.mkdtemp(prefix="eagerbackend-")
+        self._diagnostics = Path(self._scratch, "diagnostics")
+        with self._diagnostics.open("ab") as stderr:
+            self._child = subprocess.Popen(
+                [*_COMMAND, self._scratch],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=os.environ | {"TMPDIR": self._scratch, "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the program; the linker dies with the group
+            )
+        self._send(sys.path)
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def ask(self, request: _Request) -> bytes:
+        assert self._child.stdout
+        self._diagnostics.write_bytes(b"")
+        self._send(request)
+        poller = select.poll()
+        poller.register(self._child.stdout, select.POLLIN)
+        if not poller.poll(TIME_LIMIT_SECONDS * 1000):
+            self.close()
+            raise CompileError(f"the compiler took more than {TIME_LIMIT_SECONDS:g} s")
+        try:
+            reply = pickle.load(self._child.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            status = self._child.wait()
+            self.close()
+            raise CompileError(f"the compiler crashed (exit status {status})") from None
+        if isinstance(reply, str):
+            raise CompileError(self._describe(reply))
+        return bytes(reply)
+
+    def _send(self, message: object) -> None:
+        assert self._child.stdin
+        with contextlib.suppress(BrokenPipeError):  # reported when the reply does not come
+            pickle.dump(message, self._child.stdin)
+            self._child.stdin.flush()
+
+    def _describe(self, reply: str) -> str:
+        printed = self._diagnostics.read_text(errors="replace")
+        log.debug("compiler diagnostics:\n%s", printed)
+        errors = [line.split("error: ", 1)[1] for line in printed.splitlines() if "error: " in line]
+        return f"the compiler failed ({(errors or reply.splitlines())[0][:200]})"
+
+    def kill(self) -> None:
+        """Safe from any thread, since it leaves the pipes alone."""
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def close(self) -> None:
+        self.kill()
+        with contextlib.suppress(BrokenPipeError), self._child:
+            pass
+
+
+class _Pool:
+    """One thread for each process. Both start on demand, and end after a minute without work."""
+
+    def __init__(self) -> None:
+        self._requests: queue.SimpleQueue[tuple[_Request, Future[bytes]]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = 0
+        self._unanswered = 0
+        self._closed = False
+        self._processes: set[_Process] = set()
+
+    def submit(self, request: _Request) -> Future[bytes]:
+        future: Future[bytes] = Future()
+        with self._lock:
+            self._requests.put((request, future))
+            self._unanswered += 1
+            if self._threads < min(self._unanswered, _MOST_WORKERS, os.cpu_count() or 1):
+                self._threads += 1
+                threading.Thread(target=self._serve, name="eagerbackend", daemon=True).start()
+        return future
+
+    def _serve(self) -> None:
+        process = None
+        while job := self._next():
+            request, future = job
+            outcome: bytes | CompileError
+            try:
+                process = process if process and process.alive else self._replace(process)
+                outcome = process.ask(request)
+            except CompileError as error:
+                outcome = error
+            except (OSError, ValueError) as error:
+                outcome = CompileError(f"the compiler could not run ({error})")
+            with self._lock:
+                self._unanswered -= 1
+            if isinstance(outcome, bytes):
+                future.set_result(outcome)
+            else:
+                future.set_exception(outcome)
+        self._retire(process)
+
+    def _next(self) -> tuple[_Request, Future[bytes]] | None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._requests.get(timeout=_IDLE_SECONDS)
+            with self._lock:
+                if self._requests.empty():
+                    self._threads -= 1
+                    return None
+
+    def _replace(self, old: _Process | None) -> _Process:
+        self._retire(old)
+        with self._lock:
+            if self._closed:
+                raise CompileError("the program is exiting")
+            process = _Process()
+            self._processes.add(process)
+        return process
+
+    def _retire(self, process: _Process | None) -> None:
+        if process is not None:
+            self._processes.discard(process)
+            process.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for process in list(self._processes):
+            process.kill()
+
+
+_pool = _Pool()
+_inherited: list[_Pool] = []
+
+
+def submit(task: str, kernel: Kernel, target: Target) -> Future[bytes]:
+    """Ask a compiler process to "compile" or "explain" a kernel."""
+    return _pool.submit((task, kernel, target))
+
+
+def _after_fork() -> None:
+    global _pool
+    _inherited.append(_pool)  # the parent's processes: never closed, never collected
+    _pool = _Pool()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(lambda: _pool.close())

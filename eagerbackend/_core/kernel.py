@@ -1,0 +1,89 @@
+"""The description of a kernel: all that decides its code, and nothing else.
+
+A kernel visits every point of a box of dynamic size. Sizes, strides, offsets, addresses and scalars
+arrive at launch in one block of 8-byte words, in this order:
+
+    schedule (`SCHEDULE_WORDS`), parts, sizes, each access's offset and dynamic strides,
+    one base for each buffer, scalars
+"""
+
+from typing import Any, NamedTuple
+
+SCHEDULE_WORDS = 4
+GPU_WORKGROUP = 64
+GPU_GRID_WIDTH = 32768
+DYNAMIC = -1
+NO_BUFFER = -1
+
+
+class Node(NamedTuple):
+    """One value of a scalar expression graph. `args` are positions of earlier nodes.
+
+    The leaves are ``load`` and ``index`` (`attr` is an access; a load may have one argument that
+    adds to its position), ``scalar`` (`attr` is a slot) and ``const`` (`attr` is the value's repr,
+    which keeps -0.0 apart from 0.0). A ``reduce`` (`attr` is sum, prod, max or min) spans all
+    reduced dimensions.
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    attr: Any = None
+
+
+class Store(NamedTuple):
+    """Write node `value` through `access`, displaced by node `index` if there is one."""
+
+    access: int
+    value: int
+    index: int | None = None
+    accumulate: bool = False
+
+
+class Access(NamedTuple):
+    """A strided walk over a buffer. Each stride is 0, 1 or `DYNAMIC`."""
+
+    buffer: int
+    strides: tuple[int, ...]
+
+
+class Kernel(NamedTuple):
+    """With `split`, each of `parts` shares of the reduced points yields its own partial result."""
+
+    reduced: tuple[bool, ...]
+    split: bool
+    buffers: tuple[str, ...]
+    scalars: tuple[str, ...]
+    accesses: tuple[Access, ...]
+    nodes: tuple[Node, ...]
+    stores: tuple[Store, ...]
+
+
+class Geometry(NamedTuple):
+    """The values of one launch that the kernel leaves dynamic, in elements."""
+
+    parts: int
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+    strides: tuple[tuple[int, ...], ...]
+
+    def words(self, kernel: Kernel) -> list[int]:
+        words = [self.parts, *self.sizes]
+        for access, offset, strides in zip(
+            kernel.accesses, self.offsets, self.strides, strict=True
+        ):
+            words.append(offset)
+            words += [s for s, kind in zip(strides, access.strides, strict=True) if kind == DYNAMIC]
+        return words
+
+
+class Target(NamedTuple):
+    """What a kernel is compiled for. `backend` is cpu, refbackend, vulkan or cuda."""
+
+    backend: str
+    arch: str
+    features: tuple[str, ...] = ()
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.backend in ("vulkan", "cuda")

@@ -1,0 +1,95 @@
+"""Process-wide options and their environment variables."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_SWITCHES = {"1": True, "true": True, "on": True, "yes": True}
+_SWITCHES |= {"0": False, "false": False, "off": False, "no": False}
+
+
+def _switch(value: object) -> bool:
+    try:
+        return _SWITCHES[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError(f"choose one of {', '.join(_SWITCHES)}") from None
+
+
+def _compile_policy(value: object) -> str:
+    policy = str(value).strip().lower()
+    if policy not in ("wait", "background"):
+        raise ValueError("choose one of wait, background")
+    return policy
+
+
+def _cache_dir(value: object) -> Path:
+    if value is None:
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eagerbackend").expanduser()
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("give the path of a folder")
+    return Path(value).expanduser().absolute()
+
+
+@dataclass(slots=True)
+class Options:
+    fuse: bool = True
+    strict: bool = False
+    compile: str = "wait"
+    verify: bool = False
+    cache_dir: Path = _cache_dir(None)  # noqa: RUF009 - a path is immutable
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "fuse": _switch,
+    "strict": _switch,
+    "compile": _compile_policy,
+    "verify": _switch,
+    "cache_dir": _cache_dir,
+}
+
+
+def _parse(name: str, value: object, source: str) -> Any:
+    if name not in _PARSERS:
+        raise TypeError(f"unknown option {name!r}: choose from {', '.join(_PARSERS)}")
+    try:
+        return _PARSERS[name](value)
+    except ValueError as error:
+        raise ValueError(f"{source}={value!r} is not valid: {error}") from None
+
+
+def _from_environment() -> Options:
+    variables = {name: f"EAGERBACKEND_{name.upper()}" for name in _PARSERS}
+    given = {name: variable for name, variable in variables.items() if os.environ.get(variable)}
+    return Options(**{name: _parse(name, os.environ[v], v) for name, v in given.items()})
+
+
+current = _from_environment()
+
+
+def _assign(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        setattr(current, name, value)
+
+
+class _Restore:
+    def __init__(self, previous: dict[str, Any]) -> None:
+        self._previous = previous
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *exception: object) -> None:
+        _assign(self._previous)
+
+
+def configure(**options: object) -> _Restore:
+    """Set options for the process. As a ``with`` block, restore them on exit.
+
+    The options are ``fuse``, ``strict``, ``compile``, ``verify`` and ``cache_dir``.
+    """
+    parsed = {name: _parse(name, value, name) for name, value in options.items()}
+    previous = {name: getattr(current, name) for name in parsed}
+    _assign(parsed)
+    return _Restore(previous)

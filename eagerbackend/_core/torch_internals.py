@@ -1,0 +1,145 @@
+"""Every private torch API that the package uses, under a name that says what it is for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_CPU = torch.device("cpu")
+
+Op = torch._ops.OpOverload
+DispatchMode = TorchDispatchMode
+TensorBase: Any = _C.TensorBase
+no_torch_function = _C._disabled_torch_function_impl
+make_wrapper: Callable[..., Any] = TensorBase._make_wrapper_subclass
+make_subclass: Callable[..., Any] = TensorBase._make_subclass
+storage_of: Callable[[torch.Tensor], Any] = TensorBase.untyped_storage
+address_of: Callable[[torch.Tensor], int] = TensorBase.data_ptr
+forbid_data_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
+bump_versions: Callable[[Any], None] = _C._increment_version
+without_modes = _disable_current_modes
+push_mode = _C._push_on_torch_dispatch_stack
+
+
+def pop_mode() -> Any:
+    return _C._pop_torch_dispatch_stack(None)
+
+
+def mode_stack() -> list[Any]:
+    return [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
+
+
+def _key_set(*names: str) -> Any:
+    keys = _C.DispatchKeySet(getattr(_Key, names[0]))
+    for name in names[1:]:
+        keys = keys.add(getattr(_Key, name))
+    return keys
+
+
+# Dispatch arrives with every key above Python switched off. Native kernels that call conj() or
+# neg() views internally are silently wrong that way, so the lazy-sign keys are put back.
+_INCLUDED = _key_set("BackendSelect", "ADInplaceOrView")
+_EXCLUDED = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python)
+_EXCLUDED -= _key_set("Conjugate", "Negative", "ZeroTensor")
+_EXCLUDED_BUT_PYTHON = _EXCLUDED - _key_set("Python", "PythonTLSSnapshot")
+_ForceKeys = _C._ForceDispatchKeyGuard
+
+
+def native() -> Any:
+    """A block in which torch runs its own kernels, with no autograd, mode or subclass between."""
+    return _ForceKeys(_INCLUDED, _EXCLUDED)
+
+
+@contextmanager
+def redispatching(mode: TorchDispatchMode | None) -> Iterator[None]:
+    """A block, inside dispatch, whose aten calls come back to the subclass or to `mode`."""
+    if mode is not None:
+        push_mode(mode)
+    try:
+        included = _C._dispatch_tls_local_include_set()
+        with _ForceKeys(included, _EXCLUDED_BUT_PYTHON):
+            yield
+    finally:
+        if mode is not None:
+            pop_mode()
+
+
+def schema_of(op: Op) -> Any:
+    return op._schema
+
+
+def entry_point(op: Op) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    return op._op
+
+
+def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
+    """torch's own implementation of `op` in terms of other aten ops, if it has one."""
+    keys = (
+        [_Key.CompositeImplicitAutograd]
+        if implicit
+        else [_Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional]
+    )
+    if not _C._dispatch_has_kernel(op.name()):
+        return None
+    if implicit and _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CPU):
+        return None
+    for key in keys:
+        if _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+            return lambda *args, key=key, **kwargs: op._op_dk(key, *args, **kwargs)
+    return None
+
+
+def decomposition_of(op: Op) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def borrowed_storage(address: int, nbytes: int) -> Any:
+    """A storage over memory that something else keeps alive."""
+    return _C._construct_storage_from_data_pointer(address, _CPU, nbytes)
+
+
+def swap_memory(a: Any, b: Any) -> None:
+    """Exchange the memory of two storages, with its size and ownership."""
+    a._swap_data_ptr_(b)
+
+
+def tensors_using(storage: Any) -> int:
+    """How many tensors refer to a storage that has a Python object."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def copy_lazy_signs(source: torch.Tensor, target: torch.Tensor) -> None:
+    _C._set_conj(target, source.is_conj())
+    _C._set_neg(target, source.is_neg())
+
+
+def exchange_identities(a: Any, b: Any) -> None:
+    """`torch.utils.swap_tensors`, which also takes tensors that a graph or a weakref refers to."""
+    a.__class__, b.__class__ = b.__class__, a.__class__
+    a.__dict__, b.__dict__ = b.__dict__, a.__dict__
+    _C._swap_tensor_impl(a, b)
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(a, hooks) is not None:
+            setattr(a, hooks, getattr(a, hooks))  # registers them with the new implementation
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep `torch.compile` out of a function and its callees, without importing dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def foreach_type_lists() -> list[list[type]]:
+    """The lists of tensor types for which optimizers and clipping choose `_foreach_` ops."""
+    from torch.optim import optimizer
+    from torch.utils import _foreach_utils
+
+    return [optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types]

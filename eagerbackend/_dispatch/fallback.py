@@ -1,0 +1,146 @@
+"""Runs an op on native torch. Attached storages let its kernels use our tensors as they are."""
+
+from typing import Any
+
+import torch
+
+from eagerbackend._core import options, torch_internals
+from eagerbackend._core.errors import UnsupportedOpError
+from eagerbackend._core.stats import count_fallback
+from eagerbackend._core.torch_internals import make_subclass, native, storage_of
+from eagerbackend._dispatch import placement
+from eagerbackend._dispatch.outsiders import is_ordinary
+from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
+from eagerbackend._dispatch.tensor import Tensor
+from eagerbackend._engine import storage as storages
+from eagerbackend._engine.flush import lock
+from eagerbackend._runtime.device import Device
+
+_RESIZING = ("resize", "resize_as", "set", "_resize_output")
+
+
+def run(
+    schema: Schema, args: Args, kwargs: Kwargs, default: Device | None, reason: str | None
+) -> Any:
+    """With no `reason`, the op computes nothing and is not counted."""
+    device = placement.choose(schema, args, kwargs, default)
+    tensors = tensors_in([args, *kwargs.values()])
+    if reason is not None and not all(type(t) is Tensor or is_ordinary(t) for t in tensors):
+        reason = None if all(type(t) is not Tensor for t in tensors) else reason
+    if reason is not None and options.current.strict and not schema.is_random:
+        _refuse(schema, args, kwargs, reason)
+
+    held = _attach_operands(schema, args, kwargs)
+    try:
+        with native():
+            results = call(schema, args, kwargs)
+    finally:
+        with lock:
+            for storage, cell in held:
+                cell.loans -= 1
+                cell.nbytes = storage.nbytes()
+    if reason is not None:
+        count_fallback(schema.name, reason)
+    return _wrap(results, tensors, device)
+
+
+def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
+    try:
+        return schema.call(*args, **kwargs)
+    except RuntimeError as error:
+        # Dispatch turns wrapped numbers into Python numbers, which most overloads do not take back.
+        if "Expected a value of type 'Tensor'" not in str(error):
+            raise
+    return schema.op.overloadpacket(*args, **kwargs)
+
+
+def _attach_operands(schema: Schema, args: Args, kwargs: Kwargs) -> list[tuple[Any, Any]]:
+    """They count as on loan meanwhile, so that another thread's op cannot detach them."""
+    held = []
+    with lock:
+        for name, value in schema.named(args, kwargs):
+            for tensor in tensors_in(value):
+                storage = storage_of(tensor) if type(tensor) is Tensor else None
+                if (cell := getattr(storage, "_cell", None)) is None:
+                    continue
+                if name in schema.written:
+                    resizable = name in schema.outs or schema.base in _RESIZING
+                    storages.attach_for_writing(storage, cell, "fallback", resizable=resizable)
+                elif not cell.attached:
+                    storages.attach(storage, cell, "fallback")
+                held.append((storage, cell))
+        for _, cell in held:
+            cell.loans += 1
+    return held
+
+
+def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:
+    """Raise torch's own error if the call is invalid, and `UnsupportedOpError` if not."""
+    copies: dict[int, Any] = {}
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_ordinary(tensor):
+            return tensor
+        return storages.copy_with_storage(tensor, copies)
+
+    args, kwargs = map_tensors(copy, args), map_tensors(copy, kwargs)
+    with native():
+        results = call(schema, args, kwargs)
+    if all(map(is_ordinary, tensors_in(results))) or copies:
+        raise UnsupportedOpError._for_op(schema.name, reason)
+
+
+def _wrap(results: Any, operands: list[torch.Tensor], device: Device) -> Any:
+    returned = tensors_in(results)
+
+    def wrap(result: torch.Tensor) -> torch.Tensor:
+        if type(result) is not torch.Tensor or any(result is operand for operand in operands):
+            return result
+        if not is_ordinary(result):
+            if result.is_cpu and not result.is_quantized:  # it may hold on to an operand's memory
+                for operand in operands:
+                    if type(operand) is Tensor:
+                        storages.share(operand)
+            return result
+        storage = storage_of(result)
+        if not hasattr(storage, "_cell"):
+            users = torch_internals.tensors_using(storage)
+            if users > 1 and users > sum(
+                is_ordinary(r) and storage_of(r) is storage for r in returned
+            ):
+                return result  # a view of plain memory stays plain
+            storages.adopt(storage, device)
+        return make_subclass(Tensor, result)
+
+    return map_tensors(wrap, results)
+
+
+def run_outside_aten(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """Custom and collective ops may keep or use their operands later, so these are lent to them."""
+    tensors = tensors_in([args, *kwargs.values()])
+    ours = [tensor for tensor in tensors if type(tensor) is Tensor]
+    if not ours and (default is None or not tensors):
+        return schema.call(*args, **kwargs)
+    reason = "it is not an aten op"
+    if options.current.strict and schema.op.namespace != "c10d":
+        raise UnsupportedOpError._for_op(schema.name, reason)
+    lent = {id(tensor): storages.lend(tensor) for tensor in ours}
+    originals = {id(lent.get(id(tensor), tensor)): tensor for tensor in tensors}
+    plain_args, plain_kwargs = (
+        map_tensors(lambda t: lent.get(id(t), t), x) for x in (args, kwargs)
+    )
+    with torch_internals.redispatching(None):
+        results = schema.call(*plain_args, **plain_kwargs)
+    count_fallback(schema.name, reason)
+    cell = storages.cell_of(ours[0]) if ours else None
+    device = cell.device if cell else default
+
+    def restore(result: torch.Tensor) -> torch.Tensor:
+        if id(result) in originals or type(result) is not torch.Tensor or not is_ordinary(result):
+            return originals.get(id(result), result)
+        assert device is not None
+        wrapper: torch.Tensor = make_subclass(Tensor, result)
+        storages.take_in(wrapper, device)
+        return wrapper
+
+    return map_tensors(restore, results)

@@ -1,0 +1,212 @@
+"""Decides, once for each op, how its calls are handled."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from eagerbackend._core import torch_internals
+from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.torch_internals import Op, make_subclass, native, storage_of
+from eagerbackend._dispatch import fallback, record, tensor
+from eagerbackend._dispatch.binding import NeedsResize, NothingToCompute
+from eagerbackend._dispatch.outsiders import is_ordinary
+from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
+from eagerbackend._dispatch.tensor import Tensor
+from eagerbackend._engine import storage as storages
+from eagerbackend._runtime.device import Device
+
+Route = Callable[[Args, Kwargs, Device | None], Any]
+
+# Ops that only compute sizes, strides and offsets. A schema that says "view" is not enough.
+_VIEWS = set(
+    """_conj _neg_view _reshape_alias _unsafe_view alias as_strided detach diagonal expand permute
+    select slice split split_with_sizes squeeze t transpose unbind unfold unsafe_split
+    unsafe_split_with_sizes unsqueeze view view_as_complex view_as_real is_same_size is_set_to
+    is_pinned""".split()  # noqa: SIM905
+)
+_ALLOCATIONS = set(
+    "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()  # noqa: SIM905
+)
+# Torch computes these from other aten ops that have kernels, so its own code is run.
+_COMPOSED = {"binary_cross_entropy_with_logits", "ldexp"}
+
+
+class Mode(torch_internals.DispatchMode):
+    """Sends a thread's ops to `device`. With none it is as good as absent."""
+
+    def __init__(self, device: Device | None) -> None:
+        super().__init__()
+        self.device = device
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's way of hiding a mode imports dynamo, which takes seconds
+
+    def __torch_dispatch__(
+        self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if types != _ONLY_OURS:
+            if any(kind is not Tensor and _has_own_dispatch(kind) for kind in types):
+                return NotImplemented
+            if self.device is None and Tensor not in types:
+                return func(*args, **(kwargs or {}))
+        route = _routes.get(id(func)) or _add_route(func)
+        return route(args, kwargs or {}, self.device)
+
+
+_ONLY_OURS = (Tensor,)
+_routes: dict[int, Route] = {}  # by id, since an op's own hash is slow; its route keeps it alive
+
+
+def _has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _add_route(op: Op) -> Route:
+    schema = Schema(op)
+    route = _routes[id(op)] = functools.partial(_choose(schema), schema)
+    return route
+
+
+def _choose(schema: Schema) -> Callable[..., Any]:
+    op, base = schema.op, schema.base
+    if composite := torch_internals.composite_kernel(op, implicit=True):  # under inference_mode
+        return functools.partial(_composed, composite)
+    if op.namespace != "aten":
+        return fallback.run_outside_aten
+    if base in _VIEWS and not schema.outs:
+        return _view
+    if base in _SPECIAL and not schema.outs:
+        return _SPECIAL[base]
+    if base in _ALLOCATIONS or base in ("resize", "resize_as"):
+        return _uncounted
+    if base.startswith("_foreach_") or base in _COMPOSED:
+        composite = torch_internals.composite_kernel(op, implicit=False)
+        if composite is not None:
+            return functools.partial(_composed, composite)
+    if schema.rule is not None:
+        return _recorded
+    if not schema.returns_tensors and not schema.written:
+        return _read
+    reason = "random numbers are drawn by torch" if schema.is_random else "there is no rule for it"
+    return functools.partial(fallback.run, reason=reason)
+
+
+def _recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    try:
+        return record.record(schema, args, kwargs, default)
+    except NeedsResize as refusal:
+        record.resize_out(refusal, args, kwargs)
+        return _recorded(schema, args, kwargs, default)
+    except NothingToCompute:
+        reason = None
+    except NoKernel as refusal:
+        reason = str(refusal)
+    return fallback.run(schema, args, kwargs, default, reason)
+
+
+def _uncounted(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    return fallback.run(schema, args, kwargs, default, None)
+
+
+def _view(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """The result shares the storage, and with it the cell. A view of a plain tensor stays plain."""
+    with native():
+        result = schema.call(*args, **kwargs)
+        if type(args[0]) is not Tensor or result is args[0]:
+            return result
+        if type(result) is torch.Tensor:
+            return make_subclass(Tensor, result)
+        return map_tensors(functools.partial(make_subclass, Tensor), result)
+
+
+def _read(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """An op that returns only Python values."""
+    args = map_tensors(lambda t: storages.peek(t) if type(t) is Tensor else t, args)
+    with native():
+        return schema.call(*args, **kwargs)
+
+
+def _composed(
+    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
+) -> Any:
+    tensor.prepare_host_operands(schema.name, args)
+    cells = (storages.cell_of(t) for t in tensors_in(args) if type(t) is Tensor)
+    device = next((cell.device for cell in cells if cell), default)
+    with torch_internals.redispatching(Mode(device)):
+        results = kernel(*args, **kwargs)
+    if schema.base.startswith("_foreach_"):  # autograd leaves this to the kernel
+        for name, value in schema.named(args, kwargs):
+            if name in schema.written:
+                torch_internals.bump_versions([t for t in value if not t.is_inference()])
+    return results
+
+
+def _lift_fresh(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """What `torch.tensor` made is ours to take; what `from_numpy` made has to keep its memory."""
+    (fresh,) = args
+    if default is None or type(fresh) is not torch.Tensor or not is_ordinary(fresh):
+        return fresh
+    storage = storage_of(fresh)
+    if not storage.resizable() or torch_internals.tensors_using(storage) > 1:
+        return fresh
+    storages.adopt(storage, default)
+    return make_subclass(Tensor, fresh)
+
+
+def _set(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    target, cell = args[0], storages.cell_of(args[0]) if type(args[0]) is Tensor else None
+    for source in tensors_in(args[1:]):
+        if type(source) is Tensor:
+            storages.share(source, resizable=True) if cell is None else storages.settle(source)
+    with native():
+        result = schema.call(*args, **kwargs)
+    if cell is not None:
+        storages.take_in(target, cell.device)
+    return result
+
+
+def _copy(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """A copy into plain memory, or between devices, is a transfer and not a kernel."""
+    target, source = args[:2]
+    if schema.in_place and type(target) is not Tensor:
+        return _read(schema, args, kwargs, default)
+    if any(isinstance(t, torch.Tensor) and t.is_neg() for t in (target, source)):
+        return fallback.run(schema, args, kwargs, default, "an operand is lazily negated")
+    if type(source) is Tensor and tensor.device_of(source) is not tensor.device_of(target):
+        args = (target, storages.peek(source), *args[2:])
+    return _recorded(schema, args, kwargs, default)
+
+
+def _clone(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    source = args[0]
+    if source.is_neg():
+        return fallback.run(schema, args, kwargs, default, "an operand is lazily negated")
+    if source.dtype is torch.uint8 and source.dim() == 1 and schema.base == "clone":
+        # A generator reads its state straight from memory, so the copy cannot be left pending.
+        cell = storages.cell_of(source) if type(source) is Tensor else None
+        if (cell is None or cell.attached) and source.numel() <= storages.SMALL_BYTES:
+            return _uncounted(schema, args, kwargs, default)
+    return _recorded(schema, args, kwargs, default)
+
+
+_SPECIAL = {
+    "lift_fresh": _lift_fresh,
+    "set": _set,
+    "copy": _copy,
+    "clone": _clone,
+    "_to_copy": _clone,
+}
+
+_ABSENT = Mode(None)
+
+
+def _subclass_dispatch(cls: type, func: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    return _ABSENT.__torch_dispatch__(func, types, args, kwargs)
+
+
+tensor.Tensor.__torch_dispatch__ = classmethod(_subclass_dispatch)  # type: ignore[method-assign, assignment]
+torch_internals.hide_from_dynamo(Mode.__torch_dispatch__)
+torch_internals.hide_from_dynamo(_subclass_dispatch)

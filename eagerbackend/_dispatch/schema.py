@@ -1,0 +1,76 @@
+"""What an op's schema says about its arguments, worked out once for each op."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from eagerbackend._core import torch_internals
+from eagerbackend._core.torch_internals import Op
+from eagerbackend._ops import RULES
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+# These write to arguments without saying so in their schemas.
+_UNDECLARED_WRITES = dict.fromkeys(
+    ("aten::native_batch_norm", "aten::batch_norm_update_stats"), ("running_mean", "running_var")
+)
+_MAY_BE_A_NUMBER = ("Tensor", "number", "float")
+
+
+class Schema:
+    def __init__(self, op: Op) -> None:
+        schema = torch_internals.schema_of(op)
+        self.op = op
+        self.call = torch_internals.entry_point(op)
+        self.name = str(op)
+        self.arguments = list(schema.arguments)
+        self.names = [argument.name for argument in self.arguments]
+        self.outs = [argument.name for argument in self.arguments if argument.is_out]
+        declared = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
+        self.written = {*declared, *_UNDECLARED_WRITES.get(schema.name, ())}
+        self.returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.base = schema.name.partition("::")[2]
+        self.in_place = self.base.endswith("_") and declared[:1] == self.names[:1] != self.outs[:1]
+        if self.in_place:
+            self.base = self.base.replace("__i", "__") if self.base[:2] == "__" else self.base[:-1]
+        overload = schema.overload_name or "default"
+        self.rule = RULES.get(f"{self.base}.{overload}") or RULES.get(self.base)
+        if "names" in self.names or "imname" in str(schema):  # named tensors
+            self.rule = None
+        constants = self.rule.constants if self.rule else {}
+        # For each argument that can be a run-time scalar, the values that are constants instead.
+        self.scalars = {
+            argument.name: constants.get(argument.name, ())
+            for argument in self.arguments
+            if str(argument.type).removeprefix("Optional[").startswith(_MAY_BE_A_NUMBER)
+            and constants.get(argument.name, ()) is not None
+        }
+
+    def named(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Any]]:
+        yield from zip(self.names, args, strict=False)
+        yield from kwargs.items()
+
+    def with_defaults(self, args: Args) -> list[Any]:
+        omitted = (a.default_value for a in self.arguments[len(args) :] if not a.kwarg_only)
+        return [*args, *omitted]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) is dict:
+        return {name: map_tensors(change, item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(change, item) for item in value])
+    return value

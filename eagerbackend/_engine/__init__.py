@@ -1,0 +1,1 @@
+"""Runs pending work, and moves data between torch storages and devices."""

@@ -1,0 +1,209 @@
+"""Runs pending segments, and decides when they have grown enough to run."""
+
+import _signal
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from eagerbackend._core import options
+from eagerbackend._core.errors import NoKernel, UnsupportedOpError
+from eagerbackend._core.stats import counters
+from eagerbackend._engine import replay
+from eagerbackend._engine.programs import Program, program_for
+from eagerbackend._graph import pending
+from eagerbackend._graph.pending import Cell, PendingOp, Segment, cells_of
+from eagerbackend._graph.plan import Binding, bind
+from eagerbackend._runtime.device import Device
+
+# Guards the queue, every cell, and every device.
+lock = threading.RLock()
+queue = pending.Queue()
+
+
+def flush(segment: Segment, reason: str, count: int | None = None) -> None:
+    """Run the segment, or its first `count` ops. If this raises, they are still pending."""
+    device, ops = segment.device, segment.ops
+    later: dict[Cell, None] = {}
+    if count is not None:
+        ops, later = ops[:count], cells_of(ops[count:])
+    binding = bind(ops, later)
+    program = program_for(device, ops, binding)
+    cells = [*binding.cells, *later]
+    if program.aten_calls:
+        counters.flush_reasons[reason] = counters.flush_reasons.get(reason, 0) + 1
+    try:
+        _load(program, ops)
+        buffers = _allocate(device, program, cells)
+    except (NoKernel, torch.OutOfMemoryError, _LostInput) as obstacle:
+        why = str(obstacle) if isinstance(obstacle, NoKernel) else None
+        with _InterruptsDeferred():
+            _one_by_one(device, ops, program, later, why)
+            queue.retire(segment, cells, len(ops))
+        return
+    if program.plan.mutates:  # running it a second time would be wrong
+        with _InterruptsDeferred():
+            _launch(program, binding, buffers)
+            queue.retire(segment, cells, len(ops))
+    else:
+        _launch(program, binding, buffers)
+        queue.retire(segment, cells, len(ops))
+
+
+def flush_now(segment: Segment, reason: str) -> None:
+    """Run a segment whose last op must not stay pending: that op is dropped if this raises."""
+    last = segment.ops[-1]
+    try:
+        flush(segment, reason)
+    except BaseException:
+        if segment.ops:
+            queue.withdraw_last(segment)
+        raise
+    for operand in (*last[0].mutated, *last[0].created):
+        raise_if_lost(last[1][operand])
+
+
+def raise_if_lost(cell: Cell) -> None:
+    if cell.error is not None:
+        raise type(cell.error)(*cell.error.args)
+
+
+def _load(program: Program, ops: Sequence[PendingOp]) -> None:
+    if program.launchers is not None:
+        return
+    current = options.current
+    try:
+        program.load(wait=current.compile == "wait" or current.strict or current.verify)
+    except NoKernel as why:
+        if current.strict:
+            name = ops[program.plan.live_ops[-1]][0].name
+            raise UnsupportedOpError._for_op(name, str(why)) from None
+        raise
+
+
+class _LostInput(Exception):
+    """An earlier failure left a cell without a value."""
+
+
+def _allocate(device: Device, program: Program, cells: Sequence[Cell]) -> list[Any]:
+    """All memory is taken before the first launch, so that a failure leaves nothing half done."""
+    allocate = device._pool.allocate
+    buffers: list[Any] = [None] * program.plan.cell_count
+    for number in program.plan.stored_cells:
+        cell = cells[number]
+        if cell.buffer is None:
+            if cell.error is not None:
+                raise _LostInput from cell.error
+            cell.buffer = allocate(cell.nbytes)
+        buffers[number] = cell.buffer
+    return buffers + [allocate(nbytes) for nbytes in program.plan.scratch]
+
+
+def _launch(program: Program, binding: Binding, buffers: list[Any]) -> None:
+    assert program.launchers is not None
+    bases = binding.bases + [0] * len(program.plan.scratch)
+    scalars = binding.scalars + program.plan.sizes
+    for launcher, operands, slots in program.launchers:
+        launcher(
+            [buffers[i] for i in operands],
+            [bases[i] for i in operands],
+            [scalars[i] for i in slots],
+        )
+    counters.launches += len(program.launchers)
+    counters.cache_hits += len(program.launchers)
+    counters.compiled_ops += program.aten_calls
+
+
+def _one_by_one(
+    device: Device,
+    ops: Sequence[PendingOp],
+    program: Program,
+    later: dict[Cell, None],
+    native_because: str | None,
+) -> None:
+    """The slow way round an obstacle. An op that fails spoils only what it writes."""
+    live = [ops[position] for position in program.plan.live_ops]
+    last_use = {cell: position for position, op in enumerate(live) for cell in op[1]}
+    for position, op in enumerate(live):
+        try:
+            if native_because is None:
+                _run_alone(device, op)
+            else:
+                replay.run(device, op, native_because)
+        except Exception as error:
+            _spoil(op, error)
+        for cell in op[1]:
+            finished = last_use[cell] == position and cell not in later
+            if finished and cell.writer is not None and cell.owner() is None:
+                cell.buffer = None
+
+
+def _run_alone(device: Device, op: PendingOp) -> None:
+    binding = bind([op], op[1])
+    program = program_for(device, [op], binding)
+    try:
+        if program.launchers is None:
+            program.load(wait=True)
+    except NoKernel as why:
+        replay.run(device, op, str(why))
+    else:
+        _launch(program, binding, _allocate(device, program, list(binding.cells)))
+
+
+def _spoil(op: PendingOp, error: Exception) -> None:
+    recipe, cells = op[:2]
+    inherited = next((cell.error for cell in cells if cell.error is not None), None)
+    for operand in (*recipe.mutated, *recipe.created):
+        cells[operand].buffer = None
+        cells[operand].error = inherited or type(error)(f"{recipe.name} failed: {error}")
+
+
+class _InterruptsDeferred:
+    """Holds Ctrl-C back until the block is over."""
+
+    def __enter__(self) -> None:
+        self._caught: tuple[Any, ...] = ()
+        self._handler = _signal.getsignal(signal.SIGINT)
+        if callable(self._handler) and threading.current_thread() is threading.main_thread():
+            _signal.signal(signal.SIGINT, self._note)
+        else:
+            self._handler = None
+
+    def _note(self, *arguments: Any) -> None:
+        self._caught = arguments
+
+    def __exit__(self, *exception: object) -> None:
+        if self._handler is not None:
+            _signal.signal(signal.SIGINT, self._handler)
+            if self._caught:
+                self._handler(*self._caught)
+
+
+def enforce_budgets(segment: Segment) -> None:
+    if len(segment.ops) >= pending.SEGMENT_OPS:
+        flush(segment, "op budget", pending.cut_point(segment.ops))
+    if queue.newly_held > pending.DEAD_BYTES:
+        for hoarder in queue.hoarders():
+            flush(hoarder, "memory budget")
+    if queue.op_count > pending.TOTAL_OPS:
+        while queue.op_count > pending.TOTAL_OPS // 2:
+            flush(next(iter(queue.segments)), "op budget")
+
+
+def flush_all(reason: str) -> None:
+    with lock:
+        while queue.segments:
+            flush(next(iter(queue.segments)), reason)
+
+
+def drop_unwanted() -> None:
+    """Release what only the ops of dead tensors still hold."""
+    with lock:
+        for segment in queue.unwanted():
+            queue.retire(segment, cells_of(segment.ops), len(segment.ops))
+
+
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)

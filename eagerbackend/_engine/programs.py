@@ -1,0 +1,74 @@
+"""Plans with their kernels loaded, cached so that a repeated group costs no analysis."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from eagerbackend._compiler import library
+from eagerbackend._compiler.workers import CompileError
+from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.kernel import Kernel
+from eagerbackend._core.stats import counters
+from eagerbackend._graph.launch import Launch
+from eagerbackend._graph.pending import PendingOp
+from eagerbackend._graph.plan import Binding, Plan, make_plan
+from eagerbackend._runtime.device import Device, Launcher
+
+MOST_PROGRAMS = 1024
+MOST_LOADED_KERNELS = 2048
+
+
+class Program:
+    def __init__(self, device: Device, plan: Plan, aten_calls: int) -> None:
+        self.plan = plan
+        self.aten_calls = aten_calls
+        self.launchers: list[tuple[Launcher, tuple[int, ...], tuple[int, ...]]] | None = None
+        self._device = device
+
+    def load(self, *, wait: bool) -> None:
+        """Make `launchers`, or raise `NoKernel`."""
+        device, launches = self._device, self.plan.launches
+        for launch in launches:
+            device._check(launch.kernel, launch.geometry)
+        compiles = counters.compiles
+        binaries = [library.request(one.kernel, device._target, one.label) for one in launches]
+        if not wait and not all(binary.done() for binary in binaries):
+            raise NoKernel("its kernel is compiling in the background")
+        self.launchers = list(map(self._launcher, launches, binaries))
+        counters.cache_hits -= counters.compiles - compiles  # every launch will count as a hit
+
+    def _launcher(
+        self, launch: Launch, binary: Future[bytes]
+    ) -> tuple[Launcher, tuple[int, ...], tuple[int, ...]]:
+        key = self._device, launch.kernel
+        if key not in _loaded:
+            try:
+                _remember(_loaded, key, self._device._load(binary.result()), MOST_LOADED_KERNELS)
+            except CompileError as error:
+                raise NoKernel(str(error)) from None
+        launcher = self._device._launcher(_loaded[key], launch.kernel, launch.geometry)
+        return launcher, launch.operands, launch.scalars
+
+
+_programs: OrderedDict[tuple[Device, tuple[Any, ...]], Program] = OrderedDict()
+_loaded: OrderedDict[tuple[Device, Kernel], Any] = OrderedDict()
+
+
+def _remember(cache: OrderedDict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    cache[key] = value
+    if len(cache) > limit:
+        cache.popitem(last=False)
+
+
+def plan_for(device: Device, ops: Sequence[PendingOp], binding: Binding) -> Plan:
+    return make_plan(ops, binding, on_gpu=not device._is_host, most_buffers=device._most_buffers)
+
+
+def program_for(device: Device, ops: Sequence[PendingOp], binding: Binding) -> Program:
+    program = _programs.get((device, binding.key))
+    if program is None:
+        plan = plan_for(device, ops, binding)
+        program = Program(device, plan, sum(ops[i][0].is_aten_call for i in plan.live_ops))
+        _remember(_programs, (device, binding.key), program, MOST_PROGRAMS)
+    return program

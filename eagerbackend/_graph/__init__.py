@@ -1,0 +1,1 @@
+"""Pending work and its division into kernels. Imports neither MLIR nor IREE."""

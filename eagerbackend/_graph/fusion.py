@@ -1,0 +1,204 @@
+"""Joins steps into groups, each of which becomes one kernel."""
+
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from eagerbackend._graph.step import Axis, Step, Walk
+
+_MOST_REDUCTIONS = 8
+
+Footprint = dict[int, set[Walk | None]]
+
+
+class Group:
+    """Steps, by position, all on the same box. `needs` are the groups that must run first."""
+
+    def __init__(self, position: int, step: Step) -> None:
+        self.steps = {position: step}
+        self.sizes, self.reduced, self.parts = step.sizes, step.reduced, step.parts
+        self.irregular = step.is_irregular
+        self.reductions = int(any(step.reduced))
+        self.needs: dict[Group, None] = {}
+        self.written = {write.walk.operand for write in step.writes}
+        self.inputs = {walk.operand for walk in step.loads()}
+        self.footprint: Footprint = defaultdict(set)  # None stands for a data-dependent read
+        for write in step.writes:
+            self.footprint[write.walk.operand].add(write.walk)
+        for node in step.nodes:
+            if node.op == "load":
+                self.footprint[node.attr.operand].add(None if node.args else node.attr)
+
+    @property
+    def kept_sizes(self) -> list[int]:
+        return [size for size, reduced in zip(self.sizes, self.reduced, strict=True) if not reduced]
+
+    def on_axes(self, axes: Sequence[Axis]) -> "Group":
+        if [(a.size, a.source, a.reduced) for a in axes] == list(
+            zip(self.sizes, itertools.count(), self.reduced)
+        ):
+            return self
+        pieces = [Group(position, step.on_axes(axes)) for position, step in self.steps.items()]
+        for piece in pieces[1:]:
+            pieces[0].take(piece)
+        pieces[0].reductions, pieces[0].inputs = self.reductions, self.inputs
+        return pieces[0]
+
+    def take(self, later: "Group") -> None:
+        self.steps |= later.steps
+        self.parts = max(self.parts, later.parts)
+        self.reductions += later.reductions
+        self.inputs = self.inputs | (later.inputs - self.written)
+        self.written |= later.written
+        for operand, walks in later.footprint.items():
+            self.footprint[operand] |= walks
+
+
+def fuse(steps: Sequence[Step], outputs: set[int], most_buffers: int) -> list[Group]:
+    """Groups in an order that they can run in. `outputs` are the operands that outlive them."""
+    readers = defaultdict(set)
+    for position, step in enumerate(steps):
+        for walk in step.loads():
+            readers[walk.operand].add(position)
+
+    def buffer_count(a: Group, b: Group) -> int:
+        inside = a.steps.keys() | b.steps.keys()
+        stored = {o for o in a.written | b.written if o in outputs or not readers[o] <= inside}
+        return len(stored | a.inputs | (b.inputs - a.written))
+
+    owners: list[Group] = []
+    for position, earlier in enumerate(_dependencies(steps)):
+        group = Group(position, steps[position])
+        group.needs = {owners[other]: None for other in earlier}
+        owners.append(group)
+        for candidate in list(group.needs):
+            if _needs_indirectly(group, candidate) or buffer_count(candidate, group) > most_buffers:
+                continue
+            if joined := _join(candidate, group):
+                _substitute(owners, (candidate, group), joined)
+                group = joined
+    return list(_in_running_order(list(dict.fromkeys(owners))))
+
+
+def _dependencies(steps: Sequence[Step]) -> Iterator[list[int]]:
+    """For each step, the earlier ones it must follow, latest first."""
+    last_write: dict[int, int] = {}
+    reads_since: dict[int, list[int]] = defaultdict(list)
+    for position, step in enumerate(steps):
+        read = {walk.operand for walk in step.loads()}
+        written = {write.walk.operand for write in step.writes}
+        earlier = {last_write[operand] for operand in read | written if operand in last_write}
+        for operand in written:
+            earlier.update(reads_since.pop(operand, ()))
+            last_write[operand] = position
+        for operand in read - written:
+            reads_since[operand].append(position)
+        yield sorted(earlier, reverse=True)
+
+
+def _needs_indirectly(group: Group, target: Group) -> bool:
+    frontier = [other for other in group.needs if other is not target]
+    seen = set(frontier)
+    while frontier:
+        for other in frontier.pop().needs:
+            if other is target:
+                return True
+            if other not in seen:
+                seen.add(other)
+                frontier.append(other)
+    return False
+
+
+def _substitute(owners: list[Group], old: tuple[Group, Group], new: Group) -> None:
+    needs = {other: None for group in old for other in group.needs if other not in old}
+    owners[:] = [new if owner in old else owner for owner in owners]
+    for group in set(owners):
+        if old[0] in group.needs or old[1] in group.needs:
+            group.needs = {new if other in old else other: None for other in group.needs}
+    new.needs = needs
+
+
+def _in_running_order(groups: list[Group]) -> Iterator[Group]:
+    done: set[Group] = set()
+    while groups:
+        ready = next(group for group in groups if done.issuperset(group.needs))
+        groups.remove(ready)
+        done.add(ready)
+        yield ready
+
+
+def _join(first: Group, second: Group) -> Group | None:
+    """One group in place of two, if each point needs only what that same point computed."""
+    if first.irregular or second.irregular:
+        return None
+    if first.reductions + second.reductions > _MOST_REDUCTIONS:
+        return None
+    axes = _common_axes(first, second)
+    if axes is None:
+        return None
+    a, b = first.on_axes(axes[0]), second.on_axes(axes[1])
+    for operand in (a.written & b.footprint.keys()) | (b.written & a.footprint.keys()):
+        if len(a.footprint[operand] | b.footprint[operand]) > 1:
+            return None
+    a.take(b)
+    return a
+
+
+def _common_axes(a: Group, b: Group) -> tuple[list[Axis], list[Axis]] | None:
+    points = math.prod(a.sizes), math.prod(b.sizes)
+    if points[0] < points[1]:
+        swapped = _common_axes(b, a)
+        return swapped and (swapped[1], swapped[0])
+    if points[0] > points[1]:
+        return _as_rows(a, b)
+    cuts = _cuts(a.sizes, b.sizes)
+    if cuts is None:
+        return None
+    left, right = _split(a.sizes, a.reduced, cuts), _split(b.sizes, b.reduced, cuts)
+    flags = [axis.reduced for axis in (left if a.reductions else right)]
+    if a.reductions and b.reductions and (a.parts, flags) != (b.parts, [x.reduced for x in right]):
+        return None
+    return _flagged(left, flags), _flagged(right, flags)
+
+
+def _flagged(axes: list[Axis], flags: list[bool]) -> list[Axis]:
+    return [axis._replace(reduced=flag) for axis, flag in zip(axes, flags, strict=True)]
+
+
+def _as_rows(big: Group, small: Group) -> tuple[list[Axis], list[Axis]] | None:
+    """Run `small` once for each kept point of `big`."""
+    if not big.reductions or big.parts > 1 or small.reductions:
+        return None
+    cuts = _cuts(big.kept_sizes, small.sizes)
+    if cuts is None:
+        return None
+    axes = _split(big.sizes, big.reduced, cuts, kept_only=True)
+    rows = iter(_split(small.sizes, small.reduced, cuts))
+    return axes, [Axis(axis.size, True, None) if axis.reduced else next(rows) for axis in axes]
+
+
+def _cuts(a: Sequence[int], b: Sequence[int]) -> list[int] | None:
+    """The flat positions at which either shape starts a dimension, if both can be cut at all."""
+    if math.prod(a) != math.prod(b):
+        return None
+    products = (itertools.accumulate(reversed(s), operator.mul, initial=1) for s in (a, b))
+    cuts = sorted(set(itertools.chain(*products)))
+    return cuts if all(high % low == 0 for low, high in itertools.pairwise(cuts)) else None
+
+
+def _split(
+    sizes: Sequence[int], reduced: Sequence[bool], cuts: list[int], *, kept_only: bool = False
+) -> list[Axis]:
+    axes, inner = [], 1
+    for dim in reversed(range(len(sizes))):
+        if kept_only and reduced[dim]:
+            axes.append(Axis(sizes[dim], True, dim))
+            continue
+        own = [cut for cut in cuts if inner <= cut <= inner * sizes[dim]]
+        axes += [
+            Axis(hi // lo, reduced[dim], dim, lo // inner) for lo, hi in itertools.pairwise(own)
+        ]
+        inner *= sizes[dim]
+    return axes[::-1]

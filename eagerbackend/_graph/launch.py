@@ -1,0 +1,104 @@
+"""Turns a fused group into a kernel description and the values that one launch of it needs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from eagerbackend._core.kernel import DYNAMIC, NO_BUFFER, Access, Geometry, Kernel, Node, Store
+from eagerbackend._graph.fusion import Group
+from eagerbackend._graph.step import NodeList, Step, Walk, Write, is_memory, renumbered
+
+
+class Launch(NamedTuple):
+    """`operands` and `scalars` say where each buffer and scalar of the kernel comes from."""
+
+    kernel: Kernel
+    geometry: Geometry
+    operands: tuple[int, ...]
+    scalars: tuple[int, ...]
+    label: str
+
+
+def combine(group: Group, is_needed: Callable[[int], bool]) -> Step:
+    """The group as one step, in which values pass in registers and only needed ones are stored."""
+    nodes = NodeList()
+    latest: dict[Walk, Write] = {}
+
+    def forwarded(node: Node) -> int | None:
+        return latest[node.attr].value if node.op == "load" and node.attr in latest else None
+
+    for _, step in sorted(group.steps.items()):
+        moved = nodes.extend(step.nodes, forwarded)
+        latest |= {write.walk: renumbered(write, moved.__getitem__) for write in step.writes}
+    writes = [write for write in latest.values() if is_needed(write.walk.operand)]
+    return Step(group.sizes, group.reduced, group.parts, *nodes.finish(writes))
+
+
+def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
+    if not any(node.op == "reduce" for node in step.nodes) and not step.is_irregular:
+        step = _without_idle_dimensions(step)
+    step = step.reordered(range(len(step.sizes)))
+    if not step.sizes:  # one point, which the kernel of a contiguous vector can do
+        step = step.with_walks(lambda walk: walk._replace(strides=(1,)))
+        step = step._replace(sizes=(1,), reduced=(False,))
+    if not on_gpu:
+        step = step.reordered(_vector_order(step))
+
+    walks = {walk: position for position, walk in enumerate(dict.fromkeys(step.walks()))}
+    buffers = list(dict.fromkeys(walk[:2] for walk in walks if is_memory(walk)))
+    scalars = [node for node in step.nodes if node.op == "scalar"]
+
+    def numbered(node: Node) -> Node:
+        if node.op == "scalar":
+            return node._replace(attr=scalars.index(node))
+        return node._replace(attr=walks[node.attr]) if isinstance(node.attr, Walk) else node
+
+    def access(walk: Walk) -> Access:
+        buffer = buffers.index(walk[:2]) if is_memory(walk) else NO_BUFFER
+        kinds = [DYNAMIC if stride else 0 for stride in walk.strides]
+        if walk.strides[-1] == 1 and not on_gpu:
+            kinds[-1] = 1
+        return Access(buffer, tuple(kinds))
+
+    kernel = Kernel(
+        reduced=step.reduced,
+        split=step.parts > 1,
+        buffers=tuple(dtype for _, dtype in buffers),
+        scalars=tuple(node.dtype for node in scalars),
+        accesses=tuple(map(access, walks)),
+        nodes=tuple(map(numbered, step.nodes)),
+        stores=tuple(Store(walks[write.walk], *write[1:]) for write in step.writes),
+    )
+    offsets, strides = tuple(w.offset for w in walks), tuple(w.strides for w in walks)
+    return Launch(
+        kernel,
+        Geometry(step.parts, step.sizes, offsets, strides),
+        tuple(operand for operand, _ in buffers),
+        tuple(node.attr for node in scalars),
+        label,
+    )
+
+
+def _without_idle_dimensions(step: Step) -> Step:
+    """What is left of a group whose reduction nobody needs."""
+    if any(step.reduced) and not any(
+        stride and reduced
+        for write in step.writes
+        for stride, reduced in zip(write.walk.strides, step.reduced, strict=True)
+    ):
+        sizes = (1 if reduced else n for n, reduced in zip(step.sizes, step.reduced, strict=True))
+        return step._replace(sizes=tuple(sizes), parts=1)
+    return step
+
+
+def _vector_order(step: Step) -> list[int]:
+    """The last dimension is vectorised, and the last two are tiled."""
+    order = list(range(len(step.sizes)))
+    longest = max(order, key=step.sizes.__getitem__)
+    if step.sizes[-1] <= 4 and step.sizes[longest] >= 256:
+        order.append(order.pop(longest))
+    for walk in step.loads():
+        if 1 in walk.strides and walk.strides[order[-1]] not in (0, 1) and not any(step.reduced):
+            order.remove(across := walk.strides.index(1))
+            order.insert(-1, across)
+            break
+    return order

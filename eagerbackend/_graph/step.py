@@ -1,0 +1,129 @@
+"""A step: one pass over a box of points that reads and writes strided memory."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from eagerbackend._core.kernel import NO_BUFFER, Node
+
+
+class Walk(NamedTuple):
+    """The element at ``offset + sum(coordinate * stride)`` of an operand."""
+
+    operand: int
+    dtype: str
+    offset: int
+    strides: tuple[int, ...]
+
+
+class Write(NamedTuple):
+    walk: Walk
+    value: int
+    position_shift: int | None = None
+    accumulate: bool = False
+
+
+class Axis(NamedTuple):
+    """A dimension of a new box: one move along it is `multiple` moves along `source` of the old."""
+
+    size: int
+    reduced: bool
+    source: int | None
+    multiple: int = 1
+
+
+class Step(NamedTuple):
+    """Its load and index nodes carry a `Walk`. With several `parts` it writes partial results."""
+
+    sizes: tuple[int, ...]
+    reduced: tuple[bool, ...]
+    parts: int
+    nodes: tuple[Node, ...]
+    writes: tuple[Write, ...]
+
+    @property
+    def is_irregular(self) -> bool:
+        """Whether data decides where it writes."""
+        return any(write.position_shift is not None for write in self.writes)
+
+    def loads(self) -> Iterator[Walk]:
+        return (node.attr for node in self.nodes if node.op == "load")
+
+    def walks(self) -> list[Walk]:
+        read = [node.attr for node in self.nodes if node.op in ("load", "index")]
+        return [write.walk for write in self.writes] + read
+
+    def with_walks(self, change: Callable[[Walk], Walk]) -> "Step":
+        nodes = tuple(
+            node._replace(attr=change(node.attr)) if node.op in ("load", "index") else node
+            for node in self.nodes
+        )
+        writes = tuple(write._replace(walk=change(write.walk)) for write in self.writes)
+        return self._replace(nodes=nodes, writes=writes)
+
+    def on_axes(self, axes: Sequence[Axis]) -> "Step":
+        def restride(walk: Walk) -> Walk:
+            strides = (0 if a.source is None else walk.strides[a.source] * a.multiple for a in axes)
+            return walk._replace(strides=tuple(strides))
+
+        sizes, reduced = tuple(a.size for a in axes), tuple(a.reduced for a in axes)
+        return self.with_walks(restride)._replace(sizes=sizes, reduced=reduced)
+
+    def reordered(self, order: Iterable[int]) -> "Step":
+        """Put the dimensions in this order, drop those of size 1 and join those that can be."""
+        walks, axes = self.walks(), list[Axis]()
+        for dim in order:
+            size, reduced = self.sizes[dim], self.reduced[dim]
+            if size == 1:
+                continue
+            outer = axes[-1].source if axes and axes[-1].reduced == reduced else None
+            if outer is not None and all(w.strides[outer] == w.strides[dim] * size for w in walks):
+                size *= axes.pop().size
+            axes.append(Axis(size, reduced, dim))
+        return self.on_axes(axes)
+
+
+class NodeList:
+    """Builds a list of nodes in which no node stands twice."""
+
+    def __init__(self) -> None:
+        self._positions: dict[Node, int] = {}
+
+    def add(self, node: Node) -> int:
+        return self._positions.setdefault(node, len(self._positions))
+
+    def extend(
+        self, nodes: Iterable[Node], replace: Callable[[Node], int | None] = lambda _: None
+    ) -> list[int]:
+        """Add another list's nodes, but for those that `replace` knows; return where each went."""
+        moved: list[int] = []
+        for node in nodes:
+            known = replace(node)
+            if known is None:
+                known = self.add(node._replace(args=tuple(moved[arg] for arg in node.args)))
+            moved.append(known)
+        return moved
+
+    def finish(self, writes: Sequence[Write]) -> tuple[tuple[Node, ...], tuple[Write, ...]]:
+        """The nodes that `writes` need, and the writes renumbered."""
+        nodes = list(self._positions)
+        needed = {n for w in writes for n in (w.value, w.position_shift) if n is not None}
+        for position in reversed(range(len(nodes))):
+            if position in needed:
+                needed.update(nodes[position].args)
+        moved = {old: new for new, old in enumerate(sorted(needed))}
+        kept = (nodes[i]._replace(args=tuple(moved[a] for a in nodes[i].args)) for i in moved)
+        return tuple(kept), tuple(renumbered(write, moved.__getitem__) for write in writes)
+
+
+def renumbered(write: Write, moved: Callable[[int], int]) -> Write:
+    shift = None if write.position_shift is None else moved(write.position_shift)
+    return write._replace(value=moved(write.value), position_shift=shift)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def is_memory(walk: Walk) -> bool:
+    return walk.operand != NO_BUFFER

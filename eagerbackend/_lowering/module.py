@@ -1,0 +1,114 @@
+"""Wraps a kernel's loops in a module that IREE compiles, or lowers them for MLIR's own engine."""
+
+import re
+
+from eagerbackend._core.kernel import GPU_WORKGROUP, Kernel, Target
+from eagerbackend._lowering import linalg
+from eagerbackend._lowering.cpu_loops import CpuLoopNest, ReferenceLoopNest
+from eagerbackend._lowering.gpu_loops import GpuLoopNest
+
+_TO_LLVM = (
+    "builtin.module(convert-math-to-libm,convert-scf-to-cf,convert-vector-to-llvm,"
+    "convert-to-llvm,reconcile-unrealized-casts)"
+)
+
+_CPU_ENTRY = """
+%block = hal.interface.binding.subspan layout(#layout) binding(0) : memref<8xi8>
+%start = memref.extract_aligned_pointer_as_index %block : memref<8xi8> -> index
+%address = arith.index_cast %start : index to i64
+%params = llvm.inttoptr %address : i64 to !llvm.ptr
+%id = hal.interface.workgroup.id[0] : index
+%group = arith.index_cast %id : index to i64
+"""
+
+# IREE flushes subnormal numbers around each dispatch, and has no switch for it. Torch does not.
+_X86_SUBNORMALS_ON = """
+%count = arith.constant 1 : i32
+%saved = llvm.alloca %count x i32 : (i32) -> !llvm.ptr
+%control = llvm.alloca %count x i32 : (i32) -> !llvm.ptr
+%ieee = arith.constant 0x1F80 : i32
+llvm.store %ieee, %control : i32, !llvm.ptr
+llvm.call_intrinsic "llvm.x86.sse.stmxcsr"(%saved) : (!llvm.ptr) -> ()
+llvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%control) : (!llvm.ptr) -> ()
+"""
+_X86_RESTORE = '\nllvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%saved) : (!llvm.ptr) -> ()'
+
+_MODULE = """
+#target = {target}
+#layout = #hal.pipeline.layout<bindings = [{layout}]>
+util.global private @device = #hal.device.target<"{driver}", [#target]> : !hal.device
+hal.executable private @executable {{
+  hal.executable.variant public @variant target(#target) {{
+    hal.executable.export public @kernel ordinal(0) layout(#layout)
+    builtin.module {{
+      func.func @kernel() attributes {{translation_info = #iree_codegen.translation_info<
+          pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>}} {{
+{body}
+        return
+      }}
+    }}
+  }}
+}}
+util.func public @launch(%x: index, %y: index, {arguments}) attributes {{iree.abi.stub}} {{
+  %zero = arith.constant 0 : index
+  %one = arith.constant 1 : index
+  %anywhere = arith.constant -1 : i64
+  %forever = arith.constant -1 : i32
+  %now = util.null : !hal.fence
+  %device = util.global.load @device : !hal.device
+  %code = hal.executable.lookup device(%device : !hal.device) executable(@executable)
+      : !hal.executable
+  %entry = hal.executable.lookup.function target(%code : !hal.executable)
+      function(@executable::@variant::@kernel) : i64
+  {lengths}
+  %commands = hal.command_buffer.create device(%device : !hal.device)
+      mode("OneShot|AllowInlineExecution") categories("Transfer|Dispatch") affinity(%anywhere)
+      : !hal.command_buffer
+  hal.command_buffer.dispatch<%commands : !hal.command_buffer>
+      target(%code : !hal.executable)[%entry] workgroups([%x, %y, %one])
+      bindings([{bindings}]) flags("None")
+  hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
+      source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer")
+      flags("None")
+  hal.command_buffer.finalize<%commands : !hal.command_buffer>
+  %done = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
+  hal.device.queue.execute<%device : !hal.device> affinity(%anywhere) wait(%now) signal(%done)
+      commands(%commands) flags("None")
+  %status = hal.fence.await until([%done]) timeout_millis(%forever) flags("None") : i32
+  util.status.check_ok %status, "a kernel failed"
+  util.return
+}}
+"""
+
+
+def for_iree(kernel: Kernel, target: Target, attribute: str) -> str:
+    """`attribute` is IREE's own description of the target."""
+    kernel = linalg.scalarize(kernel)
+    bindings = range(1 + len(kernel.buffers) * target.is_gpu)  # a CPU kernel is given addresses
+    return _MODULE.format(
+        target=attribute,
+        driver=target.backend if target.is_gpu else "local",
+        threads=GPU_WORKGROUP if target.is_gpu else 1,
+        body=GpuLoopNest(kernel).write() if target.is_gpu else _cpu_body(kernel, attribute),
+        arguments=", ".join(f"%b{i}: !hal.buffer" for i in bindings),
+        layout=", ".join("#hal.pipeline.binding<storage_buffer>" for _ in bindings),
+        lengths="\n".join(
+            f"%n{i} = hal.buffer.length<%b{i} : !hal.buffer> : index" for i in bindings
+        ),
+        bindings=", ".join(f"(%b{i} : !hal.buffer)[%zero, %n{i}]" for i in bindings),
+    )
+
+
+def _cpu_body(kernel: Kernel, attribute: str) -> str:
+    width = re.search(r"native_vector_size = (\d+)", attribute)
+    body = CpuLoopNest(kernel, int(width[1]) if width else 16).write()
+    if "x86_64" in attribute:
+        body = _X86_SUBNORMALS_ON + body + _X86_RESTORE
+    return _CPU_ENTRY + body
+
+
+def for_execution_engine(kernel: Kernel) -> str:
+    """LLVM dialect for ``kernel(params, group)``."""
+    body = ReferenceLoopNest(linalg.scalarize(kernel), vector_bytes=8).write()
+    text = f"func.func @kernel(%params: !llvm.ptr, %group: i64) {{\n{body}\nreturn\n}}"
+    return str(linalg.run_passes(text, _TO_LLVM))

@@ -1,0 +1,93 @@
+"""Scalar functions that several rules share, right on NaN, infinities and signed zeros."""
+
+import functools
+import math
+
+from eagerbackend._core.dtypes import ITEMSIZE, bits_of, finite_range
+from eagerbackend._graph.value import Operand, Value, apply, where
+
+exp, exp2, expm1, log, log1p, sqrt, floor, ceil, tanh, erf, sin, atan, fma, fmod = (
+    functools.partial(apply, name)
+    for name in "exp exp2 expm1 log log1p sqrt floor ceil tanh erf sin atan fma fmod".split()  # noqa: SIM905
+)
+
+
+def isnan(x: Value) -> Value:
+    return x.ne(x)
+
+
+def isinf(x: Value) -> Value:
+    return abs(x).eq(math.inf) if x.is_float else x.ne(x)
+
+
+def signbit(x: Value) -> Value:
+    return (x.bits() if x.is_float else x) < 0
+
+
+def copysign(magnitude: Value, sign: Value) -> Value:
+    lowest, highest = finite_range(bits_of(sign.dtype))
+    return ((magnitude.bits() & highest) | (sign.bits() & lowest)).bitcast(sign.dtype)
+
+
+def sign(x: Value) -> Value:
+    return x if x.dtype == "bool" else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def trunc(x: Value) -> Value:
+    return where(x < 0, ceil(x), floor(x))
+
+
+def _or_nan(condition: Value, x: Operand) -> Value:
+    return condition | isnan(x) if isinstance(x, Value) and x.is_float else condition
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    return where(_or_nan(a < b, b), b, a)
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    return where(_or_nan(a > b, b), b, a)
+
+
+def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+def log_sigmoid(x: Value) -> Value:
+    return minimum(x, 0) - log1p(exp(-abs(x)))
+
+
+def integer_quotient(a: Value, b: Value) -> Value:
+    """Rounds towards zero. x86 traps on a divisor of 0, and of -1 under the minimum."""
+    if ITEMSIZE[a.dtype] < 4:
+        return integer_quotient(a.to("i32"), b.to("i32")).to(a.dtype)
+    safe = where(b.eq(0) | b.eq(-1), 1, b)
+    return where(b.eq(-1), -a, apply("quotient", a, safe))
+
+
+def truncated_remainder(a: Value, b: Value) -> Value:
+    return fmod(a, b) if a.is_float else a - integer_quotient(a, b) * b
+
+
+def _rounds_the_wrong_way(rest: Value, b: Value) -> Value:
+    return rest.ne(0) & ((rest < 0) ^ (b < 0))
+
+
+def remainder(a: Value, b: Value) -> Value:
+    rest = truncated_remainder(a, b)
+    return where(_rounds_the_wrong_way(rest, b), rest + b, rest)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    rest = truncated_remainder(a, b)
+    whole = (a - rest) / b if a.is_float else integer_quotient(a, b)
+    whole = where(_rounds_the_wrong_way(rest, b), whole - 1, whole)
+    if not a.is_float:
+        return whole
+    nearest = where(whole - floor(whole) > 0.5, floor(whole) + 1, floor(whole))
+    return where(b.eq(0), a / b, where(whole.eq(0), copysign(a.like(0), a / b), nearest))

@@ -1,0 +1,175 @@
+"""Layer, group and batch normalisation, forward and backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from eagerbackend._graph.value import Value
+from eagerbackend._ops import formulas as f
+from eagerbackend._ops.reductions import centred_squares, count, mean
+from eagerbackend._ops.rule import Call, require, rule
+
+Optional = Value | None
+Gradients = tuple[Optional, Optional, Optional]
+
+
+def _moments(call: Call, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    require(count(x, dims), "it normalises no elements")
+    centre, squares = centred_squares(call, x, dims)
+    return centre.to(x.dtype), (squares / call.number(count(x, dims), squares.dtype)).to(x.dtype)
+
+
+def _inverse_deviation(variance: Value, eps: Value) -> Value:
+    return 1 / f.sqrt(variance + eps.to(variance.dtype))
+
+
+def _affine(x: Value, weight: Optional, bias: Optional = None) -> Value:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+def _input_gradient(
+    call: Call, grad: Value, normalised: Value, rstd: Value, dims: Sequence[int]
+) -> Value:
+    level = mean(call, grad, dims).to(grad.dtype)
+    slope = mean(call, grad * normalised, dims).to(grad.dtype)
+    return (grad - level - normalised * slope) * rstd
+
+
+def _parameter_gradients(
+    call: Call, grad: Value, normalised: Value, dims: Sequence[int]
+) -> tuple[Optional, Optional]:
+    weight, bias = (
+        None if dtype is None else call.sum(terms, dims).squeeze(dims)
+        for dtype, terms in zip(call.dtypes[1:], (grad * normalised, grad), strict=True)
+    )
+    return weight, bias
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    call: Call, x: Value, shape: Sequence[int], weight: Optional, bias: Optional, eps: Value
+) -> tuple[Value, Value, Value]:
+    x = x.widened()
+    centre, variance = _moments(call, x, range(x.rank - len(shape), x.rank))
+    rstd = _inverse_deviation(variance, eps)
+    return _affine((x - centre) * rstd, weight, bias), centre, rstd
+
+
+@rule("native_layer_norm_backward")
+def _layer_norm_backward(
+    call: Call,
+    grad: Value,
+    x: Value,
+    shape: Sequence[int],
+    centre: Value,
+    rstd: Value,
+    weight: Optional,
+    *_: Any,
+) -> Gradients:
+    grad, rstd, first = grad.widened(), rstd.widened(), x.rank - len(shape)
+    require(centre.shape == x.shape[:first] + (1,) * len(shape), "its statistics are reshaped")
+    normalised = (x.widened() - centre.widened()) * rstd
+    to_input = None
+    if call.dtypes[0]:
+        to_input = _input_gradient(
+            call, _affine(grad, weight), normalised, rstd, range(first, x.rank)
+        )
+    return to_input, *_parameter_gradients(call, grad, normalised, range(first))
+
+
+def _grouped(x: Value, groups: int, dim: int = 1) -> Value:
+    return x.unflatten(dim, (groups, x.shape[dim] // groups))
+
+
+def _per_group_channel(parameter: Optional, x: Value) -> Optional:
+    if parameter is None:
+        return None
+    return _grouped(parameter.along(1, x.rank - 1), x.shape[1])
+
+
+@rule("native_group_norm", exact_probe=True)
+def _group_norm(
+    call: Call, x: Value, weight: Optional, bias: Optional, *sizes_and_eps: Any
+) -> tuple[Value, Value, Value]:
+    batch, channels, _, groups, eps = sizes_and_eps
+    require(x.shape[:2] == (batch, channels), "its input is reshaped")
+    result, x = call.result(0, x.shape), _grouped(x.widened(), groups)
+    dims = range(2, x.rank)
+    centre, variance = _moments(call, x, dims)
+    rstd = _inverse_deviation(variance, eps)
+    scaled = _affine(
+        (x - centre) * rstd, _per_group_channel(weight, x), _per_group_channel(bias, x)
+    )
+    call.write(_grouped(result, groups), scaled)
+    return result, centre.squeeze(dims), rstd.squeeze(dims)
+
+
+@rule("native_group_norm_backward", exact_probe=True)
+def _group_norm_backward(
+    call: Call, grad: Value, x: Value, centre: Value, rstd: Value, weight: Optional, *sizes: Any
+) -> Gradients:
+    batch, channels, _, groups, _ = sizes
+    require(x.shape[:2] == (batch, channels) and 0 not in x.shape, "its input is reshaped or empty")
+    shapes = x.shape, (channels,), (channels,)
+    results = [None if d is None else call.result(i, shapes[i]) for i, d in enumerate(call.dtypes)]
+    x, grad = _grouped(x.widened(), groups), _grouped(grad.widened(), groups)
+    dims = range(2, x.rank)
+    rstd = rstd.widened().unsqueeze(*dims)
+    normalised = (x - centre.widened().unsqueeze(*dims)) * rstd
+    if results[0] is not None:
+        scaled = _affine(grad, _per_group_channel(weight, x))
+        call.write(
+            _grouped(results[0], groups), _input_gradient(call, scaled, normalised, rstd, dims)
+        )
+    sums = _parameter_gradients(call, grad, normalised, [0, *dims[1:]])
+    for result, total in zip(results[1:], sums, strict=True):
+        if result is not None and total is not None:
+            call.write(_grouped(result, groups, 0), total)
+    return results[0], results[1], results[2]
+
+
+def _per_channel(x: Value, *vectors: Optional) -> list[Any]:
+    return [None if vector is None else vector.along(1, x.rank) for vector in vectors]
+
+
+@rule("native_batch_norm _native_batch_norm_legit.default")
+def _batch_norm(call: Call, x: Value, *arguments: Any) -> tuple[Value, Value, Value]:
+    *vectors, training, momentum, eps = arguments
+    x = x.widened()
+    weight, bias, running_mean, running_variance = _per_channel(x, *vectors)
+    if not training:
+        scale = _affine(_inverse_deviation(running_variance.to(x.dtype), eps), weight)
+        shift = _affine(-running_mean.to(x.dtype) * scale, None, bias)
+        return f.fma(x, scale, shift), call.result(1, [0]), call.result(2, [0])
+
+    dims = [dim for dim in range(x.rank) if dim != 1]
+    centre, variance = _moments(call, x, dims)
+    n, momentum = count(x, dims), momentum.to(x.dtype)
+    unbiased = variance * call.number(n, x.dtype) / call.number(n - 1, x.dtype)
+    for running, seen in ((running_mean, centre), (running_variance, unbiased)):
+        if running is not None:
+            call.write(running, momentum * seen + (1 - momentum) * running.to(x.dtype))
+    rstd = _inverse_deviation(variance, eps)
+    return _affine((x - centre) * rstd, weight, bias), centre.squeeze(dims), rstd.squeeze(dims)
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def _batch_norm_without_statistics(call: Call, x: Value, *arguments: Any) -> Any:
+    return _batch_norm(call, x, *arguments[:2], None, None, *arguments[2:])
+
+
+@rule("native_batch_norm_backward")
+def _batch_norm_backward(call: Call, grad: Value, x: Value, *arguments: Any) -> Gradients:
+    *vectors, training, eps, _ = arguments
+    grad, x = grad.widened(), x.widened()
+    weight, centre, spread = _per_channel(
+        x, vectors[0], *(vectors[3:] if training else vectors[1:3])
+    )
+    rstd = spread.to(x.dtype) if training else _inverse_deviation(spread.to(x.dtype), eps)
+    normalised = (x - centre.to(x.dtype)) * rstd
+    dims = [dim for dim in range(x.rank) if dim != 1]
+    to_input = None
+    if call.dtypes[0]:
+        unscaled = _input_gradient(call, grad, normalised, rstd, dims) if training else grad * rstd
+        to_input = _affine(unscaled, weight)
+    return to_input, *_parameter_gradients(call, grad, normalised, dims)

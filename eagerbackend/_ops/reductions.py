@@ -1,0 +1,211 @@
+"""Sums, extremes, moments, vector norms and softmax."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from eagerbackend._core.dtypes import FLOATS, finite_range
+from eagerbackend._graph.step import contiguous_strides
+from eagerbackend._graph.value import Value, apply, where
+from eagerbackend._ops import formulas as f
+from eagerbackend._ops.rule import Call, dims_of, require, require_dtype, rule
+
+Dims = int | Sequence[int] | None
+
+
+def count(x: Value, dims: Sequence[int]) -> int:
+    return math.prod(x.shape[dim] for dim in dims)
+
+
+def mean(call: Call, x: Value, dims: Sequence[int]) -> Value:
+    total = call.sum(x, dims)
+    return total / call.number(count(x, dims), total.dtype)
+
+
+def centred_squares(call: Call, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """(mean, sum of squared deviations), in two passes so that nothing cancels."""
+    centre = mean(call, x, dims)
+    deviation = x.to(centre.dtype) - centre
+    return centre, call.sum(deviation * deviation, dims)
+
+
+def first_position_of(call: Call, x: Value, best: Value, dims: Sequence[int]) -> Value:
+    """The flat position among `dims` of the first element that equals `best` or is NaN."""
+    strides = dict(zip(dims, contiguous_strides([x.shape[d] for d in dims]), strict=True))
+    positions = call.positions(x.shape, [strides.get(dim, 0) for dim in range(x.rank)])
+    positions = positions.to("i32") if count(x, dims) < 2**31 else positions
+    x = x.to(best.dtype)
+    missing = finite_range(positions.dtype)[1]
+    return call.reduce("min", where(x.eq(best) | f.isnan(x), positions, missing), dims)
+
+
+def _shaped(value: Value, dims: Sequence[int], keepdim: bool) -> Value:
+    return value if keepdim else value.squeeze(dims)
+
+
+def _as_result_type(call: Call, x: Value) -> Value:
+    x = x.to(call.dtype)
+    return x.widened() if x.is_float or x.dtype == "i64" else x.to("i32")
+
+
+@rule("sum")
+def _sum(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
+    dims = dims_of(x, dim)
+    return _shaped(call.sum(_as_result_type(call, x), dims), dims, keepdim)
+
+
+@rule("nansum")
+def _nansum(call: Call, x: Value, *args: Any, **_: Any) -> Value:
+    return _sum(call, where(f.isnan(x), 0, x), *args)
+
+
+@rule("mean")
+def _mean(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
+    dims = dims_of(x, dim)
+    total = call.sum(x.to(call.dtype), dims).to(x.to(call.dtype).widened().dtype)
+    return _shaped(total / call.number(count(x, dims), total.dtype), dims, keepdim)
+
+
+@rule("prod")
+def _prod(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
+    require(call.dtype not in ("f16", "bf16", "bool"), "torch rounds each partial product")
+    dims = dims_of(x, dim)
+    return _shaped(call.reduce("prod", _as_result_type(call, x), dims), dims, keepdim)
+
+
+def _extreme(kind: str, call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    dims = dims_of(x, dim)
+    return _shaped(call.extreme(kind, x, dims), dims, keepdim)
+
+
+def _extreme_and_position(
+    kind: str, call: Call, x: Value, dim: Dims = None, keepdim: bool = False
+) -> tuple[Value, Value]:
+    dims = dims_of(x, dim)
+    best = call.extreme(kind, x, dims)
+    return _shaped(best, dims, keepdim), _shaped(
+        first_position_of(call, x, best, dims), dims, keepdim
+    )
+
+
+def _position(kind: str, *args: Any) -> Value:
+    return _extreme_and_position(kind, *args)[1]
+
+
+for _kind in ("max", "min"):
+    rule(f"a{_kind} {_kind}.default {_kind}.unary_out")(functools.partial(_extreme, _kind))
+    rule(f"{_kind}.dim {_kind}.dim_{_kind}")(functools.partial(_extreme_and_position, _kind))
+    rule(f"arg{_kind}")(functools.partial(_position, _kind))
+
+
+@rule("aminmax")
+def _aminmax(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> tuple[Value, Value]:
+    return _extreme("min", call, x, dim, keepdim), _extreme("max", call, x, dim, keepdim)
+
+
+def _any(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    dims = [] if dim == [] else dims_of(x, dim)
+    if count(x, dims) == 0:
+        return _shaped(call.sum(x.to("i32"), dims), dims, keepdim).ne(0)
+    return _shaped(call.extreme("max", x.to("bool"), dims), dims, keepdim).ne(0)
+
+
+rule("any _is_any_true")(_any)
+rule("all _is_all_true")(lambda call, x, *args: ~_any(call, x.eq(0), *args))
+
+
+@rule("count_nonzero")
+def _count_nonzero(call: Call, x: Value, dim: Dims = None) -> Value:
+    return _sum(call, x.ne(0), dim)
+
+
+def _variance_and_mean(
+    call: Call,
+    x: Value,
+    dim: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Value, Value]:
+    require_dtype(x.dtype, FLOATS)
+    dims = dims_of(x, dim)
+    freedom = count(x, dims) - (1 if correction is None else correction)
+    require(freedom > 0 and count(x, dims), "torch warns that there are no degrees of freedom")
+    centre, squares = centred_squares(call, x, dims)
+    variance = squares / call.number(float(freedom), squares.dtype)
+    return _shaped(variance, dims, keepdim), _shaped(centre, dims, keepdim)
+
+
+def _deviation_and_mean(*args: Any, **kwargs: Any) -> tuple[Value, Value]:
+    variance, centre = _variance_and_mean(*args, **kwargs)
+    return f.sqrt(variance), centre
+
+
+_moment = functools.partial(rule, constants={"correction": None})
+_moment("var_mean")(_variance_and_mean)
+_moment("std_mean")(_deviation_and_mean)
+_moment("var")(lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0])
+_moment("std")(lambda *args, **kwargs: _deviation_and_mean(*args, **kwargs)[0])
+
+
+@rule("linalg_vector_norm", constants={"ord": None})
+def _vector_norm(call: Call, x: Value, order: float, dim: Dims, keepdim: bool, **_: Any) -> Value:
+    dims = dims_of(x, dim)
+    size = abs(x.to(call.dtype).widened())
+    if order == 0:
+        norm = call.sum(size.ne(0).to(size.dtype), dims)
+    elif math.isinf(order) or count(x, dims) == 1:
+        norm = call.extreme("max" if order > 0 else "min", size, dims)
+    elif order in (1, 2):
+        norm = call.sum(size if order == 1 else size * size, dims).to(size.dtype)
+        norm = norm if order == 1 else f.sqrt(norm)
+    else:
+        total = call.sum(apply("pow", size, call.number(order, size.dtype)), dims).to(size.dtype)
+        norm = apply("pow", total, call.number(1 / order, size.dtype))
+    return _shaped(norm, dims, keepdim)
+
+
+@rule("logsumexp")
+def _logsumexp(call: Call, x: Value, dim: Dims, keepdim: bool) -> Value:
+    dims, x = dims_of(x, dim), x.to(call.dtype)
+    top = call.extreme("max", x, dims).to(x.dtype)
+    top = where(f.isinf(top), 0, top)
+    return _shaped(f.log(call.sum(f.exp(x - top), dims).to(x.dtype)) + top, dims, keepdim)
+
+
+def softmax_terms(call: Call, x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
+    """(the largest, exp(x - largest), the sum of those)."""
+    top = call.extreme("max", x, dims)
+    grown = f.exp(x - top)
+    return top, grown, call.sum(grown, dims).to(x.dtype)
+
+
+@rule("_softmax")
+def _softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
+    _, grown, total = softmax_terms(call, x.widened(), dims_of(x, dim))
+    return grown * (1 / total)
+
+
+@rule("_safe_softmax")
+def _safe_softmax(call: Call, x: Value, dim: int, dtype: Any) -> Value:
+    top, grown, total = softmax_terms(call, x.to(call.dtype).widened(), dims_of(x, dim))
+    return where(top.eq(-math.inf), 0, grown * (1 / total))
+
+
+@rule("_log_softmax")
+def _log_softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
+    top, _, total = softmax_terms(call, x.widened(), dims_of(x, dim))
+    return x.widened() - top - f.log(total)
+
+
+@rule("_softmax_backward_data")
+def _softmax_backward(call: Call, grad: Value, y: Value, dim: int, input_dtype: Any) -> Value:
+    grad, y = grad.widened(), y.widened()
+    return (grad - call.sum(grad * y, dims_of(y, dim)).to(y.dtype)) * y
+
+
+@rule("_log_softmax_backward_data")
+def _log_softmax_backward(call: Call, grad: Value, y: Value, dim: int, input_dtype: Any) -> Value:
+    grad, y = grad.widened(), y.widened()
+    return grad - f.exp(y) * call.sum(grad, dims_of(y, dim)).to(y.dtype)

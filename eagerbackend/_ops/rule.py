@@ -1,0 +1,139 @@
+"""The registry of rules, and what a rule is given to work with."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from eagerbackend._core.dtypes import FLOATS, TORCH_NAMES, widened
+from eagerbackend._core.errors import NoKernel
+from eagerbackend._graph.trace import Trace
+from eagerbackend._graph.value import Value, broadcast_shapes
+
+
+class Call(Trace):
+    """One signature of an op. Native torch has accepted it, and gave results of `dtypes`.
+
+    `result(position, shape)` is the memory of a result, for rules that write it piece by piece.
+    `common` is the dtype that the first two operands promote to.
+    """
+
+    def __init__(
+        self,
+        dtypes: Sequence[str | None],
+        common: str,
+        result: Callable[[int, Sequence[int]], Value],
+        *,
+        on_gpu: bool,
+    ) -> None:
+        super().__init__(on_gpu=on_gpu)
+        self.dtypes = dtypes
+        self.common = common
+        self.result = result
+        self.forbidden: list[Value] = []
+        self.scalars_must_be_positive = False
+
+    @property
+    def dtype(self) -> str:
+        assert self.dtypes[0] is not None
+        return self.dtypes[0]
+
+    def forbid(self, condition: Value) -> None:
+        """Native torch raises if `condition` holds anywhere, so it is checked at each call."""
+        self.forbidden.append(condition)
+
+    def doubt_nonpositive_scalars(self) -> None:
+        """Have native torch judge each call with a scalar that is zero or negative."""
+        self.scalars_must_be_positive = True
+
+    def accumulator(self, dtype: str) -> str:
+        """A CPU sums floats in float64. A GPU may lack it, and sums short runs instead."""
+        return "f64" if dtype in FLOATS and not self.on_gpu else widened(dtype)
+
+    def sum(self, value: Value, dims: Sequence[int]) -> Value:
+        return self.reduce("sum", value.to(self.accumulator(value.dtype)), dims)
+
+    def extreme(self, kind: str, value: Value, dims: Sequence[int]) -> Value:
+        comparable = "i32" if value.dtype in ("bool", "u8", "i8", "i16") else widened(value.dtype)
+        return self.reduce(kind, value.to(comparable), dims)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`lower(call, *arguments)` gets tensors and run-time scalars as values, the rest as given.
+
+    constants: for a scalar argument, the values that get their own kernel; None for all values.
+    pointwise: each result element depends only on the operands' elements at the same place.
+    exact_probe: sizes are related by arithmetic, so the call cannot be tried on shrunken operands.
+    gpu_only: on the host, torch's own kernel is faster and costs no transfer.
+    """
+
+    lower: Callable[..., Any]
+    constants: Mapping[str, Collection[float] | None] = field(default_factory=dict)
+    pointwise: bool = False
+    exact_probe: bool = False
+    gpu_only: bool = False
+
+
+# By "name" or "name.overload". The in-place and out= forms of an op share its rule.
+RULES: dict[str, Rule] = {}
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def rule(names: str, **traits: Any) -> Callable[[F], F]:
+    def register(lower: F) -> F:
+        RULES.update(dict.fromkeys(names.split(), Rule(lower, **traits)))
+        return lower
+
+    return register
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NoKernel(reason)
+
+
+def require_dtype(dtype: str, allowed: Collection[str]) -> None:
+    require(dtype in allowed, f"there is no kernel for {TORCH_NAMES[dtype]}")
+
+
+def pointwise(
+    names: str,
+    dtypes: Collection[str],
+    formula: Callable[..., Any],
+    *,
+    exact_scalars: bool = False,
+    stepwise: bool = False,
+    with_call: bool = False,
+    constants: Mapping[str, Collection[float] | None] | None = None,
+) -> None:
+    """Register an elementwise op whose operands are first promoted to one of `dtypes`.
+
+    Half types are computed in float32 and rounded once, unless `stepwise`. Python numbers are
+    rounded to the half type first, unless `exact_scalars`. Both follow torch's CPU kernels.
+    """
+
+    def lower(call: Call, *args: Any, **kwargs: Any) -> Any:
+        common = call.common if call.dtype == "bool" else call.dtype
+        require_dtype(common, dtypes)
+        work = common if stepwise else widened(common)
+        shape = broadcast_shapes(*(arg.shape for arg in args if isinstance(arg, Value)))
+
+        def promoted(arg: Any) -> Any:
+            if not isinstance(arg, Value):
+                return arg
+            return arg.to(work) if exact_scalars and not arg.shape else arg.to(common).to(work)
+
+        operands = [call] * with_call + [promoted(arg) for arg in args]
+        result = formula(*operands, **{name: promoted(arg) for name, arg in kwargs.items()})
+        if isinstance(result, tuple):
+            return tuple(value.expand(shape) for value in result)
+        return result.expand(shape)
+
+    rule(names, pointwise=True, constants=constants or {})(lower)
+
+
+def dims_of(value: Value, dim: int | Sequence[int] | None) -> list[int]:
+    """The dimensions that an aten `dim` argument names; none named means all."""
+    named = [dim] if isinstance(dim, int) else dim or range(value.rank)
+    return sorted(d % value.rank for d in named) if value.rank else []

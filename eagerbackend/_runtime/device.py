@@ -1,0 +1,84 @@
+"""What every device offers: memory, transfers and launches."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerbackend._core.kernel import Geometry, Kernel, Target
+from eagerbackend._runtime.pool import Buffer, Pool
+
+# Takes the kernel's buffers, the byte offset into each, and its scalars. Returns when it is done.
+Launcher = Callable[[Sequence[Buffer], Sequence[int], Sequence[Any]], None]
+
+_WORD_FORMATS = {"f32": "f4x", "f64": "d", "i32": "q", "i64": "q"}
+
+
+class Device(ABC):
+    """A place where tensors live and kernels run. Its string is its canonical name."""
+
+    _target: Target
+    _pool: Pool
+    _is_host: bool
+    _most_buffers: int
+
+    def __init__(self, kind: str, index: int) -> None:
+        self.type = kind
+        self.index = index
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<device {self}>"
+
+    def __deepcopy__(self, memo: object) -> "Device":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)  # a name is accepted wherever a device is
+
+    @abstractmethod
+    def _upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
+
+    def _check(self, kernel: Kernel, geometry: Geometry) -> None:  # noqa: B027
+        """Raise `NoKernel` if this device cannot run the launch correctly."""
+
+    @abstractmethod
+    def _load(self, binary: bytes) -> Any: ...
+
+    @abstractmethod
+    def _launcher(self, executable: Any, kernel: Kernel, geometry: Geometry) -> Launcher: ...
+
+
+class ParameterBlock:
+    """Packs the words that `_core.kernel` describes; those known in advance are packed once."""
+
+    def __init__(self, kernel: Kernel, geometry: Geometry, schedule: Sequence[int]) -> None:
+        words = [*schedule, *geometry.words(kernel)]
+        self._fixed = struct.pack(f"<{len(words)}q", *words)
+        self._dtypes = kernel.scalars
+        scalars = "".join(_WORD_FORMATS[dtype] for dtype in kernel.scalars)
+        layout = struct.Struct(f"<{len(self._fixed)}s{len(kernel.buffers)}q{scalars}")
+        self._pack_into = layout.pack_into
+        self.size = layout.size
+
+    def write(self, memory: Any, bases: Sequence[int], scalars: Sequence[Any]) -> None:
+        try:
+            self._pack_into(memory, 0, self._fixed, *bases, *scalars)
+        except (OverflowError, struct.error):
+            converted = map(_convert, scalars, self._dtypes)
+            self._pack_into(memory, 0, self._fixed, *bases, *converted)
+
+
+def _convert(value: Any, dtype: str) -> Any:
+    """As a C cast would: too large a float becomes infinite, and integers truncate and wrap."""
+    if dtype == "f32":
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    return value if dtype == "f64" else (int(value) + 2**63) % 2**64 - 2**63

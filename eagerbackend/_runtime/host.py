@@ -1,0 +1,101 @@
+"""Devices whose buffers are host memory, which torch's own kernels can use without a copy."""
+
+import contextlib
+import ctypes
+import itertools
+import math
+import mmap
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from eagerbackend._core.kernel import DYNAMIC, Geometry, Kernel
+from eagerbackend._runtime.device import Device, Launcher, ParameterBlock
+from eagerbackend._runtime.pool import Buffer, Pool
+
+_HUGE_PAGE = 2 << 20
+_PHYSICAL_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_colours = itertools.cycle(range(0, 16 * 4352, 4352))
+
+
+def _new_block(capacity: int) -> tuple[Any, int]:
+    try:
+        if capacity < _HUGE_PAGE:
+            storage = torch.UntypedStorage(capacity, device="cpu")
+            return storage, storage.data_ptr()
+        region = mmap.mmap(-1, capacity + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError, RuntimeError) as error:
+        raise MemoryError from error
+    with contextlib.suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(region))
+    # Equally aligned operands would all compete for the same cache sets.
+    return region, start + -start % _HUGE_PAGE + next(_colours)
+
+
+class HostDevice(Device):
+    _is_host = True
+    _most_buffers = 48
+
+    def __init__(self, kind: str, index: int) -> None:
+        super().__init__(kind, index)
+        self._pool = Pool(str(self), _new_block, min(_PHYSICAL_MEMORY // 8, 4 << 30))
+
+    def _upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+        ctypes.memmove(buffer.address + offset, address, nbytes)
+
+    def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+        ctypes.memmove(address, buffer.address + offset, nbytes)
+
+    def _launcher(self, executable: Any, kernel: Kernel, geometry: Geometry) -> Launcher:
+        schedule, groups = _schedule(kernel, geometry)
+        block = ParameterBlock(kernel, geometry, schedule)
+        memory = ctypes.create_string_buffer(block.size)
+        start, write = self._starter(executable, memory, groups), block.write
+
+        def launch(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Any) -> None:
+            write(memory, [b.address + o for b, o in zip(buffers, offsets, strict=True)], scalars)
+            start()
+
+        return launch
+
+    @abstractmethod
+    def _starter(self, executable: Any, parameters: Any, groups: int) -> Callable[[], object]:
+        """A call that runs `groups` shares of a kernel on a ctypes array, its parameter block."""
+
+
+_THREADED_WORK = 1 << 21
+_TILE_ELEMENTS = 1 << 14
+
+
+def _schedule(kernel: Kernel, geometry: Geometry) -> tuple[list[int], int]:
+    """The schedule words of `CpuLoopNest`, and the number of groups that share the tiles."""
+    kept = [n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced]
+    *outer, rows, columns = [1, 1, *kept]
+    points = math.prod(geometry.sizes)
+    per_tile = max(_TILE_ELEMENTS * math.prod(kept) * geometry.parts // points, 1)
+    if kernel.reduced[-1]:
+        width = min(columns, per_tile)
+    elif rows > 1 and any(access.strides[-1] == DYNAMIC for access in kernel.accesses):
+        width = 64  # square enough that a transposed operand uses each cache line it fetches
+    else:
+        width = min(columns, max(per_tile // 64, 4) * 64)
+    height = max(per_tile // width, 1)
+    tiles = geometry.parts * math.prod(outer) * -(-rows // height) * -(-columns // width)
+    threads = torch.get_num_threads()
+    threaded = threads > 1 and points * _cost(kernel) >= _THREADED_WORK
+    per_group = -(-tiles // (4 * threads)) if threaded else tiles
+    return [height, width, per_group, tiles], -(-tiles // per_group)
+
+
+_COSTS = {"load": 2, "div": 3, "sqrt": 3, "pow": 60, "fmod": 60, "const": 0, "scalar": 0}
+_COSTS |= dict.fromkeys("exp exp2 expm1 log log1p log2 log10 sin cos tan".split(), 15)  # noqa: SIM905
+_COSTS |= dict.fromkeys(("atan", "tanh", "erf", "erfc"), 15)
+
+
+def _cost(kernel: Kernel) -> int:
+    """Roughly, vector instructions for each point."""
+    return 2 * len(kernel.stores) + sum(_COSTS.get(node.op, 1) for node in kernel.nodes)

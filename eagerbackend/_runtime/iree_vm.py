@@ -1,0 +1,47 @@
+"""Loads compiled modules into IREE's runtime, which is imported on first use."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+@functools.cache
+def runtime() -> Any:
+    import iree.runtime
+
+    iree.runtime._binding.disable_leak_checker()  # tensors may outlive the interpreter's teardown
+    return iree.runtime
+
+
+@functools.cache
+def _instance() -> Any:
+    return runtime().VmInstance()
+
+
+class Entry(NamedTuple):
+    """A loaded module's ``launch`` function."""
+
+    context: Any
+    function: Any
+
+
+class Driver:
+    """One HAL device. Callers serialise all use of it."""
+
+    def __init__(self, hal_device: Any) -> None:
+        self.device = hal_device
+        self._hal = runtime().create_hal_module(_instance(), hal_device)
+
+    def load(self, binary: bytes) -> Entry:
+        module = runtime().VmModule.copy_buffer(_instance(), binary)
+        context = runtime().VmContext(_instance(), [self._hal, module])
+        return Entry(context, module.lookup_function("launch"))
+
+
+def arguments(integers: Sequence[int], buffers: Sequence[Any]) -> Any:
+    values = runtime().VmVariantList(len(integers) + len(buffers))
+    for integer in integers:
+        values.push_int(integer)
+    for buffer in buffers:
+        values.push_ref(buffer)
+    return values
