@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+from collections.abc import Sequence
 
 from iree.compiler.api import ctypes_dl as api
 
@@ -12,10 +13,12 @@ from eagerbackend._lowering import module
 _FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-bytecode-module-strip-source-map")
 
 
-def compile_kernel(kernel: Kernel, target: Target) -> bytes:
-    text = module.for_iree(kernel, target, _target_attribute(target))
+def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
+    """Each binary is a position, in one byte, and then the module that all of them share."""
+    text = module.for_iree(kernels, target, _target_attribute(target))
     # The module is written at the HAL level, so the tensor phases have nothing to do.
-    return _run(text, _FLAGS, start="executable-sources")
+    shared = _run(text, _FLAGS, start="executable-sources")
+    return [bytes([position]) + shared for position in range(len(kernels))]
 
 
 @functools.cache

@@ -1,54 +1,63 @@
 """Finds the binary of a kernel: in memory, on disk, or by compiling it."""
 
+import functools
 import os
-import time
+import weakref
 from collections import OrderedDict
+from collections.abc import Mapping
 from concurrent.futures import Future
+from pathlib import Path
 
 from eagerbackend._compiler import disk_cache, workers
 from eagerbackend._core import options
 from eagerbackend._core.kernel import Kernel, Target
 from eagerbackend._core.stats import counters, log
 
-_MOST_BINARIES = 2048
+_MOST_BINARIES = 1024
 
 # Failures stay here too, so that a kernel that does not compile is tried once.
 _binaries: OrderedDict[tuple[Kernel, Target], Future[bytes]] = OrderedDict()
+_unused: weakref.WeakSet[Future[bytes]] = weakref.WeakSet()
 
 
-def request(kernel: Kernel, target: Target, label: str) -> Future[bytes]:
-    """The kernel's binary, or `workers.CompileError`, as soon as either is known."""
-    future = _binaries.get((kernel, target))
-    if future is None:
-        future = _binaries[kernel, target] = _find_or_compile(kernel, target, label)
-        if len(_binaries) > _MOST_BINARIES:
-            _binaries.popitem(last=False)
-    _binaries.move_to_end((kernel, target))
-    return future
+def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future[bytes]]:
+    """Each kernel's binary, or `workers.CompileError`, as soon as either is known."""
+    found = {kernel: _binaries.pop((kernel, target), None) for kernel in labels}
+    futures = {kernel: future or Future() for kernel, future in found.items()}
+    folder, missing = options.current.cache_dir, {}
+    for kernel in (kernel for kernel in labels if found[kernel] is None):
+        key = disk_cache.key_of(kernel, target)
+        if (binary := disk_cache.read(folder, key)) is not None:
+            futures[kernel].set_result(binary)
+        else:
+            log.info("compiling %s for %s: not in %s", labels[kernel], target.backend, folder)
+            missing[kernel] = key
+            _unused.add(futures[kernel])
+    counters.compiles += len(missing)
+    compiling = workers.submit("compile", list(missing), target)
+    for (kernel, key), future in zip(missing.items(), compiling, strict=True):
+        future.add_done_callback(functools.partial(_finish, futures[kernel], folder, key))
+    _binaries.update({(kernel, target): future for kernel, future in futures.items()})
+    while len(_binaries) > _MOST_BINARIES:
+        _binaries.popitem(last=False)
+    return futures
 
 
-def _find_or_compile(kernel: Kernel, target: Target, label: str) -> Future[bytes]:
-    folder, key = options.current.cache_dir, disk_cache.key_of(kernel, target)
-    result: Future[bytes] = Future()
-    if (binary := disk_cache.read(folder, key)) is not None:
-        result.set_result(binary)
-        return result
+def was_just_compiled(binary: Future[bytes]) -> bool:
+    """True the first time that it is asked of a binary that no cache had."""
+    fresh = binary in _unused
+    _unused.discard(binary)
+    return fresh
 
-    def finish(compiled: Future[bytes]) -> None:
-        counters.compile_seconds += time.perf_counter() - started
-        if (error := compiled.exception()) is not None:
-            result.set_exception(error)
-            return
-        try:
-            disk_cache.write(folder, key, compiled.result())
-        finally:
-            result.set_result(compiled.result())
 
-    log.info("compiling %s for %s", label, target.backend)
-    counters.compiles += 1
-    started = time.perf_counter()
-    workers.submit("compile", kernel, target).add_done_callback(finish)
-    return result
+def _finish(result: Future[bytes], folder: Path, key: str, compiled: Future[bytes]) -> None:
+    if (error := compiled.exception()) is not None:
+        result.set_exception(error)
+        return
+    try:
+        disk_cache.write(folder, key, compiled.result())
+    finally:
+        result.set_result(compiled.result())
 
 
 def _forget_unfinished() -> None:

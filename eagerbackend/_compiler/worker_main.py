@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 
-def _answer(task: str, kernel: Any, target: Any) -> bytes:
+def _answer(task: str, kernels: list[Any], target: Any) -> list[bytes]:
     from eagerbackend._lowering import linalg, module, torch_dialect
 
     if task == "explain":
-        function = torch_dialect.emit(kernel)
-        return (
-            f"// torch dialect\n{function.text}\n// linalg\n{linalg.to_linalg(function)}".encode()
-        )
+        functions = map(torch_dialect.emit, kernels)
+        texts = (f"// torch dialect\n{f.text}\n// linalg\n{linalg.to_linalg(f)}" for f in functions)
+        return [text.encode() for text in texts]
     if target.backend == "refbackend":
-        return module.for_execution_engine(kernel).encode()
+        return [module.for_execution_engine(kernel).encode() for kernel in kernels]
 
     from eagerbackend._compiler import iree
 
-    return iree.compile_kernel(kernel, target)
+    return iree.compile_kernels(kernels, target)
 
 
 def _leave() -> NoReturn:
@@ -46,7 +45,7 @@ def main() -> None:
             request = pickle.load(sys.stdin.buffer)
         except EOFError:
             _leave()
-        reply: bytes | str
+        reply: list[bytes] | str
         try:
             reply = _answer(*request)
         except Exception as error:

@@ -20,10 +20,12 @@ from eagerbackend._core.stats import log
 
 TIME_LIMIT_SECONDS = 120.0
 _IDLE_SECONDS = 60.0
-_MOST_WORKERS = 4
+_MOST_WORKERS = min(os.cpu_count() or 1, 4)
+_MOST_KERNELS_A_MODULE = 12
 _COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py"))]
 
-_Request = tuple[str, Kernel, Target]
+_Request = tuple[str, list[Kernel], Target]
+_Job = tuple[_Request, list[Future[bytes]]]
 
 
 class CompileError(Exception):
@@ -49,7 +51,7 @@ class _Process:
     def alive(self) -> bool:
         return self._child.poll() is None
 
-    def ask(self, request: _Request) -> bytes:
+    def ask(self, request: _Request) -> list[bytes]:
         assert self._child.stdout
         self._diagnostics.write_bytes(b"")
         self._send(request)
@@ -66,7 +68,7 @@ class _Process:
             raise CompileError(f"the compiler crashed (exit status {status})") from None
         if isinstance(reply, str):
             raise CompileError(self._describe(reply))
-        return bytes(reply)
+        return list(reply)
 
     def _send(self, message: object) -> None:
         assert self._child.stdin
@@ -98,44 +100,50 @@ class _Pool:
     """One thread for each process. Both start on demand, and end after a minute without work."""
 
     def __init__(self) -> None:
-        self._requests: queue.SimpleQueue[tuple[_Request, Future[bytes]]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
         self._unanswered = 0
         self._closed = False
         self._processes: set[_Process] = set()
 
-    def submit(self, request: _Request) -> Future[bytes]:
-        future: Future[bytes] = Future()
+    def submit(self, job: _Job) -> None:
         with self._lock:
-            self._requests.put((request, future))
+            self._requests.put(job)
             self._unanswered += 1
-            if self._threads < min(self._unanswered, _MOST_WORKERS, os.cpu_count() or 1):
+            if self._threads < min(self._unanswered, _MOST_WORKERS):
                 self._threads += 1
                 threading.Thread(target=self._serve, name="eagerbackend", daemon=True).start()
-        return future
 
     def _serve(self) -> None:
         process = None
         while job := self._next():
-            request, future = job
-            outcome: bytes | CompileError
+            outcome: list[bytes] | CompileError
             try:
                 process = process if process and process.alive else self._replace(process)
-                outcome = process.ask(request)
+                outcome = process.ask(job[0])
             except CompileError as error:
                 outcome = error
             except (OSError, ValueError) as error:
                 outcome = CompileError(f"the compiler could not run ({error})")
             with self._lock:
                 self._unanswered -= 1
-            if isinstance(outcome, bytes):
-                future.set_result(outcome)
-            else:
-                future.set_exception(outcome)
+            self._deliver(job, outcome)
         self._retire(process)
 
-    def _next(self) -> tuple[_Request, Future[bytes]] | None:
+    def _deliver(self, job: _Job, outcome: list[bytes] | CompileError) -> None:
+        (task, kernels, target), futures = job
+        if isinstance(outcome, list):
+            for future, answer in zip(futures, outcome, strict=True):
+                future.set_result(answer)
+        elif len(kernels) == 1 or self._closed:
+            for future in futures:
+                future.set_exception(outcome)
+        else:  # find out which of them is to blame
+            for kernel, future in zip(kernels, futures, strict=True):
+                self.submit(((task, [kernel], target), [future]))
+
+    def _next(self) -> _Job | None:
         while True:
             with contextlib.suppress(queue.Empty):
                 return self._requests.get(timeout=_IDLE_SECONDS)
@@ -169,9 +177,16 @@ _pool = _Pool()
 _inherited: list[_Pool] = []
 
 
-def submit(task: str, kernel: Kernel, target: Target) -> Future[bytes]:
-    """Ask a compiler process to "compile" or "explain" a kernel."""
-    return _pool.submit((task, kernel, target))
+def submit(task: str, kernels: list[Kernel], target: Target) -> list[Future[bytes]]:
+    """Ask the compiler processes to "compile" or "explain" some kernels.
+
+    Most of the time for one kernel is fixed cost, so several go into each module.
+    """
+    futures: list[Future[bytes]] = [Future() for _ in kernels]
+    size = min(-(-len(kernels) // _MOST_WORKERS), _MOST_KERNELS_A_MODULE)
+    for start in range(0, len(kernels), size or 1):
+        _pool.submit(((task, kernels[start : start + size], target), futures[start : start + size]))
+    return futures
 
 
 def _after_fork() -> None:

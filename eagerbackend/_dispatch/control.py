@@ -46,5 +46,6 @@ def explain(t: torch.Tensor) -> str:
         lines.append(f"  {written} = {recipe.name}({', '.join(read)})")
     for number, launch in enumerate(plan.launches, 1):
         lines.append(f"\nKernel {number}: {launch.label}, over {list(launch.geometry.sizes)}")
-        lines.append(workers.submit("explain", launch.kernel, device._target).result().decode())
+        (answer,) = workers.submit("explain", [launch.kernel], device._target)
+        lines.append(answer.result().decode())
     return "\n".join(lines)

@@ -13,7 +13,7 @@ from eagerbackend._core import options
 from eagerbackend._core.errors import NoKernel, UnsupportedOpError
 from eagerbackend._core.stats import counters
 from eagerbackend._engine import replay
-from eagerbackend._engine.programs import Program, program_for
+from eagerbackend._engine.programs import Program, program_for, request_kernels
 from eagerbackend._graph import pending
 from eagerbackend._graph.pending import Cell, PendingOp, Segment, cells_of
 from eagerbackend._graph.plan import Binding, bind
@@ -113,7 +113,8 @@ def _launch(program: Program, binding: Binding, buffers: list[Any]) -> None:
             [scalars[i] for i in slots],
         )
     counters.launches += len(program.launchers)
-    counters.cache_hits += len(program.launchers)
+    counters.cache_hits += len(program.launchers) - program.misses
+    program.misses = 0
     counters.compiled_ops += program.aten_calls
 
 
@@ -193,8 +194,20 @@ def enforce_budgets(segment: Segment) -> None:
             flush(next(iter(queue.segments)), "op budget")
 
 
+def _compile_together(segments: list[Segment]) -> None:
+    cold: dict[Device, list[Program]] = {}
+    for segment in segments:
+        program = program_for(segment.device, segment.ops, bind(segment.ops))
+        if program.launchers is None:
+            cold.setdefault(segment.device, []).append(program)
+    for device, programs in cold.items():
+        request_kernels(device, programs)
+
+
 def flush_all(reason: str) -> None:
     with lock:
+        if len(queue.segments) > 1:
+            _compile_together(list(queue.segments))
         while queue.segments:
             flush(next(iter(queue.segments)), reason)
 

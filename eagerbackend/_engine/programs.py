@@ -1,5 +1,7 @@
 """Plans with their kernels loaded, cached so that a repeated group costs no analysis."""
 
+import concurrent.futures
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -24,6 +26,7 @@ class Program:
         self.plan = plan
         self.aten_calls = aten_calls
         self.launchers: list[tuple[Launcher, tuple[int, ...], tuple[int, ...]]] | None = None
+        self.misses = 0  # launches of its next run that are no cache hits
         self._device = device
 
     def load(self, *, wait: bool) -> None:
@@ -31,12 +34,15 @@ class Program:
         device, launches = self._device, self.plan.launches
         for launch in launches:
             device._check(launch.kernel, launch.geometry)
-        compiles = counters.compiles
-        binaries = [library.request(one.kernel, device._target, one.label) for one in launches]
-        if not wait and not all(binary.done() for binary in binaries):
-            raise NoKernel("its kernel is compiling in the background")
-        self.launchers = list(map(self._launcher, launches, binaries))
-        counters.cache_hits -= counters.compiles - compiles  # every launch will count as a hit
+        binaries = request_kernels(device, [self])
+        if not all(binary.done() for binary in binaries.values()):
+            if not wait:
+                raise NoKernel("its kernel is compiling in the background")
+            started = time.perf_counter()
+            concurrent.futures.wait(binaries.values())
+            counters.compile_seconds += time.perf_counter() - started
+        self.launchers = [self._launcher(launch, binaries[launch.kernel]) for launch in launches]
+        self.misses = sum(library.was_just_compiled(binary) for binary in binaries.values())
 
     def _launcher(
         self, launch: Launch, binary: Future[bytes]
@@ -59,6 +65,11 @@ def _remember(cache: OrderedDict[Any, Any], key: Any, value: Any, limit: int) ->
     cache[key] = value
     if len(cache) > limit:
         cache.popitem(last=False)
+
+
+def request_kernels(device: Device, programs: Sequence[Program]) -> dict[Kernel, Future[bytes]]:
+    labels = {one.kernel: one.label for program in programs for one in program.plan.launches}
+    return library.request(labels, device._target)
 
 
 def plan_for(device: Device, ops: Sequence[PendingOp], binding: Binding) -> Plan:

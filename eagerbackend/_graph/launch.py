@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from eagerbackend._core.kernel import DYNAMIC, NO_BUFFER, Access, Geometry, Kernel, Node, Store
 from eagerbackend._graph.fusion import Group
-from eagerbackend._graph.step import NodeList, Step, Walk, Write, is_memory, renumbered
+from eagerbackend._graph.step import Axis, NodeList, Step, Walk, Write, is_memory, renumbered
 
 
 class Launch(NamedTuple):
@@ -42,6 +42,7 @@ def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
         step = step._replace(sizes=(1,), reduced=(False,))
     if not on_gpu:
         step = step.reordered(_vector_order(step))
+    step = _padded(step, on_gpu=on_gpu)
 
     walks = {walk: position for position, walk in enumerate(dict.fromkeys(step.walks()))}
     buffers = list(dict.fromkeys(walk[:2] for walk in walks if is_memory(walk)))
@@ -54,9 +55,10 @@ def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
 
     def access(walk: Walk) -> Access:
         buffer = buffers.index(walk[:2]) if is_memory(walk) else NO_BUFFER
-        kinds = [DYNAMIC if stride else 0 for stride in walk.strides]
-        if walk.strides[-1] == 1 and not on_gpu:
-            kinds[-1] = 1
+        pairs = zip(walk.strides, step.reduced, strict=True)
+        kinds = [0 if reduced and not stride else DYNAMIC for stride, reduced in pairs]
+        if not on_gpu and walk.strides[-1] in (0, 1):
+            kinds[-1] = walk.strides[-1]
         return Access(buffer, tuple(kinds))
 
     kernel = Kernel(
@@ -88,6 +90,17 @@ def _without_idle_dimensions(step: Step) -> Step:
         sizes = (1 if reduced else n for n, reduced in zip(step.sizes, step.reduced, strict=True))
         return step._replace(sizes=tuple(sizes), parts=1)
     return step
+
+
+def _padded(step: Step, *, on_gpu: bool) -> Step:
+    """Leading dimensions of size 1 let shapes of several ranks share a kernel."""
+    rank, kept = len(step.sizes), step.reduced.count(False)
+    if any(step.reduced):
+        extra = max(2 - kept, 0)
+    else:  # a GPU pays for each dimension in every thread, a CPU once a tile
+        extra = 0 if on_gpu and rank <= 2 else max(4 - rank, 0)
+    own = map(Axis, step.sizes, step.reduced, range(rank))
+    return step.on_axes([Axis(1, False, None)] * extra + list(own))
 
 
 def _vector_order(step: Step) -> list[int]:

@@ -1,6 +1,7 @@
 """Wraps a kernel's loops in a module that IREE compiles, or lowers them for MLIR's own engine."""
 
 import re
+from collections.abc import Sequence
 
 from eagerbackend._core.kernel import GPU_WORKGROUP, Kernel, Target
 from eagerbackend._lowering import linalg
@@ -35,21 +36,30 @@ _X86_RESTORE = '\nllvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%saved) : (!llvm.pt
 
 _MODULE = """
 #target = {target}
-#layout = #hal.pipeline.layout<bindings = [{layout}]>
 util.global private @device = #hal.device.target<"{driver}", [#target]> : !hal.device
 hal.executable private @executable {{
   hal.executable.variant public @variant target(#target) {{
-    hal.executable.export public @kernel ordinal(0) layout(#layout)
+    {exports}
     builtin.module {{
-      func.func @kernel() attributes {{translation_info = #iree_codegen.translation_info<
-          pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>}} {{
-{body}
-        return
-      }}
+      {functions}
     }}
   }}
 }}
-util.func public @launch(%x: index, %y: index, {arguments}) attributes {{iree.abi.stub}} {{
+{launchers}
+"""
+
+_EXPORT = "hal.executable.export public @kernel{n} ordinal({n}) layout(#layout)"
+
+_FUNCTION = """
+func.func @kernel{n}() attributes {{translation_info = #iree_codegen.translation_info<
+    pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>}} {{
+  {body}
+  return
+}}
+"""
+
+_LAUNCHER = """
+util.func public @launch{n}(%x: index, %y: index, {arguments}) attributes {{iree.abi.stub}} {{
   %zero = arith.constant 0 : index
   %one = arith.constant 1 : index
   %anywhere = arith.constant -1 : i64
@@ -59,7 +69,7 @@ util.func public @launch(%x: index, %y: index, {arguments}) attributes {{iree.ab
   %code = hal.executable.lookup device(%device : !hal.device) executable(@executable)
       : !hal.executable
   %entry = hal.executable.lookup.function target(%code : !hal.executable)
-      function(@executable::@variant::@kernel) : i64
+      function(@executable::@variant::@kernel{n}) : i64
   {lengths}
   %commands = hal.command_buffer.create device(%device : !hal.device)
       mode("OneShot|AllowInlineExecution") categories("Transfer|Dispatch") affinity(%anywhere)
@@ -81,22 +91,37 @@ util.func public @launch(%x: index, %y: index, {arguments}) attributes {{iree.ab
 """
 
 
-def for_iree(kernel: Kernel, target: Target, attribute: str) -> str:
-    """`attribute` is IREE's own description of the target."""
-    kernel = linalg.scalarize(kernel)
-    bindings = range(1 + len(kernel.buffers) * target.is_gpu)  # a CPU kernel is given addresses
+def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> str:
+    """A module in which ``launch<n>`` runs the nth kernel on a grid of workgroups.
+
+    `attribute` is IREE's own description of the target.
+    """
+    pieces = [_pieces(n, linalg.scalarize(k), target, attribute) for n, k in enumerate(kernels)]
+    exports, functions, launchers = map("\n".join, zip(*pieces, strict=True))
     return _MODULE.format(
         target=attribute,
         driver=target.backend if target.is_gpu else "local",
-        threads=GPU_WORKGROUP if target.is_gpu else 1,
-        body=GpuLoopNest(kernel).write() if target.is_gpu else _cpu_body(kernel, attribute),
+        exports=exports,
+        functions=functions,
+        launchers=launchers,
+    )
+
+
+def _pieces(n: int, kernel: Kernel, target: Target, attribute: str) -> list[str]:
+    bindings = range(1 + len(kernel.buffers) * target.is_gpu)  # a CPU kernel is given addresses
+    kinds = ", ".join("#hal.pipeline.binding<storage_buffer>" for _ in bindings)
+    body = GpuLoopNest(kernel).write() if target.is_gpu else _cpu_body(kernel, attribute)
+    function = _FUNCTION.format(n=n, threads=GPU_WORKGROUP if target.is_gpu else 1, body=body)
+    launcher = _LAUNCHER.format(
+        n=n,
         arguments=", ".join(f"%b{i}: !hal.buffer" for i in bindings),
-        layout=", ".join("#hal.pipeline.binding<storage_buffer>" for _ in bindings),
         lengths="\n".join(
             f"%n{i} = hal.buffer.length<%b{i} : !hal.buffer> : index" for i in bindings
         ),
         bindings=", ".join(f"(%b{i} : !hal.buffer)[%zero, %n{i}]" for i in bindings),
     )
+    layout = f"#hal.pipeline.layout<bindings = [{kinds}]>"
+    return [text.replace("#layout", layout) for text in (_EXPORT.format(n=n), function, launcher)]
 
 
 def _cpu_body(kernel: Kernel, attribute: str) -> str:

@@ -49,6 +49,12 @@ def _softplus_backward(grad: Value, x: Value, beta: Value, threshold: Value) -> 
     return where(x * beta > threshold, grad, grad * z / (z + 1))
 
 
+def _sigmoid_backward(grad: Value, y: Value) -> Value:
+    if y.dtype == "bf16":  # torch rounds each step for float16 alone
+        grad, y = grad.widened(), y.widened()
+    return grad * (1 - y) * y
+
+
 def _mish_backward(grad: Value, x: Value) -> Value:
     t = f.tanh(f.log1p(f.exp(x)))
     return grad * (t + x * f.sigmoid(x) * (1 - t * t))
@@ -89,7 +95,7 @@ pointwise("threshold_backward", REALS, lambda g, x, at: where(x <= at, 0, g), ex
 pointwise("hardtanh", FLOATS, f.clamp)
 _parametric("hardtanh_backward", lambda g, x, low, high: where((x <= low) | (x >= high), 0, g))
 pointwise("sigmoid", FLOATS, f.sigmoid)
-pointwise("sigmoid_backward", FLOATS, lambda g, y: g * (1 - y) * y)
+pointwise("sigmoid_backward", FLOATS, _sigmoid_backward, stepwise=True)
 pointwise("tanh_backward", FLOATS, lambda g, y: g * f.fma(-y, y, 1))
 pointwise("silu", FLOATS, lambda x: x / (1 + f.exp(-x)))
 pointwise("silu_backward", FLOATS, lambda g, x: g * f.sigmoid(x) * (1 + x * (1 - f.sigmoid(x))))

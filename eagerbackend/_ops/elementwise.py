@@ -17,7 +17,7 @@ _BITS = INTEGERS | {"bool"}
 def _add(a: Value, b: Value, alpha: Operand = 1) -> Value:
     if not isinstance(alpha, Value):
         return a + b
-    return f.fma(b, alpha, a) if a.is_float else a + b * alpha
+    return f.fma(b, alpha, a) if a.is_float else a + b * alpha  # torch fuses this one too
 
 
 def _subtract(a: Value, b: Value, alpha: Operand = 1) -> Value:
@@ -66,7 +66,7 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     0.5: f.sqrt,
-    -0.5: lambda x: 1 / f.sqrt(x),
+    -0.5: lambda x: 1 / f.sqrt(x.widened()),
     -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
 }
@@ -217,8 +217,10 @@ pointwise("sub", REALS, _subtract)
 pointwise("rsub", REALS, lambda a, b, alpha=1: _subtract(b, a, alpha))
 pointwise("remainder", REALS, _integer_divisor_checked(f.remainder), with_call=True)
 pointwise("fmod", REALS, _integer_divisor_checked(f.truncated_remainder), with_call=True)
-pointwise("pow", REALS, _power, with_call=True, constants={"exponent": _POWERS.keys()})
-pointwise("addcmul", REALS, lambda x, a, b, value=1: x + value * a * b, exact_scalars=True)
+pointwise(
+    "pow", REALS, _power, with_call=True, stepwise=True, constants={"exponent": _POWERS.keys()}
+)
+pointwise("addcmul", REALS, lambda x, a, b, value=1: _add(x, b, value * a), exact_scalars=True)
 pointwise("addcdiv", FLOATS, lambda x, a, b, value=1: x + value * a / b, exact_scalars=True)
 pointwise("lerp", FLOATS, _lerp, exact_scalars=True)
 pointwise("neg", REALS, operator.neg)
@@ -289,9 +291,9 @@ pointwise(
 )
 pointwise("xlogy", FLOATS, lambda x, y: _times_log(x, y, f.log(y)), stepwise=True)
 pointwise("special_xlog1py", FLOATS, lambda x, y: _times_log(x, y, f.log1p(y)), stepwise=True)
-pointwise("special_entr", FLOATS, _entropy)
+pointwise("special_entr", FLOATS, _entropy, stepwise=True)
 pointwise("logit", FLOATS, _logit, stepwise=True)
-pointwise("logit_backward", FLOATS, _logit_backward)
+pointwise("logit_backward", FLOATS, _logit_backward, stepwise=True)
 
 
 @rule("where.self", pointwise=True)

@@ -20,15 +20,14 @@ def _reduced(call: Call, losses: Value, reduction: int) -> Value:
     return (mean(call, losses, dims) if reduction == MEAN else call.sum(losses, dims)).squeeze(dims)
 
 
-def _widened(call: Call, *operands: Any) -> list[Any]:
+def _promoted(call: Call, *operands: Any) -> list[Any]:
+    """Half types stay so: torch's loss kernels round after each step."""
     require_dtype(call.dtype, FLOATS)
-    return [x.to(call.dtype).widened() if isinstance(x, Value) else x for x in operands]
+    return [x.to(call.dtype) if isinstance(x, Value) else x for x in operands]
 
 
-def _averaged(call: Call, gradient: Value, x: Value, reduction: int) -> Value:
-    if reduction != MEAN:
-        return gradient
-    return gradient * call.number(1 / max(math.prod(x.shape), 1), gradient.dtype)
+def _weight_of_each(call: Call, x: Value, reduction: int) -> Value:
+    return call.number(1 / (max(math.prod(x.shape), 1) if reduction == MEAN else 1), x.dtype)
 
 
 def _register(name: str, loss: Callable[..., Value], slope: Callable[..., Value]) -> None:
@@ -37,12 +36,12 @@ def _register(name: str, loss: Callable[..., Value], slope: Callable[..., Value]
     @rule(name)
     def forward(call: Call, x: Value, target: Value, reduction: int, *parameters: Any) -> Value:
         call.doubt_nonpositive_scalars()
-        return _reduced(call, loss(*_widened(call, x, target, *parameters)), reduction)
+        return _reduced(call, loss(*_promoted(call, x, target, *parameters)), reduction)
 
     @rule(f"{name}_backward")
     def backward(call: Call, grad: Value, x: Value, target: Value, *rest: Any) -> Value:
-        grad, x, target, *parameters = _widened(call, grad, x, target, *rest[1:])
-        return _averaged(call, slope(x, target, *parameters), x, rest[0]) * grad
+        grad, x, target, *parameters = _promoted(call, grad, x, target, *rest[1:])
+        return _weight_of_each(call, x, rest[0]) * slope(x, target, *parameters) * grad
 
 
 def _smooth_l1(x: Value, y: Value, beta: Operand) -> Value:
@@ -65,7 +64,7 @@ _register("huber_loss", _huber, lambda x, y, delta: f.clamp(x - y, -delta, delta
 _register(
     "soft_margin_loss",
     lambda x, y: f.log1p(f.exp(-x * y)),
-    lambda x, y: -y * f.exp(-x * y) / (1 + f.exp(-x * y)),
+    lambda x, y: -y * (f.exp(-x * y) / (1 + f.exp(-x * y))),
 )
 
 
@@ -75,7 +74,7 @@ def _weighted(value: Value, weight: Value | None) -> Value:
 
 @rule("binary_cross_entropy")
 def _binary_cross_entropy(call: Call, *arguments: Any) -> Value:
-    x, y, weight, reduction = _widened(call, *arguments)
+    x, y, weight, reduction = _promoted(call, *arguments)
     for probability in (x, y):
         call.forbid(~((probability >= 0) & (probability <= 1)))
     losses = (y - 1) * f.maximum(f.log1p(-x), -100) - y * f.maximum(f.log(x), -100)
@@ -84,6 +83,6 @@ def _binary_cross_entropy(call: Call, *arguments: Any) -> Value:
 
 @rule("binary_cross_entropy_backward")
 def _binary_cross_entropy_backward(call: Call, *arguments: Any) -> Value:
-    grad, x, y, weight, reduction = _widened(call, *arguments)
+    grad, x, y, weight, reduction = _promoted(call, *arguments)
     gradient = grad * (x - y) / f.maximum((1 - x) * x, 1e-12)
-    return _averaged(call, _weighted(gradient, weight), x, reduction)
+    return _weighted(gradient, weight) * _weight_of_each(call, x, reduction)

@@ -19,7 +19,7 @@ def _instance() -> Any:
 
 
 class Entry(NamedTuple):
-    """A loaded module's ``launch`` function."""
+    """A loaded module's function that launches one kernel."""
 
     context: Any
     function: Any
@@ -33,9 +33,9 @@ class Driver:
         self._hal = runtime().create_hal_module(_instance(), hal_device)
 
     def load(self, binary: bytes) -> Entry:
-        module = runtime().VmModule.copy_buffer(_instance(), binary)
+        module = runtime().VmModule.copy_buffer(_instance(), binary[1:])
         context = runtime().VmContext(_instance(), [self._hal, module])
-        return Entry(context, module.lookup_function("launch"))
+        return Entry(context, module.lookup_function(f"launch{binary[0]}"))
 
 
 def arguments(integers: Sequence[int], buffers: Sequence[Any]) -> Any:

@@ -39,7 +39,7 @@ def _quadratic_part(r: Reg) -> Reg:
     return floats.approximate(r, _exp_tail, (-0.35, 0.35), (5, 11))
 
 
-def _reduced_expm1(x: Reg) -> tuple[Reg, Reg]:
+def reduced_expm1(x: Reg) -> tuple[Reg, Reg]:
     """(q, n) with e**x = (1 + q) * 2**n."""
     n, r = _nearest_multiple(x)
     r = n.fma(-_ln2(x)[1], r)
@@ -51,7 +51,7 @@ def _saturated(x: Reg) -> Reg:
 
 
 def exp(x: Reg) -> Reg:
-    q, n = _reduced_expm1(_saturated(x))
+    q, n = reduced_expm1(_saturated(x))
     return floats.scale(q + 1.0, n)
 
 
@@ -63,7 +63,7 @@ def exp2(x: Reg) -> Reg:
 
 
 def expm1(x: Reg) -> Reg:
-    q, n = _reduced_expm1(_saturated(x).at_least(-50.0))
+    q, n = reduced_expm1(_saturated(x).at_least(-50.0))
     power = floats.power_of_two(n.at_most(80), x)
     result = (x > 50.0).pick(floats.scale(q + 1.0, n), q.fma(power, power - 1.0))
     return x.eq(0.0).pick(x, result)

@@ -11,10 +11,13 @@ _ERFC_CENTRE = 3.0
 
 
 def tanh(x: Reg) -> Reg:
-    if x.bits == 32:  # IREE's rational form is accurate, and the fastest
-        return x.code.map("math.tanh", x)
-    grown = exponential.expm1(abs(x).at_most(20.0) * 2.0)
-    return floats.flip_sign(grown / (grown + 2.0), floats.sign_bit(x))
+    """Near 1 it is computed as a distance from 1, since `1 - tanh(x)**2` magnifies any error."""
+    a = abs(x).at_most(20.0)
+    q, n = exponential.reduced_expm1(a + a)
+    power = floats.power_of_two(n, x)
+    grown, far = q.fma(power, power - 1.0), a > 0.55
+    ratio = far.pick(-2.0, grown) / (grown + 2.0)
+    return floats.flip_sign(far.pick(ratio + 1.0, ratio), floats.sign_bit(x))
 
 
 def _erf_over_x(z: Any) -> Any:

@@ -1,0 +1,162 @@
+"""Runs one entry's trials on native torch and on the backend, and compares them."""
+
+import contextlib
+import warnings
+
+import torch
+from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import eagerbackend as eb
+from eagerbackend._engine.storage import cell_of
+from tests.conformance import known_differences, samples
+
+# Their values are whatever the memory held.
+_UNINITIALISED = ("empty", "new_empty", "resize_")
+
+
+def _copier(device):
+    """Copies tensors with their exact layout, and keeps views of one storage together."""
+    storages = {}
+
+    def copy(t):
+        source = t.detach()
+        if t.layout is not torch.strided or t.is_nested or t.device.type != "cpu" or not t.numel():
+            empty = t.layout is torch.strided and t.device.type == "cpu" and device
+            twin = eb.Tensor(source, device) if empty else source.clone()
+            return twin.requires_grad_(t.requires_grad)
+        storage = t.untyped_storage()
+        if (storage.data_ptr(), t.dtype) not in storages:
+            flat = torch.empty(0, dtype=t.dtype).set_(storage.clone())
+            storages[storage.data_ptr(), t.dtype] = eb.Tensor(flat, device) if device else flat
+        twin = storages[storage.data_ptr(), t.dtype].as_strided(
+            t.shape, t.stride(), t.storage_offset()
+        )
+        twin = twin.conj() if t.is_conj() else twin
+        return twin.detach().requires_grad_(t.requires_grad)
+
+    return copy
+
+
+def _attempt(trial, device):
+    copy, copies = _copier(device), {}
+    operands = tree_map_only(
+        torch.Tensor, lambda t: copies.setdefault(id(t), copy(t)), trial.operands
+    )
+    torch.default_generator.manual_seed(1)
+    try:
+        with eb.backend(device) if device else contextlib.nullcontext():
+            return trial.run(*operands), list(copies.values())
+    except Exception as error:
+        return error, []
+
+
+def _tolerance(op, dtype):
+    """The default tolerances, or the widest that torch's own tests allow this op in this dtype."""
+    rtol, atol = torch.testing._comparison.default_tolerances(dtype)
+    for item in op.decorators:
+        applies = getattr(item, "device_type", None) in (None, "cpu")
+        applies &= dtype in (getattr(item, "dtypes", None) or [dtype])
+        for decorator in getattr(item, "decorators", [item]) if applies else ():
+            if isinstance(decorator, toleranceOverride) and dtype in decorator.d:
+                rtol, atol = max(rtol, decorator.d[dtype].rtol), max(atol, decorator.d[dtype].atol)
+            elif isinstance(decorator, precisionOverride):
+                atol = max(atol, decorator.d.get(dtype, 0))
+    return {"rtol": rtol, "atol": atol}
+
+
+def _long_strides(t):
+    return [stride for stride, size in zip(t.stride(), t.shape, strict=True) if size > 1]
+
+
+def _aliases(t, operands):
+    return [
+        torch._C._is_alias_of(t, x) for x in operands if x.layout is torch.strided and x.numel()
+    ]
+
+
+def _compare_tensor(op, ours, theirs, our_operands, their_operands):
+    if theirs.layout is torch.strided and not theirs.is_nested and theirs.numel():
+        assert ours.shape == theirs.shape, f"shape {ours.shape}, not {theirs.shape}"
+        assert _long_strides(ours) == _long_strides(theirs), (
+            f"strides {ours.stride()}, not {theirs.stride()}"
+        )
+        assert _aliases(ours, our_operands) == _aliases(theirs, their_operands), "aliasing differs"
+    if not op.name.startswith(_UNINITIALISED):
+        inexact = theirs.is_floating_point() or theirs.is_complex()
+        tolerance = _tolerance(op, theirs.dtype) if inexact else {}
+        torch.testing.assert_close(eb.to_torch(ours.detach()), theirs, equal_nan=True, **tolerance)
+
+
+def _compare(op, actual, expected):
+    (ours, our_operands), (theirs, their_operands) = actual, expected
+    if isinstance(ours, Exception) or isinstance(theirs, Exception):
+        assert type(ours) is type(theirs), f"gave {ours!r:.300}, and native torch {theirs!r:.200}"
+        return
+    pairs = zip(
+        tree_leaves([ours, our_operands]), tree_leaves([theirs, their_operands]), strict=True
+    )
+    for mine, native in pairs:
+        if isinstance(native, torch.Tensor):
+            _compare_tensor(op, mine, native, our_operands, their_operands)
+        else:
+            assert mine == native or (mine != mine and native != native), f"{mine}, not {native}"
+
+
+def _describe(trial):
+    shown = tree_map_only(torch.Tensor, lambda t: f"T{list(t.shape)}", trial.operands)
+    return f"{shown!r:.200}"
+
+
+def check_entry(name, device, dtypes=None):
+    """For each dtype: how many trials ran, what fell back in the forward ones, and what differed."""
+    op = samples.ENTRIES[name]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        chosen = [dtype for dtype in samples.dtypes_of(op) if dtypes is None or dtype in dtypes]
+        started = {dtype: _start(op, dtype, device) for dtype in chosen}
+        eb.reset_stats()
+        eb.synchronize()  # all at once, so that the kernels are compiled together
+        late = eb.stats().fallback_reasons  # from kernels that turned out not to compile
+        results = {str(dtype): _finish(op, dtype, device, *started[dtype]) for dtype in chosen}
+    for result in results.values():
+        result["wrong"] += [f"{name} has no kernel: {reason}" for name, reason in late.items()]
+    return results
+
+
+def _start(op, dtype, device):
+    runs, fallbacks, recorded = [], set(), False
+    for trial in samples.trials(op, dtype):
+        expected = _attempt(trial, None)
+        eb.reset_stats()
+        actual = _attempt(trial, device)
+        runs.append((trial, actual, expected))
+        if trial.kind == "forward":
+            fallbacks |= eb.stats().fallback_ops.keys()
+            results = [t for t in tree_leaves(actual[0]) if isinstance(t, torch.Tensor)]
+            recorded |= eb.stats().compiled_ops > 0 or any(map(_is_pending, results))
+    return runs, fallbacks, recorded
+
+
+def _is_pending(t):
+    return eb.device_of(t) is not None and cell_of(t).writer is not None
+
+
+def _finish(op, dtype, device, runs, fallbacks, recorded):
+    wrong, known = [], {}
+    for trial, actual, expected in runs:
+        try:
+            _compare(op, actual, expected)
+        except Exception as error:
+            if cause := known_differences.explain(op, dtype, device, trial, actual[0], expected[0]):
+                known[cause] = known.get(cause, 0) + 1
+            else:
+                message = " ".join(str(error).split())[:420]
+                wrong.append(f"{trial.kind} {_describe(trial)}: {message}")
+    return {
+        "trials": len(runs),
+        "fallbacks": sorted(fallbacks),
+        "kernels": recorded,
+        "known": known,
+        "wrong": wrong,
+    }

@@ -1,0 +1,2 @@
+def explain(op, dtype, device, trial, actual, expected):
+    return None
