@@ -5,6 +5,7 @@ from eagerbackend._core.options import configure
 from eagerbackend._core.stats import reset_stats, stats
 from eagerbackend._dispatch.backend import backend, get_backend, set_backend
 from eagerbackend._dispatch.control import explain, synchronize
+from eagerbackend._dispatch.memory import empty_cache, memory_info, reset_peak_memory
 from eagerbackend._dispatch.moving import to, to_torch
 from eagerbackend._dispatch.tensor import Tensor, device_of
 from eagerbackend._runtime.registry import devices
@@ -18,8 +19,11 @@ __all__ = [
     "configure",
     "device_of",
     "devices",
+    "empty_cache",
     "explain",
     "get_backend",
+    "memory_info",
+    "reset_peak_memory",
     "reset_stats",
     "set_backend",
     "stats",

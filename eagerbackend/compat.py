@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from eagerbackend._dispatch import backend as _backend
+from eagerbackend._dispatch.memory import memory_info as _memory_info
 from eagerbackend._dispatch.tensor import Tensor as _Tensor
 from eagerbackend._runtime import registry as _registry
 
@@ -15,6 +16,7 @@ __all__ = [
     "EagerModeIREELinalgOnTensorsBackend",
     "SharkEagerMode",
     "TorchMLIRTensor",
+    "print_free_mem",
     "torch_mlir_tensor",
 ]
 
@@ -90,3 +92,12 @@ class AMDSharkEagerMode:
 
 
 SharkEagerMode = AMDSharkEagerMode
+
+
+def print_free_mem() -> None:
+    """Print the MiB in use on each GPU: the driver's figure, or ours if it has none."""
+    gpus = _registry.survey_gpus()[0]
+    for gpu in (gpu for gpu in gpus if gpu.type == gpus[0].type):
+        info = _memory_info(gpu)
+        used = info.allocated + info.cached if info.driver_used is None else info.driver_used
+        print(f"GPU {gpu.index} memory: used={used / 2**20:.0f}")

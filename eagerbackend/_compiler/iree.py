@@ -17,12 +17,45 @@ def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
     """Each binary is a position, in one byte, and then the module that all of them share."""
     text = module.for_iree(kernels, target, _target_attribute(target))
     # The module is written at the HAL level, so the tensor phases have nothing to do.
-    shared = _run(text, _FLAGS, start="executable-sources")
+    if target.backend == "vulkan":
+        spirv = _run(text, _FLAGS, start="executable-sources", stop="executable-targets").decode()
+        shared = _run(_with_exact_arithmetic(spirv), _FLAGS, start="executable-targets")
+    else:
+        shared = _run(text, _FLAGS, start="executable-sources")
     return [bytes([position]) + shared for position in range(len(kernels))]
+
+
+def _with_exact_arithmetic(spirv: str) -> str:
+    """Unless told otherwise, a Vulkan driver may contract, reassociate, and fold `x * 0`."""
+    arithmetic = r"(= spirv\.(?:FAdd|FSub|FMul|FDiv|FNegate|GL\.Fma) [%\w, ]+?) : "
+    return re.sub(arithmetic, r"\1 {no_contraction} : ", spirv)
+
+
+_VULKAN_TYPES = {  # capabilities, arithmetic, storage
+    "i8": ("cap:Int8,cap:StorageBuffer8BitAccess", "int8", "b8"),
+    "i16": ("cap:Int16,cap:StorageBuffer16BitAccess", "int16", "b16"),
+    "i64": ("cap:Int64", "int64", "b64"),
+    "f64": ("cap:Float64", "fp64", "b64"),
+}
+
+
+def _vulkan_attribute(target: Target) -> str:
+    """Only the types that the device reported. IREE's default target corrupts narrow types."""
+    rows = [("cap:Shader", "fp32|int32", "b32"), *map(_VULKAN_TYPES.__getitem__, target.features)]
+    capabilities, compute, storage = map(dict.fromkeys, zip(*rows, strict=True))
+    return f"""#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{
+        iree_codegen.target_info = #iree_gpu.target<
+            arch = "", features = "spirv:v1.6,{",".join(capabilities)}", wgp = <
+            compute = {"|".join(compute)}, storage = {"|".join(storage)}, subgroup = none,
+            subgroup_size_choices = [32], max_workgroup_sizes = [128, 128, 64],
+            max_thread_count_per_workgroup = 128, max_workgroup_memory_bytes = 16384,
+            max_workgroup_counts = [65535, 65535, 65535]>>}}>"""
 
 
 @functools.cache
 def _target_attribute(target: Target) -> str:
+    if target.backend == "vulkan":
+        return _vulkan_attribute(target)
     flags = {
         "cpu": (
             "--iree-hal-target-device=local",

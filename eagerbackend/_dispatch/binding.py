@@ -11,6 +11,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.dtypes import FLOATS, TORCH_NAMES, finite_range
 from eagerbackend._core.errors import NoKernel
+from eagerbackend._dispatch import gpu_limits
 from eagerbackend._dispatch.overlap import overlaps_itself
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._dispatch.stand_ins import StandIns
@@ -19,9 +20,11 @@ from eagerbackend._graph import trace
 from eagerbackend._graph.pending import Layout, Recipe
 from eagerbackend._graph.value import Value
 from eagerbackend._ops.rule import Call, require
+from eagerbackend._runtime.device import Device
 
 DTYPES = {getattr(torch, name): short for short, name in TORCH_NAMES.items()}
 NUMBER_DTYPES = {bool: "bool", int: "i64", float: "f64"}
+NATIVE_IS_AS_FAST = "torch's own CPU kernel is at least as fast"
 _SHAPE_ARGUMENTS = ("size", "normalized_shape")
 
 
@@ -93,7 +96,7 @@ class Template:
     def stand_ins(self) -> StandIns:
         assert self.schema.rule is not None
         shapes = [self.given[name] for name in _SHAPE_ARGUMENTS if name in self.given]
-        return StandIns(self.layouts, shapes, self.schema.rule.exact_probe)
+        return StandIns(self.layouts, shapes, self.schema.rule)
 
     def probe(self, scalars: Sequence[Any]) -> tuple[list[Any], torch.dtype]:
         """The results of the op's functional form on stand-ins, and the operands' common dtype."""
@@ -156,11 +159,16 @@ def _short_dtype(dtype: torch.dtype) -> str:
     return DTYPES[dtype]
 
 
-def bind(schema: Schema, args: Args, kwargs: Kwargs, scalars: list[Any], on_gpu: bool) -> Binding:
+def bind(schema: Schema, args: Args, kwargs: Kwargs, scalars: list[Any], device: Device) -> Binding:
+    assert schema.rule is not None
+    require(not (schema.rule.gpu_only and device._is_host), NATIVE_IS_AS_FAST)
     template = Template(schema, args, kwargs)
     _check_options(template)
-    builder = _Builder(template, scalars, on_gpu)
-    return builder.build(scalars)
+    binding = _Builder(template, scalars, not device._is_host).build(scalars)
+    if not device._is_host:
+        for recipe in filter(None, (binding.recipe, binding.guard)):
+            gpu_limits.check_recipe(device, recipe)
+    return binding
 
 
 def _check_options(template: Template) -> None:
@@ -180,7 +188,8 @@ class _Builder:
         if not any(result is not None and result.numel() for result in self.probed):
             raise NothingToCompute
         dtypes = [None if result is None else _short_dtype(result.dtype) for result in self.probed]
-        self.call = Call(dtypes, _short_dtype(common), self.result, on_gpu=on_gpu)
+        shapes = [() if result is None else tuple(result.shape) for result in self.probed]
+        self.call = Call(dtypes, shapes, _short_dtype(common), self.result, on_gpu=on_gpu)
         self.outputs: dict[int, Value] = {}
         made = (position for position, dtype in enumerate(dtypes) if dtype)
         fresh = {position: len(self.inputs) + i for i, position in enumerate(made)}

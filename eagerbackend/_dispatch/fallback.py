@@ -16,7 +16,7 @@ from eagerbackend._engine import storage as storages
 from eagerbackend._engine.flush import lock
 from eagerbackend._runtime.device import Device
 
-_RESIZING = ("resize", "resize_as", "set", "_resize_output")
+_RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
 
 
 def run(

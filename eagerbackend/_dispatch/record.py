@@ -12,6 +12,7 @@ from eagerbackend._core.torch_internals import forbid_data_access, make_wrapper,
 from eagerbackend._dispatch import binding as bindings
 from eagerbackend._dispatch import overlap, placement, verify
 from eagerbackend._dispatch.binding import NUMBER_DTYPES, Binding
+from eagerbackend._dispatch.gpu_limits import check_fits
 from eagerbackend._dispatch.outsiders import Outsiders, check_is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._dispatch.tensor import Tensor
@@ -71,7 +72,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
         if offsets is not None:
             offsets = [tensor.storage_offset() * tensor.itemsize for tensor in tensors]
 
-        key.append(device._is_host)
+        key.append(device._is_host or device)
         binding = _signatures.get(tuple(key))
         if type(binding) is not Binding:
             binding = _bind(tuple(key), schema, args, kwargs, scalars, device)
@@ -79,7 +80,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
             if not binding.low <= scalar <= binding.high:
                 binding.check_scalars(scalars)
                 break
-        if ordinary and binding.is_simple and not _options.verify:
+        if ordinary and binding.is_simple and device._is_host and not _options.verify:
             return _enqueue(binding, device, tensors, cells, offsets, scalars, None)
         return _record_with_care(binding, device, tensors, cells, offsets, scalars)
 
@@ -107,9 +108,7 @@ def _bind(
     if len(_signatures) >= _MOST_SIGNATURES:
         _signatures.clear()
     try:
-        binding = _signatures[key] = bindings.bind(
-            schema, args, kwargs, scalars, not device._is_host
-        )
+        binding = _signatures[key] = bindings.bind(schema, args, kwargs, scalars, device)
     except (bindings.Rejected, bindings.NeedsResize):
         raise  # not remembered: another scalar value may be acceptable
     except NoKernel as refusal:
@@ -128,6 +127,8 @@ def _record_with_care(
 ) -> Any:
     """For calls that write to their operands, can fail on their data, or use outside memory."""
     recipe = binding.recipe
+    if not device._is_host:
+        check_fits(device, [cell.nbytes for cell in cells if cell is not None])
     outsiders = None
     for operand, cell in enumerate(cells):
         if cell is None or cell.loans or cell.device is not device:

@@ -9,8 +9,8 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import Op, make_subclass, native, storage_of
-from eagerbackend._dispatch import fallback, record, tensor
-from eagerbackend._dispatch.binding import NeedsResize, NothingToCompute
+from eagerbackend._dispatch import fallback, placement, record, tensor
+from eagerbackend._dispatch.binding import NATIVE_IS_AS_FAST, NeedsResize, NothingToCompute
 from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._dispatch.tensor import Tensor
@@ -31,6 +31,10 @@ _ALLOCATIONS = set(
 )
 # Torch computes these from other aten ops that have kernels, so its own code is run.
 _COMPOSED = {"binary_cross_entropy_with_logits", "ldexp"}
+# The same, where that only pays because a fallback would be a round trip.
+_COMPOSED_ON_GPU = set(
+    """diagonal_backward select_backward slice_backward diag_embed""".split()  # noqa: SIM905
+)
 
 
 class Mode(torch_internals.DispatchMode):
@@ -80,8 +84,14 @@ def _choose(schema: Schema) -> Callable[..., Any]:
         return _view
     if base in _SPECIAL and not schema.outs:
         return _SPECIAL[base]
-    if base in _ALLOCATIONS or base in ("resize", "resize_as"):
+    if base in _ALLOCATIONS:
+        return _allocate
+    if base in ("resize", "resize_as"):
         return _uncounted
+    if base in _COMPOSED_ON_GPU and not schema.outs:
+        return functools.partial(
+            _composed_on_gpu, torch_internals.composite_kernel(op, implicit=False)
+        )
     if base.startswith("_foreach_") or base in _COMPOSED:
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
@@ -109,6 +119,20 @@ def _recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
 
 def _uncounted(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
     return fallback.run(schema, args, kwargs, default, None)
+
+
+def _allocate(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """Only the operand's layout matters, and the result has no values to send anywhere."""
+    if schema.outs:
+        return _uncounted(schema, args, kwargs, default)
+    device = placement.choose(schema, args, kwargs, default)
+    with native():
+        result = schema.call(*args, **kwargs)
+    if not is_ordinary(result) or kwargs.get("pin_memory"):
+        return result
+    defined = torch.are_deterministic_algorithms_enabled()  # then torch fills it
+    storages.adopt(storage_of(result), device, has_values=defined)
+    return make_subclass(Tensor, result)
 
 
 def _view(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -142,6 +166,14 @@ def _composed(
             if name in schema.written:
                 torch_internals.bump_versions([t for t in value if not t.is_inference()])
     return results
+
+
+def _composed_on_gpu(
+    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
+) -> Any:
+    if placement.choose(schema, args, kwargs, default)._is_host:
+        return fallback.run(schema, args, kwargs, default, NATIVE_IS_AS_FAST)
+    return _composed(kernel, schema, args, kwargs, default)
 
 
 def _lift_fresh(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:

@@ -13,6 +13,7 @@ import torch
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._engine.transfer import span
 from eagerbackend._graph.pending import Layout
+from eagerbackend._ops.rule import Rule
 
 _SMALL = 4096
 
@@ -20,15 +21,15 @@ _SMALL = 4096
 class StandIns:
     """Sizes above 1 are replaced by their rank among all of them, which keeps every comparison."""
 
-    def __init__(self, layouts: Sequence[Layout], shapes: Iterable[Sequence[int]], exact: bool):
+    def __init__(self, layouts: Sequence[Layout], shapes: Iterable[Sequence[int]], rule: Rule):
         shapes = [*shapes, *(layout.shape for layout in layouts)]
         largest = max(
             [math.prod(s) for s in shapes] + [span(x.shape, x.strides) for x in layouts], default=0
         )
         sizes = sorted({size for shape in shapes for size in shape if size > 1})
-        self._exact = exact
+        self._indexing = rule.gpu_only
         self._sizes = {}
-        if not exact and largest * math.prod(sizes[-3:]) > _SMALL**2:
+        if not rule.exact_probe and largest * math.prod(sizes[-3:]) > _SMALL**2:
             self._sizes = {size: min(size, rank + 3) for rank, size in enumerate(sizes)}
 
     def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -38,7 +39,7 @@ class StandIns:
         shape = self.shape(layout.shape)
         strides = _shrunk_strides(layout, shape) if self._sizes else layout.strides
         # Zero is a valid index, and one a valid divisor.
-        value = 0 if self._exact and not layout.dtype.is_floating_point else 1
+        value = 0 if self._indexing and not layout.dtype.is_floating_point else 1
         memory = torch.full((span(shape, strides),), value, dtype=layout.dtype, device="cpu")
         return memory.as_strided(shape, strides)
 

@@ -32,8 +32,6 @@ class Program:
     def load(self, *, wait: bool) -> None:
         """Make `launchers`, or raise `NoKernel`."""
         device, launches = self._device, self.plan.launches
-        for launch in launches:
-            device._check(launch.kernel, launch.geometry)
         binaries = request_kernels(device, [self])
         if not all(binary.done() for binary in binaries.values()):
             if not wait:

@@ -34,13 +34,13 @@ def give_cell(storage: Any, device: Device, nbytes: int) -> Cell:
     return cell
 
 
-def adopt(storage: Any, device: Device) -> Cell:
+def adopt(storage: Any, device: Device, *, has_values: bool = True) -> Cell:
     """Make a storage that torch allocated, and that nothing else uses, live on `device`."""
     cell = give_cell(storage, device, storage.nbytes())
     cell.attached = True
     if cell.nbytes > SMALL_BYTES:
         with lock:
-            to_device(storage, cell)
+            to_device(storage, cell) if has_values or device._is_host else detach(storage, cell)
     return cell
 
 

@@ -48,7 +48,13 @@ hal.executable private @executable {{
 {launchers}
 """
 
-_EXPORT = "hal.executable.export public @kernel{n} ordinal({n}) layout(#layout)"
+# Without a count that it cannot fold, IREE takes every workgroup id to be zero.
+_EXPORT = """
+hal.executable.export public @kernel{n} ordinal({n}) layout(#layout)
+    count(%device: !hal.device, %x: index, %y: index, %z: index) -> (index, index, index) {{
+  hal.return %x, %y, %z : index, index, index
+}}
+"""
 
 _FUNCTION = """
 func.func @kernel{n}() attributes {{translation_info = #iree_codegen.translation_info<
@@ -74,6 +80,7 @@ util.func public @launch{n}(%x: index, %y: index, {arguments}) attributes {{iree
   %commands = hal.command_buffer.create device(%device : !hal.device)
       mode("OneShot|AllowInlineExecution") categories("Transfer|Dispatch") affinity(%anywhere)
       : !hal.command_buffer
+  {stage_parameters}
   hal.command_buffer.dispatch<%commands : !hal.command_buffer>
       target(%code : !hal.executable)[%entry] workgroups([%x, %y, %one])
       bindings([{bindings}]) flags("None")
@@ -88,6 +95,16 @@ util.func public @launch{n}(%x: index, %y: index, {arguments}) attributes {{iree
   util.status.check_ok %status, "a kernel failed"
   util.return
 }}
+"""
+
+# Every thread reads the parameter block, so it is first copied to the GPU's own memory.
+_STAGE_PARAMETERS = """
+  hal.command_buffer.copy_buffer<%commands : !hal.command_buffer>
+      source(%staged : !hal.buffer)[%zero] target(%b0 : !hal.buffer)[%zero] length(%size)
+      flags("None")
+  hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
+      source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer")
+      flags("None")
 """
 
 
@@ -114,7 +131,9 @@ def _pieces(n: int, kernel: Kernel, target: Target, attribute: str) -> list[str]
     function = _FUNCTION.format(n=n, threads=GPU_WORKGROUP if target.is_gpu else 1, body=body)
     launcher = _LAUNCHER.format(
         n=n,
-        arguments=", ".join(f"%b{i}: !hal.buffer" for i in bindings),
+        stage_parameters=_STAGE_PARAMETERS * target.is_gpu,
+        arguments="%size: index, %staged: !hal.buffer, " * target.is_gpu
+        + ", ".join(f"%b{i}: !hal.buffer" for i in bindings),
         lengths="\n".join(
             f"%n{i} = hal.buffer.length<%b{i} : !hal.buffer> : index" for i in bindings
         ),

@@ -1,6 +1,18 @@
 """What each aten op computes, in terms of primitives that lower correctly."""
 
-from eagerbackend._ops import activations, elementwise, fills, losses, norms, reductions
+from eagerbackend._ops import (  # noqa: F401 - each registers its rules
+    activations,
+    convolution,
+    elementwise,
+    fills,
+    indexing,
+    losses,
+    matmul,
+    norms,
+    pooling,
+    reductions,
+    shaping,
+)
 from eagerbackend._ops.rule import RULES
 
-__all__ = ["RULES", "activations", "elementwise", "fills", "losses", "norms", "reductions"]
+__all__ = ["RULES"]

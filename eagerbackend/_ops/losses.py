@@ -64,7 +64,7 @@ _register("huber_loss", _huber, lambda x, y, delta: f.clamp(x - y, -delta, delta
 _register(
     "soft_margin_loss",
     lambda x, y: f.log1p(f.exp(-x * y)),
-    lambda x, y: -y * (f.exp(-x * y) / (1 + f.exp(-x * y))),
+    lambda x, y: -y * f.exp(-x * y) / (1 + f.exp(-x * y)),
 )
 
 

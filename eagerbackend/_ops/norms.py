@@ -149,7 +149,9 @@ def _batch_norm(call: Call, x: Value, *arguments: Any) -> tuple[Value, Value, Va
     for running, seen in ((running_mean, centre), (running_variance, unbiased)):
         if running is not None:
             call.write(running, momentum * seen + (1 - momentum) * running.to(x.dtype))
-    rstd = _inverse_deviation(variance, eps)
+    # Torch normalises with the statistics as it saves them, which may be in a half type.
+    saved = call.dtypes[1] or x.dtype
+    centre, rstd = (v.to(saved).to(x.dtype) for v in (centre, _inverse_deviation(variance, eps)))
     return _affine((x - centre) * rstd, weight, bias), centre.squeeze(dims), rstd.squeeze(dims)
 
 

@@ -14,12 +14,14 @@ class Call(Trace):
     """One signature of an op. Native torch has accepted it, and gave results of `dtypes`.
 
     `result(position, shape)` is the memory of a result, for rules that write it piece by piece.
+    `shapes` are the results' real shapes only under `exact_probe`.
     `common` is the dtype that the first two operands promote to.
     """
 
     def __init__(
         self,
         dtypes: Sequence[str | None],
+        shapes: Sequence[tuple[int, ...]],
         common: str,
         result: Callable[[int, Sequence[int]], Value],
         *,
@@ -27,6 +29,7 @@ class Call(Trace):
     ) -> None:
         super().__init__(on_gpu=on_gpu)
         self.dtypes = dtypes
+        self.shapes = shapes
         self.common = common
         self.result = result
         self.forbidden: list[Value] = []

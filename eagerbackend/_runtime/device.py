@@ -23,6 +23,9 @@ class Device(ABC):
     _pool: Pool
     _is_host: bool
     _most_buffers: int
+    _largest_buffer: int
+    _is_hardware = False
+    name: str
 
     def __init__(self, kind: str, index: int) -> None:
         self.type = kind
@@ -46,8 +49,9 @@ class Device(ABC):
     @abstractmethod
     def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
 
-    def _check(self, kernel: Kernel, geometry: Geometry) -> None:  # noqa: B027
-        """Raise `NoKernel` if this device cannot run the launch correctly."""
+    def _driver_memory(self) -> tuple[int | None, int | None]:
+        """Bytes used and in all."""
+        return None, None
 
     @abstractmethod
     def _load(self, binary: bytes) -> Any: ...

@@ -39,6 +39,7 @@ def _new_block(capacity: int) -> tuple[Any, int]:
 class HostDevice(Device):
     _is_host = True
     _most_buffers = 48
+    name = "host processor"
 
     def __init__(self, kind: str, index: int) -> None:
         super().__init__(kind, index)

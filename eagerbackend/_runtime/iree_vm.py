@@ -1,6 +1,7 @@
 """Loads compiled modules into IREE's runtime, which is imported on first use."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,11 @@ def runtime() -> Any:
 @functools.cache
 def _instance() -> Any:
     return runtime().VmInstance()
+
+
+def brief(error: Exception) -> str:
+    """IREE's message without the places in its source."""
+    return re.sub(r"\S+\.\w+:\d+: ", "", str(error)).splitlines()[0]
 
 
 class Entry(NamedTuple):

@@ -1,5 +1,6 @@
 """From a device's name to the device."""
 
+import contextlib
 import re
 import threading
 from collections.abc import Callable
@@ -7,13 +8,24 @@ from collections.abc import Callable
 import torch
 
 from eagerbackend._core.errors import DeviceError
+from eagerbackend._runtime import cuda, vulkan
 from eagerbackend._runtime.cpu import CpuDevice
 from eagerbackend._runtime.device import Device
 from eagerbackend._runtime.refbackend import ReferenceDevice
 
 DeviceLike = Device | str | torch.device
 
-_KINDS: dict[str, Callable[[int], Device]] = {"cpu": CpuDevice, "refbackend": ReferenceDevice}
+_KINDS: dict[str, Callable[[int], Device]] = {
+    "cpu": CpuDevice,
+    "cuda": cuda.CudaDevice,
+    "vulkan": vulkan.VulkanDevice,
+    "refbackend": ReferenceDevice,
+}
+# In order of preference. Each raises `DeviceError` if its driver is missing.
+_GPU_COUNTS: dict[str, Callable[[], int]] = {
+    "cuda": cuda.count,
+    "vulkan": lambda: len(vulkan.adapters()),
+}
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.RLock()
 
@@ -22,16 +34,53 @@ def resolve(device: DeviceLike) -> Device:
     if isinstance(device, Device):
         return device
     parsed = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", str(device).strip().lower())
-    if not isinstance(device, str | torch.device) or not parsed or parsed[1] not in _KINDS:
-        raise DeviceError(f"unknown device {device!r}. {_choices()}")
-    key = parsed[1], int(parsed[2] or 0)
+    if not parsed or parsed[1] not in (*_KINDS, "gpu"):
+        kinds = ", ".join([*_KINDS, "gpu"])
+        raise DeviceError(f"unknown device {device!r}: choose from {kinds}. {_usable()}")
+    kind, index = parsed[1], int(parsed[2] or 0)
+    try:
+        return _hardware_gpu(index) if kind == "gpu" else _open(kind, index)
+    except DeviceError as error:
+        raise DeviceError(f"device {parsed[0]!r} is not available: {error}. {_usable()}") from None
+
+
+def _open(kind: str, index: int) -> Device:
     with _opening:
-        if key not in _opened:
-            _opened[key] = _KINDS[key[0]](key[1])
-    return _opened[key]
+        if (kind, index) not in _opened:
+            _opened[kind, index] = _KINDS[kind](index)
+        return _opened[kind, index]
 
 
-def _choices() -> str:
+def survey_gpus() -> tuple[list[Device], list[str]]:
+    """The GPU devices, software ones included, and why others are missing."""
+    found, problems = [], []
+    for kind, count in _GPU_COUNTS.items():
+        try:
+            indices = range(count())
+        except DeviceError as error:
+            indices = range(0)
+            problems.append(f"{kind}: {error}")
+        for index in indices:
+            try:
+                found.append(_open(kind, index))
+            except DeviceError as error:
+                problems.append(f"{kind}:{index}: {error}")
+    return found, problems
+
+
+def _hardware_gpu(index: int) -> Device:
+    with contextlib.suppress(DeviceError):
+        return _open("cuda", index)
+    found, problems = survey_gpus()
+    hardware = [device for device in found if device._is_hardware]
+    hardware = [device for device in hardware if device.type == hardware[0].type]
+    if index < len(hardware):
+        return hardware[index]
+    problems += [f"{d} ({d.name}) is a software renderer" for d in found if not d._is_hardware]
+    raise DeviceError("; ".join([f"{len(hardware)} hardware GPU(s) found", *problems]))
+
+
+def _usable() -> str:
     return f"Usable here: {', '.join(map(str, devices()))}, and cpu:N for any N."
 
 
@@ -41,4 +90,4 @@ def opened() -> list[Device]:
 
 def devices() -> list[Device]:
     """The usable devices. Any ``"cpu:N"`` works as well."""
-    return [resolve("cpu"), resolve("refbackend")]
+    return [_open("cpu", 0), *survey_gpus()[0], _open("refbackend", 0)]

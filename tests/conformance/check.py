@@ -10,9 +10,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import eagerbackend as eb
 from eagerbackend._engine.storage import cell_of
 from tests.conformance import known_differences, samples
+from tests.support import plain
 
 # Their values are whatever the memory held.
 _UNINITIALISED = ("empty", "new_empty", "resize_")
+
+
+class _ValuesDiffer(Exception):
+    """The only kind of difference that may have a known cause."""
 
 
 def _copier(device):
@@ -85,7 +90,10 @@ def _compare_tensor(op, ours, theirs, our_operands, their_operands):
     if not op.name.startswith(_UNINITIALISED):
         inexact = theirs.is_floating_point() or theirs.is_complex()
         tolerance = _tolerance(op, theirs.dtype) if inexact else {}
-        torch.testing.assert_close(eb.to_torch(ours.detach()), theirs, equal_nan=True, **tolerance)
+        try:
+            torch.testing.assert_close(plain(ours), theirs, equal_nan=True, **tolerance)
+        except AssertionError as error:
+            raise _ValuesDiffer(error) from None
 
 
 def _compare(op, actual, expected):
@@ -118,7 +126,7 @@ def check_entry(name, device, dtypes=None):
         eb.reset_stats()
         eb.synchronize()  # all at once, so that the kernels are compiled together
         late = eb.stats().fallback_reasons  # from kernels that turned out not to compile
-        results = {str(dtype): _finish(op, dtype, device, *started[dtype]) for dtype in chosen}
+        results = {str(dtype): _finish(op, *started[dtype]) for dtype in chosen}
     for result in results.values():
         result["wrong"] += [f"{name} has no kernel: {reason}" for name, reason in late.items()]
     return results
@@ -142,13 +150,16 @@ def _is_pending(t):
     return eb.device_of(t) is not None and cell_of(t).writer is not None
 
 
-def _finish(op, dtype, device, runs, fallbacks, recorded):
+def _finish(op, runs, fallbacks, recorded):
     wrong, known = [], {}
     for trial, actual, expected in runs:
         try:
             _compare(op, actual, expected)
         except Exception as error:
-            if cause := known_differences.explain(op, dtype, device, trial, actual[0], expected[0]):
+            cause = isinstance(error, _ValuesDiffer) and known_differences.explain(
+                trial, actual, expected, lambda trial: _attempt(trial, None)
+            )
+            if cause:
                 known[cause] = known.get(cause, 0) + 1
             else:
                 message = " ".join(str(error).split())[:420]

@@ -1,2 +1,83 @@
-def explain(op, dtype, device, trial, actual, expected):
-    return None
+"""The differences from native torch that are accepted. The manual's table lists the same ones.
+
+None is a list of excused entries: each is a test that a differing trial has to pass.
+"""
+
+import dataclasses
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.support import plain
+
+
+def _tensors(result):
+    return [t.detach() for t in tree_leaves(plain(result)) if isinstance(t, torch.Tensor)]
+
+
+def _close(a, b):
+    if not a.is_floating_point():
+        return a == b
+    rtol, atol = torch.testing._comparison.default_tolerances(a.dtype)
+    return torch.isclose(a.double(), b.double(), rtol, atol, equal_nan=True)
+
+
+def _changed(trial, change):
+    operands = tree_map_only(
+        torch.Tensor, lambda t: change(t.detach()).requires_grad_(t.requires_grad), trial.operands
+    )
+    return dataclasses.replace(trial, operands=operands)
+
+
+def _in_float64(t):
+    return t.double() if t.is_floating_point() else t
+
+
+def _as_accurate(ours, native, truth):
+    """No further from the float64 answer than thrice native torch, or than two roundings of the
+    tensor's largest value."""
+    if not ours.is_floating_point() or ours.dtype is torch.float64:
+        return bool(_close(ours, native).all())
+    scale = truth.abs().nan_to_num(0.0, 0.0).max() if truth.numel() else 0
+    native_error = (native - truth).abs().nan_to_num(0.0, 0.0).max() if truth.numel() else 0
+    allowed = max(3 * native_error, 2 * torch.finfo(ours.dtype).eps * scale)
+    return bool((_close(ours, native) | ((ours - truth).abs() <= allowed)).all())
+
+
+def _rounding(trial, ours, native, rerun):
+    truth = _tensors(rerun(_changed(trial, _in_float64)))
+    return len(truth) == len(ours) and all(map(_as_accurate, ours, native, truth))
+
+
+def _either_loop(trial, ours, native, rerun):
+    if trial.kind != "extremal":
+        return False
+    scalar = _tensors(rerun(_changed(trial, lambda t: torch.stack([t, t], -1)[..., 0])))
+    return all(
+        (_close(a, b) | _close(a, c)).all() for a, b, c in zip(ours, native, scalar, strict=True)
+    )
+
+
+def _native_ignores_strides(trial, ours, native, rerun):
+    if trial.kind != "out":
+        return False
+    dense = _tensors(rerun(_changed(trial, torch.Tensor.contiguous)))
+    disagrees = not all(_close(a, b).all() for a, b in zip(native, dense, strict=True))
+    return disagrees and all(_close(a, b).all() for a, b in zip(ours, dense, strict=True))
+
+
+CAUSES = {
+    "native loops disagree": _either_loop,
+    "native ignores the strides of out": _native_ignores_strides,
+    "rounding order": _rounding,
+}
+
+
+def explain(trial, actual, expected, rerun):
+    """The cause of a difference in values, if it is known. `rerun` runs a trial on native torch."""
+    ours, native = _tensors(actual), _tensors(expected)
+    if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in native]:
+        return None
+    if any(t.layout is not torch.strided for t in native):
+        return None
+    return next((name for name, test in CAUSES.items() if test(trial, ours, native, rerun)), None)

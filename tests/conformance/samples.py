@@ -135,6 +135,9 @@ def _extremal_operands(op, dtype, samples):
     ):
         return
     values = torch.tensor(extremal_values(dtype), dtype=dtype)
+    divides = op.name in ("div", "floor_divide", "fmod", "remainder", "__rmod__", "gcd", "lcm")
+    if divides and dtype in (torch.int32, torch.int64):  # native torch dies of minimum / -1
+        values = values[values != torch.iinfo(dtype).min]
     if isinstance(op, UnaryUfuncInfo):
         x = values.repeat(3)
         yield x, (), op.sample_kwargs("cpu", dtype, x)[0]
@@ -149,11 +152,16 @@ def _extremal_operands(op, dtype, samples):
                 yield x, sample.args, sample.kwargs
 
 
+def _is_dense(sample):
+    tensors = [t for t in tree_leaves(_operands(sample)) if isinstance(t, torch.Tensor)]
+    return all(t.layout is torch.strided for t in tensors)
+
+
 def trials(op, dtype):
     samples = _seeded(lambda: op.sample_inputs("cpu", dtype))
     for sample in samples:
         yield Trial("forward", _plain_call(op), _operands(sample))
-    for sample in _spread(samples, 4):
+    for sample in _spread([s for s in samples if _is_dense(s)], 4):
         yield Trial("non-contiguous", _plain_call(op), _operands(sample.noncontiguous()))
     for operands in _extremal_operands(op, dtype, samples):
         yield Trial("extremal", _plain_call(op), operands)

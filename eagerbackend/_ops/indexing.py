@@ -1,0 +1,226 @@
+"""Reads and writes at positions that data decides: gather, scatter, embedding and their kin."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from eagerbackend._core.dtypes import HALVES
+from eagerbackend._graph.value import Value, broadcast_shapes, broadcast_walk, where
+from eagerbackend._ops import formulas as f
+from eagerbackend._ops.losses import MEAN, NONE
+from eagerbackend._ops.rule import Call, require, rule
+
+_on_gpu = functools.partial(rule, gpu_only=True)
+
+
+def checked(call: Call, index: Value, size: int, *, wraps: bool = False) -> Value:
+    """An index for which torch raises if it is outside `size`; a negative one may count back."""
+    require(index.dtype in ("i32", "i64") and size, "its index is a mask, or has nothing to pick")
+    limit = call.number(size, index.dtype)
+    index = where(index < 0, index + limit, index) if wraps else index
+    call.forbid((index < 0) | (index >= limit))
+    return index
+
+
+def _shift(call: Call, x: Value, dim: int, index: Value) -> Value:
+    """How far `index` moves along `dim` of the operand `x`; never out of it, whatever its data."""
+    inside = f.clamp(index.to(call.index_dtype), 0, call.number(x.shape[dim] - 1, call.index_dtype))
+    return inside * call.number(x.attr.strides[dim], call.index_dtype)
+
+
+def _moved(origin: Value, shift: Value) -> Value:
+    shape = broadcast_shapes(origin.shape, shift.shape)
+    return Value("load", origin.dtype, shape, (shift,), broadcast_walk(origin, shape))
+
+
+def take_along(call: Call, x: Value, dim: int, index: Value) -> Value:
+    """`index` has the rank of the operand `x`, and broadcasts with it outside `dim`."""
+    return _moved(x.narrow(dim, 0, 1), _shift(call, x, dim, index))
+
+
+def put_along(
+    call: Call, target: Value, dim: int, index: Value, value: Value, *, accumulate: bool
+) -> None:
+    origin = target.narrow(dim, 0, 1)
+    _scatter(call, origin, _shift(call, target, dim, index), value, [dim], accumulate)
+
+
+def _scatter(
+    call: Call, origin: Value, shift: Value, value: Value, serial: Sequence[int], accumulate: bool
+) -> None:
+    addable = origin.dtype not in HALVES and origin.dtype != "bool"
+    require(addable or not accumulate, "there is no kernel that accumulates in this dtype")
+    shape = broadcast_shapes(origin.shape, shift.shape, value.shape)
+    call.scatter(origin.expand(shape), shift, value.to(origin.dtype), serial, accumulate=accumulate)
+
+
+def _at_least_1d(x: Value) -> Value:
+    return x if x.rank else x.unsqueeze(0)
+
+
+def _cropped(x: Value, shape: Sequence[int], but: int = -1) -> Value:
+    for dim, size in enumerate(shape):
+        x = x if dim == but else x.narrow(dim, 0, size)
+    return x
+
+
+def _starting_as(call: Call, x: Value) -> Value:
+    """The result's memory, holding `x`. In place, it is `x` already."""
+    result = call.result(0, x.shape)
+    if result.attr != x.attr:
+        call.write(result, x)
+    return result
+
+
+@_on_gpu("gather")
+def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Value:
+    x, wide = _at_least_1d(x), _at_least_1d(index)
+    dim %= x.rank
+    taken = take_along(call, _cropped(x, wide.shape, dim), dim, checked(call, wide, x.shape[dim]))
+    return taken if index.rank else taken.squeeze([0])
+
+
+@_on_gpu("index_select")
+def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
+    require(x.rank, "its input is 0-d")
+    dim %= x.rank
+    index = checked(call, _at_least_1d(index), x.shape[dim])
+    return take_along(call, x, dim, index.along(dim, x.rank))
+
+
+@_on_gpu("embedding")
+def _embedding(call: Call, table: Value, index: Value, *_: Any) -> Value:
+    return _index(call, table, [index], wraps=False)
+
+
+@_on_gpu("embedding_dense_backward", exact_probe=True)
+def _embedding_backward(
+    call: Call, grad: Value, index: Value, rows: int, padding: int, by_frequency: bool
+) -> Value:
+    require(not by_frequency, "it scales by frequency")
+    require(grad.shape[:-1] == index.shape, "its gradient is reshaped")
+    result = call.result(0, (rows, grad.shape[-1]))
+    call.write(result, result.like(0))
+    grad = where(index.eq(call.number(padding, index.dtype)).unsqueeze(-1), 0, grad)
+    origin, shift, serial = _advanced(call, result, {0: index})
+    _scatter(call, origin, shift, grad, serial, accumulate=True)
+    return result
+
+
+def _register_scatter(name: str, *, accumulate: bool) -> None:
+    @_on_gpu(name)
+    def scatter(
+        call: Call, x: Value, dim: int, index: Value, source: Value, **reduce: str
+    ) -> Value:
+        require(not reduce, "it reduces")
+        result, index = _starting_as(call, x), _at_least_1d(index)
+        if 0 not in index.shape:
+            target = _at_least_1d(result)
+            dim %= target.rank
+            source = _cropped(source, index.shape) if source.rank else source.to(x.dtype)
+            index, target = (
+                checked(call, index, target.shape[dim]),
+                _cropped(target, index.shape, dim),
+            )
+            put_along(call, target, dim, index, source, accumulate=accumulate)
+        return result
+
+
+_register_scatter("scatter", accumulate=False)
+_register_scatter("scatter_add", accumulate=True)
+
+
+def _put_slices(call: Call, x: Value, dim: int, index: Value, source: Value, add: bool) -> Value:
+    require(x.rank and x.rank == source.rank, "an operand is 0-d")
+    result, dim = _starting_as(call, x), dim % x.rank
+    index = checked(call, _at_least_1d(index), x.shape[dim]).along(dim, x.rank)
+    put_along(call, result, dim, index, source, accumulate=add)
+    return result
+
+
+@_on_gpu("index_add")
+def _index_add(
+    call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = None
+) -> Value:
+    scaled = source if alpha is None else source * alpha.to(source.dtype)
+    return _put_slices(call, x, dim, index, scaled, add=True)
+
+
+_on_gpu("index_copy")(functools.partial(_put_slices, add=False))
+
+
+def _advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, Value, list[int]]:
+    """For numpy-style indexing: the origin and the shift of each point, and the index dimensions."""
+    dims = sorted(indices)
+    block = broadcast_shapes(*(index.shape for index in indices.values()))
+    first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    inserted = list(range(first, first + len(block)))
+    origin = x.squeeze(dims).unsqueeze(*inserted)
+    others = [dim for dim in range(origin.rank) if dim not in inserted]
+    shifts = (_shift(call, x, dim, index) for dim, index in indices.items())
+    return (
+        origin,
+        functools.reduce(Value.__add__, shifts).expand(block).unsqueeze(*others),
+        inserted,
+    )
+
+
+def _given(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool) -> dict[int, Value]:
+    given = ((dim, index) for dim, index in enumerate(indices) if index is not None)
+    return {dim: checked(call, index, x.shape[dim], wraps=wraps) for dim, index in given}
+
+
+@_on_gpu("index")
+def _index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = True) -> Value:
+    return _moved(*_advanced(call, x, _given(call, x, indices, wraps))[:2])
+
+
+@_on_gpu("index_put _index_put_impl")
+def _index_put(
+    call: Call, x: Value, indices: Sequence[Any], values: Value, accumulate: bool, *_: Any
+) -> Value:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is not None and mask.dtype == "bool" and not values.rank and not accumulate:
+        return where(mask.unsqueeze(*range(mask.rank, x.rank)), values.to(x.dtype), x)
+    result = _starting_as(call, x)
+    origin, shift, serial = _advanced(call, result, _given(call, x, indices, wraps=True))
+    require(values.rank <= origin.rank, "its values have extra dimensions")
+    _scatter(call, origin, shift, values, serial, accumulate)
+    return result
+
+
+def _class_terms(
+    call: Call, x: Value, target: Value, weight: Value | None, ignored: int
+) -> tuple[int, Value, Value, Value]:
+    """The class dimension; and in the rank of `x`, the target, whether it counts, and its weight."""
+    dim = min(x.rank - 1, 1)
+    require(target.rank == x.rank - 1 and target.dtype == "i64", "its target is unusual")
+    require(0 not in x.shape, "its input is empty")
+    target = target.unsqueeze(dim)
+    counts = target.ne(call.number(ignored, target.dtype))
+    own = x.like(1) if weight is None else take_along(call, weight.along(dim, x.rank), dim, target)
+    return dim, target, counts, where(counts, own, 0).widened()
+
+
+@_on_gpu("nll_loss_forward nll_loss2d_forward")
+def _nll_loss(
+    call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
+) -> tuple[Value, Value]:
+    dim, target, counts, weight = _class_terms(call, x, target, weight, ignored)
+    checked(call, where(counts, target, 0), x.shape[dim])
+    losses = where(counts, -take_along(call, x, dim, target).widened() * weight, 0)
+    if reduction == NONE and x.rank > 1:
+        return losses.squeeze([dim]), weight.like(0)
+    dims = range(x.rank)
+    total, total_weight = (call.sum(terms, dims).squeeze(dims) for terms in (losses, weight))
+    return total / total_weight if reduction == MEAN else total, total_weight
+
+
+@_on_gpu("nll_loss_backward nll_loss2d_backward")
+def _nll_loss_backward(call: Call, grad: Value, x: Value, *arguments: Any) -> Value:
+    target, weight, reduction, ignored, total_weight = arguments
+    dim, target, counts, weight = _class_terms(call, x, target, weight, ignored)
+    grad = grad.widened().unsqueeze(dim) if reduction == NONE and x.rank > 1 else grad.widened()
+    grad = grad / total_weight.widened() if reduction == MEAN else grad
+    hit = counts & call.coordinate(x.shape, dim).eq(target.to(call.index_dtype))
+    return where(hit, -grad * weight, 0)

@@ -1,0 +1,108 @@
+"""What the GPU drivers share. Device memory is never mapped: data goes through a staging buffer."""
+
+import ctypes
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerbackend._core.errors import DeviceError
+from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Geometry, Kernel
+from eagerbackend._runtime import iree_vm
+from eagerbackend._runtime.device import Device, Launcher, ParameterBlock
+from eagerbackend._runtime.pool import Buffer, Pool
+
+POOL_LIMIT = 1 << 30
+_STAGING_BYTES = 8 << 20
+_PARAMETER_BYTES = 64 << 10
+
+
+class _Mapped:
+    """Host memory that the device can copy to and from."""
+
+    def __init__(self, allocator: Any, nbytes: int) -> None:
+        rt = iree_vm.runtime()
+        kind = rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE
+        usage = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED
+        self.buffer = allocator.allocate_buffer(kind, usage, nbytes)
+        self._mapping = self.buffer.map()  # the memory is coherent, so it can stay mapped
+        self.address = self._mapping.asarray([nbytes], np.dtype(np.uint8)).ctypes.data
+        self.array = (ctypes.c_char * nbytes).from_address(self.address)
+
+
+class GpuDevice(Device):
+    _is_host = False
+    _largest_buffer = 2**31 - 1  # kernels index with 32 bits
+
+    def __init__(self, kind: str, index: int, hal_device: Any) -> None:
+        super().__init__(kind, index)
+        self._process = os.getpid()
+        self._driver = iree_vm.Driver(hal_device)
+        self._pool = Pool(str(self), self._new_block, POOL_LIMIT)
+        self._staging = _Mapped(hal_device.allocator, _STAGING_BYTES)
+        self._staged_parameters = _Mapped(hal_device.allocator, _PARAMETER_BYTES)
+        self._parameters, _ = self._new_block(_PARAMETER_BYTES)
+
+    def _enter(self) -> None:
+        """Called before each use of the driver."""
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f"{self} cannot be used in a forked process. Keep the tensors that workers need "
+                'on the host, or start them with "spawn".'
+            )
+
+    def _new_block(self, capacity: int) -> tuple[Any, int]:
+        self._enter()
+        rt = iree_vm.runtime()
+        try:
+            allocate = self._driver.device.allocator.allocate_buffer
+            return allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, capacity), 0
+        except (RuntimeError, ValueError, IndexError) as error:
+            if any(word in str(error) for word in ("RESOURCE_EXHAUSTED", "OUT_OF_", "too large")):
+                raise MemoryError from error
+            raise
+
+    def _copy(self, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
+        self._enter()
+        device = self._driver.device
+        commands = iree_vm.runtime().HalCommandBuffer(device)
+        commands.copy(source, target, start, offset, nbytes, end=True)
+        done = device.create_semaphore(0)
+        device.queue_execute(commands, [], [(done, 1)])
+        done.wait(1)
+
+    def _upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+        self._enter()
+        for start in range(0, nbytes, _STAGING_BYTES):
+            count = min(_STAGING_BYTES, nbytes - start)
+            ctypes.memmove(self._staging.address, address + start, count)
+            self._copy(self._staging.buffer, 0, buffer.block, offset + start, count)
+
+    def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+        for start in range(0, nbytes, _STAGING_BYTES):
+            count = min(_STAGING_BYTES, nbytes - start)
+            self._copy(buffer.block, offset + start, self._staging.buffer, 0, count)
+            ctypes.memmove(address + start, self._staging.address, count)
+
+    def _load(self, binary: bytes) -> iree_vm.Entry:
+        self._enter()
+        return self._driver.load(binary)
+
+    def _launcher(self, executable: iree_vm.Entry, kernel: Kernel, geometry: Geometry) -> Launcher:
+        kept = (n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced)
+        threads = math.prod(kept) * geometry.parts
+        groups = -(-threads // GPU_WORKGROUP)
+        block = ParameterBlock(kernel, geometry, [threads, 0, 0, 0])
+        integers = min(groups, GPU_GRID_WIDTH), -(-groups // GPU_GRID_WIDTH), block.size
+
+        def launch(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Any) -> None:
+            self._enter()
+            staged = self._staged_parameters
+            block.write(staged.array, offsets, scalars)
+            bound = [staged.buffer, self._parameters, *(buffer.block for buffer in buffers)]
+            inputs, outputs = iree_vm.arguments(integers, bound), iree_vm.arguments([], [])
+            executable.context.invoke(executable.function, inputs, outputs)
+
+        return launch

@@ -1,0 +1,37 @@
+"""Makes a loaded shared library answer to a second name.
+
+The search path is fixed when a process starts, so a symlink cannot do this. But `dlopen` first
+matches the names of loaded libraries, and `dlsym` searches a library's dependencies. So it is
+enough to load an empty library that has the wanted name and depends on the real one.
+"""
+
+import ctypes
+import os
+import struct
+import sys
+
+_LOAD, _DYNAMIC, _STACK = 1, 2, 0x6474E551
+_NEEDED, _HASH, _STRTAB, _SYMTAB, _STRSZ, _SYMENT, _SONAME = 1, 4, 5, 6, 10, 11, 14
+
+
+def provide(alias: str, real: str) -> None:
+    descriptor = os.memfd_create(alias)  # stays open, or its path could name another library later
+    os.write(descriptor, _empty_library(alias, real))
+    ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+
+def _empty_library(name: str, dependency: str) -> bytes:
+    with open(sys.executable, "rb") as python:
+        model = python.read(64)  # for this machine's class, byte order and architecture
+    dynamic_at, symbols_at, hashes_at, strings_at = 256, 384, 408, 424
+    strings = f"\0{name}\0{dependency}\0".encode()
+    size = strings_at + len(strings)
+    header = model[:16] + struct.pack("H", 3) + model[18:24] + struct.pack("3Q", 0, 64, 0)
+    header += model[48:52] + struct.pack("6H", 64, 56, 3, 0, 0, 0)
+    for kind, start, length in ((_LOAD, 0, size), (_DYNAMIC, dynamic_at, 128), (_STACK, 0, 0)):
+        header += struct.pack("2I6Q", kind, 6, start, start, start, length, length, 65536)
+    entries = {_SONAME: 1, _NEEDED: len(name) + 2, _HASH: hashes_at, _SYMTAB: symbols_at}
+    entries |= {_SYMENT: 24, _STRTAB: strings_at, _STRSZ: len(strings)}
+    dynamic = b"".join(struct.pack("2Q", *entry) for entry in entries.items())
+    image = (header.ljust(dynamic_at, b"\0") + dynamic).ljust(hashes_at, b"\0")
+    return image + struct.pack("4I", 1, 1, 0, 0) + strings

@@ -1,0 +1,41 @@
+import os
+import tempfile
+
+import pytest
+
+# Before the package is imported. CI starts cold; a developer's runs share a cache.
+if os.environ.get("CI") and "EAGERBACKEND_CACHE_DIR" not in os.environ:
+    _cold_cache = tempfile.TemporaryDirectory(prefix="eagerbackend-tests-")
+    os.environ["EAGERBACKEND_CACHE_DIR"] = _cold_cache.name
+
+import torch
+
+import eagerbackend as eb
+from tests.support import DEVICES, require_device
+
+
+@pytest.fixture(autouse=True)
+def clean_slate():
+    torch.manual_seed(0)
+    eb.reset_stats()
+    yield
+    eb.set_backend(None)
+    eb.synchronize()
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return require_device(request.param)
+
+
+@pytest.fixture(params=["subclass", "mode"])
+def put(request, device):
+    """Moves a tensor or module to the device, with or without the mode on."""
+    with eb.backend(device if request.param == "mode" else None):
+        yield lambda x: eb.to(x, device)
+
+
+@pytest.fixture
+def strict():
+    with eb.configure(strict=True):
+        yield

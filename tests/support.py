@@ -1,0 +1,84 @@
+"""Helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import eagerbackend as eb
+
+ROOT = Path(__file__).parents[1]
+DEVICES = os.environ.get("TEST_DEVICES", "cpu,vulkan").split(",")
+
+
+def require_device(name):
+    try:
+        eb.Tensor(torch.zeros(1), name)
+    except eb.DeviceError as error:
+        if name == "vulkan" and os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+    eb.reset_stats()
+    return name
+
+
+def plain(tree):
+    with eb.backend(None):
+        return tree_map_only(torch.Tensor, lambda t: eb.to_torch(t.detach()), tree)
+
+
+def assert_same(actual, expected, **tolerances):
+    """Values, dtypes and shapes agree, with NaN equal to NaN."""
+    with eb.backend(None):
+        torch.testing.assert_close(plain(actual), plain(expected), equal_nan=True, **tolerances)
+
+
+def assert_identical(actual, expected):
+    assert_same(actual, expected, rtol=0, atol=0)
+
+
+def long_strides(t):
+    return [stride for stride, size in zip(t.stride(), t.shape, strict=True) if size > 1]
+
+
+def check_kernel(function, *operands, device="cpu", **tolerances):
+    """`function` gives native torch's values and strides, with no fallback."""
+    expected = function(*(t.clone() for t in operands))
+    with eb.configure(strict=True):
+        before = eb.stats().compiled_ops
+        actual = function(*(eb.Tensor(t, device) for t in operands))
+        assert_same(actual, expected, **tolerances)
+    assert eb.stats().compiled_ops > before
+    if isinstance(expected, torch.Tensor):
+        assert long_strides(actual) == long_strides(expected)
+    return actual
+
+
+def run_python(*arguments, code=None, timeout=300, check=True, **environment):
+    """Run a script, or some `code` with torch and eagerbackend imported, in a new process."""
+    if code is not None:
+        arguments = ("-c", "import torch, eagerbackend as eb\n" + textwrap.dedent(code))
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def pretrained(load):
+    """Call something that loads a model by name. Only CI has to be online."""
+    try:
+        return load()
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"the model cannot be loaded: {str(error)[:100]}")

@@ -1,0 +1,153 @@
+"""Every compiled elementwise op against native torch, in `strict`."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import eagerbackend as eb
+from tests.conformance.samples import extremal_values
+from tests.op_table import CASES, ordinary_operands
+from tests.support import DEVICES, assert_same, long_strides, plain, require_device
+
+
+@pytest.fixture(params=[*DEVICES, "refbackend"])
+def device(request):
+    return require_device(request.param)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_ordinary_values(name, device, strict):
+    case = CASES[name]
+    operands = {dtype: ordinary_operands(case, dtype) for dtype in case.dtypes}
+    expected = {dtype: in_vector_body(case.function, xs) for dtype, xs in operands.items()}
+    for fuse, mode in itertools.product([True, False], [None, device]):
+        eb.reset_stats()
+        with eb.configure(fuse=fuse), eb.backend(mode):
+            actual = {
+                dtype: case.function(*(x if mode else eb.Tensor(x, device) for x in xs))
+                for dtype, xs in operands.items()
+            }
+            eb.synchronize()
+        assert eb.stats().compiled_ops >= len(operands)
+        assert all(eb.device_of(t).type == device for t in tree_leaves(actual))
+        assert_same(actual, expected)
+
+
+def in_vector_body(function, operands):
+    """Native torch rounds half types differently in the scalar tail of its loops."""
+    count = len(operands[0])
+    results = function(*(torch.cat([x, x[: -count % 64]]) for x in operands))
+    return tuple(r[:count] for r in results) if isinstance(results, tuple) else results[:count]
+
+
+def in_scalar_tail(function, operands):
+    """With a stride, native torch takes its scalar loop."""
+    return function(*(torch.stack([x, x], 1)[:, 0] for x in operands))
+
+
+def extremal_operands(name, dtype):
+    values = torch.tensor(extremal_values(dtype), dtype=dtype)
+    if dtype in (torch.int32, torch.int64) and any(
+        w in name for w in ("divide", "rem", "mod", "lcm", "gcd")
+    ):
+        values = values[values != torch.iinfo(dtype).min]  # native torch dies of minimum / -1
+    arity = CASES[name].arity
+    if "backward" in name:  # a huge gradient only magnifies the rounding of the slope
+        grid = torch.cartesian_prod(torch.tensor([1, -0.5, 0]).to(dtype), *[values] * (arity - 1))
+    else:
+        grid = torch.cartesian_prod(*[values] * arity).reshape(-1, arity)
+    return list(grid.repeat(3 if arity == 1 else 1, 1).t().contiguous())
+
+
+def agrees(actual, expected):
+    if not actual.is_floating_point():
+        return actual == expected
+    rtol, atol = torch.testing._comparison.default_tolerances(actual.dtype)
+    return torch.isclose(actual.double(), expected.double(), rtol, atol, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_extremal_values(name, device, strict):
+    """Where torch's vector and scalar loops disagree with each other, either answer is accepted."""
+    function = CASES[name].function
+    operands = {dtype: extremal_operands(name, dtype) for dtype in CASES[name].dtypes}
+    results = {d: function(*(eb.Tensor(x, device) for x in xs)) for d, xs in operands.items()}
+    eb.synchronize()
+    for dtype, xs in operands.items():
+        answers = plain(results[dtype]), in_vector_body(function, xs), in_scalar_tail(function, xs)
+        for actual, vector, scalar in zip(*map(tree_leaves, answers), strict=True):
+            assert actual.dtype == vector.dtype
+            wrong = ~(agrees(actual, vector) | agrees(actual, scalar))
+            assert not wrong.any(), (dtype, [x[wrong][:3] for x in (*xs, actual, vector, scalar)])
+
+
+@pytest.mark.parametrize("name", ["add", "mul", "div", "pow", "maximum", "lt", "atan2"])
+def test_promotion(name, device, strict):
+    dtypes = [torch.bool, torch.uint8, torch.int32, torch.bfloat16, torch.float32, torch.float64]
+    function, pairs = getattr(torch, name), []
+    for first, second in itertools.permutations(dtypes, 2):
+        a, b = torch.tensor([1, 0, 3, 200]).to(first), torch.tensor([1, 2, 1, 3]).to(second)
+        for other in (b, b[1]):
+            pairs.append(
+                (function(eb.Tensor(a, device), eb.Tensor(other, device)), function(a, other))
+            )
+    eb.synchronize()
+    assert_same(*zip(*pairs, strict=True))
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.view(40, 37, 6)[0, :6].expand(37, 6, 6)[:, 0],
+    "columns": lambda x: x[: 37 * 6].view(6, 37).t(),
+    "stepped": lambda x: x.view(-1, 12)[5:79:2, 1::2],
+    "row": lambda x: x[3:9],
+    "column": lambda x: x[:37, None],
+    "0-d": lambda x: x[7],
+    "overlapping": lambda x: x.unfold(0, 6, 2)[:37],
+    "outer": lambda x: x[:3].view(3, 1, 1),
+}
+
+
+@pytest.mark.parametrize("first", LAYOUTS)
+def test_broadcast_and_strided_operands(first, device, strict):
+    x = torch.randn(40 * 37 * 6)
+    ours = eb.Tensor(x, device)
+    pairs = [[LAYOUTS[first](t) - second(t) for t in (ours, x)] for second in LAYOUTS.values()]
+    eb.synchronize()
+    for actual, expected in pairs:
+        assert_same(actual, expected)
+        assert long_strides(actual) == long_strides(expected)
+
+
+@pytest.mark.parametrize("name", ["add", "mul", "atan2", "clamp_min", "pow", "ge", "floor_divide"])
+def test_in_place_and_out_forms(name, put, strict):
+    def program(put):
+        x, y = put(torch.linspace(1, 4, 60).view(6, 10)), put(torch.linspace(0.5, 2, 5))
+        out, empty = put(torch.zeros(5, 12, dtype=torch.float64)), put(torch.zeros(0))
+        assert getattr(torch, name)(x[:, :5], y, out=out.t()[::2]).data is not None
+        assert getattr(torch, name)(x.t(), x[:, 0], out=empty) is empty
+        view = x[1:, 1::2]
+        assert getattr(view, name + "_")(y) is view
+        return [x, out, empty], empty.stride()
+
+    with eb.backend(None):
+        expected = program(lambda x: x)
+    with eb.configure(strict=False):  # linspace has no kernel
+        actual = program(put)
+    assert_same(actual, expected)
+    assert set(eb.stats().fallback_ops) <= {"aten.linspace.default"}
+
+
+def test_foreach_ops_are_fused(put, strict):
+    def program(xs):
+        ys = torch._foreach_mul(xs, 2.5)
+        torch._foreach_addcdiv_(ys, xs, torch._foreach_exp(xs), [0.5, 2.0, -1.0])
+        torch._foreach_lerp_(xs, torch._foreach_sqrt(torch._foreach_abs(ys)), 0.25)
+        return xs, ys
+
+    with eb.backend(None):
+        xs = [torch.randn(n) for n in (3, 40, 67)]
+        expected = program([x.clone() for x in xs])
+    assert_same(program([put(x) for x in xs]), expected)
+    assert eb.stats().launches == 3
