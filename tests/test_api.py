@@ -132,7 +132,7 @@ def test_results_live_where_their_inputs_do():
 @pytest.mark.parametrize("strictly", [False, True])
 def test_what_torch_refuses_is_refused_at_the_call(call, strictly, device):
     native = torch.arange(1.0, 13).view(4, 3)
-    with pytest.raises(Exception) as refusal:  # noqa: B017
+    with pytest.raises(Exception) as refusal:
         call(native.clone())
     x = eb.Tensor(native, device) * 1
     with eb.configure(strict=strictly), pytest.raises(refusal.type) as ours:

@@ -9,7 +9,8 @@ arrive at launch in one block of 8-byte words, in this order:
 
 from typing import Any, NamedTuple
 
-SCHEDULE_WORDS = 4
+SCHEDULE_WORDS = 6
+TRANSPOSE_TILE = 128
 GPU_WORKGROUP = 64
 GPU_GRID_WIDTH = 32768
 DYNAMIC = -1
@@ -32,11 +33,11 @@ class Node(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Write node `value` through `access`, displaced by node `index` if there is one."""
+    """Write node `value` through `access`, displaced by node `shift` if there is one."""
 
     access: int
     value: int
-    index: int | None = None
+    shift: int | None = None
     accumulate: bool = False
 
 
@@ -45,6 +46,10 @@ class Access(NamedTuple):
 
     buffer: int
     strides: tuple[int, ...]
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.strides[-2:] == (1, DYNAMIC)
 
 
 class Kernel(NamedTuple):
@@ -57,6 +62,16 @@ class Kernel(NamedTuple):
     accesses: tuple[Access, ...]
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
+
+
+_COSTS = {"load": 2, "div": 3, "sqrt": 3, "pow": 60, "fmod": 60, "const": 0, "scalar": 0}
+_COSTS |= dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "log2", "log10"), 20)
+_COSTS |= dict.fromkeys(("sin", "cos", "tan", "atan", "tanh", "erf", "erfc"), 30)
+
+
+def cost_of(node: Node) -> int:
+    """Roughly, its vector instructions."""
+    return _COSTS.get(node.op.removeprefix("math.").replace("powf", "pow"), 1)
 
 
 class Geometry(NamedTuple):

@@ -9,6 +9,7 @@ import torch.utils.dlpack
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import TensorBase, without_modes
+from eagerbackend._dispatch import forking, host_readers
 from eagerbackend._dispatch import tensor as tensors
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
@@ -21,9 +22,13 @@ def install() -> object:
     target._make_subclass = staticmethod(_make_subclass)
     target.__deepcopy__ = _without_modes(target.__deepcopy__)
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _lending(torch.utils.dlpack.to_dlpack)
+    for saver in ("save", "save_to_buffer"):
+        scripted = torch.jit.RecursiveScriptModule
+        setattr(scripted, saver, _with_values_on_host(getattr(scripted, saver)))
     for types in torch_internals.foreach_type_lists():  # or optimizers take their slow path
         types.append(Tensor)
-    return _override_host_readers()
+    forking.install()
+    return host_readers.override()
 
 
 def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:
@@ -36,13 +41,16 @@ def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:
         storages.take_in(self, device)
 
 
-def _make_subclass(cls: type, data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _make_subclass(
+    cls: type, data: torch.Tensor, requires_grad: bool = False, **kwargs: Any
+) -> Any:
     """Torch cannot give a backend tensor another class, which lazy modules ask it to."""
     if type(data) is Tensor and cls is not Tensor:
         storages.share(data, resizable=True)
         with torch_internals.native():
             data = data.detach()
-    return torch_internals.make_subclass(cls, data, *args, **kwargs)
+    kwargs.setdefault("require_grad", requires_grad)
+    return torch_internals.make_subclass(cls, data, **kwargs)
 
 
 def _without_modes(deepcopy: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,16 +75,13 @@ def _lending(export: Callable[..., Any]) -> Callable[..., Any]:
     return to_dlpack
 
 
-def _override_host_readers() -> torch.library.Library:
-    """These composite ops read an operand's memory above the dispatch key that we are given."""
-    library = torch.library.Library("aten", "IMPL")
-    for name in tensors.HOST_OPERANDS:
-        op = functools.reduce(getattr, name.split("."), torch.ops.aten)
-        composite = torch_internals.composite_kernel(op, implicit=True)  # type: ignore[arg-type]
-        library.impl(op, functools.partial(_after_computing, name, composite), "AutogradCPU")
-    return library
+def _with_values_on_host(save: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript writes storages from C++, constants that Python cannot list among them."""
 
+    @functools.wraps(save)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for tensor in tensors.all_alive():
+            storages.settle(tensor)
+        return save(*args, **kwargs)
 
-def _after_computing(name: str, composite: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    tensors.prepare_host_operands(name, args)
-    return composite(*args, **kwargs)
+    return wrapper

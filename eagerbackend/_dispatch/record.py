@@ -145,6 +145,7 @@ def _record_with_care(
     for operand in recipe.mutated:
         if cells[operand].attached:
             storages.detach(storage_of(tensors[operand]), cells[operand])
+            forbid_data_access(tensors[operand])
     at_once = "verify" if check else outsiders and outsiders.reason_to_hurry
     results = _enqueue(binding, device, tensors, cells, offsets, scalars, at_once or None)
     if outsiders is not None:

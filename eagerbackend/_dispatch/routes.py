@@ -9,7 +9,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import Op, make_subclass, native, storage_of
-from eagerbackend._dispatch import fallback, placement, record, tensor
+from eagerbackend._dispatch import fallback, host_readers, placement, record, tensor
 from eagerbackend._dispatch.binding import NATIVE_IS_AS_FAST, NeedsResize, NothingToCompute
 from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
@@ -24,17 +24,15 @@ _VIEWS = set(
     """_conj _neg_view _reshape_alias _unsafe_view alias as_strided detach diagonal expand permute
     select slice split split_with_sizes squeeze t transpose unbind unfold unsafe_split
     unsafe_split_with_sizes unsqueeze view view_as_complex view_as_real is_same_size is_set_to
-    is_pinned""".split()  # noqa: SIM905
+    is_pinned""".split()
 )
 _ALLOCATIONS = set(
-    "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()  # noqa: SIM905
+    "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()
 )
 # Torch computes these from other aten ops that have kernels, so its own code is run.
 _COMPOSED = {"binary_cross_entropy_with_logits", "ldexp"}
 # The same, where that only pays because a fallback would be a round trip.
-_COMPOSED_ON_GPU = set(
-    """diagonal_backward select_backward slice_backward diag_embed""".split()  # noqa: SIM905
-)
+_COMPOSED_ON_GPU = set("""diagonal_backward select_backward slice_backward diag_embed""".split())
 
 
 class Mode(torch_internals.DispatchMode):
@@ -77,7 +75,7 @@ def _add_route(op: Op) -> Route:
 def _choose(schema: Schema) -> Callable[..., Any]:
     op, base = schema.op, schema.base
     if composite := torch_internals.composite_kernel(op, implicit=True):  # under inference_mode
-        return functools.partial(_composed, composite)
+        return functools.partial(_composed, host_readers.guarded(schema.name, composite))
     if op.namespace != "aten":
         return fallback.run_outside_aten
     if base in _VIEWS and not schema.outs:
@@ -156,7 +154,6 @@ def _read(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) ->
 def _composed(
     kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
 ) -> Any:
-    tensor.prepare_host_operands(schema.name, args)
     cells = (storages.cell_of(t) for t in tensors_in(args) if type(t) is Tensor)
     device = next((cell.device for cell in cells if cell), default)
     with torch_internals.redispatching(Mode(device)):

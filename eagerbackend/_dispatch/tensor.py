@@ -1,6 +1,7 @@
 """The tensor subclass. Its methods cover what torch does without going through dispatch."""
 
 import copy
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -135,6 +136,11 @@ class Tensor(torch.Tensor):
         return twin
 
 
+def all_alive() -> list[Tensor]:
+    """Slow, but it spares every op the upkeep of a registry."""
+    return [item for item in gc.get_objects() if type(item) is Tensor]
+
+
 def is_parameter(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter)
 
@@ -204,21 +210,3 @@ class DeviceArray:
     def __repr__(self) -> str:
         values = np.array2string(self.to_host(), separator=", ", prefix="DeviceArray(")
         return f"DeviceArray({values}, dtype={self.dtype}, device={self.device})"
-
-
-# Composite ops that read an operand's memory before they dispatch, and that operand's position.
-HOST_OPERANDS = {
-    "tensor_split.tensor_indices_or_sections": 1,
-    "lstm.data": 1,
-    "gru.data": 1,
-    "rnn_tanh.data": 1,
-    "rnn_relu.data": 1,
-    "_pad_packed_sequence.default": 1,
-    "_pack_padded_sequence_backward.default": 2,
-}
-
-
-def prepare_host_operands(op_name: str, args: tuple[Any, ...]) -> None:
-    position = HOST_OPERANDS.get(op_name.removeprefix("aten."))
-    if position is not None and type(args[position]) is Tensor:
-        storages.settle(args[position])

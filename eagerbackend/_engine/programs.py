@@ -1,6 +1,8 @@
 """Plans with their kernels loaded, cached so that a repeated group costs no analysis."""
 
 import concurrent.futures
+import ctypes
+import os
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -57,6 +59,15 @@ class Program:
 
 _programs: OrderedDict[tuple[Device, tuple[Any, ...]], Program] = OrderedDict()
 _loaded: OrderedDict[tuple[Device, Kernel], Any] = OrderedDict()
+
+
+def _forget_launchers() -> None:
+    """They use threads that a forked child does not have, and freeing them could wait for those."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_programs.values(), *_loaded.values()]))
+    _programs.clear()
+
+
+os.register_at_fork(after_in_child=_forget_launchers)
 
 
 def _remember(cache: OrderedDict[Any, Any], key: Any, value: Any, limit: int) -> None:

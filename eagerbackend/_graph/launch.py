@@ -48,6 +48,8 @@ def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
     buffers = list(dict.fromkeys(walk[:2] for walk in walks if is_memory(walk)))
     scalars = [node for node in step.nodes if node.op == "scalar"]
 
+    transposed = [] if on_gpu else _transposed_loads(step)
+
     def numbered(node: Node) -> Node:
         if node.op == "scalar":
             return node._replace(attr=scalars.index(node))
@@ -59,6 +61,8 @@ def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
         kinds = [0 if reduced and not stride else DYNAMIC for stride, reduced in pairs]
         if not on_gpu and walk.strides[-1] in (0, 1):
             kinds[-1] = walk.strides[-1]
+        if walk in transposed:
+            kinds[-2] = 1
         return Access(buffer, tuple(kinds))
 
     kernel = Kernel(
@@ -90,6 +94,15 @@ def _without_idle_dimensions(step: Step) -> Step:
         sizes = (1 if reduced else n for n, reduced in zip(step.sizes, step.reduced, strict=True))
         return step._replace(sizes=tuple(sizes), parts=1)
     return step
+
+
+def _transposed_loads(step: Step) -> list[Walk]:
+    """Loads worth turning round tile by tile; each takes room on the kernel's stack."""
+    if any(step.reduced) or min(step.sizes[-2:]) < 32:
+        return []
+    stored = [write.walk for write in step.writes]
+    across = (w for w in step.loads() if w.strides[-2] == 1 and w.strides[-1] not in (0, 1))
+    return [walk for walk in across if walk not in stored][:3]
 
 
 def _padded(step: Step, *, on_gpu: bool) -> Step:

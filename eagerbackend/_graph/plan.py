@@ -196,7 +196,7 @@ def _share_scratch(
             if not free:
                 free.append(len(scratch))
                 scratch.append(0)
-            placed[operand] = min(free, key=lambda i: abs(scratch[i] - sizes[operand]))  # noqa: B023
+            placed[operand] = min(free, key=lambda i: abs(scratch[i] - sizes[operand]))
             free.remove(placed[operand])
             scratch[placed[operand]] = max(scratch[placed[operand]], sizes[operand])
         free += [placed[operand] for operand in own if last_use[operand] == position]

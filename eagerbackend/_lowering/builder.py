@@ -119,6 +119,10 @@ class Reg:
             return self
         return self.code.op("vector.broadcast", [self], self.element, lanes)
 
+    def shuffle(self, other: Reg, picks: Sequence[int]) -> Reg:
+        text = f"vector.shuffle {self.name}, {other.name} {list(picks)} : {self.type}, {other.type}"
+        return self.code.define(text, self.element, len(picks))
+
     def any(self) -> Reg:
         if self.lanes == 1:
             return self

@@ -6,8 +6,9 @@ arithmetic as the others, so a value does not depend on its position.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from eagerbackend._core.kernel import DYNAMIC, Kernel, Store
+from eagerbackend._core.kernel import DYNAMIC, TRANSPOSE_TILE, Kernel, Store
 from eagerbackend._lowering.builder import Operand, Reg, mlir_type
 from eagerbackend._lowering.loops import LoopNest, Point, Visit, combine
 
@@ -19,7 +20,7 @@ _DYNAMIC_INDEX = "rawConstantIndices = array<i32: -2147483648>"
 class CpuLoopNest(LoopNest):
     """The body of a function of ``%params`` (the parameter block) and ``%group`` (its share).
 
-    The schedule is: rows per tile, columns per tile, tiles per group, tiles in all.
+    The schedule starts: rows per tile, columns per tile, tiles per group, tiles in all.
     """
 
     integer = "i64"
@@ -27,6 +28,7 @@ class CpuLoopNest(LoopNest):
     def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
         super().__init__(kernel)
         self._last = len(kernel.reduced) - 1
+        self._turned: dict[int, Callable[[Point], Reg]] = {}
         wide = any(node.op == "load" and node.dtype in ("f64", "i64") for node in kernel.nodes)
         # Two registers a value hide the latency of a chain of dependent ops.
         self.lanes = 2 * vector_bytes // (8 if wide else 4)
@@ -35,7 +37,7 @@ class CpuLoopNest(LoopNest):
         self.read_parameters()
         top = Point()
         self.hoist(top)
-        per_group, total = self.schedule[2:]
+        per_group, total = self.schedule[2:4]
         first = Reg(self.code, "%group", "i64") * per_group
         self.code.loop(
             (first, (first + per_group).at_most(total), 1), lambda tile, _: self._tile(top, tile)
@@ -44,7 +46,7 @@ class CpuLoopNest(LoopNest):
 
     def _tile(self, top: Point, tile: Reg) -> list[Reg]:
         tiled = self.kept[-2:]
-        ranges = []
+        ranges: list[Any] = []
         for dim, extent in zip(reversed(tiled), reversed(self.schedule[:2]), strict=False):
             tiles = (self.sizes[dim] + extent - 1) // extent
             start, tile = tile % tiles * extent, tile // tiles
@@ -57,7 +59,47 @@ class CpuLoopNest(LoopNest):
             return []
 
         point = top.inside(self.unravel(tile, outer))
+        for number, access in enumerate(self.kernel.accesses):
+            if access.is_transposed:
+                self._turned[number] = self._turn(number, point, ranges)
         return self._nest(point, ranges, row, [], self.hoist)
+
+    def _turn(self, access: int, point: Point, ranges: list[Any]) -> Callable[[Point], Reg]:
+        """Copy a transposed operand's tile to the stack, where its rows are contiguous."""
+        (row_dim, top, bottom), (column_dim, left, right) = ranges
+        code, element = self.code, self._element(access)
+        pitch = TRANSPOSE_TILE + 16  # not a power of two, or its rows would share cache sets
+        count = code.const(TRANSPOSE_TILE * pitch, "i64").name
+        stack = code.at_entry(
+            f"llvm.alloca {count} x {element} : (i64) -> {POINTER} // {access}", POINTER
+        )
+
+        def source(row: Reg, column: Reg) -> Reg:
+            return self._address(access, point.inside({row_dim: row, column_dim: column}))
+
+        def target(row: Reg, column: Reg) -> Reg:
+            return self._advance(stack, (row - top) * pitch + (column - left), element)
+
+        def whole(row: Reg, column: Reg) -> list[Reg]:
+            lines = [self._read(source(row, column + k), element, 8) for k in range(8)]
+            for k, line in enumerate(_transpose(lines)):
+                self._write(target(row + k, column), line)
+            return []
+
+        def one(row: Reg, column: Reg) -> list[Reg]:
+            self._write(target(row, column), self._read(source(row, column), element))
+            return []
+
+        def over(rows: Any, columns: Any, body: Callable[[Reg, Reg], list[Reg]]) -> list[Reg]:
+            return code.loop(columns, lambda c, _: code.loop(rows, lambda r, _: body(r, c)))
+
+        def block(row: Reg, column: Reg) -> list[Reg]:
+            edge = (row, (row + 8).at_most(bottom), 1), (column, (column + 8).at_most(right), 1)
+            inside = (row + 8 <= bottom) & (column + 8 <= right)
+            return code.branch(inside, lambda: whole(row, column), lambda: over(*edge, one))
+
+        over((top, bottom, 8), (left, right, 8), block)
+        return lambda at: target(at.coordinates[row_dim], at.coordinates[column_dim])
 
     def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
         ranges: list[tuple[int, Operand, Reg]] = [(d, 0, self.sizes[d]) for d in self.reduced]
@@ -105,13 +147,9 @@ class CpuLoopNest(LoopNest):
             return value
         while value.lanes > 2:
             half = value.lanes // 2
-            value = combine(kind, self._slice(value, 0, half), self._slice(value, half, half))
+            low, high = (value.shuffle(value, range(at, at + half)) for at in (0, half))
+            value = combine(kind, low, high)
         return combine(kind, self._lane(value, 0), self._lane(value, 1))
-
-    def _slice(self, value: Reg, start: int, lanes: int) -> Reg:
-        picked = list(range(start, start + lanes))
-        text = f"vector.shuffle {value.name}, {value.name} {picked} : {value.type}, {value.type}"
-        return self.code.define(text, value.element, lanes)
 
     def _lane(self, value: Reg, lane: Operand) -> Reg:
         return self.code.op("llvm.extractelement", [value, self.parts.like(lane)], value.element)
@@ -184,13 +222,15 @@ class CpuLoopNest(LoopNest):
         return self._lane_numbers(element) * step.to(element) + first
 
     def _step(self, access: int) -> Reg:
-        return self.parts.like(self.strides[access][self._last])
+        return self.parts.like(1 if access in self._turned else self.strides[access][self._last])
 
     def _element(self, access: int) -> str:
         dtype = self.kernel.buffers[self.kernel.accesses[access].buffer]
         return "i8" if dtype == "bool" else mlir_type(dtype)
 
     def _address(self, access: int, point: Point) -> Reg:
+        if access in self._turned:
+            return self._turned[access](point)
         base = self.bases[self.kernel.accesses[access].buffer]
         pointer = self.code.op("llvm.inttoptr", [base], POINTER)
         return self._advance(pointer, self.position(access, point), self._element(access))
@@ -206,7 +246,10 @@ class CpuLoopNest(LoopNest):
         self.code.effect("llvm.store", [value, address], _UNALIGNED)
 
     def _is_strided(self, access: int) -> bool:
-        return self.kernel.accesses[access].strides[self._last] == DYNAMIC
+        return (
+            self.kernel.accesses[access].strides[self._last] == DYNAMIC
+            and access not in self._turned
+        )
 
     def _lane_address(self, address: Reg, access: int, lane: Operand) -> Reg:
         return self._advance(address, self._step(access) * lane, self._element(access))
@@ -252,6 +295,17 @@ class CpuLoopNest(LoopNest):
     def _has_masked_moves(self, access: int) -> bool:
         """Narrow types have none on AVX2, and LLVM's expansion of them is slow to compile."""
         return not self._is_strided(access) and int(self._element(access)[1:]) >= 32
+
+
+def _transpose(lines: list[Reg]) -> list[Reg]:
+    """Exchange ever smaller off-diagonal blocks."""
+    n = len(lines)
+    for size in (4, 2, 1):
+        low = [n + k - size if k & size else k for k in range(n)]
+        high = [n + k if k & size else k + size for k in range(n)]
+        pairs = [(lines[i & ~size], lines[i | size]) for i in range(n)]
+        lines = [a.shuffle(b, high if i & size else low) for i, (a, b) in enumerate(pairs)]
+    return lines
 
 
 class ReferenceLoopNest(CpuLoopNest):

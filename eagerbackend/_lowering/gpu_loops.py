@@ -70,7 +70,7 @@ class GpuLoopNest(LoopNest):
 
     def store_all(self, stores: Sequence[Store], point: Point, shift: Reg | None) -> None:
         for store in stores:
-            moved = shift if store.index is None else point.values[store.index]
+            moved = shift if store.shift is None else point.values[store.shift]
             binding, element, position = self._locate(store.access, point, moved)
             value = point.values[store.value].to(element)
             if store.accumulate:

@@ -36,7 +36,7 @@ def scalarize(kernel: Kernel) -> Kernel:
     stores = tuple(
         store._replace(
             value=reader.node(store.value),
-            index=None if store.index is None else reader.node(store.index),
+            shift=None if store.shift is None else reader.node(store.shift),
         )
         for store in kernel.stores
     )

@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from eagerbackend._core.kernel import DYNAMIC, SCHEDULE_WORDS, Kernel, Node, Store
+from eagerbackend._core.kernel import DYNAMIC, SCHEDULE_WORDS, Kernel, Node, Store, cost_of
 from eagerbackend._lowering.builder import Builder, Reg, mlir_type
 from eagerbackend._lowering.mathlib import ROUTINES
 
@@ -123,13 +123,46 @@ class LoopNest(ABC):
             due = [
                 i for i, n in enumerate(nodes) if n.op == "reduce" and self.phases[i] == phase + 1
             ]
-            self._sweep(point, due, inner if phase == store_phase else [])
+            parking = self._parking(due, inner) if phase == store_phase - 1 else []
+            self._sweep(point, due, inner if phase == store_phase else parking)
+            self._reload_from(parking)
         self.evaluate(_roots(outer), point)
         self.store_all(outer, point, part * self.count(self.kept) if self.kernel.split else None)
 
+    def _parking(self, reductions: list[int], stores: list[Store]) -> list[Store]:
+        """Keep a costly value, such as softmax's exponential, in the output until the next pass."""
+        nodes = self.kernel.nodes
+        read = {self.kernel.accesses[node.attr].buffer for node in nodes if node.op == "load"}
+        now = self._needed([nodes[i].args[0] for i in reductions], {})
+        shared = now & self._needed(_roots(stores), {})
+        costly = [i for i in shared if cost_of(nodes[i]) >= 20 and self.dims[i] & set(self.reduced)]
+        for store in stores if costly else ():
+            unread = self.kernel.accesses[store.access].buffer not in read
+            if (
+                unread
+                and nodes[store.value].dtype == nodes[max(costly)].dtype
+                and store.shift is None
+            ):
+                return [Store(store.access, max(costly))]
+        return []
+
+    def _reload_from(self, parking: list[Store]) -> None:
+        nodes = list(self.kernel.nodes)
+        for store in parking:
+            nodes[store.value] = Node("load", nodes[store.value].dtype, attr=store.access)
+            self.dims[store.value] = self._access_dims(store.access)
+        self.kernel = self.kernel._replace(nodes=tuple(nodes))
+
+    def _needed(self, roots: Iterable[int], known: Container[int]) -> set[int]:
+        nodes, needed = self.kernel.nodes, {root for root in roots if root not in known}
+        for i in reversed(range(len(nodes))):
+            if i in needed and nodes[i].op != "reduce":
+                needed.update(arg for arg in nodes[i].args if arg not in known)
+        return needed
+
     def _is_per_element(self, store: Store) -> bool:
         spans = not self._access_dims(store.access).isdisjoint(self.reduced)
-        return spans or (store.index is not None and bool(self.reduced))
+        return spans or (store.shift is not None and bool(self.reduced))
 
     def _sweep(self, point: Point, reductions: list[int], stores: list[Store]) -> None:
         nodes = [self.kernel.nodes[i] for i in reductions]
@@ -156,10 +189,7 @@ class LoopNest(ABC):
     def evaluate(self, roots: Iterable[int], point: Point) -> None:
         """Compute, of what `roots` need, whatever can be computed at `point`."""
         nodes, values = self.kernel.nodes, point.values
-        needed = set(roots) - values.keys()
-        for i in reversed(range(len(nodes))):
-            if i in needed and nodes[i].op != "reduce":
-                needed.update(arg for arg in nodes[i].args if arg not in values)
+        needed = self._needed(roots, values)
         ready = [i for i in sorted(needed) if self.dims[i] <= point.coordinates.keys()]
         loads = [i for i in ready if nodes[i].op in ("load", "index") and not nodes[i].args]
         values.update(zip(loads, self.load_all(loads, point), strict=True))
@@ -204,7 +234,7 @@ def _identity(kind: str, element: str) -> float:
 
 
 def _roots(stores: Iterable[Store]) -> list[int]:
-    return [n for store in stores for n in (store.value, store.index) if n is not None]
+    return [n for store in stores for n in (store.value, store.shift) if n is not None]
 
 
 def _parse_number(text: str) -> float:

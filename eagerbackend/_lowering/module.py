@@ -13,16 +13,54 @@ _TO_LLVM = (
     "convert-to-llvm,reconcile-unrealized-casts)"
 )
 
+# The schedule's words 4 and 5 are the number of groups and a counter of those taken. With no
+# groups, the kernel puts the address of `member` in the counter, so that any threads can call it.
 _CPU_ENTRY = """
 %block = hal.interface.binding.subspan layout(#layout) binding(0) : memref<8xi8>
 %start = memref.extract_aligned_pointer_as_index %block : memref<8xi8> -> index
 %address = arith.index_cast %start : index to i64
 %params = llvm.inttoptr %address : i64 to !llvm.ptr
-%id = hal.interface.workgroup.id[0] : index
-%group = arith.index_cast %id : index to i64
+%zero = arith.constant 0 : i64
+%count_word = llvm.getelementptr %params[4] : (!llvm.ptr) -> !llvm.ptr, i64
+%count = llvm.load %count_word : !llvm.ptr -> i64
+%has_work = arith.cmpi ne, %count, %zero : i64
+scf.if %has_work {{
+  %id = hal.interface.workgroup.id[0] : index
+  %group = arith.index_cast %id : index to i64
+  func.call @group{n}(%params, %group) : (!llvm.ptr, i64) -> ()
+}} else {{
+  %counter = llvm.getelementptr %params[5] : (!llvm.ptr) -> !llvm.ptr, i64
+  %function = func.constant @member{n} : (!llvm.ptr) -> ()
+  %member = builtin.unrealized_conversion_cast %function : (!llvm.ptr) -> () to !llvm.ptr
+  llvm.store %member, %counter : !llvm.ptr, !llvm.ptr
+}}
 """
 
-# IREE flushes subnormal numbers around each dispatch, and has no switch for it. Torch does not.
+_CPU_HELPERS = """
+func.func private @group{n}(%params: !llvm.ptr, %group: i64)
+    attributes {{no_inline, {as_written}}} {{
+  {body}
+  return
+}}
+func.func private @member{n}(%params: !llvm.ptr) attributes {{{as_written}}} {{
+  %one = arith.constant 1 : i64
+  %count_word = llvm.getelementptr %params[4] : (!llvm.ptr) -> !llvm.ptr, i64
+  %count = llvm.load %count_word : !llvm.ptr -> i64
+  %counter = llvm.getelementptr %params[5] : (!llvm.ptr) -> !llvm.ptr, i64
+  scf.while : () -> i64 {{
+    %next = llvm.atomicrmw add %counter, %one monotonic : !llvm.ptr, i64
+    %more = arith.cmpi slt, %next, %count : i64
+    scf.condition(%more) %next : i64
+  }} do {{
+  ^bb0(%group: i64):
+    func.call @group{n}(%params, %group) : (!llvm.ptr, i64) -> ()
+    scf.yield
+  }}
+  return
+}}
+"""
+
+# IREE flushes subnormal numbers around each dispatch, with no switch. Torch does not.
 _X86_SUBNORMALS_ON = """
 %count = arith.constant 1 : i32
 %saved = llvm.alloca %count x i32 : (i32) -> !llvm.ptr
@@ -56,9 +94,11 @@ hal.executable.export public @kernel{n} ordinal({n}) layout(#layout)
 }}
 """
 
+_AS_WRITTEN = """translation_info = #iree_codegen.translation_info<
+    pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>"""
+
 _FUNCTION = """
-func.func @kernel{n}() attributes {{translation_info = #iree_codegen.translation_info<
-    pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>}} {{
+func.func @kernel{n}() attributes {{{as_written}}} {{
   {body}
   return
 }}
@@ -127,8 +167,13 @@ def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> str:
 def _pieces(n: int, kernel: Kernel, target: Target, attribute: str) -> list[str]:
     bindings = range(1 + len(kernel.buffers) * target.is_gpu)  # a CPU kernel is given addresses
     kinds = ", ".join("#hal.pipeline.binding<storage_buffer>" for _ in bindings)
-    body = GpuLoopNest(kernel).write() if target.is_gpu else _cpu_body(kernel, attribute)
-    function = _FUNCTION.format(n=n, threads=GPU_WORKGROUP if target.is_gpu else 1, body=body)
+    body = GpuLoopNest(kernel).write() if target.is_gpu else _CPU_ENTRY.format(n=n)
+    as_written = _AS_WRITTEN.format(threads=GPU_WORKGROUP if target.is_gpu else 1)
+    function = _FUNCTION.format(n=n, as_written=as_written, body=body)
+    if not target.is_gpu:
+        function += _CPU_HELPERS.format(
+            n=n, as_written=as_written, body=_cpu_body(kernel, attribute)
+        )
     launcher = _LAUNCHER.format(
         n=n,
         stage_parameters=_STAGE_PARAMETERS * target.is_gpu,
@@ -148,7 +193,7 @@ def _cpu_body(kernel: Kernel, attribute: str) -> str:
     body = CpuLoopNest(kernel, int(width[1]) if width else 16).write()
     if "x86_64" in attribute:
         body = _X86_SUBNORMALS_ON + body + _X86_RESTORE
-    return _CPU_ENTRY + body
+    return body
 
 
 def for_execution_engine(kernel: Kernel) -> str:

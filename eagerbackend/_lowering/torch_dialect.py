@@ -13,11 +13,10 @@ _ATEN = {
     "and": "bitwise_and.Tensor", "or": "bitwise_or.Tensor", "xor": "bitwise_xor.Tensor",
     "not": "bitwise_not", "shl": "bitwise_left_shift.Tensor", "shr": "bitwise_right_shift.Tensor",
     "cast": "to.dtype",
-} | {
-    name: name
-    for name in "neg abs floor ceil round sqrt exp expm1 log log1p log2 log10".split()
-    + "sin cos tan atan tanh erf".split()
 }  # fmt: skip
+_SAME_NAME = """neg abs floor ceil round sqrt exp expm1 log log1p log2 log10 sin cos tan atan
+    tanh erf"""
+_ATEN |= {name: name for name in _SAME_NAME.split()}
 
 # Half types travel as their bits: compilers fold away a rounding that they can see.
 _ELEMENT = {
@@ -55,7 +54,7 @@ def emit(kernel: Kernel) -> TorchFunction:
     inside = {i for i, node in enumerate(nodes) if is_aten(kernel, node)}
     inputs = sorted({arg for i in inside for arg in nodes[i].args} - inside)
     used_outside = {arg for i, node in enumerate(nodes) if i not in inside for arg in node.args}
-    used_outside |= {n for s in kernel.stores for n in (s.value, s.index) if n is not None}
+    used_outside |= {n for s in kernel.stores for n in (s.value, s.shift) if n is not None}
     outputs = sorted(used_outside & inside)
 
     types = [f"!torch.vtensor<[?],{_ELEMENT[node.dtype]}>" for node in nodes]

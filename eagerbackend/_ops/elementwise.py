@@ -122,9 +122,9 @@ def _on_floats(formula: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 
 def _half_exp(a: Value) -> Value:
-    """exp(a) / 2, without overflowing on the way."""
+    """exp(a) / 2. It overflows where torch's vector code does, a little before it has to."""
     root = f.exp(a * 0.5)
-    return root * 0.5 * root
+    return where(a > (89 if a.dtype == "f32" else 710), math.inf, root * 0.5 * root)
 
 
 def _sinh(x: Value) -> Value:
@@ -269,7 +269,7 @@ pointwise("frac", FLOATS, lambda x: x - f.trunc(x))
 pointwise("copysign", FLOATS, f.copysign)
 pointwise("nextafter", FLOATS, _nextafter, stepwise=True)
 
-for _name in "sqrt exp exp2 expm1 log log1p log2 log10 sin cos tan atan tanh erf erfc".split():  # noqa: SIM905
+for _name in "sqrt exp exp2 expm1 log log1p log2 log10 sin cos tan atan tanh erf erfc".split():
     pointwise(_name, FLOATS, functools.partial(apply, _name))
 pointwise("rsqrt", FLOATS, lambda x: 1 / f.sqrt(x))
 pointwise("asin", FLOATS, lambda x: f.atan(x / f.sqrt((1 - x) * (1 + x))))

@@ -8,7 +8,7 @@ from eagerbackend._graph.value import Operand, Value, apply, where
 
 exp, exp2, expm1, log, log1p, sqrt, floor, ceil, tanh, erf, sin, atan, fma, fmod = (
     functools.partial(apply, name)
-    for name in "exp exp2 expm1 log log1p sqrt floor ceil tanh erf sin atan fma fmod".split()  # noqa: SIM905
+    for name in "exp exp2 expm1 log log1p sqrt floor ceil tanh erf sin atan fma fmod".split()
 )
 
 

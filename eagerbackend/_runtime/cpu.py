@@ -1,8 +1,9 @@
-"""The "cpu" device: IREE's inline driver for small launches, and its threaded one for large."""
+"""The "cpu" device. By its size, a launch runs inline, on torch's threads, or on IREE's."""
 
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -11,19 +12,21 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core.kernel import Target
+from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Target
 from eagerbackend._runtime import iree_vm
 from eagerbackend._runtime.host import HostDevice
 
 _drivers: dict[str, iree_vm.Driver] = {}
 _forked = False
+_LONG_LAUNCH = 1 << 23
 
 
 def _driver(name: str) -> iree_vm.Driver:
     if name not in _drivers:
         rt = iree_vm.runtime()
         if name == "local-task":
-            rt.flags.parse_flags(f"--task_topology_group_count={min(torch.get_num_threads(), 64)}")
+            workers = f"--task_topology_group_count={min(torch.get_num_threads(), 64)}"
+            rt.flags.parse_flags(workers, f"--task_worker_stack_size={1 << 20}")
         _drivers[name] = iree_vm.Driver(rt.get_device(name))
     return _drivers[name]
 
@@ -50,26 +53,60 @@ def _host_target() -> Target:
     return Target("cpu", platform.machine(), tuple(features))
 
 
+@functools.cache
+def _openmp_parallel() -> Any:
+    """``GOMP_parallel(function, argument, threads, flags)`` of the OpenMP that torch uses."""
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        parallel = library.GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    return parallel
+
+
+class _Executable:
+    def __init__(self, binary: bytes) -> None:
+        self._binary = binary
+        self._entries: dict[str, iree_vm.Entry] = {}
+
+    def bound(self, driver: str, parameters: Any, groups: int) -> Callable[[], object]:
+        if driver not in self._entries:
+            self._entries[driver] = _driver(driver).load(self._binary)
+        rt, (context, function) = iree_vm.runtime(), self._entries[driver]
+        visible = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
+        block = _driver(driver).device.allocator.import_host_allocation(
+            parameters, visible, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
+        )
+        inputs = iree_vm.arguments([groups, 1], [block])
+        return functools.partial(context.invoke, function, inputs, iree_vm.arguments([], []))
+
+    @functools.cached_property
+    def _member_address(self) -> int:
+        words = (ctypes.c_uint64 * SCHEDULE_WORDS)()
+        self.bound("local-sync", words, 1)()
+        return int(words[-1])
+
+    def run_on_team(self, parameters: Any) -> None:
+        _openmp_parallel()(self._member_address, parameters, torch.get_num_threads(), 0)
+
+
 class CpuDevice(HostDevice):
     def __init__(self, index: int) -> None:
         super().__init__("cpu", index)
         self._target = _host_target()
 
-    def _load(self, binary: bytes) -> Callable[[str], iree_vm.Entry]:
-        return functools.cache(lambda driver: _driver(driver).load(binary))
+    def _load(self, binary: bytes) -> _Executable:
+        return _Executable(binary)
 
-    def _starter(self, executable: Any, parameters: Any, groups: int) -> Callable[[], object]:
-        def bound(driver: str) -> Callable[[], object]:
-            rt = iree_vm.runtime()
-            visible = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
-            block = _driver(driver).device.allocator.import_host_allocation(
-                parameters, visible, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
-            )
-            context, function = executable(driver)
-            inputs = iree_vm.arguments([groups, 1], [block])
-            return functools.partial(context.invoke, function, inputs, iree_vm.arguments([], []))
-
+    def _starter(
+        self, executable: _Executable, parameters: Any, groups: int, geometry: Geometry
+    ) -> Callable[[], object]:
         if groups == 1 or _forked:
-            return bound("local-sync")
-        threaded = bound("local-task")
-        return lambda: (bound("local-sync") if _forked else threaded)()
+            return executable.bound("local-sync", parameters, groups)
+        # Between its own ops torch's threads are awake and spinning. IREE's would have to be
+        # woken and then compete with them, which only a long launch repays.
+        if math.prod(geometry.sizes) < _LONG_LAUNCH and _openmp_parallel():
+            return functools.partial(executable.run_on_team, parameters)
+        return executable.bound("local-task", parameters, groups)

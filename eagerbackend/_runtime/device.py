@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerbackend._core.kernel import Geometry, Kernel, Target
+from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel, Target
 from eagerbackend._runtime.pool import Buffer, Pool
 
 # Takes the kernel's buffers, the byte offset into each, and its scalars. Returns when it is done.
@@ -64,7 +64,7 @@ class ParameterBlock:
     """Packs the words that `_core.kernel` describes; those known in advance are packed once."""
 
     def __init__(self, kernel: Kernel, geometry: Geometry, schedule: Sequence[int]) -> None:
-        words = [*schedule, *geometry.words(kernel)]
+        words = [*schedule, *[0] * (SCHEDULE_WORDS - len(schedule)), *geometry.words(kernel)]
         self._fixed = struct.pack(f"<{len(words)}q", *words)
         self._dtypes = kernel.scalars
         scalars = "".join(_WORD_FORMATS[dtype] for dtype in kernel.scalars)

@@ -94,7 +94,7 @@ class GpuDevice(Device):
         kept = (n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced)
         threads = math.prod(kept) * geometry.parts
         groups = -(-threads // GPU_WORKGROUP)
-        block = ParameterBlock(kernel, geometry, [threads, 0, 0, 0])
+        block = ParameterBlock(kernel, geometry, [threads])
         integers = min(groups, GPU_GRID_WIDTH), -(-groups // GPU_GRID_WIDTH), block.size
 
         def launch(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Any) -> None:

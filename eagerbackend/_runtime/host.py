@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core.kernel import DYNAMIC, Geometry, Kernel
+from eagerbackend._core.kernel import DYNAMIC, TRANSPOSE_TILE, Geometry, Kernel, cost_of
 from eagerbackend._runtime.device import Device, Launcher, ParameterBlock
 from eagerbackend._runtime.pool import Buffer, Pool
 
@@ -52,10 +52,10 @@ class HostDevice(Device):
         ctypes.memmove(address, buffer.address + offset, nbytes)
 
     def _launcher(self, executable: Any, kernel: Kernel, geometry: Geometry) -> Launcher:
-        schedule, groups = _schedule(kernel, geometry)
-        block = ParameterBlock(kernel, geometry, schedule)
+        tiling, groups = _tiling(kernel, geometry)
+        block = ParameterBlock(kernel, geometry, [*tiling, groups])
         memory = ctypes.create_string_buffer(block.size)
-        start, write = self._starter(executable, memory, groups), block.write
+        start, write = self._starter(executable, memory, groups, geometry), block.write
 
         def launch(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Any) -> None:
             write(memory, [b.address + o for b, o in zip(buffers, offsets, strict=True)], scalars)
@@ -64,21 +64,25 @@ class HostDevice(Device):
         return launch
 
     @abstractmethod
-    def _starter(self, executable: Any, parameters: Any, groups: int) -> Callable[[], object]:
+    def _starter(
+        self, executable: Any, parameters: Any, groups: int, geometry: Geometry
+    ) -> Callable[[], object]:
         """A call that runs `groups` shares of a kernel on a ctypes array, its parameter block."""
 
 
-_THREADED_WORK = 1 << 21
+_THREADED_WORK = 1 << 18
 _TILE_ELEMENTS = 1 << 14
 
 
-def _schedule(kernel: Kernel, geometry: Geometry) -> tuple[list[int], int]:
-    """The schedule words of `CpuLoopNest`, and the number of groups that share the tiles."""
+def _tiling(kernel: Kernel, geometry: Geometry) -> tuple[list[int], int]:
+    """The first schedule words of `CpuLoopNest`, and the number of groups that share the tiles."""
     kept = [n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced]
     *outer, rows, columns = [1, 1, *kept]
     points = math.prod(geometry.sizes)
     per_tile = max(_TILE_ELEMENTS * math.prod(kept) * geometry.parts // points, 1)
-    if kernel.reduced[-1]:
+    if any(access.is_transposed for access in kernel.accesses):
+        width, per_tile = TRANSPOSE_TILE, TRANSPOSE_TILE**2
+    elif kernel.reduced[-1]:
         width = min(columns, per_tile)
     elif rows > 1 and any(access.strides[-1] == DYNAMIC for access in kernel.accesses):
         width = 64  # square enough that a transposed operand uses each cache line it fetches
@@ -87,16 +91,7 @@ def _schedule(kernel: Kernel, geometry: Geometry) -> tuple[list[int], int]:
     height = max(per_tile // width, 1)
     tiles = geometry.parts * math.prod(outer) * -(-rows // height) * -(-columns // width)
     threads = torch.get_num_threads()
-    threaded = threads > 1 and points * _cost(kernel) >= _THREADED_WORK
+    cost = 2 * len(kernel.stores) + sum(map(cost_of, kernel.nodes))
+    threaded = threads > 1 and points * cost >= _THREADED_WORK
     per_group = -(-tiles // (4 * threads)) if threaded else tiles
     return [height, width, per_group, tiles], -(-tiles // per_group)
-
-
-_COSTS = {"load": 2, "div": 3, "sqrt": 3, "pow": 60, "fmod": 60, "const": 0, "scalar": 0}
-_COSTS |= dict.fromkeys("exp exp2 expm1 log log1p log2 log10 sin cos tan".split(), 15)  # noqa: SIM905
-_COSTS |= dict.fromkeys(("atan", "tanh", "erf", "erfc"), 15)
-
-
-def _cost(kernel: Kernel) -> int:
-    """Roughly, vector instructions for each point."""
-    return 2 * len(kernel.stores) + sum(_COSTS.get(node.op, 1) for node in kernel.nodes)

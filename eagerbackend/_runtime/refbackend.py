@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from eagerbackend._core.kernel import Target
+from eagerbackend._core.kernel import Geometry, Target
 from eagerbackend._runtime.host import HostDevice
 
 
@@ -19,7 +19,9 @@ class ReferenceDevice(HostDevice):
         with ir.Context():
             return execution_engine.ExecutionEngine(ir.Module.parse(binary.decode()), opt_level=1)
 
-    def _starter(self, executable: Any, parameters: Any, groups: int) -> Callable[[], object]:
+    def _starter(
+        self, executable: Any, parameters: Any, groups: int, geometry: Geometry
+    ) -> Callable[[], object]:
         # The engine's entry points take an array of pointers to their arguments.
         kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(executable.raw_lookup("kernel"))
 

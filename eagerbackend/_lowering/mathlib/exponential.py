@@ -25,14 +25,20 @@ def _ln2(x: Reg) -> list[float]:
     return floats.pieces(_LN2, by_width(x, 14, 40), 2)
 
 
-def _nearest_multiple(x: Reg) -> tuple[Reg, Reg]:
-    """(n, x - n * head of ln 2), the second exact."""
-    n = x.fma(float(1 / _LN2), 0.5).floor()
-    return n, n.fma(-_ln2(x)[0], x)
+def _rounded(x: Reg, factor: float = 1.0) -> tuple[Reg, Reg]:
+    """x * factor to the nearest whole number, as a float and as an integer of the same width.
+
+    Beside 1.5 * 2**fraction_bits the spacing is 1, so the addition does the rounding.
+    """
+    magic = x.like(1.5 * 2.0 ** floats.fraction_bits(x))
+    shifted = x.fma(factor, magic)
+    return shifted - magic, floats.as_integer(shifted) - floats.as_integer(magic)
 
 
-def _exponent(n: Reg) -> Reg:
-    return (n > -4096.0).pick(n, 0.0).to("i32")  # converting a NaN is undefined
+def _nearest_multiple(x: Reg) -> tuple[Reg, Reg, Reg]:
+    """(n, n as an integer, x - n * head of ln 2), the last exact."""
+    n, exponent = _rounded(x, float(1 / _LN2))
+    return n, exponent, n.fma(-_ln2(x)[0], x)
 
 
 def _quadratic_part(r: Reg) -> Reg:
@@ -41,9 +47,9 @@ def _quadratic_part(r: Reg) -> Reg:
 
 def reduced_expm1(x: Reg) -> tuple[Reg, Reg]:
     """(q, n) with e**x = (1 + q) * 2**n."""
-    n, r = _nearest_multiple(x)
+    n, exponent, r = _nearest_multiple(x)
     r = n.fma(-_ln2(x)[1], r)
-    return (r * r).fma(_quadratic_part(r), r), _exponent(n)
+    return (r * r).fma(_quadratic_part(r), r), exponent
 
 
 def _saturated(x: Reg) -> Reg:
@@ -57,9 +63,9 @@ def exp(x: Reg) -> Reg:
 
 def exp2(x: Reg) -> Reg:
     x = x.at_least(by_width(x, -152.0, -1077.0)).at_most(by_width(x, 129.0, 1025.0))
-    n = (x + 0.5).floor()
+    n, exponent = _rounded(x)
     r = (x - n) * float(_LN2)
-    return floats.scale((r * r).fma(_quadratic_part(r), r) + 1.0, _exponent(n))
+    return floats.scale((r * r).fma(_quadratic_part(r), r) + 1.0, exponent)
 
 
 def expm1(x: Reg) -> Reg:
@@ -137,11 +143,11 @@ def _positive_power(x: Reg, y: Reg) -> Reg:
     t, t_error = floats.exact_product(high, y)
     ordinary = abs(rough) < 746.0
     t, t_error = ordinary.pick(t, _saturated(rough)), ordinary.pick(low.fma(y, t_error), 0.0)
-    n, r = _nearest_multiple(t)
+    n, exponent, r = _nearest_multiple(t)
     r, r_error = floats.exact_sum(r, n.fma(-_ln2(x)[1], t_error))
     total, error = floats.exact_sum(r, 1.0)
     rest = (r * r).fma(_quadratic_part(r), r_error.fma(total, error))
-    return floats.scale(total + rest, _exponent(n))
+    return floats.scale(total + rest, exponent)
 
 
 def power(x: Reg, y: Reg) -> Reg:

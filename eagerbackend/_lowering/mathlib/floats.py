@@ -45,7 +45,7 @@ def power_of_two(n: Reg, like: Reg) -> Reg:
 
 def scale(x: Reg, n: Reg) -> Reg:
     """x * 2**n in two steps, so that it overflows and goes subnormal where it should."""
-    half = n >> 1
+    half = (n + 4096).shift_right_unsigned(1) - 2048  # AVX2 has no signed shift of 64 bits
     return x * power_of_two(half, x) * power_of_two(n - half, x)
 
 

@@ -10,12 +10,16 @@ from eagerbackend._lowering.mathlib import exponential, floats
 _ERFC_CENTRE = 3.0
 
 
+def _moderate_expm1(x: Reg) -> Reg:
+    q, n = exponential.reduced_expm1(x)
+    power = floats.power_of_two(n, x)
+    return q.fma(power, power - 1.0)
+
+
 def tanh(x: Reg) -> Reg:
     """Near 1 it is computed as a distance from 1, since `1 - tanh(x)**2` magnifies any error."""
     a = abs(x).at_most(20.0)
-    q, n = exponential.reduced_expm1(a + a)
-    power = floats.power_of_two(n, x)
-    grown, far = q.fma(power, power - 1.0), a > 0.55
+    grown, far = _moderate_expm1(a + a), a > 0.55
     ratio = far.pick(-2.0, grown) / (grown + 2.0)
     return floats.flip_sign(far.pick(ratio + 1.0, ratio), floats.sign_bit(x))
 
@@ -47,11 +51,10 @@ def _minus_log_erfc_over_x(x: Any) -> Any:
 
 
 def erf(x: Reg) -> Reg:
-    near = x * floats.approximate(x * x, _erf_over_x, (0.0, 1.0), (7, 13))
-    if x.bits == 32:  # float32 saturates at 4, so one exponential of a short fit is enough
+    if x.bits == 32:  # float32 saturates at 4, so one fit covers the whole range
         a = abs(x).at_most(4.0)
-        fit = floats.approximate(a, _minus_log_erfc_over_x, (1.0, 4.0), (8, 0))
-        tail = exponential.exp(-a * fit)
-    else:
-        tail = _erfc_of_magnitude(x)
-    return (abs(x) < 1.0).pick(near, floats.flip_sign(1.0 - tail, floats.sign_bit(x)))
+        fit = floats.approximate(a, _minus_log_erfc_over_x, (0.0, 4.0), (12, 0))
+        return floats.flip_sign(abs(_moderate_expm1(a * -fit)), floats.sign_bit(x))
+    near = x * floats.approximate(x * x, _erf_over_x, (0.0, 1.0), (0, 13))
+    far = floats.flip_sign(1.0 - _erfc_of_magnitude(x), floats.sign_bit(x))
+    return (abs(x) < 1.0).pick(near, far)

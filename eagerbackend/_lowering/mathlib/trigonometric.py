@@ -42,7 +42,7 @@ def _quadrant(a: Reg) -> list[Reg]:
 
 
 def _far_quadrant(a: Reg) -> list[Reg]:
-    """Payne-Hanek reduction: multiply in integers by the bits of 2 / pi that matter at this scale."""
+    """Payne-Hanek reduction: an integer product with the bits of 2 / pi that matter here."""
     limb, fraction = a.bits // 2 - 2, floats.fraction_bits(a)
     mask, raw = (1 << limb) - 1, floats.as_integer(a)
     significand = (raw & ((1 << fraction) - 1)) | (1 << fraction)

@@ -1,0 +1,47 @@
+"""What a forked child, such as a data loader's worker, needs in order to read backend tensors."""
+
+import ctypes
+import os
+
+from eagerbackend._dispatch import tensor as tensors
+from eagerbackend._engine import storage as storages
+from eagerbackend._engine.flush import flush_all
+from eagerbackend._graph.pending import Cell
+from eagerbackend._runtime import registry
+
+COPY_LIMIT = 1 << 30
+_gpu_cells: list[Cell] = []
+
+
+def _before() -> None:
+    """A GPU's driver does not survive a fork, so its tensors get host copies, smallest first."""
+    flush_all("fork")
+    if all(device._is_host for device in registry.opened()):
+        return
+    data = (t for t in tensors.all_alive() if not t.requires_grad)
+    cells = {storages.cell_of(t): t for t in data}
+    on_gpu = [cell for cell in cells if cell and not cell.device._is_host and cell.error is None]
+    room = COPY_LIMIT
+    for cell in sorted(on_gpu, key=lambda cell: cell.nbytes):
+        room -= cell.nbytes
+        if room >= 0:
+            storages.settle(cells[cell])
+    _gpu_cells.extend(cell for cell in on_gpu if cell.attached)
+
+
+def _in_child() -> None:
+    for device in registry.opened():
+        if not device._is_host:
+            _never_free(device)
+    for cell in _gpu_cells:
+        _never_free(cell.buffer)
+        cell.device, cell.buffer = registry.resolve("cpu"), None
+    _gpu_cells.clear()
+
+
+def _never_free(item: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+
+
+def install() -> None:
+    os.register_at_fork(before=_before, after_in_parent=_gpu_cells.clear, after_in_child=_in_child)
