@@ -16,7 +16,7 @@ REDUCTIONS = {
     "amax": lambda x, dim: x.amax(dim),
     "min": lambda x, dim: tuple(x.min(dim)),
     "argmax": lambda x, dim: x.round().argmax(dim),
-    "var": lambda x, dim: torch.var_mean(x, dim),
+    "var": lambda x, dim: x.var(dim),
     "std": lambda x, dim: x.std(dim, correction=0),
     "any": lambda x, dim: (x > 2).any(dim),
     "all": lambda x, dim: (x > -2).all(dim),

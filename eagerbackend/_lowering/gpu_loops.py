@@ -9,6 +9,7 @@ from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Kernel, Store
 from eagerbackend._lowering.builder import Reg, mlir_type
 from eagerbackend._lowering.loops import LoopNest, Point, Visit
+from eagerbackend._lowering.mathlib.floats import is_finite
 
 
 class GpuLoopNest(LoopNest):
@@ -49,6 +50,16 @@ class GpuLoopNest(LoopNest):
 
         step = self.parts if self.kernel.split else 1
         return self.code.loop((self._part, self.count(self.reduced), step), body, carried)
+
+    def apply(self, op: str, args: list[Reg], element: str) -> Reg:
+        result = super().apply(op, args, element)
+        if op != "math.fma":
+            return result
+        # Vulkan need not fuse it, and then the product alone could overflow.
+        a, b, c = args
+        rescaled = (a * 0.25).fma(b, c * 0.25) * 4.0
+        only_addend = is_finite(a) & is_finite(b) & ~is_finite(c)
+        return is_finite(result).pick(result, only_addend.pick(c, rescaled))
 
     def parameter(self, slot: int, element: str) -> Reg:
         low = self._load(0, "i32", self.code.const(2 * slot, "i32"))

@@ -37,10 +37,14 @@ class Driver:
     def __init__(self, hal_device: Any) -> None:
         self.device = hal_device
         self._hal = runtime().create_hal_module(_instance(), hal_device)
+        self._module = functools.lru_cache(maxsize=64)(self._load_module)  # kernels share modules
+
+    def _load_module(self, flatbuffer: bytes) -> tuple[Any, Any]:
+        module = runtime().VmModule.copy_buffer(_instance(), flatbuffer)
+        return runtime().VmContext(_instance(), [self._hal, module]), module
 
     def load(self, binary: bytes) -> Entry:
-        module = runtime().VmModule.copy_buffer(_instance(), binary[1:])
-        context = runtime().VmContext(_instance(), [self._hal, module])
+        context, module = self._module(binary[1:])
         return Entry(context, module.lookup_function(f"launch{binary[0]}"))
 
 

@@ -80,7 +80,7 @@ def main():
     folder = results_folder(arguments)
     forget_stale_results(folder, arguments.keep or arguments.entries)
     missing = [name for name in samples.ENTRIES if not (folder / f"{name}.json").exists()]
-    names = iter(arguments.entries or missing)
+    names = iter(arguments.entries or reversed(missing))  # the slow ones start first
     with ThreadPoolExecutor(arguments.jobs) as pool:
         list(pool.map(supervise, [names] * arguments.jobs, [folder] * arguments.jobs))
     chosen = arguments.entries or samples.ENTRIES
