@@ -74,8 +74,12 @@ def per_op(times):
 
 def growth(results):
     rows = [
-        [f"{row['elements']:,}", row["ops"], *race_cells(row["times"])[:3]]
-        + [f"{row['peak_bytes'] / 1e6:.1f} MB"]
+        [
+            f"{row['elements']:,}",
+            row["ops"],
+            *race_cells(row["times"])[:3],
+            f"{row['peak_bytes'] / 1e6:.1f} MB",
+        ]
         for row in results
     ]
     return table(["Elements", "Ops", *RACE_HEADER[:3], "Our peak"], rows)

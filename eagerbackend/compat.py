@@ -1,4 +1,4 @@
-"""The 2022 names of ``torch_mlir.eager_mode`` and SHARK, so that old scripts need new imports only."""
+"""The 2022 names of ``torch_mlir.eager_mode`` and SHARK: old scripts only change imports."""
 
 import threading
 import types

@@ -1,10 +1,10 @@
 """A pool of compiler processes, so that a compiler crash cannot take the program with it."""
 
 import atexit
+import collections
 import contextlib
 import os
 import pickle
-import queue
 import select
 import shutil
 import signal
@@ -14,6 +14,7 @@ import tempfile
 import threading
 from concurrent.futures import Future
 from pathlib import Path
+from typing import NamedTuple
 
 from eagerbackend._core.kernel import Kernel, Target
 from eagerbackend._core.stats import log
@@ -25,7 +26,14 @@ _MOST_KERNELS_A_MODULE = 12
 _COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py"))]
 
 _Request = tuple[str, list[Kernel], Target]
-_Job = tuple[_Request, list[Future[bytes]]]
+
+
+class _Job(NamedTuple):
+    task: str
+    target: Target
+    kernels: list[Kernel]
+    futures: list[Future[bytes]]
+    alone: bool = False  # it was in a module that failed
 
 
 class CompileError(Exception):
@@ -100,8 +108,8 @@ class _Pool:
     """One thread for each process. Both start on demand, and end after a minute without work."""
 
     def __init__(self) -> None:
-        self._requests: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._waiting = collections.deque[_Job]()
+        self._lock = threading.Condition()
         self._threads = 0
         self._unanswered = 0
         self._closed = False
@@ -109,7 +117,8 @@ class _Pool:
 
     def submit(self, job: _Job) -> None:
         with self._lock:
-            self._requests.put(job)
+            self._waiting.append(job)
+            self._lock.notify()
             self._unanswered += 1
             if self._threads < min(self._unanswered, _MOST_WORKERS):
                 self._threads += 1
@@ -121,7 +130,7 @@ class _Pool:
             outcome: list[bytes] | CompileError
             try:
                 process = process if process and process.alive else self._replace(process)
-                outcome = process.ask(job[0])
+                outcome = process.ask((job.task, job.kernels, job.target))
             except CompileError as error:
                 outcome = error
             except (OSError, ValueError) as error:
@@ -132,25 +141,31 @@ class _Pool:
         self._retire(process)
 
     def _deliver(self, job: _Job, outcome: list[bytes] | CompileError) -> None:
-        (task, kernels, target), futures = job
         if isinstance(outcome, list):
-            for future, answer in zip(futures, outcome, strict=True):
+            for future, answer in zip(job.futures, outcome, strict=True):
                 future.set_result(answer)
-        elif len(kernels) == 1 or self._closed:
-            for future in futures:
+        elif len(job.kernels) == 1 or self._closed:
+            for future in job.futures:
                 future.set_exception(outcome)
         else:  # find out which of them is to blame
-            for kernel, future in zip(kernels, futures, strict=True):
-                self.submit(((task, [kernel], target), [future]))
+            for kernel, future in zip(job.kernels, job.futures, strict=True):
+                self.submit(_Job(job.task, job.target, [kernel], [future], alone=True))
 
     def _next(self) -> _Job | None:
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return self._requests.get(timeout=_IDLE_SECONDS)
-            with self._lock:
-                if self._requests.empty():
-                    self._threads -= 1
-                    return None
+        with self._lock:
+            if not self._lock.wait_for(lambda: self._waiting, _IDLE_SECONDS):
+                self._threads -= 1
+                return None
+            job = self._waiting.popleft()
+            while self._unanswered > self._threads and self._waiting:
+                other = self._waiting[0]
+                full = len(job.kernels + other.kernels) > _MOST_KERNELS_A_MODULE
+                if full or job.alone or other.alone or job[:2] != other[:2]:
+                    break
+                self._waiting.popleft()
+                self._unanswered -= 1
+                job = _Job(*job[:2], job.kernels + other.kernels, job.futures + other.futures)
+            return job
 
     def _replace(self, old: _Process | None) -> _Process:
         self._retire(old)
@@ -185,7 +200,9 @@ def submit(task: str, kernels: list[Kernel], target: Target) -> list[Future[byte
     futures: list[Future[bytes]] = [Future() for _ in kernels]
     size = min(-(-len(kernels) // _MOST_WORKERS), _MOST_KERNELS_A_MODULE)
     for start in range(0, len(kernels), size or 1):
-        _pool.submit(((task, kernels[start : start + size], target), futures[start : start + size]))
+        _pool.submit(
+            _Job(task, target, kernels[start : start + size], futures[start : start + size])
+        )
     return futures
 
 

@@ -52,7 +52,7 @@ def count_fallback(op: str, reason: str) -> None:
 
 def stats() -> Stats:
     """Return a snapshot of the counters. Pending ops are counted when they run."""
-    return copy.deepcopy(counters)
+    return Stats(**{name: copy.copy(value) for name, value in vars(counters).items()})
 
 
 def reset_stats() -> None:

@@ -137,7 +137,7 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def foreach_type_lists() -> list[list[type]]:
+def foreach_type_lists() -> list[Any]:
     """The lists of tensor types for which optimizers and clipping choose `_foreach_` ops."""
     from torch.optim import optimizer
     from torch.utils import _foreach_utils

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from eagerbackend._dispatch import gpu_limits
 from eagerbackend._dispatch.overlap import overlaps_itself
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._dispatch.stand_ins import StandIns
-from eagerbackend._engine.transfer import span
+from eagerbackend._engine.transfer import nbytes_of
 from eagerbackend._graph import trace
 from eagerbackend._graph.pending import Layout, Recipe
 from eagerbackend._graph.value import Value
@@ -24,7 +25,6 @@ from eagerbackend._runtime.device import Device
 
 DTYPES = {getattr(torch, name): short for short, name in TORCH_NAMES.items()}
 NUMBER_DTYPES = {bool: "bool", int: "i64", float: "f64"}
-NATIVE_IS_AS_FAST = "torch's own CPU kernel is at least as fast"
 _SHAPE_ARGUMENTS = ("size", "normalized_shape")
 
 
@@ -111,7 +111,9 @@ class Template:
                     results = schema.call(*args, **kwargs)
             except Exception as error:
                 raise Rejected(f"native torch rejects a call like it ({error})") from None
-            operands = [x for x in args[:2] if isinstance(x, torch.Tensor | bool | int | float)]
+            operands: Any = [
+                x for x in args[:2] if isinstance(x, torch.Tensor | bool | int | float)
+            ]
             common = torch.result_type(*(operands * 2)[:2]) if operands else torch.float64
         return list(results) if isinstance(results, tuple) else [results], common
 
@@ -142,6 +144,7 @@ class Binding:
     high: float
     template: Template
     pointwise: bool
+    extents: list[int]  # the bytes that each input spans
     is_simple: bool  # it neither writes to an operand nor can fail on its data
 
     def check_scalars(self, scalars: Sequence[Any]) -> None:
@@ -160,8 +163,6 @@ def _short_dtype(dtype: torch.dtype) -> str:
 
 
 def bind(schema: Schema, args: Args, kwargs: Kwargs, scalars: list[Any], device: Device) -> Binding:
-    assert schema.rule is not None
-    require(not (schema.rule.gpu_only and device._is_host), NATIVE_IS_AS_FAST)
     template = Template(schema, args, kwargs)
     _check_options(template)
     binding = _Builder(template, scalars, not device._is_host).build(scalars)
@@ -238,7 +239,7 @@ class _Builder:
         for operand in mutated:
             require(not overlaps_itself(self.layouts[operand]), "its target overlaps itself")
         created = {
-            operand: span(layout.shape, layout.strides) * layout.dtype.itemsize
+            operand: nbytes_of(layout)
             for operand, layout in enumerate(self.layouts)
             if operand >= len(self.inputs)
         }
@@ -250,8 +251,10 @@ class _Builder:
         returned = [self.operands.get(position) for position in range(len(call.dtypes))]
         guard, (low, high) = self._guard(), self._scalar_range()
         simple = guard is None and not mutated
-        pointwise = schema.rule.pointwise
-        return Binding(recipe, results, returned, guard, low, high, template, pointwise, simple)
+        pointwise, extents = schema.rule.pointwise, [*map(nbytes_of, template.layouts)]
+        return Binding(
+            recipe, results, returned, guard, low, high, template, pointwise, extents, simple
+        )
 
     def _scalar_range(self) -> tuple[float, float]:
         call = self.call
@@ -269,7 +272,7 @@ class _Builder:
         guard = trace.Trace(on_gpu=self.call.on_gpu)
         flags = (guard.reduce("max", c.to("i32"), range(c.rank)).permute() for c in checks)
         count = len(self.inputs)
-        guard.write(trace.memory(count, "i32", (), ()), functools.reduce(Value.__or__, flags))
+        guard.write(trace.memory(count, "i32", (), ()), functools.reduce(operator.or_, flags))
         layouts = [*self.layouts[:count], Layout(torch.int32, (), ())]
 
         def without_a_kernel(*_: object) -> list[torch.Tensor]:

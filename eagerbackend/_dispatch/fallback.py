@@ -23,25 +23,30 @@ def run(
     schema: Schema, args: Args, kwargs: Kwargs, default: Device | None, reason: str | None
 ) -> Any:
     """With no `reason`, the op computes nothing and is not counted."""
-    device = placement.choose(schema, args, kwargs, default)
-    tensors = tensors_in([args, *kwargs.values()])
-    if reason is not None and not all(type(t) is Tensor or is_ordinary(t) for t in tensors):
-        reason = None if all(type(t) is not Tensor for t in tensors) else reason
+    tensors = schema.tensors(args, kwargs)
+    ours = placement.ours_among(tensors)
+    device = placement.device_for(schema, ours, default)
+    if not ours and not all(is_ordinary(tensor) for _, tensor in tensors):
+        reason = None  # none of our business
     if reason is not None and options.current.strict and not schema.is_random:
         _refuse(schema, args, kwargs, reason)
 
-    held = _attach_operands(schema, args, kwargs)
+    _attach(schema, ours)
     try:
         with native():
             results = call(schema, args, kwargs)
     finally:
         with lock:
-            for storage, cell in held:
+            for name, _, storage, cell in ours:
                 cell.loans -= 1
-                cell.nbytes = storage.nbytes()
+                if name in schema.written:
+                    cell.nbytes = storage.nbytes()
     if reason is not None:
         count_fallback(schema.name, reason)
-    return _wrap(results, tensors, device)
+    if type(results) is torch.Tensor:
+        return _wrap(results, [results], tensors, device)
+    returned = tensors_in(results)
+    return map_tensors(lambda result: _wrap(result, returned, tensors, device), results)
 
 
 def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
@@ -54,24 +59,17 @@ def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
     return schema.op.overloadpacket(*args, **kwargs)
 
 
-def _attach_operands(schema: Schema, args: Args, kwargs: Kwargs) -> list[tuple[Any, Any]]:
+def _attach(schema: Schema, operands: list[placement.Operand]) -> None:
     """They count as on loan meanwhile, so that another thread's op cannot detach them."""
-    held = []
     with lock:
-        for name, value in schema.named(args, kwargs):
-            for tensor in tensors_in(value):
-                storage = storage_of(tensor) if type(tensor) is Tensor else None
-                if (cell := getattr(storage, "_cell", None)) is None:
-                    continue
-                if name in schema.written:
-                    resizable = name in schema.outs or schema.base in _RESIZING
-                    storages.attach_for_writing(storage, cell, "fallback", resizable=resizable)
-                elif not cell.attached:
-                    storages.attach(storage, cell, "fallback")
-                held.append((storage, cell))
-        for _, cell in held:
-            cell.loans += 1
-    return held
+        for name, _, storage, cell in operands:
+            if name in schema.written:
+                resizable = name in schema.outs or schema.base in _RESIZING
+                storages.attach_for_writing(storage, cell, "fallback", resizable=resizable)
+            elif not cell.attached:
+                storages.attach(storage, cell, "fallback")
+        for operand in operands:
+            operand[3].loans += 1
 
 
 def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:
@@ -90,29 +88,27 @@ def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:
         raise UnsupportedOpError._for_op(schema.name, reason)
 
 
-def _wrap(results: Any, operands: list[torch.Tensor], device: Device) -> Any:
-    returned = tensors_in(results)
-
-    def wrap(result: torch.Tensor) -> torch.Tensor:
-        if type(result) is not torch.Tensor or any(result is operand for operand in operands):
+def _wrap(
+    result: torch.Tensor,
+    returned: list[torch.Tensor],
+    operands: list[tuple[str, torch.Tensor]],
+    device: Device,
+) -> Any:
+    for _, operand in operands:
+        if result is operand:
             return result
-        if not is_ordinary(result):
-            if result.is_cpu and not result.is_quantized:  # it may hold on to an operand's memory
-                for operand in operands:
-                    if type(operand) is Tensor:
-                        storages.share(operand)
-            return result
-        storage = storage_of(result)
-        if not hasattr(storage, "_cell"):
-            users = torch_internals.tensors_using(storage)
-            if users > 1 and users > sum(
-                is_ordinary(r) and storage_of(r) is storage for r in returned
-            ):
-                return result  # a view of plain memory stays plain
-            storages.adopt(storage, device)
-        return make_subclass(Tensor, result)
-
-    return map_tensors(wrap, results)
+    if not is_ordinary(result):
+        if result.is_cpu and not result.is_quantized:  # it may hold on to an operand's memory
+            for _, operand, _, _ in placement.ours_among(operands):
+                storages.share(operand)
+        return result
+    storage = storage_of(result)
+    if not hasattr(storage, "_cell"):
+        users = torch_internals.tensors_using(storage)
+        if users > 1 and users > sum(is_ordinary(r) and storage_of(r) is storage for r in returned):
+            return result  # a view of plain memory stays plain
+        storages.adopt(storage, device)
+    return make_subclass(Tensor, result)
 
 
 def run_outside_aten(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:

@@ -16,7 +16,7 @@ _gpu_cells: list[Cell] = []
 def _before() -> None:
     """A GPU's driver does not survive a fork, so its tensors get host copies, smallest first."""
     flush_all("fork")
-    if all(device._is_host for device in registry.opened()):
+    if not registry.has_open_gpu:
         return
     data = (t for t in tensors.all_alive() if not t.requires_grad)
     cells = {storages.cell_of(t): t for t in data}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._engine.transfer import span
+from eagerbackend._engine.transfer import nbytes_of
 from eagerbackend._graph.pending import Recipe
 from eagerbackend._runtime.device import Device
 from eagerbackend._runtime.pool import size_class
@@ -28,8 +28,7 @@ def check_recipe(device: Device, recipe: Recipe) -> None:
         needed.add("i64")
     if missing := sorted(needed - set(device._target.features)):
         raise NoKernel(f"{device} has no {_TYPE_NAMES[missing[0]]}")
-    operands = (span(x.shape, x.strides) * x.dtype.itemsize for x in recipe.layouts)
-    check_fits(device, [*operands, *recipe.temporaries.values()])
+    check_fits(device, [*map(nbytes_of, recipe.layouts), *recipe.temporaries.values()])
 
 
 def check_fits(device: Device, sizes: Iterable[int]) -> None:

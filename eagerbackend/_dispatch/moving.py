@@ -28,8 +28,8 @@ def _check_movable(t: object) -> None:
     exotic = t.layout is not torch.strided or t.is_nested or t.is_quantized or t.is_meta
     if exotic or nn.parameter.is_lazy(t):
         raise TypeError(
-            "only dense tensors with data can be moved to a backend, not sparse, quantized, nested, "
-            "meta or uninitialised ones"
+            "only dense tensors with data can be moved to a backend, not sparse, quantized, "
+            "nested, meta or uninitialised ones"
         )
 
 
@@ -88,7 +88,7 @@ def _moved(t: torch.Tensor, device: Device | None) -> Any:
 
 
 def to(x: Movable, device: DeviceLike) -> Movable:
-    """Move a tensor to `device`, as a differentiable copy unless it is there, or a module in place."""
+    """Move a tensor (a differentiable copy, unless it is already there) or a module in place."""
     return _move(x, registry.resolve(device))
 
 

@@ -10,10 +10,10 @@ import torch
 
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import address_of, storage_of
-from eagerbackend._dispatch.tensor import Tensor
+from eagerbackend._dispatch.binding import Binding
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine import transfer
-from eagerbackend._graph.pending import Cell, Recipe
+from eagerbackend._graph.pending import Cell
 from eagerbackend._runtime.device import Device
 from eagerbackend._runtime.pool import BorrowedBuffer
 
@@ -37,57 +37,44 @@ def check_is_ordinary(tensor: torch.Tensor) -> None:
 class Outsiders:
     """Gives cells, for the length of one op, to its outside operands."""
 
-    def __init__(self, device: Device, recipe: Recipe, tensors: list[Any]) -> None:
-        self.reason_to_hurry = ""
-        self._device, self._recipe, self._tensors = device, recipe, tensors
+    def __init__(self, device: Device, binding: Binding, tensors: list[Any], cells: list[Any]):
+        self.reason_to_hurry: str | None = None
+        self._device, self._extents, self._tensors = device, binding.extents, tensors
         self._written: list[tuple[Cell, int]] = []
         self._keep_alive: list[torch.Tensor] = []
+        for operand in binding.recipe.mutated:
+            if cells[operand] is None or cells[operand].loans:
+                cell = self._new_cell(start := self._start(operand), self._extents[operand], True)
+                cell.owner = lambda: tensors
+                self._written.append((cell, start))
+                self.reason_to_hurry = "write to shared memory"
 
-    def cell_for(self, operand: int) -> tuple[Cell, int]:
+    def cell_for(self, operand: int, own: Cell | None) -> tuple[Cell, int]:
         """The cell, and the operand's offset in it."""
-        start, end = self._extent(operand)
-        for mutated in self._recipe.mutated:
-            if self._is_outside(mutated):
-                cell, origin = self._written_cell(mutated)
-                if start < origin + cell.nbytes and origin < end:
-                    if start < origin or end > origin + cell.nbytes:
-                        raise NoKernel("its target overlaps another operand")
-                    return cell, start - origin
-        large = end - start > SNAPSHOT_BYTES
+        nbytes = self._extents[operand]
+        if own is None or own.loans:
+            start = self._start(operand)
+        else:  # it follows the others from another device
+            self._keep_alive.append(storages.peek(self._tensors[operand]))
+            start = address_of(self._keep_alive[-1])
+        for cell, origin in self._written:
+            if start < origin + cell.nbytes and origin < start + nbytes:
+                if start < origin or start + nbytes > origin + cell.nbytes:
+                    raise NoKernel("its target overlaps another operand")
+                return cell, start - origin
+        large = nbytes > SNAPSHOT_BYTES
         if large and self._device._is_host:
             self.reason_to_hurry = "large plain input"
-        return self._new_cell(start, end - start, in_place=large), 0
+        return self._new_cell(start, nbytes, large), 0
 
-    def _is_outside(self, operand: int) -> bool:
-        tensor = self._tensors[operand]
-        cell = storages.cell_of(tensor) if type(tensor) is Tensor else None
-        return cell is None or cell.loans > 0
-
-    def _extent(self, operand: int) -> tuple[int, int]:
-        tensor, layout = self._tensors[operand], self._recipe.layouts[operand]
-        if not self._is_outside(operand):  # it follows the others from another device
-            tensor = storages.peek(tensor)
-            self._keep_alive.append(tensor)
-        nbytes = transfer.span(layout.shape, layout.strides) * layout.dtype.itemsize
-        if (
-            nbytes
-            and tensor.storage_offset() * tensor.itemsize + nbytes > storage_of(tensor).nbytes()
-        ):
+    def _start(self, operand: int) -> int:
+        tensor, nbytes = self._tensors[operand], self._extents[operand]
+        storage = storage_of(tensor)
+        if nbytes and tensor.storage_offset() * tensor.itemsize + nbytes > storage.nbytes():
             raise NoKernel("an operand reaches past its storage")
-        start = address_of(tensor)
-        return start, start + nbytes
+        return address_of(tensor)
 
-    def _written_cell(self, operand: int) -> tuple[Cell, int]:
-        start, end = self._extent(operand)
-        for cell, origin in self._written:
-            if origin <= start and end <= origin + cell.nbytes:
-                return cell, origin
-        self.reason_to_hurry = "write to shared memory"
-        self._written.append((self._new_cell(start, end - start, in_place=True), start))
-        self._written[-1][0].owner = lambda: self._tensors
-        return self._written[-1]
-
-    def _new_cell(self, address: int, nbytes: int, *, in_place: bool) -> Cell:
+    def _new_cell(self, address: int, nbytes: int, in_place: bool) -> Cell:
         device, cell = self._device, Cell(self._device, nbytes)
         if in_place and device._is_host:
             cell.buffer = BorrowedBuffer(device._pool, None, address, nbytes)

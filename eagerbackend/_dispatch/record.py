@@ -1,4 +1,4 @@
-"""Records an aten call that has a rule. This is the hot path: a known signature costs one lookup."""
+"""Records an aten call that has a rule. On this hot path, a known signature costs one lookup."""
 
 import ctypes
 import weakref
@@ -34,7 +34,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
     key: list[Any] = [schema, _default_dtype()]
     tensors: list[Any] = []
     scalars: list[Any] = []
-    for name, arg in schema.named(args, kwargs) if kwargs else zip(schema.names, args):  # noqa: B905
+    for name, arg in schema.named(args, kwargs):
         kind = type(arg)
         if kind is Tensor:
             key += (arg.dtype, arg.shape, arg.stride())
@@ -53,22 +53,24 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
 
     with _lock:
         cells: list[Any] = []
-        offsets = None
+        offsets: list[int] | None = None
         device = None
-        ordinary = True
+        ready = one_device = True
         for tensor in tensors:
             cell = getattr(storage_of(tensor), "_cell", None) if type(tensor) is Tensor else None
-            if cell is None or cell.loans or (cell.attached and cell.buffer is None):
-                ordinary = False
-            elif device is None:
-                device = cell.device
-            elif device is not cell.device:
-                ordinary = False
+            cells.append(cell)
             if tensor.storage_offset():
                 offsets = []
-            cells.append(cell)
-        if not ordinary or device is None:
-            device = placement.choose(schema, args, kwargs, default)
+            if cell is None:
+                ready = False
+                continue
+            if cell.attached and (cell.loans or cell.buffer is None):
+                ready = False
+            if device is not cell.device:
+                one_device = one_device and device is None
+                device = cell.device
+        if device is None or not one_device:
+            device, ready = placement.choose(schema, args, kwargs, default), not tensors
         if offsets is not None:
             offsets = [tensor.storage_offset() * tensor.itemsize for tensor in tensors]
 
@@ -80,7 +82,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
             if not binding.low <= scalar <= binding.high:
                 binding.check_scalars(scalars)
                 break
-        if ordinary and binding.is_simple and device._is_host and not _options.verify:
+        if ready and binding.is_simple and device._is_host and not _options.verify:
             return _enqueue(binding, device, tensors, cells, offsets, scalars, None)
         return _record_with_care(binding, device, tensors, cells, offsets, scalars)
 
@@ -132,13 +134,14 @@ def _record_with_care(
     outsiders = None
     for operand, cell in enumerate(cells):
         if cell is None or cell.loans or cell.device is not device:
-            outsiders = outsiders or Outsiders(device, recipe, tensors)
+            outsiders = outsiders or Outsiders(device, binding, tensors, cells)
             offsets = offsets or [0] * len(cells)
-            cells[operand], offsets[operand] = outsiders.cell_for(operand)
+            cells[operand], offsets[operand] = outsiders.cell_for(operand, cell)
         elif cell.attached and cell.buffer is None:
             storages.to_device(storage_of(tensors[operand]), cell)
     for operand in recipe.mutated:
-        _check_overlap(binding, operand, cells, offsets)
+        if cells.count(cells[operand]) > 1:
+            _check_overlap(binding, operand, cells, offsets)
     if binding.guard is not None:
         _check_data(binding.guard, device, cells, offsets, scalars)
     check = verify.prepare(binding, tensors, scalars) if _options.verify else None
@@ -146,8 +149,8 @@ def _record_with_care(
         if cells[operand].attached:
             storages.detach(storage_of(tensors[operand]), cells[operand])
             forbid_data_access(tensors[operand])
-    at_once = "verify" if check else outsiders and outsiders.reason_to_hurry
-    results = _enqueue(binding, device, tensors, cells, offsets, scalars, at_once or None)
+    at_once = "verify" if check else outsiders.reason_to_hurry if outsiders else None
+    results = _enqueue(binding, device, tensors, cells, offsets, scalars, at_once)
     if outsiders is not None:
         outsiders.write_back()
     if check is not None:

@@ -10,11 +10,12 @@ from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import Op, make_subclass, native, storage_of
 from eagerbackend._dispatch import fallback, host_readers, placement, record, tensor
-from eagerbackend._dispatch.binding import NATIVE_IS_AS_FAST, NeedsResize, NothingToCompute
+from eagerbackend._dispatch.binding import NeedsResize, NothingToCompute
 from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
+from eagerbackend._runtime import registry
 from eagerbackend._runtime.device import Device
 
 Route = Callable[[Args, Kwargs, Device | None], Any]
@@ -49,7 +50,7 @@ class Mode(torch_internals.DispatchMode):
     def __torch_dispatch__(
         self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if types != _ONLY_OURS:
+        if types != _ONLY_OURS and (types or self.device is None):
             if any(kind is not Tensor and _has_own_dispatch(kind) for kind in types):
                 return NotImplemented
             if self.device is None and Tensor not in types:
@@ -87,15 +88,15 @@ def _choose(schema: Schema) -> Callable[..., Any]:
     if base in ("resize", "resize_as"):
         return _uncounted
     if base in _COMPOSED_ON_GPU and not schema.outs:
-        return functools.partial(
-            _composed_on_gpu, torch_internals.composite_kernel(op, implicit=False)
-        )
+        composite = torch_internals.composite_kernel(op, implicit=False)
+        assert composite is not None
+        return functools.partial(_only_on_gpu, functools.partial(_composed, composite))
     if base.startswith("_foreach_") or base in _COMPOSED:
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
             return functools.partial(_composed, composite)
     if schema.rule is not None:
-        return _recorded
+        return functools.partial(_only_on_gpu, _recorded) if schema.rule.gpu_only else _recorded
     if not schema.returns_tensors and not schema.written:
         return _read
     reason = "random numbers are drawn by torch" if schema.is_random else "there is no rule for it"
@@ -165,12 +166,12 @@ def _composed(
     return results
 
 
-def _composed_on_gpu(
-    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
+def _only_on_gpu(
+    route: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
 ) -> Any:
-    if placement.choose(schema, args, kwargs, default)._is_host:
-        return fallback.run(schema, args, kwargs, default, NATIVE_IS_AS_FAST)
-    return _composed(kernel, schema, args, kwargs, default)
+    if registry.has_open_gpu and not placement.choose(schema, args, kwargs, default)._is_host:
+        return route(schema, args, kwargs, default)
+    return fallback.run(schema, args, kwargs, default, "torch's own CPU kernel is at least as fast")
 
 
 def _lift_fresh(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -236,6 +237,6 @@ def _subclass_dispatch(cls: type, func: Op, types: Any, args: Args = (), kwargs:
     return _ABSENT.__torch_dispatch__(func, types, args, kwargs)
 
 
-tensor.Tensor.__torch_dispatch__ = classmethod(_subclass_dispatch)  # type: ignore[method-assign, assignment]
+tensor.Tensor.__torch_dispatch__ = classmethod(_subclass_dispatch)  # type: ignore[assignment]
 torch_internals.hide_from_dynamo(Mode.__torch_dispatch__)
 torch_internals.hide_from_dynamo(_subclass_dispatch)

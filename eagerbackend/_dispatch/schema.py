@@ -1,12 +1,12 @@
 """What an op's schema says about its arguments, worked out once for each op."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from eagerbackend._core import torch_internals
-from eagerbackend._core.torch_internals import Op
+from eagerbackend._core.torch_internals import Op, TensorBase
 from eagerbackend._ops import RULES
 
 Args = tuple[Any, ...]
@@ -27,6 +27,7 @@ class Schema:
         self.name = str(op)
         self.arguments = list(schema.arguments)
         self.names = [argument.name for argument in self.arguments]
+        self._tensor_arguments = {a.name for a in self.arguments if "Tensor" in str(a.type)}
         self.outs = [argument.name for argument in self.arguments if argument.is_out]
         declared = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
         self.written = {*declared, *_UNDECLARED_WRITES.get(schema.name, ())}
@@ -49,9 +50,20 @@ class Schema:
             and constants.get(argument.name, ()) is not None
         }
 
-    def named(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Any]]:
-        yield from zip(self.names, args, strict=False)
-        yield from kwargs.items()
+    def named(self, args: Args, kwargs: Kwargs) -> Iterable[tuple[str, Any]]:
+        positional = zip(self.names, args)  # noqa: B905 - the keyword is slow, and this is hot
+        return [*positional, *kwargs.items()] if kwargs else positional
+
+    def tensors(self, args: Args, kwargs: Kwargs) -> list[tuple[str, torch.Tensor]]:
+        """Each tensor of a call, with the name of its argument."""
+        found = []
+        for name, value in self.named(args, kwargs):
+            if name in self._tensor_arguments:
+                if type(value) in (list, tuple):
+                    found += [(name, item) for item in value if isinstance(item, TensorBase)]
+                elif isinstance(value, TensorBase):
+                    found.append((name, value))
+        return found
 
     def with_defaults(self, args: Args) -> list[Any]:
         omitted = (a.default_value for a in self.arguments[len(args) :] if not a.kwarg_only)
@@ -59,7 +71,7 @@ class Schema:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, TensorBase):
         return [value]
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
@@ -67,7 +79,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, TensorBase):
         return change(value)
     if type(value) is dict:
         return {name: map_tensors(change, item) for name, item in value.items()}

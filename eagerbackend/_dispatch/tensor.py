@@ -74,7 +74,7 @@ class Tensor(torch.Tensor):
 
     tolist = _reading("tolist")
     # Torch calls these with dispatch off, as in torch.tensor([t0, t1]).
-    item = _reading("item")
+    item = storages.item
     __bool__, __int__, __index__ = map(_reading, ("__bool__", "__int__", "__index__"))
     __float__, __complex__ = map(_reading, ("__float__", "__complex__"))
     numpy, __dlpack__ = _lending("numpy"), _lending("__dlpack__")
@@ -91,7 +91,7 @@ class Tensor(torch.Tensor):
         with without_modes():
             return PlainAlias.apply(self).as_subclass(cls)
 
-    def __repr__(self, *, tensor_contents: str | None = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         plain = storages.peek(self)
         with native():
             text = repr(plain).removesuffix(")")
@@ -149,16 +149,13 @@ def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of all of the tensor's storage."""
     storage = storage_of(tensor)
     dtype = tensor.dtype if storage.nbytes() % tensor.itemsize == 0 else torch.uint8
-    with native():
-        flat = transfer.view_of(
-            storage, Layout(dtype, (storage.nbytes() // dtype.itemsize,), (1,)), 0
-        )
+    flat = transfer.view_of(storage, Layout(dtype, (storage.nbytes() // dtype.itemsize,), (1,)), 0)
     return make_subclass(Tensor, flat) if type(tensor) is Tensor else flat
 
 
 def view_like(model: torch.Tensor, storage: Any) -> torch.Tensor:
     """A tensor on another storage, with the layout of `model`."""
-    plain = storages.view_like(model, storage, model.storage_offset() * model.itemsize)
+    plain = storages.view_like(model, storage)
     return make_subclass(Tensor, plain) if hasattr(storage, "_cell") else plain
 
 

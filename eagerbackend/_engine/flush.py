@@ -26,12 +26,23 @@ queue = pending.Queue()
 
 def flush(segment: Segment, reason: str, count: int | None = None) -> None:
     """Run the segment, or its first `count` ops. If this raises, they are still pending."""
-    device, ops = segment.device, segment.ops
+    ops = segment.ops
     later: dict[Cell, None] = {}
     if count is not None:
         ops, later = ops[:count], cells_of(ops[count:])
     binding = bind(ops, later)
-    program = program_for(device, ops, binding)
+    _run(segment, ops, binding, program_for(segment.device, ops, binding), later, reason)
+
+
+def _run(
+    segment: Segment,
+    ops: Sequence[PendingOp],
+    binding: Binding,
+    program: Program,
+    later: dict[Cell, None],
+    reason: str,
+) -> None:
+    device = segment.device
     cells = [*binding.cells, *later]
     if program.aten_calls:
         counters.flush_reasons[reason] = counters.flush_reasons.get(reason, 0) + 1
@@ -107,11 +118,7 @@ def _launch(program: Program, binding: Binding, buffers: list[Any]) -> None:
     bases = binding.bases + [0] * len(program.plan.scratch)
     scalars = binding.scalars + program.plan.sizes
     for launcher, operands, slots in program.launchers:
-        launcher(
-            [buffers[i] for i in operands],
-            [bases[i] for i in operands],
-            [scalars[i] for i in slots],
-        )
+        launcher(operands(buffers), operands(bases), slots(scalars))
     counters.launches += len(program.launchers)
     counters.cache_hits += len(program.launchers) - program.misses
     program.misses = 0
@@ -194,20 +201,19 @@ def enforce_budgets(segment: Segment) -> None:
             flush(next(iter(queue.segments)), "op budget")
 
 
-def _compile_together(segments: list[Segment]) -> None:
-    cold: dict[Device, list[Program]] = {}
-    for segment in segments:
-        program = program_for(segment.device, segment.ops, bind(segment.ops))
-        if program.launchers is None:
-            cold.setdefault(segment.device, []).append(program)
-    for device, programs in cold.items():
-        request_kernels(device, programs)
-
-
 def flush_all(reason: str) -> None:
+    """Segments whose kernels are not loaded go last, so that those can be compiled together."""
     with lock:
-        if len(queue.segments) > 1:
-            _compile_together(list(queue.segments))
+        cold: dict[Device, list[Program]] = {}
+        for segment in list(queue.segments):
+            binding = bind(segment.ops)
+            program = program_for(segment.device, segment.ops, binding)
+            if program.launchers is None:
+                cold.setdefault(segment.device, []).append(program)
+            else:
+                _run(segment, segment.ops, binding, program, {}, reason)
+        for device, programs in cold.items():
+            request_kernels(device, programs)
         while queue.segments:
             flush(next(iter(queue.segments)), reason)
 

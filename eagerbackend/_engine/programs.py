@@ -2,10 +2,11 @@
 
 import concurrent.futures
 import ctypes
+import operator
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -22,12 +23,20 @@ from eagerbackend._runtime.device import Device, Launcher
 MOST_PROGRAMS = 1024
 MOST_LOADED_KERNELS = 2048
 
+Picker = Callable[[list[Any]], Sequence[Any]]
+
+
+def _picker(positions: tuple[int, ...]) -> Picker:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
 
 class Program:
     def __init__(self, device: Device, plan: Plan, aten_calls: int) -> None:
         self.plan = plan
         self.aten_calls = aten_calls
-        self.launchers: list[tuple[Launcher, tuple[int, ...], tuple[int, ...]]] | None = None
+        self.launchers: list[tuple[Launcher, Picker, Picker]] | None = None
         self.misses = 0  # launches of its next run that are no cache hits
         self._device = device
 
@@ -44,9 +53,7 @@ class Program:
         self.launchers = [self._launcher(launch, binaries[launch.kernel]) for launch in launches]
         self.misses = sum(library.was_just_compiled(binary) for binary in binaries.values())
 
-    def _launcher(
-        self, launch: Launch, binary: Future[bytes]
-    ) -> tuple[Launcher, tuple[int, ...], tuple[int, ...]]:
+    def _launcher(self, launch: Launch, binary: Future[bytes]) -> tuple[Launcher, Picker, Picker]:
         key = self._device, launch.kernel
         if key not in _loaded:
             try:
@@ -54,7 +61,7 @@ class Program:
             except CompileError as error:
                 raise NoKernel(str(error)) from None
         launcher = self._device._launcher(_loaded[key], launch.kernel, launch.geometry)
-        return launcher, launch.operands, launch.scalars
+        return launcher, _picker(launch.operands), _picker(launch.scalars)
 
 
 _programs: OrderedDict[tuple[Device, tuple[Any, ...]], Program] = OrderedDict()

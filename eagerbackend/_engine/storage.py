@@ -25,6 +25,10 @@ from eagerbackend._runtime.pool import AdoptedBuffer
 SMALL_BYTES = 64 << 10
 
 
+def byte_offset(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
+
+
 def cell_of(tensor: torch.Tensor) -> Cell | None:
     return getattr(storage_of(tensor), "_cell", None)
 
@@ -148,7 +152,7 @@ def lend(tensor: torch.Tensor) -> torch.Tensor:
         with lock:
             attach_for_writing(storage, cell, "read")
             storage = storage if storage.is_shared() else _loan_storage(storage, cell)
-    return view_like(tensor, storage, tensor.storage_offset() * tensor.itemsize)
+    return view_like(tensor, storage)
 
 
 def _loan_storage(storage: Any, cell: Cell) -> Any:
@@ -163,10 +167,10 @@ def _loan_storage(storage: Any, cell: Cell) -> Any:
 def peek(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor with the current values, to read at once. It may share their memory."""
     storage = storage_of(tensor)
-    offset = tensor.storage_offset() * tensor.itemsize
+    offset = byte_offset(tensor)
     cell = getattr(storage, "_cell", None)
     if cell is None:
-        return view_like(tensor, storage, offset)
+        return view_like(tensor, storage)
     with lock:
         compute(cell, "read")
         if cell.device._is_host:
@@ -177,7 +181,21 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
         attach(storage, cell, "read")
         memory = borrowed_storage(storage.data_ptr(), storage.nbytes())
         memory._keep_alive = storage, cell.buffer
-    return view_like(tensor, memory, offset)
+    return view_like(tensor, memory)
+
+
+def item(tensor: torch.Tensor) -> Any:
+    """`peek(tensor).item()`, without the plain tensor where it can, as optimizers call it."""
+    storage = storage_of(tensor)
+    cell = getattr(storage, "_cell", None)
+    with lock:
+        if cell is not None and cell.device._is_host:
+            attach(storage, cell, "read")
+            counters.bytes_to_host += tensor.itemsize
+        else:
+            tensor = peek(tensor)
+        with torch_internals.native():
+            return torch_internals.TensorBase.item(tensor)
 
 
 def copy_out(tensor: torch.Tensor) -> torch.Tensor:
@@ -194,12 +212,15 @@ def copy_with_storage(tensor: torch.Tensor, copies: dict[int, Any]) -> torch.Ten
     if id(storage) not in copies:
         with torch_internals.native():
             copies[id(storage)] = storage.clone()
-    return view_like(tensor, copies[id(storage)], tensor.storage_offset() * tensor.itemsize)
+    return view_like(tensor, copies[id(storage)])
 
 
-def view_like(tensor: torch.Tensor, storage: Any, byte_offset: int) -> torch.Tensor:
-    with torch_internals.native():
-        layout = Layout(tensor.dtype, tuple(tensor.shape), tensor.stride())
-        plain = transfer.view_of(storage, layout, byte_offset)
-    torch_internals.copy_lazy_signs(tensor, plain)
+def view_like(tensor: torch.Tensor, storage: Any, offset: int | None = None) -> torch.Tensor:
+    plain = transfer.view_of(
+        storage,
+        Layout(tensor.dtype, tensor.shape, tensor.stride()),
+        byte_offset(tensor) if offset is None else offset,
+    )
+    if tensor.is_neg() or tensor.is_conj():
+        torch_internals.copy_lazy_signs(tensor, plain)
     return plain

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from eagerbackend._core import torch_internals
 from eagerbackend._core.stats import counters
 from eagerbackend._graph.pending import Layout
 from eagerbackend._runtime.device import Device
@@ -39,7 +40,11 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return elements
 
 
+def nbytes_of(layout: Layout) -> int:
+    return span(layout.shape, layout.strides) * int(layout.dtype.itemsize)
+
+
 def view_of(storage: Any, layout: Layout, byte_offset: int) -> torch.Tensor:
-    """A plain tensor. Call it with dispatch off."""
-    empty = torch.empty(0, dtype=layout.dtype, device="cpu")
-    return empty.set_(storage, byte_offset // layout.dtype.itemsize, layout.shape, layout.strides)
+    with torch_internals.native():
+        empty = torch.empty(0, dtype=layout.dtype, device="cpu")
+        return empty.set_(storage, byte_offset // layout.dtype.itemsize, *layout[1:])

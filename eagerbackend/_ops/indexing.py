@@ -150,7 +150,7 @@ _on_gpu("index_copy")(functools.partial(_put_slices, add=False))
 
 
 def _advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, Value, list[int]]:
-    """For numpy-style indexing: the origin and the shift of each point, and the index dimensions."""
+    """For numpy-style indexing: each point's origin and shift, and the index dimensions."""
     dims = sorted(indices)
     block = broadcast_shapes(*(index.shape for index in indices.values()))
     first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
@@ -192,7 +192,7 @@ def _index_put(
 def _class_terms(
     call: Call, x: Value, target: Value, weight: Value | None, ignored: int
 ) -> tuple[int, Value, Value, Value]:
-    """The class dimension; and in the rank of `x`, the target, whether it counts, and its weight."""
+    """The class dimension; then, in the rank of `x`: the target, if it counts, its weight."""
     dim = min(x.rank - 1, 1)
     require(target.rank == x.rank - 1 and target.dtype == "i64", "its target is unusual")
     require(0 not in x.shape, "its input is empty")

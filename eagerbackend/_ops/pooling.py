@@ -7,7 +7,7 @@ from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS
 from eagerbackend._graph.step import contiguous_strides
-from eagerbackend._graph.value import Value, apply, where
+from eagerbackend._graph.value import Value, apply, constant, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import windows
 from eagerbackend._ops.rule import Call, require_dtype, rule
@@ -25,7 +25,7 @@ def _slides(count: int, x: Value, outputs: Sequence[int], *settings: Sequence[in
 def _input_position(call: Call, along: list[Slide]) -> tuple[Value, Value]:
     """For each (output, tap, ...): the flat input position, and whether it is inside the input."""
     shape = [size for s in along for size in (s.outputs, s.taps)]
-    position = inside = None
+    position, inside = constant(0, call.index_dtype), constant(True, "bool")
     for i, (s, stride) in enumerate(
         zip(along, contiguous_strides([s.inputs for s in along]), strict=True)
     ):
@@ -33,8 +33,7 @@ def _input_position(call: Call, along: list[Slide]) -> tuple[Value, Value]:
         own = call.positions(shape, steps, -s.padding)
         fits = (own >= 0) & (own < call.number(s.inputs, own.dtype))
         own = own * call.number(stride, own.dtype)
-        position, inside = (own, fits) if position is None else (position + own, inside & fits)
-    assert position is not None and inside is not None
+        position, inside = position + own, inside & fits
     return position, inside
 
 

@@ -8,7 +8,7 @@ from eagerbackend._ops.rule import Call
 
 
 class Slide(NamedTuple):
-    """Along one dimension, tap `k` of window `o` is input ``o * stride + k * dilation - padding``."""
+    """Tap `k` of window `o` is input ``o * stride + k * dilation - padding``."""
 
     inputs: int
     outputs: int

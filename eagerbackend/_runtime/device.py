@@ -2,7 +2,7 @@
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,8 @@ class ParameterBlock:
         self._pack_into = layout.pack_into
         self.size = layout.size
 
-    def write(self, memory: Any, bases: Sequence[int], scalars: Sequence[Any]) -> None:
+    def write(self, memory: Any, bases: Iterable[int], scalars: Sequence[Any]) -> None:
+        bases = tuple(bases)
         try:
             self._pack_into(memory, 0, self._fixed, *bases, *scalars)
         except (OverflowError, struct.error):

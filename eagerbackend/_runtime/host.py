@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import math
 import mmap
+import operator
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from eagerbackend._runtime.pool import Buffer, Pool
 
 _HUGE_PAGE = 2 << 20
 _PHYSICAL_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_address = operator.attrgetter("address")
 _colours = itertools.cycle(range(0, 16 * 4352, 4352))
 
 
@@ -58,7 +60,7 @@ class HostDevice(Device):
         start, write = self._starter(executable, memory, groups, geometry), block.write
 
         def launch(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Any) -> None:
-            write(memory, [b.address + o for b, o in zip(buffers, offsets, strict=True)], scalars)
+            write(memory, map(operator.add, map(_address, buffers), offsets), scalars)
             start()
 
         return launch

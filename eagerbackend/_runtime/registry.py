@@ -28,6 +28,7 @@ _GPU_COUNTS: dict[str, Callable[[], int]] = {
 }
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.RLock()
+has_open_gpu = False
 
 
 def resolve(device: DeviceLike) -> Device:
@@ -45,9 +46,11 @@ def resolve(device: DeviceLike) -> Device:
 
 
 def _open(kind: str, index: int) -> Device:
+    global has_open_gpu
     with _opening:
         if (kind, index) not in _opened:
             _opened[kind, index] = _KINDS[kind](index)
+            has_open_gpu |= not _opened[kind, index]._is_host
         return _opened[kind, index]
 
 

@@ -117,33 +117,39 @@ def _describe(trial):
 
 
 def check_entry(name, device, dtypes=None):
-    """For each dtype: how many trials ran, what fell back in the forward ones, and what differed."""
+    """For each dtype: how many trials ran, what fell back going forward, and what differed."""
     op = samples.ENTRIES[name]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         chosen = [dtype for dtype in samples.dtypes_of(op) if dtypes is None or dtype in dtypes]
-        started = {dtype: _start(op, dtype, device) for dtype in chosen}
+        # A first pass asks for the kernels without waiting, so that they are compiled in batches.
+        with eb.configure(compile="background"):
+            started = {dtype: _start(op, dtype, device) for dtype in chosen}
+        if any(rehearsal for *_, rehearsal in started.values()):
+            eb.synchronize()
+            started = {dtype: _start(op, dtype, device) for dtype in chosen}
         eb.reset_stats()
         eb.synchronize()  # all at once, so that the kernels are compiled together
         late = eb.stats().fallback_reasons  # from kernels that turned out not to compile
-        results = {str(dtype): _finish(op, *started[dtype]) for dtype in chosen}
+        results = {str(dtype): _finish(op, *started[dtype][:3]) for dtype in chosen}
     for result in results.values():
         result["wrong"] += [f"{name} has no kernel: {reason}" for name, reason in late.items()]
     return results
 
 
 def _start(op, dtype, device):
-    runs, fallbacks, recorded = [], set(), False
+    runs, fallbacks, recorded, rehearsal = [], set(), False, False
     for trial in samples.trials(op, dtype):
         expected = _attempt(trial, None)
         eb.reset_stats()
         actual = _attempt(trial, device)
         runs.append((trial, actual, expected))
+        rehearsal |= eb.stats().compiles > 0 or "background" in str(eb.stats().fallback_reasons)
         if trial.kind == "forward":
             fallbacks |= eb.stats().fallback_ops.keys()
             results = [t for t in tree_leaves(actual[0]) if isinstance(t, torch.Tensor)]
             recorded |= eb.stats().compiled_ops > 0 or any(map(_is_pending, results))
-    return runs, fallbacks, recorded
+    return runs, fallbacks, recorded, rehearsal
 
 
 def _is_pending(t):

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+DEVICE ?= cpu
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint bench conformance gpu-check
+
+# torch goes first, so that no other package pulls in a different build of it.
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt $$(grep '^torch==' constraints.txt)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py $(DEVICE)
+
+test: $(READY)
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
+
+conformance: $(READY)
+	$(BIN)/python -m tests.conformance --device $(DEVICE) --write-table $(ARGS)
+
+gpu-check: $(READY)
+	$(BIN)/python -m tests.gpu_check $(ARGS)
