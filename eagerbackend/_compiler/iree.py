@@ -60,7 +60,7 @@ def _target_attribute(target: Target) -> str:
         "cpu": (
             "--iree-hal-target-device=local",
             "--iree-hal-local-target-device-backends=llvm-cpu",
-            "--iree-llvmcpu-target-cpu=host",
+            f"--iree-llvmcpu-target-cpu={target.arch if '-v' in target.arch else 'host'}",
             "--iree-llvmcpu-debug-symbols=false",
         ),
         "cuda": ("--iree-hal-target-device=cuda", f"--iree-cuda-target={target.arch}"),

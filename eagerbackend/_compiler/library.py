@@ -22,13 +22,15 @@ _unused: weakref.WeakSet[Future[bytes]] = weakref.WeakSet()
 
 def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future[bytes]]:
     """Each kernel's binary, or `workers.CompileError`, as soon as either is known."""
-    found = {kernel: _binaries.pop((kernel, target), None) for kernel in labels}
+    found = {k: _from_bundle(k, target) or _binaries.pop((k, target), None) for k in labels}
     futures = {kernel: future or Future() for kernel, future in found.items()}
     folder, missing = options.current.cache_dir, {}
     for kernel in (kernel for kernel in labels if found[kernel] is None):
         key = disk_cache.key_of(kernel, target)
         if (binary := disk_cache.read(folder, key)) is not None:
             futures[kernel].set_result(binary)
+        elif absence := _why_no_compiler(target):
+            futures[kernel].set_exception(workers.CompileError(absence))
         else:
             log.info("compiling %s for %s: not in %s", labels[kernel], target.backend, folder)
             missing[kernel] = key
@@ -41,6 +43,25 @@ def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future
     while len(_binaries) > _MOST_BINARIES:
         _binaries.popitem(last=False)
     return futures
+
+
+def _from_bundle(kernel: Kernel, target: Target) -> Future[bytes] | None:
+    bundle = options.current.bundle
+    binary = bundle.find(kernel) if bundle and bundle.fits(target) else None
+    if binary is None:
+        return None
+    future: Future[bytes] = Future()
+    future.set_result(binary)
+    return future
+
+
+def _why_no_compiler(target: Target) -> str | None:
+    needed = ["torch-mlir"] + ["iree-base-compiler"] * (target.backend != "refbackend")
+    missing = [name for name in needed if disk_cache.installed_version(name) is None]
+    if not missing:
+        return None
+    bundle = options.current.bundle
+    return f"its kernel is not in {bundle or 'the cache'}, and {missing[0]} is not installed"
 
 
 def was_just_compiled(binary: Future[bytes]) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from eagerbackend._core.bundle import Bundle
+
 _SWITCHES = {"1": True, "true": True, "on": True, "yes": True}
 _SWITCHES |= {"0": False, "false": False, "off": False, "no": False}
 
@@ -32,6 +34,12 @@ def _cache_dir(value: object) -> Path:
     return Path(value).expanduser().absolute()
 
 
+def _bundle(value: object) -> Bundle | None:
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise ValueError("give the path of a file")
+    return None if value is None else Bundle(Path(value).expanduser())
+
+
 @dataclass(slots=True)
 class Options:
     fuse: bool = True
@@ -39,6 +47,7 @@ class Options:
     compile: str = "wait"
     verify: bool = False
     cache_dir: Path = _cache_dir(None)  # noqa: RUF009 - a path is immutable
+    bundle: Bundle | None = None
 
 
 _PARSERS: dict[str, Callable[[object], Any]] = {
@@ -47,6 +56,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "compile": _compile_policy,
     "verify": _switch,
     "cache_dir": _cache_dir,
+    "bundle": _bundle,
 }
 
 
@@ -87,7 +97,7 @@ class _Restore:
 def configure(**options: object) -> _Restore:
     """Set options for the process. As a ``with`` block, restore them on exit.
 
-    The options are ``fuse``, ``strict``, ``compile``, ``verify`` and ``cache_dir``.
+    The options are ``fuse``, ``strict``, ``compile``, ``verify``, ``cache_dir`` and ``bundle``.
     """
     parsed = {name: _parse(name, value, name) for name, value in options.items()}
     previous = {name: getattr(current, name) for name in parsed}

@@ -5,7 +5,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import options, torch_internals
+from eagerbackend._core.errors import DeviceError
 from eagerbackend._dispatch import patches
 from eagerbackend._dispatch.routes import Mode
 from eagerbackend._runtime import registry
@@ -29,9 +30,11 @@ def replace_mode(new: Mode | None) -> None:
 def mode_for(device: DeviceLike | None) -> Mode | None:
     if device is None:
         return None
-    mode = Mode(registry.resolve(device))
+    chosen, bundle = registry.resolve(device), options.current.bundle
+    if bundle is not None and not bundle.fits(chosen._target):
+        raise DeviceError(f"{bundle} is for another target than {chosen} ({chosen._target.arch})")
     patches.install()
-    return mode
+    return Mode(chosen)
 
 
 def get_backend() -> Device | None:

@@ -275,8 +275,15 @@ class _Builder:
         guard.write(trace.memory(count, "i32", (), ()), functools.reduce(operator.or_, flags))
         layouts = [*self.layouts[:count], Layout(torch.int32, (), ())]
 
-        def without_a_kernel(*_: object) -> list[torch.Tensor]:
-            return [torch.ones((), dtype=torch.int32, device="cpu")]
+        template = self.template
+
+        def without_a_kernel(tensors: list[Any], scalars: Sequence[Any]) -> list[torch.Tensor]:
+            raised = torch.zeros((), dtype=torch.int32, device="cpu")
+            try:
+                template.run_natively([tensor.clone() for tensor in tensors[:count]], scalars)
+            except (RuntimeError, IndexError):
+                raised += 1
+            return [raised]
 
         return Recipe(
             self.schema.name, guard.steps, layouts, (), {count: 4}, guard.temporaries,

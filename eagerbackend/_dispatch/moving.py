@@ -8,7 +8,7 @@ from torch import nn
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import forbid_data_access, make_wrapper, native, storage_of
-from eagerbackend._dispatch import patches
+from eagerbackend._dispatch import cuda_exchange, patches
 from eagerbackend._dispatch import tensor as tensors
 from eagerbackend._dispatch.backend import get_backend
 from eagerbackend._dispatch.tensor import Tensor, device_of
@@ -39,16 +39,21 @@ def _copy_to(t: torch.Tensor, device: Device | None) -> torch.Tensor:
         return storages.copy_out(t)
     patches.install()
     source = storages.peek(t) if type(t) is Tensor else t
+    direct = cuda_exchange.is_direct(device, source.device)
     with native():
         strides = torch.empty_like(source, device="meta").stride()
-        if not source.is_cpu or source.is_conj() or source.is_neg() or source.stride() != strides:
-            source = source.to("cpu", copy=True)
+        dense = source.stride() == strides and not (source.is_conj() or source.is_neg())
+        if not dense or (source.data_ptr() % 64 if direct else not source.is_cpu):
+            source = source.to(source.device if direct else "cpu", copy=True)
     result: torch.Tensor = make_wrapper(Tensor, t.shape, strides, 0, None, t.dtype)
     forbid_data_access(result)
     cell = storages.give_cell(storage_of(result), device, source.nbytes)
-    with lock:
+    with lock, native():
         cell.buffer = device._pool.allocate(cell.nbytes)
-        transfer.upload(device, cell.buffer, 0, torch_internals.address_of(source), cell.nbytes)
+        if direct:
+            cuda_exchange.copy_in(device, source, cell.buffer)
+        else:
+            transfer.upload(device, cell.buffer, 0, source.data_ptr(), cell.nbytes)
     return result
 
 

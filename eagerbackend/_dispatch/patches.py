@@ -9,7 +9,7 @@ import torch.utils.dlpack
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import TensorBase, without_modes
-from eagerbackend._dispatch import forking, host_readers
+from eagerbackend._dispatch import forking, composites
 from eagerbackend._dispatch import tensor as tensors
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
@@ -28,7 +28,7 @@ def install() -> object:
     for types in torch_internals.foreach_type_lists():  # or optimizers take their slow path
         types.append(Tensor)
     forking.install()
-    return host_readers.override()
+    return composites.override()
 
 
 def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:

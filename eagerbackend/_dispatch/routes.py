@@ -9,7 +9,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import Op, make_subclass, native, storage_of
-from eagerbackend._dispatch import fallback, host_readers, placement, record, tensor
+from eagerbackend._dispatch import cuda_exchange, fallback, composites, placement, record, tensor
 from eagerbackend._dispatch.binding import NeedsResize, NothingToCompute
 from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
@@ -76,7 +76,7 @@ def _add_route(op: Op) -> Route:
 def _choose(schema: Schema) -> Callable[..., Any]:
     op, base = schema.op, schema.base
     if composite := torch_internals.composite_kernel(op, implicit=True):  # under inference_mode
-        return functools.partial(_composed, host_readers.guarded(schema.name, composite))
+        return functools.partial(_composed, composites.guarded(schema.name, composite))
     if op.namespace != "aten":
         return fallback.run_outside_aten
     if base in _VIEWS and not schema.outs:
@@ -214,6 +214,10 @@ def _clone(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
     source = args[0]
     if source.is_neg():
         return fallback.run(schema, args, kwargs, default, "an operand is lazily negated")
+    place = kwargs.get("device")
+    if place is not None and cuda_exchange.is_direct(tensor.device_of(source), place):
+        staged = _recorded(schema, args, kwargs | {"device": source.device}, default)
+        return cuda_exchange.to_native(staged, place)
     if source.dtype is torch.uint8 and source.dim() == 1 and schema.base == "clone":
         # A generator reads its state straight from memory, so the copy cannot be left pending.
         cell = storages.cell_of(source) if type(source) is Tensor else None

@@ -47,6 +47,9 @@ def _run(
     if program.aten_calls:
         counters.flush_reasons[reason] = counters.flush_reasons.get(reason, 0) + 1
     try:
+        if device._rehearsed is not None:
+            device._rehearsed |= {one.kernel: one.label for one in program.plan.launches}
+            raise NoKernel("a bundle is being recorded")
         _load(program, ops)
         buffers = _allocate(device, program, cells)
     except (NoKernel, torch.OutOfMemoryError, _LostInput) as obstacle:
@@ -208,7 +211,7 @@ def flush_all(reason: str) -> None:
         for segment in list(queue.segments):
             binding = bind(segment.ops)
             program = program_for(segment.device, segment.ops, binding)
-            if program.launchers is None:
+            if program.launchers is None and segment.device._rehearsed is None:
                 cold.setdefault(segment.device, []).append(program)
             else:
                 _run(segment, segment.ops, binding, program, {}, reason)

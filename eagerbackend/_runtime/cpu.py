@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import platform
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -43,14 +44,13 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 @functools.cache
-def _host_target() -> Target:
+def host_target() -> Target:
     """Names this processor's instruction set, since a cache folder may be shared by machines."""
-    features: list[str] = [platform.processor()]
+    flags = [platform.processor()]
     with contextlib.suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
-        wanted = ("model name", "flags", "Features", "CPU part")
-        features = [line.partition(":")[2].strip() for line in lines if line.startswith(wanted)]
-    return Target("cpu", platform.machine(), tuple(features))
+        listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
+        flags = listed[1].split() if listed else flags
+    return Target("cpu", platform.machine(), tuple(sorted(flags)))
 
 
 @functools.cache
@@ -95,7 +95,7 @@ class _Executable:
 class CpuDevice(HostDevice):
     def __init__(self, index: int) -> None:
         super().__init__("cpu", index)
-        self._target = _host_target()
+        self._target = host_target()
 
     def _load(self, binary: bytes) -> _Executable:
         return _Executable(binary)

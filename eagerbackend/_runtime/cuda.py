@@ -13,7 +13,7 @@ MOST_BUFFERS = 24
 _INSTALL = "Install NVIDIA's driver; in a container, give it access to the GPU"
 _CAPABILITY_MAJOR = 75
 # IREE cannot compile for sm_90 and later. The driver compiles older PTX for them when it loads it.
-_ARCHITECTURES = {8: "sm_80", 7: "sm_70", 6: "sm_60"}
+ARCHITECTURES = {8: "sm_80", 7: "sm_70", 6: "sm_60"}
 ALL_TYPES = ("f64", "i16", "i64", "i8")
 
 
@@ -53,9 +53,9 @@ class CudaDevice(GpuDevice):
             raise DeviceError(f"the CUDA driver has {count()} device(s)")
         handle = _integer("cuDeviceGet", index)
         major = _integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
-        if major < min(_ARCHITECTURES):
+        if major < min(ARCHITECTURES):
             raise DeviceError(f"it has compute capability {major}, and 6 is the least")
-        self._target = Target("cuda", _ARCHITECTURES[min(major, 8)], ALL_TYPES)
+        self._target = Target("cuda", ARCHITECTURES[min(major, 8)], ALL_TYPES)
         name = ctypes.create_string_buffer(256)
         _call("cuDeviceGetName", name, len(name), handle)
         self.name = name.value.decode()

@@ -25,6 +25,7 @@ class Device(ABC):
     _most_buffers: int
     _largest_buffer: int
     _is_hardware = False
+    _rehearsed: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
     name: str
 
     def __init__(self, kind: str, index: int) -> None:

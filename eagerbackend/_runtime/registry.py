@@ -1,6 +1,5 @@
 """From a device's name to the device."""
 
-import contextlib
 import re
 import threading
 from collections.abc import Callable
@@ -54,6 +53,17 @@ def _open(kind: str, index: int) -> Device:
         return _opened[kind, index]
 
 
+def substitute(device: Device) -> None:
+    """Make `device` the only one of its type, whatever the machine has."""
+    global has_open_gpu
+    _KINDS[device.type] = lambda index: device
+    _opened[device.type, 0] = device
+    if not device._is_host:
+        has_open_gpu = True
+        _GPU_COUNTS.clear()
+        _GPU_COUNTS[device.type] = lambda: 1
+
+
 def survey_gpus() -> tuple[list[Device], list[str]]:
     """The GPU devices, software ones included, and why others are missing."""
     found, problems = [], []
@@ -72,8 +82,6 @@ def survey_gpus() -> tuple[list[Device], list[str]]:
 
 
 def _hardware_gpu(index: int) -> Device:
-    with contextlib.suppress(DeviceError):
-        return _open("cuda", index)
     found, problems = survey_gpus()
     hardware = [device for device in found if device._is_hardware]
     hardware = [device for device in hardware if device.type == hardware[0].type]

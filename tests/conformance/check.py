@@ -5,6 +5,7 @@ import warnings
 
 import torch
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import eagerbackend as eb
@@ -43,14 +44,14 @@ def _copier(device):
     return copy
 
 
-def _attempt(trial, device):
+def _attempt(trial, device, mode=contextlib.nullcontext):
     copy, copies = _copier(device), {}
     operands = tree_map_only(
         torch.Tensor, lambda t: copies.setdefault(id(t), copy(t)), trial.operands
     )
     torch.default_generator.manual_seed(1)
     try:
-        with eb.backend(device) if device else contextlib.nullcontext():
+        with eb.backend(device) if device else mode():
             return trial.run(*operands), list(copies.values())
     except Exception as error:
         return error, []
@@ -156,6 +157,21 @@ def _is_pending(t):
     return eb.device_of(t) is not None and cell_of(t).writer is not None
 
 
+class _PassThrough(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def _agrees_under_any_mode(op, trial, actual):
+    if trial.kind != "backward" or isinstance(actual[0], Exception):
+        return False
+    try:
+        _compare(op, actual, _attempt(trial, None, _PassThrough))
+    except Exception:
+        return False
+    return True
+
+
 def _finish(op, runs, fallbacks, recorded):
     wrong, known = [], {}
     for trial, actual, expected in runs:
@@ -165,6 +181,8 @@ def _finish(op, runs, fallbacks, recorded):
             cause = isinstance(error, _ValuesDiffer) and known_differences.explain(
                 trial, actual, expected, lambda trial: _attempt(trial, None)
             )
+            if not cause and _agrees_under_any_mode(op, trial, actual):
+                cause = known_differences.OTHER_FORMULA
             if cause:
                 known[cause] = known.get(cause, 0) + 1
             else:

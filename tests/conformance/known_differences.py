@@ -66,6 +66,9 @@ def _native_ignores_strides(trial, ours, native, rerun):
     return disagrees and all(_close(a, b).all() for a, b in zip(ours, dense, strict=True))
 
 
+# The gradient is the one that native torch gives under a dispatch mode that does nothing.
+OTHER_FORMULA = "autograd uses another formula"
+
 CAUSES = {
     "native loops disagree": _either_loop,
     "native ignores the strides of out": _native_ignores_strides,

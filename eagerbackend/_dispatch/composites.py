@@ -1,4 +1,4 @@
-"""Composite ops whose C++ reads an operand's memory directly, before anything dispatches to us."""
+"""Composite ops whose C++ goes wrong on backend tensors, before anything dispatches to us."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from eagerbackend._core import torch_internals
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
 
-# The position of that operand.
+# These read the memory of the operand at this position directly.
 _OPERANDS = {
     "aten.tensor_split.tensor_indices_or_sections": 1,
     "aten.lstm.data": 1,
@@ -24,10 +24,24 @@ _OPERANDS = {
     "aten.sparse_coo_tensor.indices_size": 0,
     "aten._validate_sparse_coo_tensor_args.default": 0,
 }
+# Given a subclass or a mode, these leave `out` unwritten.
+_IGNORING_OUT = [
+    f"aten.linalg_matrix_rank.{overload}"
+    for overload in ("atol_rtol_tensor_out", "atol_rtol_float_out", "out", "out_tol_tensor")
+]
+
+
+def _matrix_rank(
+    kernel: Callable[..., Any], *args: Any, out: torch.Tensor, **kwargs: Any
+) -> torch.Tensor:
+    kernel(*args, out=out, **kwargs)  # checks and resizes it
+    return out.copy_(torch.ops.aten.linalg_matrix_rank(*args, **kwargs))
 
 
 def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """`kernel`, given a plain tensor where it needs one."""
+    """`kernel`, or a stand-in for it that is right."""
+    if name in _IGNORING_OUT:
+        return functools.partial(_matrix_rank, kernel)
     if name not in _OPERANDS:
         return kernel
 
@@ -45,7 +59,7 @@ def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
 def override() -> torch.library.Library:
     """The overrides last as long as the returned object."""
     library = torch.library.Library("aten", "IMPL")
-    for name in _OPERANDS:
+    for name in (*_OPERANDS, *_IGNORING_OUT):
         op: Any = functools.reduce(getattr, name.split("."), torch.ops)
         if kernel := torch_internals.composite_kernel(op, implicit=True):
             library.impl(op, guarded(name, kernel), "AutogradCPU")

@@ -1,0 +1,5 @@
+import sys
+
+from eagerbackend._cli import main
+
+sys.exit(main())

@@ -1,0 +1,141 @@
+"""The ``eagerbackend`` command."""
+
+import argparse
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import eagerbackend as eb
+from eagerbackend._compiler import disk_cache, library
+from eagerbackend._compiler.workers import CompileError
+from eagerbackend._core import bundle, options
+from eagerbackend._runtime import registry
+from eagerbackend._runtime.rehearsal import RehearsalDevice, targets
+
+
+class _Refusal(Exception):
+    """Bad input to the command itself, as opposed to a failure of the user's script."""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="eagerbackend", description=eb.__doc__)
+    commands = parser.add_subparsers(required=True)
+
+    run = commands.add_parser("run", help="run an unmodified script on the backend")
+    run.add_argument("--device", default="cpu")
+    run.add_argument("--bundle", help="take kernels from this file")
+    run.add_argument("--stats", action="store_true", help="print the statistics at the end")
+    run.add_argument("--strict", action="store_true", help="raise in place of any fallback")
+    run.add_argument("--verify", action="store_true", help="check each op against native torch")
+    run.set_defaults(command=_run)
+
+    record = commands.add_parser("bundle", help="record a script's kernels in one file")
+    record.add_argument("--target", required=True, help=", ".join(targets()))
+    record.add_argument("-o", "--output", type=Path, help="default: <script>.<target>.ebundle")
+    record.set_defaults(command=_bundle)
+
+    for command in (run, record):
+        command.add_argument("-m", dest="is_module", action="store_true", help="it is a module")
+        command.add_argument("script")
+        command.add_argument("arguments", nargs=argparse.REMAINDER)
+
+    commands.add_parser("info", help="show versions and devices").set_defaults(command=_info)
+    cache = commands.add_parser("cache", help="show or clear the kernel cache")
+    cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    cache.set_defaults(command=_cache)
+    return parser
+
+
+def _execute(given: argparse.Namespace) -> None:
+    """As ``python script.py`` or ``python -m module`` would."""
+    if not given.is_module and not os.path.exists(given.script):
+        raise _Refusal(f"there is no script {given.script}")
+    sys.argv = [given.script, *given.arguments]
+    if given.is_module:
+        sys.path[0] = os.getcwd()
+        runpy.run_module(given.script, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = str(Path(given.script).resolve().parent)
+        runpy.run_path(given.script, run_name="__main__")
+
+
+def _run(given: argparse.Namespace) -> None:
+    chosen = {name: getattr(given, name) for name in ("bundle", "strict", "verify")}
+    try:
+        eb.configure(**{name: value for name, value in chosen.items() if value})
+        eb.set_backend(given.device)
+    except (ValueError, eb.DeviceError) as error:
+        raise _Refusal(error) from None
+    try:
+        _execute(given)
+    finally:
+        if given.stats:
+            print(eb.stats(), file=sys.stderr)
+
+
+def _bundle(given: argparse.Namespace) -> None:
+    output = (given.output or Path(f"{Path(given.script).stem}.{given.target}.ebundle")).absolute()
+    if not os.access(output.parent, os.W_OK) or output.is_dir():
+        raise _Refusal(f"{output} cannot be written")
+    try:
+        device = RehearsalDevice(given.target)
+    except eb.DeviceError as error:
+        raise _Refusal(error) from None
+    registry.substitute(device)
+    eb.configure(bundle=None)
+    eb.set_backend(device)
+    try:
+        _execute(given)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    eb.synchronize()
+    assert device._rehearsed is not None
+    try:
+        futures = library.request(device._rehearsed, device._target)
+        binaries = {kernel: future.result() for kernel, future in futures.items()}
+        bundle.write(output, device._target, binaries)
+    except (CompileError, OSError) as error:
+        raise _Refusal(f"no bundle was written: {error}") from None
+    size = output.stat().st_size
+    print(f"{output}: {len(binaries)} kernels for {given.target}, {size:,} bytes", file=sys.stderr)
+
+
+def _info(given: argparse.Namespace) -> None:
+    for name in ("eagerbackend", "torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
+        print(f"{name} {disk_cache.installed_version(name) or 'is not installed'}")
+    print()
+    for device in eb.devices():
+        print(f"{device}: {device.name}, target {device._target.arch}")
+        if device._target.is_gpu:
+            memory = eb.memory_info(device)
+            used, total = (
+                "unknown" if n is None else f"{n >> 20} MiB"
+                for n in (memory.driver_used, memory.driver_total)
+            )
+            print(
+                f"  {'hardware' if device._is_hardware else 'software'}; memory: {used} of {total}"
+            )
+            print(f"  optional types: {', '.join(device._target.features) or 'none'}")
+    for problem in registry.survey_gpus()[1]:
+        print(f"not available, {problem}")
+
+
+def _cache(given: argparse.Namespace) -> None:
+    folder = options.current.cache_dir
+    if given.action == "clear":
+        disk_cache.evict(folder, 0)
+    entries = disk_cache.entries(folder)
+    size = sum(status.st_size for _, status in entries)
+    print(f"{folder}: {len(entries)} kernels, {size:,} of at most {disk_cache.SIZE_LIMIT:,} bytes")
+
+
+def main() -> int:
+    given = _parser().parse_args()
+    try:
+        given.command(given)
+    except _Refusal as refusal:
+        print(f"eagerbackend: {refusal}", file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,100 @@
+"""Kernel bundles: compiled kernels for one target, in one file.
+
+Format 1 is a zip archive. ``manifest.json`` has ``format``, ``target``, ``runtime`` (IREE's major
+and minor version) and ``kernels``, which maps the SHA-256 of a kernel's description to a module and
+a position in it. Each module is a member named by its own SHA-256. The format number also stands
+for the meaning of a description and for the layout of the parameter block.
+"""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from eagerbackend._core.kernel import Kernel, Target
+
+FORMAT = 1
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _runtime_version() -> str:
+    return ".".join(importlib.metadata.version("iree-base-runtime").split(".")[:2])
+
+
+def _name_of(kernel: Kernel) -> str:
+    return _digest(json.dumps(kernel).encode())
+
+
+class Bundle:
+    """Raises `ValueError` for a file that is damaged, or that this installation cannot run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with zipfile.ZipFile(path) as archive:
+                manifest = json.loads(archive.read("manifest.json"))
+                version = manifest["format"]
+                if version == FORMAT:
+                    self._read(archive, manifest)
+        except FileNotFoundError:
+            raise ValueError("there is no such file") from None
+        except (zipfile.BadZipFile, zlib.error, OSError, EOFError, LookupError, TypeError,
+                ValueError, RuntimeError) as error:  # fmt: skip
+            raise ValueError(f"the bundle is damaged ({error})") from None
+        if version != FORMAT:
+            raise ValueError(
+                f"the bundle has format version {version}; this release reads {FORMAT}"
+            )
+        if self._runtime != _runtime_version():
+            raise ValueError(
+                f"the bundle is for version {self._runtime} of IREE's runtime, and "
+                f"{_runtime_version()} is installed"
+            )
+
+    def _read(self, archive: zipfile.ZipFile, manifest: dict) -> None:
+        backend, arch, features = manifest["target"]
+        self.target = Target(backend, arch, tuple(features))
+        self._runtime = manifest["runtime"]
+        self._kernels = manifest["kernels"]
+        self._modules = {name: archive.read(name) for name, _ in self._kernels.values()}
+        if any(_digest(module) != name for name, module in self._modules.items()):
+            raise ValueError("a checksum does not match")
+
+    def fits(self, target: Target) -> bool:
+        own = self.target
+        if own.backend != target.backend:
+            return False
+        if own.backend == "cpu":
+            return set(own.features) <= set(target.features)
+        # Newer NVIDIA GPUs run older PTX. A device never asks for a type that it lacks.
+        return own.backend != "cuda" or int(own.arch[3:]) <= int(target.arch[3:])
+
+    def find(self, kernel: Kernel) -> bytes | None:
+        module, position = self._kernels.get(_name_of(kernel), (None, 0))
+        return module and bytes([position]) + self._modules[module]
+
+    def __str__(self) -> str:
+        return f"the bundle {self.path} (for {self.target.backend}, {self.target.arch})"
+
+
+def write(path: Path, target: Target, binaries: Mapping[Kernel, bytes]) -> None:
+    """The file appears whole or not at all."""
+    modules = {_digest(binary[1:]): binary[1:] for binary in binaries.values()}
+    kernels = {_name_of(kernel): (_digest(b[1:]), b[0]) for kernel, b in binaries.items()}
+    manifest = {"format": FORMAT, "target": target, "runtime": _runtime_version()}
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("manifest.json", json.dumps(manifest | {"kernels": kernels}))
+            for name, module in modules.items():
+                archive.writestr(name, module)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

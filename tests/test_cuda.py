@@ -1,0 +1,91 @@
+"""CUDA without a GPU: compiled PTX, and our use of the driver, against a stand-in for it."""
+
+import re
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+
+@pytest.fixture(scope="module")
+def with_fake_driver(tmp_path_factory):
+    """Only ``libcuda.so.1`` exists, as in a container."""
+    folder = tmp_path_factory.mktemp("driver")
+    output = ["-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
+    subprocess.run(
+        ["c++", "-shared", "-fPIC", *output, ROOT / "tests/fake_libcuda.cpp"], check=True
+    )
+
+    def run(code, **environment):
+        start = "import ctypes; driver = ctypes.CDLL('libcuda.so.1')\nif True:"
+        return run_python(code=start + code, LD_LIBRARY_PATH=folder, **environment)
+
+    return run
+
+
+def test_devices_transfers_and_launches(with_fake_driver):
+    with_fake_driver("""
+        import threading, pytest
+        assert [str(d) for d in eb.devices()[1:3]] == ["cuda:0", "cuda:1"]
+        assert [d._target.arch for d in eb.devices()[1:3]] == ["sm_80", "sm_70"]
+        with pytest.raises(eb.DeviceError, match="has 2 device"):
+            eb.set_backend("cuda:2")
+        x, moved = torch.randn(3_000_001), []
+        thread = threading.Thread(target=lambda: moved.append(eb.Tensor(x, "gpu")))
+        thread.start(), thread.join()
+        assert str(eb.device_of(moved[0])) == "cuda:0"
+        assert torch.equal(eb.to_torch(eb.to(moved[0][5:], "cuda:1")), x[5:])
+        eb.synchronize(moved[0] + 1)
+        assert driver.fake_launches() == eb.stats().launches == 1
+        with pytest.raises(torch.OutOfMemoryError):
+            eb.synchronize(moved[0].expand(40, -1) + 1)
+        assert moved[0][7].item() == x[7].item()
+    """)
+
+
+def test_the_reporter_reads_each_gpu_and_restores_the_context(with_fake_driver):
+    done = with_fake_driver("""
+        from eagerbackend import compat
+        eb.devices()
+        state = driver.fake_retained(), driver.fake_current()
+        compat.print_free_mem()
+        assert eb.memory_info("cuda").driver_total == 8 << 30
+        assert (driver.fake_retained(), driver.fake_current()) == state
+
+        import os
+        for name in "cuInit cuDeviceGet cuCtxPushCurrent_v2 cuMemGetInfo_v2".split():
+            os.environ["FAKE_CUDA_FAILS"] = name
+            assert eb.memory_info("cuda").driver_used is None
+            assert (driver.fake_retained(), driver.fake_current()) == state
+    """)
+    assert done.stdout == "GPU 0 memory: used=300\nGPU 1 memory: used=600\n"
+    assert "cuMemGetInfo_v2 returned error 999" in done.stderr
+
+
+def test_a_driver_that_does_not_start(with_fake_driver):
+    done = with_fake_driver("\n eb.set_backend('cuda')", FAKE_CUDA_FAILS="cuInit", check=False)
+    assert re.search("DeviceError.*cuInit returned error 999. Install", done.stderr)
+
+
+def test_parity_and_model_kernels_compile_and_assemble(tmp_path):
+    script, bundle = tmp_path / "script.py", tmp_path / "cuda.ebundle"
+    script.write_text(
+        "import eagerbackend as eb\nfrom tests import gpu_check\neb.set_backend(None)\n"
+        "gpu_check.parity('cuda', False)\ngpu_check.models('cuda', False)\n"
+    )
+    done = run_python("-m", "eagerbackend", "bundle", "--target", "cuda", "-o", bundle, script)
+    assert int(re.search(r"(\d+) kernels", done.stderr)[1]) > 300
+    with zipfile.ZipFile(bundle) as archive:
+        modules = [archive.read(name) for name in archive.namelist() if name != "manifest.json"]
+    for module in modules:
+        ptx = re.search(rb"\.version [^\0]*", module)[0]
+        assert b".target sm_80" in ptx
+        # Without a rounding mode, the assembler may contract or approximate these.
+        assert not re.search(rb"\b(add|sub|mul)(\.ftz)?\.f(32|64)|\.approx|div\.full", ptx)
+        if shutil.which("ptxas"):
+            (source := tmp_path / "kernels.ptx").write_bytes(ptx)
+            assemble = ["ptxas", "-O0", "-arch=sm_90", source, "-o", tmp_path / "kernels.cubin"]
+            subprocess.run(assemble, check=True)
