@@ -26,7 +26,7 @@ MODELS = {"cnn": cnn, "transformer": transformer}
 
 
 def train(build, device=None, steps=3):
-    """The losses of a few AdamW steps, under `strict`. The statistics are reset before the first."""
+    """The losses of a few AdamW steps, under `strict`. The statistics cover just those."""
     torch.manual_seed(0)
     with eb.backend(None):
         net, inputs, labels = build()

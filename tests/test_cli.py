@@ -87,7 +87,7 @@ def test_a_bundle_serves_a_machine_without_compilers(target, device, script, tmp
 
 
 def test_a_bundle_for_another_target_is_refused(cuda_bundle):
-    with eb.configure(bundle=cuda_bundle), pytest.raises(eb.DeviceError, match="sm_70.*another"):
+    with eb.configure(bundle=cuda_bundle), pytest.raises(eb.DeviceError, match=r"sm_70.*another"):
         eb.set_backend("cpu")
 
 

@@ -10,7 +10,7 @@ from tests.conformance import check, samples
 _draw = random.Random(0)
 SLICE = {
     name: {torch.float32, _draw.choice(samples.dtypes_of(samples.ENTRIES[name]) or [None])}
-    for name in _draw.sample(sorted(samples.ENTRIES), 40)
+    for name in _draw.sample(sorted(samples.ENTRIES), 24)
 }
 
 

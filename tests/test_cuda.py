@@ -84,7 +84,9 @@ def test_parity_and_model_kernels_compile_and_assemble(tmp_path):
         ptx = re.search(rb"\.version [^\0]*", module)[0]
         assert b".target sm_80" in ptx
         # Without a rounding mode, the assembler may contract or approximate these.
-        assert not re.search(rb"\b(add|sub|mul)(\.ftz)?\.f(32|64)|\.approx|div\.full", ptx)
+        assert not re.search(
+            rb"\b(add|sub|mul)(\.ftz)?\.f(32|64)|(div|rcp|rsqrt)\.(approx|full)", ptx
+        )
         if shutil.which("ptxas"):
             (source := tmp_path / "kernels.ptx").write_bytes(ptx)
             assemble = ["ptxas", "-O0", "-arch=sm_90", source, "-o", tmp_path / "kernels.cubin"]

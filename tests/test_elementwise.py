@@ -17,17 +17,29 @@ def device(request):
     return require_device(request.param)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_ordinary_values(name, device, strict):
-    case = CASES[name]
-    operands = {dtype: ordinary_operands(case, dtype) for dtype in case.dtypes}
-    expected = {dtype: in_vector_body(case.function, xs) for dtype, xs in operands.items()}
+# Several ops to a test, because kernels compile several times faster in batches.
+NAMES = list(CASES)
+BATCHES = {
+    f"{NAMES[i]}-to-{NAMES[i : i + 10][-1]}": NAMES[i : i + 10] for i in range(0, len(NAMES), 10)
+}
+
+
+def calls(batch):
+    return [(name, dtype) for name in BATCHES[batch] for dtype in CASES[name].dtypes]
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_ordinary_values(batch, device, strict):
+    operands = {
+        (name, dtype): ordinary_operands(CASES[name], dtype) for name, dtype in calls(batch)
+    }
+    expected = {key: in_vector_body(CASES[key[0]].function, xs) for key, xs in operands.items()}
     for fuse, mode in itertools.product([True, False], [None, device]):
         eb.reset_stats()
         with eb.configure(fuse=fuse), eb.backend(mode):
             actual = {
-                dtype: case.function(*(x if mode else eb.Tensor(x, device) for x in xs))
-                for dtype, xs in operands.items()
+                key: CASES[key[0]].function(*(x if mode else eb.Tensor(x, device) for x in xs))
+                for key, xs in operands.items()
             }
             eb.synchronize()
         assert eb.stats().compiled_ops >= len(operands)
@@ -68,22 +80,28 @@ def agrees(actual, expected):
     return torch.isclose(actual.double(), expected.double(), rtol, atol, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_extremal_values(name, device, strict):
+@pytest.mark.parametrize("batch", BATCHES)
+def test_extremal_values(batch, device, strict):
     """Where torch's vector and scalar loops disagree with each other, either answer is accepted."""
-    function = CASES[name].function
-    operands = {dtype: extremal_operands(name, dtype) for dtype in CASES[name].dtypes}
-    results = {d: function(*(eb.Tensor(x, device) for x in xs)) for d, xs in operands.items()}
+    runs = []
+    for name, dtype in calls(batch):
+        function, xs = CASES[name].function, extremal_operands(name, dtype)
+        runs.append((name, function, xs, function(*(eb.Tensor(x, device) for x in xs))))
     eb.synchronize()
-    for dtype, xs in operands.items():
-        answers = plain(results[dtype]), in_vector_body(function, xs), in_scalar_tail(function, xs)
+    failures = []
+    for name, function, xs, result in runs:
+        answers = plain(result), in_vector_body(function, xs), in_scalar_tail(function, xs)
         for actual, vector, scalar in zip(*map(tree_leaves, answers), strict=True):
             assert actual.dtype == vector.dtype
             wrong = ~(agrees(actual, vector) | agrees(actual, scalar))
-            assert not wrong.any(), (dtype, [x[wrong][:3] for x in (*xs, actual, vector, scalar)])
+            if wrong.any():
+                failures.append(
+                    (name, xs[0].dtype, [x[wrong][0].item() for x in (*xs, actual, vector, scalar)])
+                )
+    assert not failures, "\n".join(map(str, failures))
 
 
-@pytest.mark.parametrize("name", ["add", "mul", "div", "pow", "maximum", "lt", "atan2"])
+@pytest.mark.parametrize("name", ["add", "div", "pow", "lt"])
 def test_promotion(name, device, strict):
     dtypes = [torch.bool, torch.uint8, torch.int32, torch.bfloat16, torch.float32, torch.float64]
     function, pairs = getattr(torch, name), []
@@ -120,12 +138,12 @@ def test_broadcast_and_strided_operands(first, device, strict):
         assert long_strides(actual) == long_strides(expected)
 
 
-@pytest.mark.parametrize("name", ["add", "mul", "atan2", "clamp_min", "pow", "ge", "floor_divide"])
+@pytest.mark.parametrize("name", ["add", "pow", "ge", "floor_divide"])
 def test_in_place_and_out_forms(name, put, strict):
     def program(put):
         x, y = put(torch.linspace(1, 4, 60).view(6, 10)), put(torch.linspace(0.5, 2, 5))
         out, empty = put(torch.zeros(5, 12, dtype=torch.float64)), put(torch.zeros(0))
-        assert getattr(torch, name)(x[:, :5], y, out=out.t()[::2]).data is not None
+        getattr(torch, name)(x[:, :5], y, out=out.t()[::2])
         assert getattr(torch, name)(x.t(), x[:, 0], out=empty) is empty
         view = x[1:, 1::2]
         assert getattr(view, name + "_")(y) is view

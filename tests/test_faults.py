@@ -76,7 +76,7 @@ def test_a_cache_that_cannot_be_made_warns_once(tmp_path):
 
 def test_out_of_memory_spoils_only_what_depends_on_it():
     x = eb.Tensor(torch.ones(1 << 16)).add_(1)
-    huge = x[:, None, None] + x[:, None] + x
+    huge = x.expand(1 << 16, 1 << 16, -1) + x
     derived, bystander = huge[0, 0] + 1, x * 2
     assert bystander[0].item() == 4
     for lost in (huge, derived):

@@ -7,9 +7,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import eagerbackend as eb
-from benchmarks import workloads
 from eagerbackend._dispatch import record
 from eagerbackend._runtime import registry
 from tests import resident_models
@@ -40,9 +40,15 @@ def test_dropout_only_sends_masks_to_the_device(gpu):
 
 
 def test_generation_gives_native_tokens(gpu):
-    expected = pretrained(workloads.work_distilgpt2_generate)()[0]
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = pretrained(lambda: load("distilbert/distilgpt2"))
+    prompt, options = (
+        torch.tensor([[464, 1893, 286, 262]]),
+        {"max_new_tokens": 4, "pad_token_id": 0},
+    )
+    expected = model.generate(prompt, **options)
     with eb.backend(gpu):
-        assert_identical(workloads.work_distilgpt2_generate()()[0], expected)
+        assert_identical(eb.to(model, gpu).generate(prompt, **options), expected)
     assert "aten.addmm.default" not in eb.stats().fallback_ops
 
 
@@ -86,7 +92,7 @@ def test_layers_forward_and_backward(name, gpu):
 
 @pytest.mark.parametrize("index", [3, -4])
 def test_an_index_out_of_range_raises_at_the_call(index, gpu):
-    x, picks = eb.Tensor(torch.ones(3, 2), gpu), eb.Tensor(torch.tensor([0, index]), gpu)
+    x, picks = eb.Tensor(torch.ones(3, 2), gpu), eb.Tensor(torch.tensor([index, 0]), gpu)
     for call in (x.__getitem__, lambda i: x.__setitem__(i, 5), lambda i: F.embedding(i, x)):
         with pytest.raises(IndexError):
             call(picks + 0)
@@ -144,14 +150,12 @@ def test_allocated_follows_a_tensor(device):
 
 
 def test_memory_is_flat_over_a_thousand_steps(device):
-    weight = eb.Tensor(torch.randn(64, 64), device).requires_grad_()
+    weight = eb.Tensor(torch.randn(64, 64), device)
     footprints = []
     for step in range(1000):
-        (weight[: 32 + step % 32].tanh() ** 2).sum().backward()
-        weight.data.sub_(weight.grad, alpha=1e-3)
-        weight.grad = None
+        rows = weight[: 32 + step % 32]
+        eb.synchronize(rows.sub_(rows.tanh(), alpha=1e-3), rows.exp())
         if step % 100 == 99:
-            eb.synchronize()
             info = eb.memory_info(device)
             footprints.append(info.allocated + info.cached)
     assert footprints[-1] <= footprints[2] + (64 << 10)

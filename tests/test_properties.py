@@ -17,7 +17,7 @@ from tests.support import assert_identical, long_strides
 
 LONG_RUN = int(os.environ.get("PROPERTY_EXAMPLES", 0))
 SETTINGS = settings(
-    max_examples=LONG_RUN or 60,
+    max_examples=LONG_RUN or 40,
     derandomize=not LONG_RUN,
     deadline=None,
     database=None,

@@ -9,7 +9,7 @@ import torch.utils.dlpack
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import TensorBase, without_modes
-from eagerbackend._dispatch import forking, composites
+from eagerbackend._dispatch import composites, forking
 from eagerbackend._dispatch import tensor as tensors
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages

@@ -9,7 +9,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import Op, make_subclass, native, storage_of
-from eagerbackend._dispatch import cuda_exchange, fallback, composites, placement, record, tensor
+from eagerbackend._dispatch import composites, cuda_exchange, fallback, placement, record, tensor
 from eagerbackend._dispatch.binding import NeedsResize, NothingToCompute
 from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in

@@ -53,6 +53,11 @@ class GpuLoopNest(LoopNest):
 
     def apply(self, op: str, args: list[Reg], element: str) -> Reg:
         result = super().apply(op, args, element)
+        if (
+            op == "math.sqrt" and element == "f32"
+        ):  # GPUs approximate it; one Newton step mends that
+            correction = (-result).fma(result, args[0]) / (result + result)
+            return is_finite(correction).pick(result + correction, result)
         if op != "math.fma":
             return result
         # Vulkan need not fuse it, and then the product alone could overflow.
