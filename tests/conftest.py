@@ -8,6 +8,9 @@ if os.environ.get("CI") and "EAGERBACKEND_CACHE_DIR" not in os.environ:
     _cold_cache = tempfile.TemporaryDirectory(prefix="eagerbackend-tests-")
     os.environ["EAGERBACKEND_CACHE_DIR"] = _cold_cache.name
 
+# Test processes share the cores, where a spinning OpenMP thread holds up the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 
 import eagerbackend as eb

@@ -30,6 +30,10 @@ def test_import_loads_no_compiler_and_changes_nothing():
     )
 
 
+def test_listing_devices_starts_none():
+    run_python(code="assert not [d for d in eb.devices() if getattr(d, '_process', None)]")
+
+
 def test_the_first_example():
     eb.set_backend("cpu")
     y = (torch.ones(10, 10) + 1) * 3

@@ -151,10 +151,19 @@ def test_in_place_and_out_forms(name, put, strict):
 
     with eb.backend(None):
         expected = program(lambda x: x)
-    with eb.configure(strict=False):  # linspace has no kernel
-        actual = program(put)
-    assert_same(actual, expected)
-    assert set(eb.stats().fallback_ops) <= {"aten.linspace.default"}
+    assert_same(program(put), expected)
+
+
+def test_sequences(device, strict):
+    def make():
+        ranges = [torch.arange(7), torch.arange(9.0), torch.arange(2**40, 2**40 - 9, -2)]
+        spaces = [torch.linspace(-1, 2, steps) for steps in (1, 2, 67)]
+        return [*ranges, *spaces, torch.arange(0.5, 3, 0.1), torch.eye(3, 4)]
+
+    with eb.backend(device):
+        actual = make()
+    assert_same(actual, make())
+    assert eb.stats().compiled_ops == len(actual)
 
 
 def test_foreach_ops_are_fused(put, strict):

@@ -83,6 +83,10 @@ def test_out_of_memory_spoils_only_what_depends_on_it():
         with pytest.raises(torch.OutOfMemoryError, match=r"aten\.add"):
             lost.view(-1)[0].item()
     assert (x + 1)[0].item() == 3
+    unread = x.expand(1 << 16, 1 << 16, -1) * 2
+    with pytest.raises(torch.OutOfMemoryError, match=r"aten\.mul"):
+        eb.synchronize()
+    assert unread.dim() == 3
 
 
 def test_a_full_device(device, monkeypatch):

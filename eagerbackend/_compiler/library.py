@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
-from eagerbackend._compiler import disk_cache, workers
+from eagerbackend._compiler import disk_cache, notices, workers
 from eagerbackend._core import options
 from eagerbackend._core.kernel import Kernel, Target
-from eagerbackend._core.stats import counters, log
+from eagerbackend._core.stats import counters
 
 _MOST_BINARIES = 1024
 
@@ -32,7 +32,7 @@ def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future
         elif absence := _why_no_compiler(target):
             futures[kernel].set_exception(workers.CompileError(absence))
         else:
-            log.info("compiling %s for %s: not in %s", labels[kernel], target.backend, folder)
+            notices.log_cause(kernel, labels[kernel], target)
             missing[kernel] = key
             _unused.add(futures[kernel])
     counters.compiles += len(missing)
@@ -42,6 +42,8 @@ def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future
     _binaries.update({(kernel, target): future for kernel, future in futures.items()})
     while len(_binaries) > _MOST_BINARIES:
         _binaries.popitem(last=False)
+    if missing:
+        notices.watch_for_loops()
     return futures
 
 

@@ -5,17 +5,16 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from eagerbackend._core import torch_internals
-from eagerbackend._core.dtypes import FLOATS, TORCH_NAMES, finite_range
+from eagerbackend._core.dtypes import FLOATS, INTEGERS, TORCH_NAMES, finite_range
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._dispatch import gpu_limits
 from eagerbackend._dispatch.overlap import overlaps_itself
-from eagerbackend._dispatch.schema import Args, Kwargs, Schema, tensors_in
-from eagerbackend._dispatch.stand_ins import StandIns
+from eagerbackend._dispatch.schema import Args, Kwargs, Schema
+from eagerbackend._dispatch.template import NUMBER_DTYPES, Template
 from eagerbackend._engine.transfer import nbytes_of
 from eagerbackend._graph import trace
 from eagerbackend._graph.pending import Layout, Recipe
@@ -24,12 +23,6 @@ from eagerbackend._ops.rule import Call, require
 from eagerbackend._runtime.device import Device
 
 DTYPES = {getattr(torch, name): short for short, name in TORCH_NAMES.items()}
-NUMBER_DTYPES = {bool: "bool", int: "i64", float: "f64"}
-_SHAPE_ARGUMENTS = ("size", "normalized_shape")
-
-
-class Rejected(NoKernel):
-    """Native torch raised for the stand-ins. The real call runs natively, to raise in its words."""
 
 
 class NothingToCompute(NoKernel):
@@ -43,94 +36,6 @@ class NeedsResize(NoKernel):
         self.operand, self.layout = operand, layout
 
 
-class _TensorSlot(NamedTuple):
-    position: int
-
-
-class _ScalarSlot(NamedTuple):
-    position: int
-
-
-class Template:
-    """A call with its tensors and run-time scalars taken out, in the order that `record` sees."""
-
-    def __init__(self, schema: Schema, args: Args, kwargs: Kwargs) -> None:
-        self.schema = schema
-        self.layouts: list[Layout] = []
-        self._scalar_count = 0
-        self.given = {name: self._slotted(name, x) for name, x in schema.named(args, kwargs)}
-        self._positional = len(args)
-        self.targets: list[int] = [0] if schema.in_place else []
-        self.targets += [self.given[name].position for name in schema.outs]
-
-    def _slotted(self, name: str, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            self.layouts.append(Layout(value.dtype, tuple(value.shape), value.stride()))
-            return _TensorSlot(len(self.layouts) - 1)
-        if isinstance(value, list | tuple):
-            return [self._slotted("", item) for item in value]
-        constants = self.schema.scalars.get(name)
-        if type(value) in NUMBER_DTYPES and constants is not None and value not in constants:
-            self._scalar_count += 1
-            return _ScalarSlot(self._scalar_count - 1)
-        return value
-
-    def fill(self, tensors: Sequence[Any], scalars: Sequence[Any], **more: Any) -> tuple[Any, Any]:
-        def filled(value: Any) -> Any:
-            if isinstance(value, _TensorSlot | _ScalarSlot):
-                return (tensors if isinstance(value, _TensorSlot) else scalars)[value.position]
-            return [filled(item) for item in value] if isinstance(value, list) else value
-
-        items = [(name, filled(value)) for name, value in (self.given | more).items()]
-        return tuple(value for _, value in items[: self._positional]), dict(
-            items[self._positional :]
-        )
-
-    def run_natively(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> list[torch.Tensor]:
-        """Run the op on plain tensors, and return the results that it allocates."""
-        args, kwargs = self.fill(tensors, scalars)
-        results = self.schema.call(*args, **kwargs)
-        return [] if self.targets else tensors_in(results)
-
-    @functools.cached_property
-    def stand_ins(self) -> StandIns:
-        assert self.schema.rule is not None
-        shapes = [self.given[name] for name in _SHAPE_ARGUMENTS if name in self.given]
-        return StandIns(self.layouts, shapes, self.schema.rule)
-
-    def probe(self, scalars: Sequence[Any]) -> tuple[list[Any], torch.dtype]:
-        """The results of the op's functional form on stand-ins, and the operands' common dtype."""
-        schema, stand_ins = self.schema, self.stand_ins
-        shapes = {n: stand_ins.shape(self.given[n]) for n in _SHAPE_ARGUMENTS if n in self.given}
-        with torch_internals.native():
-            args, kwargs = self.fill([stand_ins.tensor(x) for x in self.layouts], scalars, **shapes)
-            try:
-                if self.targets:
-                    results = self._probe_with_targets(args, kwargs)
-                else:
-                    results = schema.call(*args, **kwargs)
-            except Exception as error:
-                raise Rejected(f"native torch rejects a call like it ({error})") from None
-            operands: Any = [
-                x for x in args[:2] if isinstance(x, torch.Tensor | bool | int | float)
-            ]
-            common = torch.result_type(*(operands * 2)[:2]) if operands else torch.float64
-        return list(results) if isinstance(results, tuple) else [results], common
-
-    def _probe_with_targets(self, args: Args, kwargs: Kwargs) -> Any:
-        schema = self.schema
-        results = args[0]
-        if not (schema.in_place and schema.base in ("copy", "fill", "zero")):
-            inputs = {name: value for name, value in kwargs.items() if name not in schema.outs}
-            results = getattr(torch.ops.aten, schema.base)(*args, **inputs)
-        for name, result in zip(schema.outs, tensors_in(results), strict=False):
-            require(
-                kwargs[name].shape == result.shape or not kwargs[name].numel(), "out is resized"
-            )
-        schema.call(*args, **kwargs)
-        return results
-
-
 @dataclass(slots=True)
 class Binding:
     """`returned` gives the operand behind each result. Scalars outside `low` to `high` may be ones
@@ -140,6 +45,7 @@ class Binding:
     results: list[tuple[Any, ...]]
     returned: list[int | None]
     guard: Recipe | None
+    dtype: str  # that its scalars are converted to
     low: float
     high: float
     template: Template
@@ -148,13 +54,17 @@ class Binding:
     is_simple: bool  # it neither writes to an operand nor can fail on its data
 
     def check_scalars(self, scalars: Sequence[Any]) -> None:
-        for scalar in scalars:
-            if not self.low <= scalar <= self.high and not (
-                math.isinf(scalar) and self.low < -(2.0**15) and isinstance(self.high, float)
-            ):
-                require(type(scalar) is not int or -(2**63) <= scalar < 2**63, "a huge integer")
-                self.template.probe(scalars)
-                return
+        """For a call with a scalar outside `low` to `high`."""
+        unusual = [x for x in scalars if not self.low <= x <= self.high]
+        if self.dtype in FLOATS and self.low < 0 and all(map(math.isinf, unusual)):
+            return
+        self.template.probe(scalars)
+        # What torch does with an integer that does not fit differs from op to op.
+        low, high = finite_range(
+            "i64" if self.dtype in FLOATS or self.dtype == "bool" else self.dtype
+        )
+        fits = all(low <= x <= high for x in unusual if type(x) is int or self.dtype in INTEGERS)
+        require(fits, "a scalar is outside the range of its dtype")
 
 
 def _short_dtype(dtype: torch.dtype) -> str:
@@ -219,7 +129,6 @@ class _Builder:
         require(exact or self.schema.rule.pointwise, "the dtype of `out` changes the computation")
         if target.shape != wanted.shape:
             require(0 in target.shape and self.schema.outs, "out is resized")
-            require(exact or target.dtype != torch.bool, "out is resized")
             raise NeedsResize(operand, wanted)
 
     def build(self, scalars: list[Any]) -> Binding:
@@ -249,20 +158,20 @@ class _Builder:
         )  # fmt: skip
         results = [(*self.layouts[operand], nbytes) for operand, nbytes in created.items()]
         returned = [self.operands.get(position) for position in range(len(call.dtypes))]
-        guard, (low, high) = self._guard(), self._scalar_range()
+        guard, scalar_type = self._guard(), self._scalar_type()
         simple = guard is None and not mutated
         pointwise, extents = schema.rule.pointwise, [*map(nbytes_of, template.layouts)]
         return Binding(
-            recipe, results, returned, guard, low, high, template, pointwise, extents, simple
+            recipe, results, returned, guard, *scalar_type, template, pointwise, extents, simple
         )
 
-    def _scalar_range(self) -> tuple[float, float]:
+    def _scalar_type(self) -> tuple[str, float, float]:
         call = self.call
         dtype = next((d for d in call.dtypes if d not in (None, "bool")), None) or call.common
         low, high = finite_range(dtype)
         if call.scalars_must_be_positive:
             low = math.ulp(0.0) if dtype in FLOATS else 1
-        return low, high
+        return dtype, low, high
 
     def _guard(self) -> Recipe | None:
         """A recipe on the same inputs whose one result is nonzero if the op must raise."""

@@ -17,6 +17,7 @@ from eagerbackend._engine.flush import lock
 from eagerbackend._runtime.device import Device
 
 _RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
+_LAYOUT_ONLY = ("rand_like", "randn_like", "randint_like")
 
 
 def run(
@@ -66,7 +67,7 @@ def _attach(schema: Schema, operands: list[placement.Operand]) -> None:
             if name in schema.written:
                 resizable = name in schema.outs or schema.base in _RESIZING
                 storages.attach_for_writing(storage, cell, "fallback", resizable=resizable)
-            elif not cell.attached:
+            elif not cell.attached and not (name == "self" and schema.base in _LAYOUT_ONLY):
                 storages.attach(storage, cell, "fallback")
         for operand in operands:
             operand[3].loans += 1

@@ -11,10 +11,11 @@ from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import forbid_data_access, make_wrapper, storage_of
 from eagerbackend._dispatch import binding as bindings
 from eagerbackend._dispatch import overlap, placement, verify
-from eagerbackend._dispatch.binding import NUMBER_DTYPES, Binding
+from eagerbackend._dispatch.binding import Binding
 from eagerbackend._dispatch.gpu_limits import check_fits
 from eagerbackend._dispatch.outsiders import Outsiders, check_is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, tensors_in
+from eagerbackend._dispatch.template import NUMBER_DTYPES, Rejected
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import flush as engine
 from eagerbackend._engine import storage as storages
@@ -111,7 +112,7 @@ def _bind(
         _signatures.clear()
     try:
         binding = _signatures[key] = bindings.bind(schema, args, kwargs, scalars, device)
-    except (bindings.Rejected, bindings.NeedsResize):
+    except (Rejected, bindings.NeedsResize):
         raise  # not remembered: another scalar value may be acceptable
     except NoKernel as refusal:
         _signatures[key] = type(refusal)(*refusal.args)
@@ -186,7 +187,7 @@ def _check_data(
     else:
         transfer.download_to(device, flag.buffer, 0, ctypes.addressof(found), 4)
     if found.value:
-        raise bindings.Rejected("its data did not pass the check for errors")
+        raise Rejected("its data did not pass the check for errors")
 
 
 def _enqueue(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import options, torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import Op, make_subclass, native, storage_of
 from eagerbackend._dispatch import composites, cuda_exchange, fallback, placement, record, tensor
@@ -15,6 +15,7 @@ from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
+from eagerbackend._engine.flush import lock
 from eagerbackend._runtime import registry
 from eagerbackend._runtime.device import Device
 
@@ -33,7 +34,7 @@ _ALLOCATIONS = set(
 # Torch computes these from other aten ops that have kernels, so its own code is run.
 _COMPOSED = {"binary_cross_entropy_with_logits", "ldexp"}
 # The same, where that only pays because a fallback would be a round trip.
-_COMPOSED_ON_GPU = set("""diagonal_backward select_backward slice_backward diag_embed""".split())
+_COMPOSED_ON_GPU = {"diagonal_backward", "select_backward", "slice_backward", "diag_embed"}
 
 
 class Mode(torch_internals.DispatchMode):
@@ -155,8 +156,7 @@ def _read(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) ->
 def _composed(
     kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
 ) -> Any:
-    cells = (storages.cell_of(t) for t in tensors_in(args) if type(t) is Tensor)
-    device = next((cell.device for cell in cells if cell), default)
+    device = next(filter(None, map(tensor.device_of, tensors_in(args))), default)
     with torch_internals.redispatching(Mode(device)):
         results = kernel(*args, **kwargs)
     if schema.base.startswith("_foreach_"):  # autograd leaves this to the kernel
@@ -187,14 +187,16 @@ def _lift_fresh(schema: Schema, args: Args, kwargs: Kwargs, default: Device | No
 
 
 def _set(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    target, cell = args[0], storages.cell_of(args[0]) if type(args[0]) is Tensor else None
-    for source in tensors_in(args[1:]):
-        if type(source) is Tensor:
-            storages.share(source, resizable=True) if cell is None else storages.settle(source)
+    target, device = args[0], tensor.device_of(args[0])
+    for source in filter(tensor.device_of, tensors_in(args[1:])):
+        if device is None:
+            storages.share(source, resizable=True)
+        else:
+            storages.settle(source)
     with native():
         result = schema.call(*args, **kwargs)
-    if cell is not None:
-        storages.take_in(target, cell.device)
+    if device is not None:
+        storages.take_in(target, device)
     return result
 
 
@@ -218,15 +220,32 @@ def _clone(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
     if place is not None and cuda_exchange.is_direct(tensor.device_of(source), place):
         staged = _recorded(schema, args, kwargs | {"device": source.device}, default)
         return cuda_exchange.to_native(staged, place)
-    if source.dtype is torch.uint8 and source.dim() == 1 and schema.base == "clone":
+    if source.dtype is torch.uint8 and source.shape == _generator_state_shape():
         # A generator reads its state straight from memory, so the copy cannot be left pending.
-        cell = storages.cell_of(source) if type(source) is Tensor else None
-        if (cell is None or cell.attached) and source.numel() <= storages.SMALL_BYTES:
-            return _uncounted(schema, args, kwargs, default)
+        return _uncounted(schema, args, kwargs, default)
     return _recorded(schema, args, kwargs, default)
 
 
+@functools.cache
+def _generator_state_shape() -> torch.Size:
+    return torch.get_rng_state().shape
+
+
+def _sequence(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """New bounds make a new signature, so it runs alone and leaves other ops their cached plan."""
+    whole = schema.base == "arange" and all(type(x) in (int, float) and x % 1 == 0 for x in args)
+    if not (whole or options.current.strict):
+        return fallback.run(schema, args, kwargs, default, "torch's own rounding is kept")
+    result = _recorded(schema, args, kwargs, default)
+    if (cell := storages.cell_of(result)) is not None:
+        with lock:
+            storages.compute(cell, "new sequence")
+    return result
+
+
 _SPECIAL = {
+    "arange": _sequence,
+    "linspace": _sequence,
     "lift_fresh": _lift_fresh,
     "set": _set,
     "copy": _copy,

@@ -32,7 +32,10 @@ class Schema:
         declared = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
         self.written = {*declared, *_UNDECLARED_WRITES.get(schema.name, ())}
         self.returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        # Attention ops carry the tag for the sake of their optional dropout.
+        self.is_random = (
+            torch.Tag.nondeterministic_seeded in op.tags and "attention" not in self.name
+        )
         self.base = schema.name.partition("::")[2]
         self.in_place = self.base.endswith("_") and declared[:1] == self.names[:1] != self.outs[:1]
         if self.in_place:

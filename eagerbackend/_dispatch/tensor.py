@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from eagerbackend._core import torch_internals
+from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of, without_modes
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine import transfer
@@ -34,6 +35,8 @@ def _reading(name: str) -> Callable[..., Any]:
 def _lending(name: str) -> Callable[..., Any]:
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         plain = _plain_like(self, storages.lend(self))
+        if (device := device_of(self)) is not None and device._is_host:
+            counters.bytes_to_host += self.nbytes
         operands = [storages.peek(x) if type(x) is Tensor else x for x in args]
         with without_modes():
             result = getattr(plain, name)(*operands, **kwargs)

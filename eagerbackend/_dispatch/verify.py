@@ -3,18 +3,17 @@
 import math
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from eagerbackend._core import torch_internals
+from eagerbackend._core.caller import users_frame
 from eagerbackend._core.errors import ParityError
 from eagerbackend._dispatch.binding import Binding
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine import transfer
 
-_LIBRARIES = (str(Path(__file__).parents[1]) + "/", str(Path(torch.__file__).parent) + "/")
 # The defaults of torch.testing.assert_close, as (relative, absolute).
 _TOLERANCES = {
     torch.float16: (1e-3, 1e-5),
@@ -97,8 +96,7 @@ def _report(
     error = (actual.double() - expected.double()).abs().nan_to_num(math.inf, math.inf) * wrong
     worst = tuple(int(i) for i in torch.unravel_index(error.nan_to_num(0.0).argmax(), error.shape))
     described = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in inputs)
-    frames = [f for f in traceback.extract_stack() if not f.filename.startswith(_LIBRARIES)]
-    place = f"{frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else "unknown"
+    place = "".join(traceback.format_stack(users_frame(), limit=1)).strip()
     return (
         f"{name} differs from native torch in {int(wrong.sum())} of {wrong.numel()} elements\n"
         f"  inputs: {described or 'none'}\n"

@@ -22,6 +22,7 @@ from eagerbackend._runtime.device import Device
 # Guards the queue, every cell, and every device.
 lock = threading.RLock()
 queue = pending.Queue()
+_failures: list[BaseException] = []  # the latest, for `flush_all` to report
 
 
 def flush(segment: Segment, reason: str, count: int | None = None) -> None:
@@ -82,7 +83,12 @@ def flush_now(segment: Segment, reason: str) -> None:
 
 def raise_if_lost(cell: Cell) -> None:
     if cell.error is not None:
-        raise type(cell.error)(*cell.error.args)
+        raise _copy_of(cell.error)
+
+
+def _copy_of(error: BaseException) -> BaseException:
+    """The stored one must not gain a traceback, which would keep tensors alive."""
+    return type(error)(*error.args)
 
 
 def _load(program: Program, ops: Sequence[PendingOp]) -> None:
@@ -167,9 +173,11 @@ def _run_alone(device: Device, op: PendingOp) -> None:
 def _spoil(op: PendingOp, error: Exception) -> None:
     recipe, cells = op[:2]
     inherited = next((cell.error for cell in cells if cell.error is not None), None)
+    failure = inherited or type(error)(f"{recipe.name} failed: {error}")
+    _failures[:] = [failure]
     for operand in (*recipe.mutated, *recipe.created):
         cells[operand].buffer = None
-        cells[operand].error = inherited or type(error)(f"{recipe.name} failed: {error}")
+        cells[operand].error = failure
 
 
 class _InterruptsDeferred:
@@ -207,6 +215,7 @@ def enforce_budgets(segment: Segment) -> None:
 def flush_all(reason: str) -> None:
     """Segments whose kernels are not loaded go last, so that those can be compiled together."""
     with lock:
+        _failures.clear()
         cold: dict[Device, list[Program]] = {}
         for segment in list(queue.segments):
             binding = bind(segment.ops)
@@ -219,6 +228,8 @@ def flush_all(reason: str) -> None:
             request_kernels(device, programs)
         while queue.segments:
             flush(next(iter(queue.segments)), reason)
+        if _failures:
+            raise _copy_of(_failures.pop())
 
 
 def drop_unwanted() -> None:

@@ -1,6 +1,5 @@
 """Plans with their kernels loaded, cached so that a repeated group costs no analysis."""
 
-import concurrent.futures
 import ctypes
 import operator
 import os
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from eagerbackend._compiler import library
+from eagerbackend._compiler import library, notices
 from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import Kernel
@@ -48,7 +47,7 @@ class Program:
             if not wait:
                 raise NoKernel("its kernel is compiling in the background")
             started = time.perf_counter()
-            concurrent.futures.wait(binaries.values())
+            notices.wait(binaries.values())
             counters.compile_seconds += time.perf_counter() - started
         self.launchers = [self._launcher(launch, binaries[launch.kernel]) for launch in launches]
         self.misses = sum(library.was_just_compiled(binary) for binary in binaries.values())

@@ -1,11 +1,13 @@
 """Copies, casts, and tensors made from numbers."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._core.dtypes import INTEGERS
+from eagerbackend._core.dtypes import FLOATS
 from eagerbackend._graph.value import Number, Operand, Value, constant, where
-from eagerbackend._ops.rule import Call, require_dtype, rule
+from eagerbackend._ops.formulas import fma
+from eagerbackend._ops.rule import Call, require, require_dtype, rule
 
 
 def _filled(call: Call, shape: Sequence[int], value: Operand) -> Value:
@@ -37,13 +39,28 @@ def _eye(call: Call, rows: int, columns: int | None = None, **_: Any) -> Value:
     return where(call.positions(shape, (1, -1)).eq(0), constant(1, call.dtype), 0)
 
 
-@rule("arange", exact_probe=True, constants=dict.fromkeys(("start", "end", "step")))
+_sequence = functools.partial(
+    rule, exact_probe=True, constants=dict.fromkeys(("start", "end", "step"))
+)
+
+
+@_sequence("arange")
 def _arange(call: Call, *bounds: Number, **_: Any) -> Value:
-    require_dtype(call.dtype, INTEGERS if all(type(b) is int for b in bounds) else ())
-    steps = range(*bounds)  # type: ignore[arg-type]
-    wide = "i64" if call.dtype == "i64" else "i32"
-    count = call.coordinate([len(steps)], 0).to(wide)
-    return count * call.number(steps.step, wide) + call.number(steps.start, wide)
+    start, _end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    work = call.accumulator(call.dtype) if call.dtype in FLOATS else "i64"
+    require(work != "i64" or start % 1 == step % 1 == 0, "its bounds are fractions")
+    kind = int if work == "i64" else float
+    count = call.coordinate(call.shapes[0], 0).to(work)
+    return count * call.number(kind(step), work) + call.number(kind(start), work)
+
+
+@_sequence("linspace.default linspace.out")
+def _linspace(call: Call, start: float, end: float, steps: int, **_: Any) -> Value:
+    require_dtype(call.dtype, ("f32", "f64"))
+    first, last, gaps = (call.number(float(x), call.dtype) for x in (start, end, max(steps - 1, 1)))
+    count, step = call.coordinate([steps], 0).to(call.dtype), (last - first) / gaps
+    early = count < call.number(float(max(steps // 2, 1)), call.dtype)
+    return where(early, fma(step, count, first), fma(step, count - gaps, last))
 
 
 def _triangle(call: Call, x: Value, diagonal: int, sign: int) -> Value:

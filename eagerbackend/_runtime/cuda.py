@@ -59,17 +59,22 @@ class CudaDevice(GpuDevice):
         name = ctypes.create_string_buffer(256)
         _call("cuDeviceGetName", name, len(name), handle)
         self.name = name.value.decode()
-        self._context = ctypes.c_void_p()  # the primary context, which IREE and torch use too
-        _call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), handle)
-        try:  # IREE's ids are the driver's handles plus one
-            hal_device = iree_vm.runtime().get_driver("cuda").create_device(handle + 1)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise DeviceError(f"{self.name} cannot be used ({iree_vm.brief(error)})") from None
-        super().__init__("cuda", index, hal_device)
+        self._handle = handle
+        super().__init__("cuda", index)
 
-    def _enter(self) -> None:
+    def _create_hal_device(self) -> Any:
+        # IREE's ids are the driver's handles plus one.
+        return iree_vm.runtime().get_driver("cuda").create_device(self._handle + 1)
+
+    @functools.cached_property
+    def _context(self) -> ctypes.c_void_p:
+        """The primary context, which IREE and torch use too."""
+        context = ctypes.c_void_p()
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._handle)
+        return context
+
+    def _make_current(self) -> None:
         """IREE allocates in whichever context is current on the calling thread."""
-        super()._enter()
         _call("cuCtxSetCurrent", self._context)
 
     def _driver_memory(self) -> reporter.DriverMemory:

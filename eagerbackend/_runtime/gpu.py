@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Geometry, Kernel
-from eagerbackend._runtime import iree_vm
+from eagerbackend._runtime import iree_vm, spinners
 from eagerbackend._runtime.device import Device, Launcher, ParameterBlock
 from eagerbackend._runtime.pool import Buffer, Pool
 
@@ -24,9 +25,12 @@ class _Mapped:
 
     def __init__(self, allocator: Any, nbytes: int) -> None:
         rt = iree_vm.runtime()
-        kind = rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE
+        kind = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
         usage = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED
-        self.buffer = allocator.allocate_buffer(kind, usage, nbytes)
+        try:  # uncached memory is very slow to read, but some GPUs offer no other
+            self.buffer = allocator.allocate_buffer(kind | rt.MemoryType.HOST_CACHED, usage, nbytes)
+        except (RuntimeError, ValueError):
+            self.buffer = allocator.allocate_buffer(kind, usage, nbytes)
         self._mapping = self.buffer.map()  # the memory is coherent, so it can stay mapped
         self.address = self._mapping.asarray([nbytes], np.dtype(np.uint8)).ctypes.data
         self.array = (ctypes.c_char * nbytes).from_address(self.address)
@@ -36,22 +40,42 @@ class GpuDevice(Device):
     _is_host = False
     _largest_buffer = 2**31 - 1  # kernels index with 32 bits
 
-    def __init__(self, kind: str, index: int, hal_device: Any) -> None:
+    def __init__(self, kind: str, index: int) -> None:
         super().__init__(kind, index)
-        self._process = os.getpid()
-        self._driver = iree_vm.Driver(hal_device)
+        self._process: int | None = None
         self._pool = Pool(str(self), self._new_block, POOL_LIMIT)
-        self._staging = _Mapped(hal_device.allocator, _STAGING_BYTES)
-        self._staged_parameters = _Mapped(hal_device.allocator, _PARAMETER_BYTES)
-        self._parameters, _ = self._new_block(_PARAMETER_BYTES)
+
+    @abstractmethod
+    def _create_hal_device(self) -> Any: ...
+
+    def _make_current(self) -> None:
+        """For drivers that keep a current device for each thread."""
 
     def _enter(self) -> None:
-        """Called before each use of the driver."""
-        if os.getpid() != self._process:
+        """Called before each use of the driver. A device that is only listed is never started."""
+        if self._process not in (None, os.getpid()):
             raise DeviceError(
                 f"{self} cannot be used in a forked process. Keep the tensors that workers need "
                 'on the host, or start them with "spawn".'
             )
+        self._make_current()
+        if self._process is None:
+            self._start()
+
+    def _start(self) -> None:
+        before = spinners.threads()
+        try:
+            hal_device = self._create_hal_device()
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise DeviceError(f"{self.name} cannot be used ({iree_vm.brief(error)})") from None
+        self._spinners = spinners.Spinners(
+            set() if self._is_hardware else spinners.threads() - before
+        )
+        self._driver = iree_vm.Driver(hal_device)
+        self._staging = _Mapped(hal_device.allocator, _STAGING_BYTES)
+        self._staged_parameters = _Mapped(hal_device.allocator, _PARAMETER_BYTES)
+        self._process = os.getpid()
+        self._parameters, _ = self._new_block(_PARAMETER_BYTES)
 
     def _new_block(self, capacity: int) -> tuple[Any, int]:
         self._enter()
@@ -70,8 +94,9 @@ class GpuDevice(Device):
         commands = iree_vm.runtime().HalCommandBuffer(device)
         commands.copy(source, target, start, offset, nbytes, end=True)
         done = device.create_semaphore(0)
-        device.queue_execute(commands, [], [(done, 1)])
-        done.wait(1)
+        with self._spinners.needed():
+            device.queue_execute(commands, [], [(done, 1)])
+            done.wait(1)
 
     def _upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
         self._enter()
@@ -88,7 +113,8 @@ class GpuDevice(Device):
 
     def _load(self, binary: bytes) -> iree_vm.Entry:
         self._enter()
-        return self._driver.load(binary)
+        with self._spinners.needed():
+            return self._driver.load(binary)
 
     def _launcher(self, executable: iree_vm.Entry, kernel: Kernel, geometry: Geometry) -> Launcher:
         kept = (n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced)
@@ -103,6 +129,7 @@ class GpuDevice(Device):
             block.write(staged.array, offsets, scalars)
             bound = [staged.buffer, self._parameters, *(buffer.block for buffer in buffers)]
             inputs, outputs = iree_vm.arguments(integers, bound), iree_vm.arguments([], [])
-            executable.context.invoke(executable.function, inputs, outputs)
+            with self._spinners.needed():
+                executable.context.invoke(executable.function, inputs, outputs)
 
         return launch

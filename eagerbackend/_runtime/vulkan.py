@@ -50,7 +50,10 @@ def adapters() -> list[Adapter]:
     order = sorted(
         fields, key=lambda i: (fields[i]["type"] == "cpu", "discrete" not in fields[i]["type"])
     )
-    return [_adapter(i, fields[i]) for i in order]
+    usable = [i for i in order if "feature_tier[vulkan-1.3]: supported" in reports[i]]
+    if not usable:
+        raise DeviceError(f"{fields[order[0]]['name']} lacks features that IREE needs. {_INSTALL}")
+    return [_adapter(i, fields[i]) for i in usable]
 
 
 def _adapter(device_id: int, fields: dict[str, str]) -> Adapter:
@@ -104,11 +107,10 @@ class VulkanDevice(GpuDevice):
         self._target = Target("vulkan", "spirv", tuple(sorted(types)))
         self._largest_buffer = min(self._largest_buffer, limits["maxStorageBufferRange"])
         self._most_buffers = min(MOST_BUFFERS, limits["maxPerStageDescriptorStorageBuffers"] - 1)
-        try:
-            hal_device = iree_vm.runtime().get_driver("vulkan").create_device(adapter.id)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise DeviceError(f"{adapter.name} cannot be used ({iree_vm.brief(error)})") from None
-        super().__init__("vulkan", index, hal_device)
+        super().__init__("vulkan", index)
+
+    def _create_hal_device(self) -> Any:
+        return iree_vm.runtime().get_driver("vulkan").create_device(self._adapter.id)
 
     def _driver_memory(self) -> reporter.DriverMemory:
         return reporter.ask("vulkan", self._adapter.uuid)

@@ -1,0 +1,72 @@
+"""Tells the user about compiles: why each one happens, that one is being waited for, and that a
+loop keeps causing them."""
+
+import concurrent.futures
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Collection
+from concurrent.futures import Future
+
+from eagerbackend._core.caller import users_frame
+from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.stats import log
+
+PATIENCE_SECONDS = 0.5
+_TOO_MANY = 40
+_MOST_REMEMBERED = 1024
+_ASPECTS = {
+    "buffers": "dtypes or number of tensors",
+    "scalars": "scalar arguments",
+    "reduced": "rank or reduced dimensions",
+    "split": "length of reduction",
+    "accesses": "strides or broadcasting",
+    "stores": "results to keep",
+    "nodes": "arithmetic",
+}
+
+_latest: dict[tuple[str, Target], Kernel] = {}
+_compiles_at = Counter[tuple[str, int]]()
+_warned = False
+
+
+def log_cause(kernel: Kernel, label: str, target: Target) -> None:
+    earlier = _latest.pop((label, target), None)
+    changed = (
+        text for name, text in _ASPECTS.items() if getattr(kernel, name) != getattr(earlier, name)
+    )
+    cause = f"new {next(changed, 'cache')}" if earlier else "these ops are new"
+    log.info("compiling %s for %s: %s", label, target.backend, cause)
+    _latest[label, target] = kernel
+    if len(_latest) > _MOST_REMEMBERED:
+        del _latest[next(iter(_latest))]
+
+
+def watch_for_loops() -> None:
+    global _warned
+    frame = None if _warned else users_frame()
+    if frame is None:
+        return
+    place = frame.f_code.co_filename, frame.f_lineno
+    _compiles_at[place] += 1
+    if _compiles_at[place] >= _TOO_MANY:
+        _warned = True
+        message = (
+            f"this line has made eagerbackend compile {_TOO_MANY} times, probably because the ops "
+            'before it differ on each pass. The "eagerbackend" logger gives each cause at INFO.'
+        )
+        warnings.warn_explicit(message, RuntimeWarning, *place)
+
+
+def wait(binaries: Collection[Future[bytes]]) -> None:
+    """Only a terminal is shown progress."""
+    shown = False
+    try:
+        while waiting := concurrent.futures.wait(binaries, PATIENCE_SECONDS).not_done:
+            if sys.stderr is not None and sys.stderr.isatty():
+                shown, done = True, len(binaries) - len(waiting)
+                text = f"\reagerbackend: compiling, {done} of {len(binaries)} kernels done"
+                print(text, end="", file=sys.stderr, flush=True)
+    finally:
+        if shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
