@@ -105,6 +105,8 @@ def plot(results, path):
         shown = {"fused": "eagerbackend", "inductor": "torch.compile"}
         for shift, (name, label) in enumerate(shown.items()):
             bars = {i: speed_up(t, name) for i, t in enumerate(races.values()) if name in t}
+            if not bars:
+                continue
             drawn = axis.barh([i + 0.4 * shift for i in bars], bars.values(), 0.4, label=label)
             axis.bar_label(drawn, fmt="%.1fx", fontsize=8, padding=2)
         axis.set_yticks([i + 0.2 for i in range(len(races))], races)

@@ -16,7 +16,7 @@ SLICE = {
 
 @pytest.mark.parametrize("name", SLICE)
 def test_entry(name, device):
-    result = check.check_entry(name, device, SLICE[name])
+    result = check.check_entry(name, device, SLICE[name], most_trials=16)
     assert [message for outcome in result.values() for message in outcome["wrong"]] == []
 
 

@@ -365,7 +365,7 @@ def torch_compile(put):
 def inference_mode(put):
     net, outside = put(small_net()), put(ramp(4, 4))
     with torch.inference_mode():
-        y = net(outside.t().contiguous().reshape(2, 2, 4)).to(torch.float64)
+        y = net(outside.t().contiguous().reshape(2, 2, 4)).to(torch.float64).float()
         outside[0].add_(1)
         parts = [y.flatten().chunk(2)[1].mul_(2), y.is_inference(), outside[1].is_inference()]
     return [y + 1, y[0].is_inference(), outside, *parts]

@@ -19,6 +19,7 @@ class GpuLoopNest(LoopNest):
     """
 
     integer = "i32"
+    compensates = True
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from eagerbackend._core.kernel import DYNAMIC, SCHEDULE_WORDS, Kernel, Node, Store, cost_of
 from eagerbackend._lowering.builder import Builder, Reg, mlir_type
 from eagerbackend._lowering.mathlib import ROUTINES
+from eagerbackend._lowering.mathlib.floats import exact_sum, is_finite
 
 # Nodes that have no aten op in torch-mlir, and the MLIR ops they stand for.
 _DIRECT = {
@@ -35,6 +36,7 @@ class LoopNest(ABC):
     """Writes the body of one kernel. `kernel` has been through `linalg.scalarize`."""
 
     integer: str
+    compensates = False  # whether float32 sums also add up their rounding errors
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -170,17 +172,30 @@ class LoopNest(ABC):
         lanes = self.accumulator_lanes()
         identities = [self.code.const(_identity(n.attr, n.dtype), n.dtype, lanes) for n in nodes]
 
-        def visit(inside: Point, totals: list[Reg]) -> list[Reg]:
+        compensated = [
+            i
+            for i, n in enumerate(nodes)
+            if self.compensates and (n.attr, n.dtype) == ("sum", "f32")
+        ]
+
+        def visit(inside: Point, carried: list[Reg]) -> list[Reg]:
             self.evaluate(roots, inside)
             self.store_all(stores, inside, None)
-            return [
-                combine(node.attr, total, self.masked(inside.values[node.args[0]], unit, inside))
-                for node, total, unit in zip(nodes, totals, identities, strict=True)
+            terms = [
+                self.masked(inside.values[node.args[0]], unit, inside)
+                for node, unit in zip(nodes, identities, strict=True)
             ]
+            lost = [
+                error + exact_sum(carried[i], terms[i])[1]
+                for i, error in zip(compensated, carried[len(nodes) :], strict=True)
+            ]
+            return [*map(combine, (node.attr for node in nodes), carried, terms), *lost]
 
         self.evaluate(roots, point)
-        totals = self.over_reduced(point, visit, identities)
-        for position, node, total in zip(reductions, nodes, totals, strict=True):
+        totals = self.over_reduced(point, visit, identities + [identities[i] for i in compensated])
+        for i, error in zip(compensated, totals[len(nodes) :], strict=True):
+            totals[i] = is_finite(error).pick(totals[i] + error, totals[i])
+        for position, node, total in zip(reductions, nodes, totals, strict=False):
             point.values[position] = self.across_lanes(node.attr, total)
 
     def hoist(self, point: Point) -> None:

@@ -21,7 +21,7 @@ def _reduced(call: Call, losses: Value, reduction: int) -> Value:
 
 
 def _promoted(call: Call, *operands: Any) -> list[Any]:
-    """Half types stay so: torch's loss kernels round after each step."""
+    """Half types stay so: most of torch's loss kernels round after each step."""
     require_dtype(call.dtype, FLOATS)
     return [x.to(call.dtype) if isinstance(x, Value) else x for x in operands]
 
@@ -41,7 +41,9 @@ def _register(name: str, loss: Callable[..., Value], slope: Callable[..., Value]
     @rule(f"{name}_backward")
     def backward(call: Call, grad: Value, x: Value, target: Value, *rest: Any) -> Value:
         grad, x, target, *parameters = _promoted(call, grad, x, target, *rest[1:])
-        return _weight_of_each(call, x, rest[0]) * slope(x, target, *parameters) * grad
+        steepness = slope(x, target, *parameters)
+        work = steepness.dtype
+        return _weight_of_each(call, x.to(work), rest[0]) * steepness * grad.to(work)
 
 
 def _smooth_l1(x: Value, y: Value, beta: Operand) -> Value:
@@ -50,10 +52,13 @@ def _smooth_l1(x: Value, y: Value, beta: Operand) -> Value:
 
 
 def _smooth_l1_slope(x: Value, y: Value, beta: Value) -> Value:
+    x, y, beta = x.widened(), y.widened(), beta.widened()
     return where(x - y <= -beta, -1, where(x - y >= beta, 1, (x - y) / beta))
 
 
 def _huber(x: Value, y: Value, delta: Operand) -> Value:
+    if x.dtype == "f16":  # here torch does not round each step
+        x, y, delta = x.widened(), y.widened(), x.like(delta).widened()
     z = abs(x - y)
     return where(z < delta, 0.5 * z * z, delta * (z - 0.5 * delta))
 

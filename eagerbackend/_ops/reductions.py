@@ -64,6 +64,8 @@ def _nansum(call: Call, x: Value, *args: Any, **_: Any) -> Value:
 def _mean(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     dims = dims_of(x, dim)
     total = call.sum(x.to(call.dtype), dims).to(x.to(call.dtype).widened().dtype)
+    if count(x, dims) == 0:  # a GPU's driver may fold a constant 0 over anything to 0
+        total = total.like(math.nan).expand(total.shape)
     return _shaped(total / call.number(count(x, dims), total.dtype), dims, keepdim)
 
 

@@ -49,7 +49,7 @@ class Call(Trace):
         self.scalars_must_be_positive = True
 
     def accumulator(self, dtype: str) -> str:
-        """A CPU sums floats in float64. A GPU may lack it, and sums short runs instead."""
+        """A CPU sums floats in float64. A GPU may lack it, and compensates its sums instead."""
         return "f64" if dtype in FLOATS and not self.on_gpu else widened(dtype)
 
     def sum(self, value: Value, dims: Sequence[int]) -> Value:

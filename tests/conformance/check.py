@@ -117,7 +117,7 @@ def _describe(trial):
     return f"{shown!r:.200}"
 
 
-def check_entry(name, device, dtypes=None):
+def check_entry(name, device, dtypes=None, most_trials=None):
     """For each dtype: how many trials ran, what fell back going forward, and what differed."""
     op = samples.ENTRIES[name]
     with warnings.catch_warnings():
@@ -125,10 +125,10 @@ def check_entry(name, device, dtypes=None):
         chosen = [dtype for dtype in samples.dtypes_of(op) if dtypes is None or dtype in dtypes]
         # A first pass asks for the kernels without waiting, so that they are compiled in batches.
         with eb.configure(compile="background"):
-            started = {dtype: _start(op, dtype, device) for dtype in chosen}
+            started = {dtype: _start(op, dtype, device, most_trials) for dtype in chosen}
         if any(rehearsal for *_, rehearsal in started.values()):
             eb.synchronize()
-            started = {dtype: _start(op, dtype, device) for dtype in chosen}
+            started = {dtype: _start(op, dtype, device, most_trials) for dtype in chosen}
         eb.reset_stats()
         eb.synchronize()  # all at once, so that the kernels are compiled together
         late = eb.stats().fallback_reasons  # from kernels that turned out not to compile
@@ -138,9 +138,10 @@ def check_entry(name, device, dtypes=None):
     return results
 
 
-def _start(op, dtype, device):
+def _start(op, dtype, device, most_trials):
     runs, fallbacks, recorded, rehearsal = [], set(), False, False
-    for trial in samples.trials(op, dtype):
+    trials = list(samples.trials(op, dtype))
+    for trial in samples.spread(trials, most_trials or len(trials) or 1):
         expected = _attempt(trial, None)
         eb.reset_stats()
         actual = _attempt(trial, device)

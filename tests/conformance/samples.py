@@ -49,7 +49,7 @@ def _float_tensors(tree):
     return [t for t in tensors if t.is_floating_point() or t.is_complex()]
 
 
-def _spread(items, count):
+def spread(items, count):
     return items[:: max(len(items) // count, 1)][:count]
 
 
@@ -145,7 +145,7 @@ def _extremal_operands(op, dtype, samples):
         a, b = torch.cartesian_prod(values, values).t().contiguous()
         yield a, (b,), op.sample_kwargs("cpu", dtype, a)[0]
     elif isinstance(op, ReductionOpInfo) and dtype.is_floating_point:
-        for sample in _spread([s for s in samples if s.input.numel() > 3], 3):
+        for sample in spread([s for s in samples if s.input.numel() > 3], 3):
             for special in (math.nan, math.inf, -math.inf):
                 x = sample.input.contiguous().clone()
                 x.view(-1)[2] = special
@@ -161,15 +161,15 @@ def trials(op, dtype):
     samples = _seeded(lambda: op.sample_inputs("cpu", dtype))
     for sample in samples:
         yield Trial("forward", _plain_call(op), _operands(sample))
-    for sample in _spread([s for s in samples if _is_dense(s)], 4):
+    for sample in spread([s for s in samples if _is_dense(s)], 4):
         yield Trial("non-contiguous", _plain_call(op), _operands(sample.noncontiguous()))
     for operands in _extremal_operands(op, dtype, samples):
         yield Trial("extremal", _plain_call(op), operands)
     if op.inplace_variant is not None:
-        for sample in _spread(samples, 4):
+        for sample in spread(samples, 4):
             yield Trial("in-place", functools.partial(_in_place, op), _operands(sample))
     if op.supports_out:
-        for sample in _spread(samples[len(samples) // 2 :], 2):
+        for sample in spread(samples[len(samples) // 2 :], 2):
             for out in _outs_for(op, sample):
                 yield Trial("out", functools.partial(_with_out, op), (*_operands(sample), out))
     if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu"):
