@@ -19,10 +19,17 @@ def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
     # The module is written at the HAL level, so the tensor phases have nothing to do.
     if target.backend == "vulkan":
         spirv = _run(text, _FLAGS, start="executable-sources", stop="executable-targets").decode()
-        shared = _run(_with_exact_arithmetic(spirv), _FLAGS, start="executable-targets")
+        shared = _run(
+            _with_exact_arithmetic(_with_valid_version(spirv)), _FLAGS, start="executable-targets"
+        )
     else:
         shared = _run(text, _FLAGS, start="executable-sources")
     return [bytes([position]) + shared for position in range(len(kernels))]
+
+
+def _with_valid_version(spirv: str) -> str:
+    """IREE lists buffers in an entry point's interface, which SPIR-V allows only from 1.4."""
+    return re.sub(r"#spirv\.vce<v1\.[0-3]", "#spirv.vce<v1.4", spirv)
 
 
 def _with_exact_arithmetic(spirv: str) -> str:

@@ -40,7 +40,7 @@ class RehearsalDevice(HostDevice):
         self._rehearsed = {}
 
     def _load(self, binary: bytes) -> Any:
-        raise NotImplementedError
+        raise DeviceError("a rehearsal runs no kernel")
 
     def _starter(self, executable: Any, parameters: Any, groups: int, geometry: Geometry) -> Any:
-        raise NotImplementedError
+        raise DeviceError("a rehearsal runs no kernel")

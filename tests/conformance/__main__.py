@@ -86,7 +86,7 @@ def main():
     chosen = arguments.entries or samples.ENTRIES
     results = {name: json.loads((folder / f"{name}.json").read_text()) for name in chosen}
     print(report.summary(results))
-    if arguments.write_table:
+    if arguments.write_table and not (arguments.entries or arguments.dtypes):
         report.write_table(results, arguments.device)
     return any(report.status(result) == "wrong" for result in results.values())
 
