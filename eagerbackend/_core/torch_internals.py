@@ -94,12 +94,6 @@ def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
     return None
 
 
-def decomposition_of(op: Op) -> Callable[..., Any] | None:
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(op)
-
-
 def borrowed_storage(address: int, nbytes: int) -> Any:
     """A storage over memory that something else keeps alive."""
     return _C._construct_storage_from_data_pointer(address, _CPU, nbytes)
