@@ -49,7 +49,7 @@ static_assert(offsetof(MemoryProperties, heaps) ==
 def compile_beside(header, folder, checks):
     if not (folder / header).exists():
         pytest.skip(f"{header} is not installed")
-    source = f'#include <type_traits>\n#include "{reporter.source_path()}"\n{checks}'
+    source = f'#include <type_traits>\n#include "{reporter.SOURCE}"\n{checks}'
     command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{folder}", "-xc++", "-"]
     done = subprocess.run(command, input=source, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr

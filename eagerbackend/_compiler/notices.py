@@ -5,8 +5,9 @@ import concurrent.futures
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from typing import Any
 
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.kernel import Kernel, Target
@@ -58,15 +59,18 @@ def watch_for_loops() -> None:
         warnings.warn_explicit(message, RuntimeWarning, *place)
 
 
-def wait(binaries: Collection[Future[bytes]]) -> None:
+def _kernels_done(done: int, total: int) -> str:
+    return f"compiling, {done} of {total} kernels done"
+
+
+def wait(jobs: Collection[Future[Any]], status: Callable[[int, int], str] = _kernels_done) -> None:
     """Only a terminal is shown progress."""
     shown = False
     try:
-        while waiting := concurrent.futures.wait(binaries, PATIENCE_SECONDS).not_done:
+        while waiting := concurrent.futures.wait(jobs, PATIENCE_SECONDS).not_done:
             if sys.stderr is not None and sys.stderr.isatty():
-                shown, done = True, len(binaries) - len(waiting)
-                text = f"\reagerbackend: compiling, {done} of {len(binaries)} kernels done"
-                print(text, end="", file=sys.stderr, flush=True)
+                shown, text = True, status(len(jobs) - len(waiting), len(jobs))
+                print(f"\reagerbackend: {text}", end="", file=sys.stderr, flush=True)
     finally:
         if shown:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)

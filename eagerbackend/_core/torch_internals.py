@@ -49,6 +49,15 @@ _EXCLUDED_BUT_PYTHON = _EXCLUDED - _key_set("Python", "PythonTLSSnapshot")
 _ForceKeys = _C._ForceDispatchKeyGuard
 
 
+def key_sets() -> dict[str, int]:
+    """For the C++ fast path."""
+    return {
+        "native_included": _INCLUDED.raw_repr(),
+        "native_excluded": _EXCLUDED.raw_repr(),
+        "excluded_but_python": _EXCLUDED_BUT_PYTHON.raw_repr(),
+    }
+
+
 def native() -> Any:
     """A block in which torch runs its own kernels, with no autograd, mode or subclass between."""
     return _ForceKeys(_INCLUDED, _EXCLUDED)

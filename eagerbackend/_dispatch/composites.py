@@ -38,12 +38,16 @@ def _matrix_rank(
     return out.copy_(torch.ops.aten.linalg_matrix_rank(*args, **kwargs))
 
 
+def is_sound(name: str) -> bool:
+    return name not in _OPERANDS and name not in _IGNORING_OUT
+
+
 def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """`kernel`, or a stand-in for it that is right."""
+    if is_sound(name):
+        return kernel
     if name in _IGNORING_OUT:
         return functools.partial(_matrix_rank, kernel)
-    if name not in _OPERANDS:
-        return kernel
 
     def call(*args: Any, **kwargs: Any) -> Any:
         operands, position = list(args), _OPERANDS[name]

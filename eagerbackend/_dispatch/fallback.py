@@ -17,7 +17,7 @@ from eagerbackend._engine.flush import lock
 from eagerbackend._runtime.device import Device
 
 _RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
-_LAYOUT_ONLY = ("rand_like", "randn_like", "randint_like")
+LAYOUT_ONLY = ("rand_like", "randn_like", "randint_like")
 
 
 def run(
@@ -44,10 +44,8 @@ def run(
                     cell.nbytes = storage.nbytes()
     if reason is not None:
         count_fallback(schema.name, reason)
-    if type(results) is torch.Tensor:
-        return _wrap(results, [results], tensors, device)
-    returned = tensors_in(results)
-    return map_tensors(lambda result: _wrap(result, returned, tensors, device), results)
+    returned, operands = tensors_in(results), [tensor for _, tensor in tensors]
+    return map_tensors(lambda result: wrap(result, returned, operands, device), results)
 
 
 def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
@@ -67,7 +65,7 @@ def _attach(schema: Schema, operands: list[placement.Operand]) -> None:
             if name in schema.written:
                 resizable = name in schema.outs or schema.base in _RESIZING
                 storages.attach_for_writing(storage, cell, "fallback", resizable=resizable)
-            elif not cell.attached and not (name == "self" and schema.base in _LAYOUT_ONLY):
+            elif not cell.attached and not (name == "self" and schema.base in LAYOUT_ONLY):
                 storages.attach(storage, cell, "fallback")
         for operand in operands:
             operand[3].loans += 1
@@ -89,19 +87,18 @@ def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:
         raise UnsupportedOpError._for_op(schema.name, reason)
 
 
-def _wrap(
-    result: torch.Tensor,
-    returned: list[torch.Tensor],
-    operands: list[tuple[str, torch.Tensor]],
-    device: Device,
+def wrap(
+    result: torch.Tensor, returned: list[torch.Tensor], operands: list[torch.Tensor], device: Device
 ) -> Any:
-    for _, operand in operands:
+    """What the caller gets for one of the tensors that a native kernel `returned`."""
+    for operand in operands:
         if result is operand:
             return result
     if not is_ordinary(result):
         if result.is_cpu and not result.is_quantized:  # it may hold on to an operand's memory
-            for _, operand, _, _ in placement.ours_among(operands):
-                storages.share(operand)
+            for operand in operands:
+                if type(operand) is Tensor:
+                    storages.share(operand)
         return result
     storage = storage_of(result)
     if not hasattr(storage, "_cell"):

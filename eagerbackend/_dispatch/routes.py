@@ -8,14 +8,26 @@ import torch
 
 from eagerbackend._core import options, torch_internals
 from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.stats import count_fallback
 from eagerbackend._core.torch_internals import Op, make_subclass, native, storage_of
-from eagerbackend._dispatch import composites, cuda_exchange, fallback, placement, record, tensor
+from eagerbackend._dispatch import (
+    care,
+    composites,
+    cuda_exchange,
+    fallback,
+    fast_path,
+    placement,
+    record,
+    tensor,
+)
 from eagerbackend._dispatch.binding import NeedsResize, NothingToCompute
+from eagerbackend._dispatch.fast_path import Kind, Shortcut
 from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine.flush import lock
+from eagerbackend._graph.pending import Cell
 from eagerbackend._runtime import registry
 from eagerbackend._runtime.device import Device
 
@@ -35,6 +47,7 @@ _ALLOCATIONS = set(
 _COMPOSED = {"binary_cross_entropy_with_logits", "ldexp"}
 # The same, where that only pays because a fallback would be a round trip.
 _COMPOSED_ON_GPU = {"diagonal_backward", "select_backward", "slice_backward", "diag_embed"}
+_NATIVE_IS_FAST = "torch's own CPU kernel is at least as fast"
 
 
 class Mode(torch_internals.DispatchMode):
@@ -56,6 +69,8 @@ class Mode(torch_internals.DispatchMode):
                 return NotImplemented
             if self.device is None and Tensor not in types:
                 return func(*args, **(kwargs or {}))
+        if fast_path.is_undecided:
+            fast_path.consider(_connections)
         route = _routes.get(id(func)) or _add_route(func)
         return route(args, kwargs or {}, self.device)
 
@@ -70,38 +85,64 @@ def _has_own_dispatch(kind: Any) -> bool:
 
 def _add_route(op: Op) -> Route:
     schema = Schema(op)
-    route = _routes[id(op)] = functools.partial(_choose(schema), schema)
+    handler, shortcut = _choose(schema)
+    route = _routes[id(op)] = functools.partial(handler, schema)
+    if shortcut is not None and op.namespace == "aten" and not schema.outs:
+        fast_path.offer(schema, shortcut)
     return route
 
 
-def _choose(schema: Schema) -> Callable[..., Any]:
+def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     op, base = schema.op, schema.base
     if composite := torch_internals.composite_kernel(op, implicit=True):  # under inference_mode
-        return functools.partial(_composed, composites.guarded(schema.name, composite))
+        shortcut = Shortcut(Kind.COMPOSED) if composites.is_sound(schema.name) else None
+        return functools.partial(_composed, composites.guarded(schema.name, composite)), shortcut
     if op.namespace != "aten":
-        return fallback.run_outside_aten
+        return fallback.run_outside_aten, None
     if base in _VIEWS and not schema.outs:
-        return _view
+        return _view, Shortcut(Kind.VIEW) if schema.returns_tensors else None
     if base in _SPECIAL and not schema.outs:
-        return _SPECIAL[base]
+        return _SPECIAL[base], _RECORDED if _SPECIAL[base] in (_copy, _clone) else None
     if base in _ALLOCATIONS:
-        return _allocate
+        return _allocate, Shortcut(Kind.ALLOCATION)
     if base in ("resize", "resize_as"):
-        return _uncounted
+        return _uncounted, None
     if base in _COMPOSED_ON_GPU and not schema.outs:
         composite = torch_internals.composite_kernel(op, implicit=False)
         assert composite is not None
-        return functools.partial(_only_on_gpu, functools.partial(_composed, composite))
+        on_gpu = functools.partial(_composed, composite)
+        return functools.partial(_only_on_gpu, on_gpu), _native_on_host(schema, _NATIVE_IS_FAST)
     if base.startswith("_foreach_") or base in _COMPOSED:
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
-            return functools.partial(_composed, composite)
+            return functools.partial(_composed, composite), None
+    if schema.rule is not None and schema.rule.gpu_only:
+        shortcut = _native_on_host(schema, _NATIVE_IS_FAST)._replace(is_recorded=True)
+        return functools.partial(_only_on_gpu, _recorded), shortcut
     if schema.rule is not None:
-        return functools.partial(_only_on_gpu, _recorded) if schema.rule.gpu_only else _recorded
+        return _recorded, _RECORDED
     if not schema.returns_tensors and not schema.written:
-        return _read
+        return _read, None
     reason = "random numbers are drawn by torch" if schema.is_random else "there is no rule for it"
-    return functools.partial(fallback.run, reason=reason)
+    return functools.partial(fallback.run, reason=reason), _native_on_host(schema, reason)
+
+
+_RECORDED = Shortcut(Kind.COMPUTED, is_recorded=True)
+
+
+def _native_on_host(schema: Schema, reason: str) -> Shortcut:
+    only_reads = not schema.written and schema.base not in fallback.LAYOUT_ONLY
+    return Shortcut(Kind.COMPUTED, reason if only_reads else None)
+
+
+def _connections() -> dict[str, Any]:
+    """What the fast path uses of the package."""
+    return torch_internals.key_sets() | {
+        "tensor_type": Tensor, "mode_type": Mode, "cell_type": Cell, "no_kernel": NoKernel,
+        "options": options.current, "acquire": lock.acquire, "release": lock.release,
+        "prepare": care.prepare, "submit": record.submit, "attach": storages.attach,
+        "adopt": storages.adopt, "wrap": fallback.wrap, "count_fallback": count_fallback,
+    }  # fmt: skip
 
 
 def _recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -171,7 +212,7 @@ def _only_on_gpu(
 ) -> Any:
     if registry.has_open_gpu and not placement.choose(schema, args, kwargs, default)._is_host:
         return route(schema, args, kwargs, default)
-    return fallback.run(schema, args, kwargs, default, "torch's own CPU kernel is at least as fast")
+    return fallback.run(schema, args, kwargs, default, _NATIVE_IS_FAST)
 
 
 def _lift_fresh(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:

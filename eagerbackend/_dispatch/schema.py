@@ -25,6 +25,7 @@ class Schema:
         self.op = op
         self.call = torch_internals.entry_point(op)
         self.name = str(op)
+        self.full_name = schema.name, schema.overload_name
         self.arguments = list(schema.arguments)
         self.names = [argument.name for argument in self.arguments]
         self._tensor_arguments = {a.name for a in self.arguments if "Tensor" in str(a.type)}

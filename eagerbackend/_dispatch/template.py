@@ -35,7 +35,7 @@ class Template:
     def __init__(self, schema: Schema, args: Args, kwargs: Kwargs) -> None:
         self.schema = schema
         self.layouts: list[Layout] = []
-        self._scalar_count = 0
+        self.scalar_arguments: list[int] = []  # their positions in the schema
         self.given = {name: self._slotted(name, x) for name, x in schema.named(args, kwargs)}
         self._positional = len(args)
         self.targets: list[int] = [0] if schema.in_place else []
@@ -49,8 +49,8 @@ class Template:
             return [self._slotted("", item) for item in value]
         constants = self.schema.scalars.get(name)
         if type(value) in NUMBER_DTYPES and constants is not None and value not in constants:
-            self._scalar_count += 1
-            return _ScalarSlot(self._scalar_count - 1)
+            self.scalar_arguments.append(self.schema.names.index(name))
+            return _ScalarSlot(len(self.scalar_arguments) - 1)
         return value
 
     def fill(self, tensors: Sequence[Any], scalars: Sequence[Any], **more: Any) -> tuple[Any, Any]:

@@ -6,23 +6,18 @@ import hashlib
 import os
 import sysconfig
 import warnings
-from pathlib import Path
 from typing import Any
 
+from eagerbackend._core import cpp_sources
 from eagerbackend._core.stats import log
 
 DriverMemory = tuple[int | None, int | None]
-
-
-def source_path() -> Path:
-    package = Path(__file__).parents[1]
-    installed = package / "_csrc/memory_reporter.cpp"
-    return installed if installed.exists() else package.parent / "csrc/memory_reporter.cpp"
+SOURCE = cpp_sources.FOLDER / "memory_reporter.cpp"
 
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    source, search_path = source_path().read_text(), os.environ.get("PATH", "")
+    source, search_path = SOURCE.read_text(), os.environ.get("PATH", "")
     # ninja is a dependency, but its folder is not on the PATH unless the environment is activated.
     os.environ["PATH"] = os.pathsep.join([search_path, sysconfig.get_path("scripts")])
     try:

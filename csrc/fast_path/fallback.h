@@ -1,0 +1,69 @@
+// Runs a call on native torch, for a host device. The twin of `_dispatch/fallback.py`.
+#pragma once
+
+#include "operands.h"
+
+namespace eagerbackend {
+
+inline void run_natively(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                         torch::jit::Stack* stack) {
+  constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python);
+  c10::impl::ForceDispatchKeyGuard native(package.native_included, package.native_excluded);
+  op.redispatchBoxed(keys & below, stack);
+}
+
+// Attaches the operands, which count as on loan so that another thread's op cannot detach them.
+class Attached {
+ public:
+  explicit Attached(const Operands& operands) : operands_(operands) {
+    PackageLock lock;
+    for (const Operand& one : operands.all) {
+      if (one.cell && !flag(one.cell, NAME("attached"))) {
+        call(package.attach, one.storage, one.cell, NAME("fallback"));
+      }
+    }
+    add_loans(1);
+  }
+  Attached(const Attached&) = delete;
+  ~Attached() { add_loans(-1); }
+
+ private:
+  void add_loans(int64_t change) const {
+    for (const Operand& one : operands_.all) {
+      if (!one.cell) continue;
+      set(one.cell, NAME("loans"), integer(integer(get(one.cell, NAME("loans"))) + change));
+    }
+  }
+
+  const Operands& operands_;
+};
+
+// Puts results on the device, unless one is unusual or shares memory: Python's `wrap` takes those.
+inline void adopt_results(torch::jit::Stack* stack, size_t count, const Operands& operands) {
+  const Arguments results = torch::jit::last(*stack, count);
+  bool all_new = true;
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    all_new = all_new && is_ordinary(result) && result.use_count() == 1 &&
+              result.storage().use_count() == 1;
+  });
+  if (all_new) {
+    return for_each_tensor(results, [&](const at::Tensor& result) {
+      call(package.adopt, own(THPStorage_Wrap(result.storage())), operands.device);
+      make_ours(result);
+    });
+  }
+  py::list given, returned;
+  for (const Operand& one : operands.all) append(given, own(THPVariable_Wrap(one.tensor)));
+  for_each_tensor(results, [&](auto& result) { append(returned, own(THPVariable_Wrap(result))); });
+  for (auto result = stack->end() - count; result != stack->end(); ++result) {
+    if (!result->isTensor() || !result->toTensor().defined()) continue;
+    py::object plain = own(THPVariable_Wrap(result->toTensor()));
+    py::object wrapped = call(package.wrap, plain, returned, given, operands.device);
+    if (wrapped.is(plain)) continue;
+    auto* impl = reinterpret_cast<c10::TensorImpl*>(integer(get(wrapped, NAME("_cdata"))));
+    using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+    *result = at::Tensor(Pointer::reclaim_copy(impl));
+  }
+}
+
+}  // namespace eagerbackend

@@ -1,0 +1,208 @@
+// The fast path: takes the common calls at torch's Python dispatch key, before they are converted
+// to Python objects. It decides nothing itself. Python chooses each op's route and binds each
+// signature; any other call goes on to `__torch_dispatch__`, as it would without this module.
+#include <unordered_map>
+
+#include "fallback.h"
+#include "record.h"
+
+namespace eagerbackend {
+namespace {
+
+using torch::jit::Stack;
+
+enum class Kind { kView, kComposed, kAllocation, kComputed };
+
+struct Route {
+  c10::SafeKernelFunction python;
+  Kind kind;
+  py::object schema, name;
+  py::object reason_on_host;  // why host devices run it natively, or None
+  std::optional<std::vector<Constants>> constants;  // if it has a rule
+};
+
+struct TextHash : std::hash<std::string_view> {
+  using is_transparent = void;
+};
+
+constexpr size_t kMostSignatures = 8192;
+// Both are guarded by the GIL, and never freed.
+auto& routes = *new std::unordered_map<const c10::FunctionSchema*, Route>;
+auto& bindings =
+    *new std::unordered_map<std::string, std::shared_ptr<Binding>, TextHash, std::equal_to<>>;
+
+// The call that this thread has handed to Python, in the hope of learning its binding.
+struct Lesson {
+  const Route* route = nullptr;
+  std::string key;
+};
+thread_local Lesson* lesson = nullptr;
+
+class Listening {
+ public:
+  explicit Listening(Lesson& inner) : outer_(std::exchange(lesson, &inner)) {}
+  Listening(const Listening&) = delete;
+  ~Listening() { lesson = outer_; }
+
+ private:
+  Lesson* outer_;
+};
+
+// The mode's device, None if there is no mode, and null if another mode is involved.
+py::object mode_device() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  if (Modes::stack_len() == 0) return py::none();
+  py::handle mode = Modes::get_stack_at(0)->ptr(getPyInterpreter());
+  if (Modes::stack_len() > 1 || !package.mode_type.is(py::type::handle_of(mode))) return {};
+  return get(mode, NAME("device"));
+}
+
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, const Route& route)
+      : op_(op), keys_(keys), stack_(stack), route_(route),
+        arguments_(torch::jit::last(*stack, op.schema().arguments().size())) {}
+
+  // False if Python has to take the call, which is then untouched.
+  bool run(Lesson& to_learn) {
+    py::object default_device = mode_device();
+    if (!default_device || !flag(package.options, NAME("fast_path"))) return false;
+    if (route_.kind == Kind::kView) return view();
+    if (!operands_.collect(arguments_, default_device)) return false;
+    if (route_.kind == Kind::kComposed) return operands_.device.is(default_device) && compose();
+    if (route_.kind == Kind::kAllocation) return is_on_host() && allocate();
+    if (!route_.reason_on_host.is_none() && is_on_host()) return fall_back();
+    return route_.constants && record(to_learn);
+  }
+
+ private:
+  bool is_on_host() const { return flag(operands_.device, NAME("_is_host")); }
+  size_t result_count() const { return op_.schema().returns().size(); }
+
+  bool view() {
+    const at::Tensor& base = arguments_[0].toTensor();
+    const bool ours = is_ours(base);
+    if (!ours && has_python_dispatch(base)) return false;
+    run_natively(op_, keys_, stack_);
+    if (!ours) return true;
+    for_each_tensor(torch::jit::last(*stack_, result_count()), [](const at::Tensor& result) {
+      if (!has_python_dispatch(result)) make_ours(result);
+    });
+    return true;
+  }
+
+  bool compose() {
+    py::gil_scoped_release unlocked;
+    c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set().included_,
+                                          package.excluded_but_python);
+    op_.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack_);
+    return true;
+  }
+
+  bool allocate() {
+    const auto is_pinning = [](const c10::IValue& value) { return value.isBool() && value.toBool(); };
+    if (std::any_of(arguments_.begin(), arguments_.end(), is_pinning)) return false;
+    InsideDispatch state;
+    run_natively(op_, keys_, stack_);
+    adopt_results(stack_, result_count(), operands_);
+    return true;
+  }
+
+  bool fall_back() {
+    if (flag(package.options, NAME("strict"))) return false;
+    InsideDispatch state;
+    {
+      Attached attached(operands_);
+      py::gil_scoped_release unlocked;
+      run_natively(op_, keys_, stack_);
+    }
+    call(package.count_fallback, route_.name, route_.reason_on_host);
+    adopt_results(stack_, result_count(), operands_);
+    return true;
+  }
+
+  bool record(Lesson& to_learn) {
+    Signature signature;
+    if (!signature.describe(op_.schema(), *route_.constants, arguments_, operands_.device)) {
+      return false;
+    }
+    const auto found = bindings.find(signature.key());
+    if (found == bindings.end()) {
+      to_learn = {&route_, std::string(signature.key())};
+      return false;
+    }
+    const std::shared_ptr<Binding> binding = found->second;  // another thread may clear the map
+    return binding->record(operands_, arguments_, stack_);
+  }
+
+  const c10::OperatorHandle& op_;
+  c10::DispatchKeySet keys_;
+  Stack* stack_;
+  const Route& route_;
+  Arguments arguments_;
+  Operands operands_;
+};
+
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  py::gil_scoped_acquire gil;
+  const Route& route = routes.at(&op.schema());
+  Lesson to_learn;
+  Listening listening(to_learn);
+  if (!Call(op, keys, stack, route).run(to_learn)) route.python.callBoxed(op, keys, stack);
+}
+
+void teach(py::handle schema, py::handle binding) {
+  if (lesson == nullptr || lesson->route == nullptr || !lesson->route->schema.is(schema)) return;
+  auto learnt = std::make_shared<Binding>(binding);
+  if (bindings.size() >= kMostSignatures) auto dropped = std::exchange(bindings, {});
+  bindings.emplace(std::move(lesson->key), std::move(learnt));
+  lesson->route = nullptr;
+}
+
+std::vector<Constants> constants_from(py::handle arguments) {
+  std::vector<Constants> all;
+  for (py::handle values : arguments) {
+    Constants& constants = all.emplace_back();
+    if (values.is_none()) continue;
+    constants.emplace();
+    for (py::handle value : values) constants->push_back(PyFloat_AsDouble(value.ptr()));
+  }
+  return all;
+}
+
+void take_over(py::handle schema, const char* name, const char* overload, int kind,
+               py::handle reason_on_host, py::handle constants) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  const c10::OperatorHandle op = dispatcher.findSchemaOrThrow(name, overload);
+  Route route{op.getComputedKernelForDispatchKey(c10::DispatchKey::Python), Kind(kind),
+              py::reinterpret_borrow<py::object>(schema), schema.attr("name"),
+              py::reinterpret_borrow<py::object>(reason_on_host)};
+  if (!constants.is_none()) route.constants = constants_from(constants);
+  if (!routes.emplace(&op.schema(), std::move(route)).second) return;
+  // A plain function, like the kernel it replaces: a thread that is dispatching sees either one.
+  new auto(dispatcher.registerImpl(op.operator_name(), c10::DispatchKey::Python,
+                                   c10::KernelFunction::makeFromBoxedFunction<&intercept>(),
+                                   std::nullopt, nullptr, "eagerbackend"));
+}
+
+void connect(py::dict given) {
+  const auto keep = [&](const char* name) { return py::object(given[name]).release(); };
+  const auto keys = [&](const char* name) {
+    return c10::DispatchKeySet(c10::DispatchKeySet::RAW, given[name].cast<uint64_t>());
+  };
+#define KEEP(name) .name = keep(#name)
+#define KEYS(name) .name = keys(#name)
+  package = {KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(no_kernel), KEEP(options),
+             KEEP(acquire), KEEP(release), KEEP(prepare), KEEP(submit), KEEP(attach), KEEP(adopt),
+             KEEP(wrap), KEEP(count_fallback), KEYS(native_included), KEYS(native_excluded),
+             KEYS(excluded_but_python)};
+}
+
+}  // namespace
+}  // namespace eagerbackend
+
+PYBIND11_MODULE(eagerbackend_fast_path, module) {
+  module.def("connect", &eagerbackend::connect);
+  module.def("take_over", &eagerbackend::take_over);
+  module.def("teach", &eagerbackend::teach);
+}

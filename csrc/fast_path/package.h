@@ -1,0 +1,95 @@
+// What the fast path uses of the Python package. All state stays in the package's own objects, so
+// either path can take any call. Everything here needs the GIL.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <pybind11/pybind11.h>
+
+// From libtorch_python, whose own headers would double the time of the build.
+PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
+PyObject* THPVariable_Wrap(const at::TensorBase& tensor, PyTypeObject* type);
+PyObject* THPStorage_Wrap(c10::Storage storage);
+c10::impl::PyInterpreter* getPyInterpreter();
+
+namespace eagerbackend {
+
+namespace py = pybind11;
+
+inline py::object own(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// An interned name, made once for each place that uses it.
+#define NAME(text) ([] { static PyObject* name = PyUnicode_InternFromString(text); return name; }())
+
+inline py::object get(py::handle object, PyObject* name) {
+  return own(PyObject_GetAttr(object.ptr(), name));
+}
+
+inline void set(py::handle object, PyObject* name, py::handle value) {
+  if (PyObject_SetAttr(object.ptr(), name, value.ptr()) < 0) throw py::error_already_set();
+}
+
+inline bool flag(py::handle object, PyObject* name) {
+  return PyObject_IsTrue(get(object, name).ptr()) > 0;
+}
+
+inline py::object integer(int64_t value) { return own(PyLong_FromLongLong(value)); }
+
+inline int64_t integer(py::handle value) {
+  const int64_t result = PyLong_AsLongLong(value.ptr());
+  if (result == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return result;
+}
+
+template <typename... Handles>
+py::object call(py::handle function, const Handles&... arguments) {
+  PyObject* stack[] = {nullptr, py::handle(arguments).ptr()...};
+  const size_t count = sizeof...(arguments) | PY_VECTORCALL_ARGUMENTS_OFFSET;
+  return own(PyObject_Vectorcall(function.ptr(), stack + 1, count, nullptr));
+}
+
+inline void append(py::handle list, py::handle item) {
+  if (PyList_Append(list.ptr(), item.ptr()) < 0) throw py::error_already_set();
+}
+
+// Set once by `connect`, and never released: ops may still arrive while Python shuts down.
+struct Package {
+  py::handle tensor_type, mode_type, cell_type, no_kernel, options, acquire, release;
+  py::handle prepare, submit, attach, adopt, wrap, count_fallback;
+  c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
+};
+inline Package package;
+
+class PackageLock {
+ public:
+  PackageLock() { call(package.acquire); }
+  PackageLock(const PackageLock&) = delete;
+  ~PackageLock() { Py_XDECREF(PyObject_CallNoArgs(package.release.ptr())); }
+};
+
+// The state that `__torch_dispatch__` runs in, which the package's functions are written for.
+class InsideDispatch {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+
+ public:
+  InsideDispatch() : mode_(Modes::stack_len() > 0 ? Modes::pop_stack() : nullptr) {}
+  InsideDispatch(const InsideDispatch&) = delete;
+  ~InsideDispatch() {
+    if (mode_) Modes::push_non_infra_mode_onto_stack(std::move(mode_));
+  }
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard keys_{package.excluded_but_python};
+  std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> mode_;
+};
+
+// Gives a tensor that Python has not seen yet the backend's class.
+inline py::object make_ours(const at::TensorBase& tensor) {
+  tensor.unsafeGetTensorImpl()->set_python_dispatch(true);
+  return own(THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(package.tensor_type.ptr())));
+}
+
+}  // namespace eagerbackend

@@ -1,0 +1,136 @@
+// Records a call whose signature Python has bound before. The twin of `_dispatch/record.py`.
+#pragma once
+
+#include <torch/csrc/Dtype.h>
+
+#include "signature.h"
+
+namespace eagerbackend {
+
+inline std::vector<int64_t> integers(py::handle sequence) {
+  std::vector<int64_t> values;
+  for (py::handle item : sequence) values.push_back(item.is_none() ? -1 : integer(item));
+  return values;
+}
+
+class Binding {
+ public:
+  explicit Binding(py::handle binding)
+      : binding_(py::reinterpret_borrow<py::object>(binding)),
+        recipe_(binding.attr("recipe")),
+        scalars_(integers(binding.attr("template").attr("scalar_arguments"))),
+        mutated_(integers(recipe_.attr("mutated"))),
+        returned_(integers(binding.attr("returned"))),
+        low_(py::float_(binding.attr("low"))),
+        high_(py::float_(binding.attr("high"))),
+        is_guarded_(!binding.attr("guard").is_none()) {
+    for (py::handle item : binding.attr("results")) {
+      const auto fields = py::reinterpret_borrow<py::tuple>(item);
+      const auto dtype = reinterpret_cast<THPDtype*>(fields[0].ptr())->scalar_type;
+      results_.push_back({dtype, integers(fields[1]), integers(fields[2]), fields[3]});
+    }
+  }
+
+  // Replaces the arguments on the stack by the results. False if Python has to take the call.
+  bool record(Operands& operands, Arguments arguments, torch::jit::Stack* stack) const {
+    py::list scalars, cells;
+    if (!read_scalars(arguments, scalars)) return false;
+    InsideDispatch state;
+    PackageLock lock;
+    const bool careful = needs_care(operands);
+    py::object offsets = byte_offsets(operands, careful), care = py::none();
+    for (const Operand& operand : operands.all) append(cells, operand.cell ? operand.cell : care);
+    py::list tensors;
+    if (careful) {
+      for (const Operand& one : operands.all) append(tensors, own(THPVariable_Wrap(one.tensor)));
+      try {
+        care = call(package.prepare, binding_, operands.device, tensors, cells, offsets, scalars);
+      } catch (py::error_already_set& error) {
+        if (error.matches(package.no_kernel)) return false;
+        throw;
+      }
+    }
+    for (const Result& result : results_) {
+      const Operand& made = operands.all.emplace_back(result.make(operands.device));
+      append(tensors, make_ours(made.tensor));
+      append(cells, made.cell);
+    }
+    call(package.submit, recipe_, operands.device, tensors, cells, offsets, scalars, care);
+    torch::jit::drop(*stack, arguments.size());
+    for (int64_t i : returned_) stack->emplace_back(i < 0 ? at::Tensor() : operands.all[i].tensor);
+    return true;
+  }
+
+ private:
+  struct Result {
+    c10::ScalarType dtype;
+    std::vector<int64_t> sizes, strides;
+    py::object nbytes;
+
+    // What `_make_wrapper_subclass` makes: a storage that has a size and no memory.
+    Operand make(py::handle device) const {
+      c10::Storage storage(c10::Storage::use_byte_size_t(), integer(nbytes),
+                           at::DataPtr(nullptr, c10::kCPU), c10::GetAllocator(c10::kMeta), true);
+      storage.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
+      py::object owner = own(THPStorage_Wrap(storage));
+      py::object cell =
+          call(package.cell_type, device, nbytes, own(PyWeakref_NewRef(owner.ptr(), nullptr)));
+      set(owner, NAME("_cell"), cell);
+      at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+          std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+          c10::scalarTypeToTypeMeta(dtype));
+      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+      return {std::move(tensor), std::move(owner), std::move(cell)};
+    }
+  };
+
+  bool read_scalars(Arguments arguments, py::handle scalars) const {
+    for (int64_t position : scalars_) {
+      const c10::IValue number = as_number(arguments[position]);
+      if (const double value = as_double(number); !(low_ <= value && value <= high_)) return false;
+      append(scalars, number.isInt()      ? integer(number.toInt())
+                      : number.isDouble() ? own(PyFloat_FromDouble(number.toDouble()))
+                                          : py::object(py::bool_(number.toBool())));
+    }
+    return true;
+  }
+
+  bool needs_care(const Operands& operands) const {
+    if (is_guarded_ || flag(package.options, NAME("verify"))) return true;
+    if (!flag(operands.device, NAME("_is_host"))) return true;
+    for (const Operand& one : operands.all) {
+      if (!one.cell) return true;
+      if (!flag(one.cell, NAME("attached"))) continue;
+      if (flag(one.cell, NAME("loans")) || get(one.cell, NAME("buffer")).is_none()) return true;
+    }
+    for (int64_t written : mutated_) {
+      const py::object& cell = operands.all[written].cell;
+      const auto shares = [&](const Operand& other) { return other.cell.is(cell); };
+      if (std::count_if(operands.all.begin(), operands.all.end(), shares) > 1) return true;
+      if (flag(cell, NAME("attached"))) return true;
+    }
+    return false;
+  }
+
+  // One for each operand and result. None if all are zero, unless `prepare` needs the list.
+  py::object byte_offsets(const Operands& operands, bool always) const {
+    const auto is_shifted = [](const Operand& one) { return one.tensor.storage_offset() != 0; };
+    if (!always && std::none_of(operands.all.begin(), operands.all.end(), is_shifted)) {
+      return py::none();
+    }
+    py::list offsets;
+    for (const Operand& one : operands.all) {
+      append(offsets, integer(one.tensor.storage_offset() * one.tensor.element_size()));
+    }
+    for (size_t i = 0; i < results_.size(); ++i) append(offsets, integer(int64_t{0}));
+    return std::move(offsets);
+  }
+
+  py::object binding_, recipe_;
+  std::vector<int64_t> scalars_, mutated_, returned_;
+  std::vector<Result> results_;
+  double low_, high_;
+  bool is_guarded_;
+};
+
+}  // namespace eagerbackend

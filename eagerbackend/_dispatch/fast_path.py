@@ -1,0 +1,94 @@
+"""Starts the optional C++ fast path in `csrc/fast_path`, and tells it what Python has decided.
+
+Building it takes longer than a short program runs, so only a program that makes many calls does.
+"""
+
+import enum
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from eagerbackend._compiler import extension, notices
+from eagerbackend._core import options
+from eagerbackend._core.stats import log
+from eagerbackend._dispatch.schema import Schema
+
+CALLS_BEFORE_BUILDING = 500
+
+
+class Kind(enum.IntEnum):
+    VIEW = 0
+    COMPOSED = 1
+    ALLOCATION = 2
+    COMPUTED = 3
+
+
+class Shortcut(NamedTuple):
+    """How the fast path may take an op's calls."""
+
+    kind: Kind
+    reason_on_host: str | None = None  # why host devices run it natively
+    is_recorded: bool = False
+
+
+module: Any = None
+is_undecided = True  # whether `consider` has anything left to do
+_offered: list[tuple[Schema, Shortcut]] = []
+_calls = 0
+_build: Future[None] | None = None
+_starting = threading.Lock()
+
+
+def offer(schema: Schema, shortcut: Shortcut) -> None:
+    if module is None:
+        _offered.append((schema, shortcut))
+        return
+    constants = [schema.scalars.get(name) for name in schema.names]
+    recorded = constants if shortcut.is_recorded else None
+    module.take_over(schema, *schema.full_name, shortcut.kind, shortcut.reason_on_host, recorded)
+
+
+def consider(connections: Callable[[], dict[str, Any]]) -> None:
+    """Count a call that Python took, and build or load the fast path when it is time to."""
+    global _calls, is_undecided, module
+    if not options.current.fast_path or not _starting.acquire(blocking=False):
+        return
+    try:
+        _calls += 1
+        if not (is_undecided and _is_ready()):
+            return
+        loaded = extension.load()
+        loaded.connect(connections())
+        module, is_undecided = loaded, False
+        while _offered:
+            offer(*_offered.pop())
+    except extension.BuildError as error:
+        is_undecided = False
+        log.info("the C++ fast path is not used: %s", error)
+    finally:
+        _starting.release()
+
+
+def _is_ready() -> bool:
+    global _build
+    if _calls < CALLS_BEFORE_BUILDING:
+        return _calls == 1 and extension.is_built()
+    waits = options.current.compile == "wait"
+    if _build is None:
+        log.info("building the C++ fast path in %s", extension.library_path().parent)
+        _build = extension.start_build(in_spare_time=not waits)
+        if waits:
+            notices.wait([_build], lambda *_: "building the C++ fast path, once")
+    return _build.done() and _build.result() is None
+
+
+def _after_fork() -> None:
+    """The thread that builds is not inherited."""
+    global _starting, is_undecided
+    _starting = threading.Lock()
+    is_undecided = False
+
+
+os.register_at_fork(after_in_child=_after_fork)
