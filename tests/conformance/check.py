@@ -123,12 +123,13 @@ def check_entry(name, device, dtypes=None, most_trials=None):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         chosen = [dtype for dtype in samples.dtypes_of(op) if dtypes is None or dtype in dtypes]
+        natives = {dtype: _native_runs(op, dtype, most_trials) for dtype in chosen}
         # A first pass asks for the kernels without waiting, so that they are compiled in batches.
         with eb.configure(compile="background"):
-            started = {dtype: _start(op, dtype, device, most_trials) for dtype in chosen}
+            started = {dtype: _start(natives[dtype], device) for dtype in chosen}
         if any(rehearsal for *_, rehearsal in started.values()):
             eb.synchronize()
-            started = {dtype: _start(op, dtype, device, most_trials) for dtype in chosen}
+            started = {dtype: _start(natives[dtype], device) for dtype in chosen}
         eb.reset_stats()
         eb.synchronize()  # all at once, so that the kernels are compiled together
         late = eb.stats().fallback_reasons  # from kernels that turned out not to compile
@@ -138,19 +139,24 @@ def check_entry(name, device, dtypes=None, most_trials=None):
     return results
 
 
-def _start(op, dtype, device, most_trials):
-    runs, fallbacks, recorded, rehearsal = [], set(), False, False
+def _native_runs(op, dtype, most_trials):
     trials = list(samples.trials(op, dtype))
-    for trial in samples.spread(trials, most_trials or len(trials) or 1):
-        expected = _attempt(trial, None)
+    chosen = samples.spread(trials, most_trials or len(trials) or 1)
+    return [(trial, _attempt(trial, None)) for trial in chosen]
+
+
+def _start(natives, device):
+    runs, fallbacks, recorded, rehearsal = [], set(), False, False
+    for trial, expected in natives:
         eb.reset_stats()
         actual = _attempt(trial, device)
         runs.append((trial, actual, expected))
-        rehearsal |= eb.stats().compiles > 0 or "background" in str(eb.stats().fallback_reasons)
+        stats = eb.stats()
+        rehearsal |= stats.compiles > 0 or "background" in str(stats.fallback_reasons)
         if trial.kind == "forward":
-            fallbacks |= eb.stats().fallback_ops.keys()
+            fallbacks |= stats.fallback_ops.keys()
             results = [t for t in tree_leaves(actual[0]) if isinstance(t, torch.Tensor)]
-            recorded |= eb.stats().compiled_ops > 0 or any(map(_is_pending, results))
+            recorded |= stats.compiled_ops > 0 or any(map(_is_pending, results))
     return runs, fallbacks, recorded, rehearsal
 
 

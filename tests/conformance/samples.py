@@ -6,11 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 ENTRIES = {op.full_name: op for op in op_db}
+# Torch searches the stack for its own kind of test, at length, whenever samples are asked for.
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 
 def dtypes_of(op):
