@@ -30,8 +30,7 @@ class Attached {
  private:
   void add_loans(int64_t change) const {
     for (const Operand& one : operands_.all) {
-      if (!one.cell) continue;
-      set(one.cell, NAME("loans"), integer(integer(get(one.cell, NAME("loans"))) + change));
+      if (one.cell) add_to(one.cell, NAME("loans"), change);
     }
   }
 

@@ -1,9 +1,8 @@
 // The fast path: takes the common calls at torch's Python dispatch key, before they are converted
 // to Python objects. It decides nothing itself. Python chooses each op's route and binds each
 // signature; any other call goes on to `__torch_dispatch__`, as it would without this module.
-#include <unordered_map>
-
 #include "fallback.h"
+#include "flush.h"
 #include "record.h"
 
 namespace eagerbackend {
@@ -21,20 +20,16 @@ struct Route {
   std::optional<std::vector<Constants>> constants;  // if it has a rule
 };
 
-struct TextHash : std::hash<std::string_view> {
-  using is_transparent = void;
-};
-
-constexpr size_t kMostSignatures = 8192;
-// Both are guarded by the GIL, and never freed.
+constexpr size_t kMostSignatures = 8192, kMostPrograms = 1024;
+// All are guarded by the GIL, and never freed.
 auto& routes = *new std::unordered_map<const c10::FunctionSchema*, Route>;
-auto& bindings =
-    *new std::unordered_map<std::string, std::shared_ptr<Binding>, TextHash, std::equal_to<>>;
+auto& bindings = *new Cache<Binding>;
+auto& programs = *new Cache<Program>;
 
 // The call that this thread has handed to Python, in the hope of learning its binding.
 struct Lesson {
   const Route* route = nullptr;
-  std::string key;
+  Key key;
 };
 thread_local Lesson* lesson = nullptr;
 
@@ -126,13 +121,9 @@ class Call {
     if (!signature.describe(op_.schema(), *route_.constants, arguments_, operands_.device)) {
       return false;
     }
-    const auto found = bindings.find(signature.key());
-    if (found == bindings.end()) {
-      to_learn = {&route_, std::string(signature.key())};
-      return false;
-    }
-    const std::shared_ptr<Binding> binding = found->second;  // another thread may clear the map
-    return binding->record(operands_, arguments_, stack_);
+    const std::shared_ptr<Binding> binding = bindings.find(signature.key);
+    if (!binding) to_learn = {&route_, signature.key};
+    return binding && binding->record(operands_, arguments_, stack_);
   }
 
   const c10::OperatorHandle& op_;
@@ -153,10 +144,23 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
 
 void teach(py::handle schema, py::handle binding) {
   if (lesson == nullptr || lesson->route == nullptr || !lesson->route->schema.is(schema)) return;
-  auto learnt = std::make_shared<Binding>(binding);
-  if (bindings.size() >= kMostSignatures) auto dropped = std::exchange(bindings, {});
-  bindings.emplace(std::move(lesson->key), std::move(learnt));
   lesson->route = nullptr;
+  bindings.add(lesson->key, std::make_shared<Binding>(binding), kMostSignatures);
+}
+
+// Runs the first `count` ops of a segment if their program is known. If it is not, `explain` gets
+// the chance to return (program, direct launches) for them.
+bool flush(py::handle segment, size_t count, py::handle reason, py::handle explain) {
+  Run run(segment, count);
+  std::shared_ptr<Program> program = programs.find(run.key);
+  if (!program) {
+    const py::object answer = call(explain, segment, integer(count));
+    // A tensor may have died meanwhile, and the answer would then be for another key.
+    if (answer.is_none() || Run(segment, count).key.bytes() != run.key.bytes()) return false;
+    program = std::make_shared<Program>(run, items(answer)[0], items(answer)[1]);
+    programs.add(run.key, program, kMostPrograms);
+  }
+  return program->execute(run, reason);
 }
 
 std::vector<Constants> constants_from(py::handle arguments) {
@@ -187,14 +191,15 @@ void take_over(py::handle schema, const char* name, const char* overload, int ki
 
 void connect(py::dict given) {
   const auto keep = [&](const char* name) { return py::object(given[name]).release(); };
-  const auto keys = [&](const char* name) {
-    return c10::DispatchKeySet(c10::DispatchKeySet::RAW, given[name].cast<uint64_t>());
-  };
+  const auto number = [&](const char* name) { return integer(given[name]); };
 #define KEEP(name) .name = keep(#name)
-#define KEYS(name) .name = keys(#name)
-  package = {KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(no_kernel), KEEP(options),
-             KEEP(acquire), KEEP(release), KEEP(prepare), KEEP(submit), KEEP(attach), KEEP(adopt),
-             KEEP(wrap), KEEP(count_fallback), KEYS(native_included), KEYS(native_excluded),
+#define NUMBER(name) .name = number(#name)
+#define KEYS(name) .name = c10::DispatchKeySet(c10::DispatchKeySet::RAW, number(#name))
+  package = {KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(segment_type),
+             KEEP(no_kernel), KEEP(options), KEEP(counters), KEEP(queue), KEEP(acquire),
+             KEEP(release), KEEP(prepare), KEEP(submit), KEEP(enforce_budgets), KEEP(attach),
+             KEEP(adopt), KEEP(wrap), KEEP(count_fallback), NUMBER(segment_ops), NUMBER(total_ops),
+             NUMBER(dead_bytes), KEYS(native_included), KEYS(native_excluded),
              KEYS(excluded_but_python)};
 }
 
@@ -205,4 +210,6 @@ PYBIND11_MODULE(eagerbackend_fast_path, module) {
   module.def("connect", &eagerbackend::connect);
   module.def("take_over", &eagerbackend::take_over);
   module.def("teach", &eagerbackend::teach);
+  module.def("flush", &eagerbackend::flush);
+  module.def("forget_programs", [] { eagerbackend::programs.clear(); });
 }

@@ -6,6 +6,8 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pybind11/pybind11.h>
 
+#include <span>
+
 // From libtorch_python, whose own headers would double the time of the build.
 PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
 PyObject* THPVariable_Wrap(const at::TensorBase& tensor, PyTypeObject* type);
@@ -55,10 +57,32 @@ inline void append(py::handle list, py::handle item) {
   if (PyList_Append(list.ptr(), item.ptr()) < 0) throw py::error_already_set();
 }
 
+inline std::vector<int64_t> integers(py::handle sequence) {
+  std::vector<int64_t> values;
+  for (py::handle item : sequence) values.push_back(item.is_none() ? -1 : integer(item));
+  return values;
+}
+
+// Borrowed from a list or a tuple, which must not change meanwhile.
+inline std::span<PyObject*> items(py::handle sequence) {
+  return {PySequence_Fast_ITEMS(sequence.ptr()), size_t(PySequence_Fast_GET_SIZE(sequence.ptr()))};
+}
+
+inline void add_to(py::handle object, PyObject* name, int64_t amount) {
+  set(object, name, integer(integer(get(object, name)) + amount));
+}
+
+// An instance of a class with slots, whose `__init__` has not run.
+inline py::object blank(py::handle type) {
+  return own(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
+}
+
 // Set once by `connect`, and never released: ops may still arrive while Python shuts down.
 struct Package {
-  py::handle tensor_type, mode_type, cell_type, no_kernel, options, acquire, release;
-  py::handle prepare, submit, attach, adopt, wrap, count_fallback;
+  py::handle tensor_type, mode_type, cell_type, segment_type, no_kernel;
+  py::handle options, counters, queue, acquire, release;
+  py::handle prepare, submit, enforce_budgets, attach, adopt, wrap, count_fallback;
+  int64_t segment_ops, total_ops, dead_bytes;
   c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
 };
 inline Package package;

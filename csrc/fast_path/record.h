@@ -3,15 +3,10 @@
 
 #include <torch/csrc/Dtype.h>
 
+#include "queue.h"
 #include "signature.h"
 
 namespace eagerbackend {
-
-inline std::vector<int64_t> integers(py::handle sequence) {
-  std::vector<int64_t> values;
-  for (py::handle item : sequence) values.push_back(item.is_none() ? -1 : integer(item));
-  return values;
-}
 
 class Binding {
  public:
@@ -38,13 +33,13 @@ class Binding {
     InsideDispatch state;
     PackageLock lock;
     const bool careful = needs_care(operands);
-    py::object offsets = byte_offsets(operands, careful), care = py::none();
-    for (const Operand& operand : operands.all) append(cells, operand.cell ? operand.cell : care);
+    py::object offsets = byte_offsets(operands, careful), hurry = py::none();
+    for (const Operand& operand : operands.all) append(cells, operand.cell ? operand.cell : py::none());
     py::list tensors;
     if (careful) {
       for (const Operand& one : operands.all) append(tensors, own(THPVariable_Wrap(one.tensor)));
       try {
-        care = call(package.prepare, binding_, operands.device, tensors, cells, offsets, scalars);
+        hurry = call(package.prepare, binding_, operands.device, tensors, cells, offsets, scalars);
       } catch (py::error_already_set& error) {
         if (error.matches(package.no_kernel)) return false;
         throw;
@@ -55,7 +50,13 @@ class Binding {
       append(tensors, make_ours(made.tensor));
       append(cells, made.cell);
     }
-    call(package.submit, recipe_, operands.device, tensors, cells, offsets, scalars, care);
+    if (hurry.is_none() && flag(package.options, NAME("fuse"))) {
+      const auto op = own(PyTuple_Pack(4, recipe_.ptr(), cells.ptr(), offsets.ptr(), scalars.ptr()));
+      const py::object segment = queue::add(operands.device, op);
+      if (queue::is_over_budget(segment)) call(package.enforce_budgets, segment);
+    } else {
+      call(package.submit, recipe_, operands.device, tensors, cells, offsets, scalars, hurry);
+    }
     torch::jit::drop(*stack, arguments.size());
     for (int64_t i : returned_) stack->emplace_back(i < 0 ? at::Tensor() : operands.all[i].tensor);
     return true;

@@ -3,8 +3,7 @@
 
 #include <c10/core/DefaultDtype.h>
 
-#include <bit>
-
+#include "key.h"
 #include "operands.h"
 
 namespace eagerbackend {
@@ -50,9 +49,7 @@ class Signature {
     return true;
   }
 
-  std::string_view key() const {
-    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
-  }
+  Key key;
 
  private:
   enum Tag { kNone, kScalar, kInt, kDouble, kBool, kTensor, kList, kString, kCpu };
@@ -63,7 +60,7 @@ class Signature {
 
   template <typename... Words>
   bool add(Words... words) {
-    (words_.push_back(static_cast<int64_t>(words)), ...);
+    key.add(words...);
     return true;
   }
 
@@ -77,7 +74,7 @@ class Signature {
     if (value.isString()) {
       const std::string& text = value.toStringRef();
       add(kString, text.size());
-      words_.append(text.begin(), text.end());
+      key.add_all(text);
       return true;
     }
     if (!value.isList()) return false;
@@ -89,12 +86,10 @@ class Signature {
   bool describe(const at::Tensor& tensor) {
     if (!tensor.defined()) return add(kNone);
     add(kTensor, has_python_dispatch(tensor), tensor.scalar_type(), tensor.dim());
-    words_.append(tensor.sizes().begin(), tensor.sizes().end());
-    words_.append(tensor.strides().begin(), tensor.strides().end());
+    key.add_all(tensor.sizes());
+    key.add_all(tensor.strides());
     return !is_number(tensor);
   }
-
-  c10::SmallVector<int64_t, 64> words_;
 };
 
 }  // namespace eagerbackend

@@ -23,10 +23,10 @@ from types import ModuleType
 
 import torch
 
-from eagerbackend._core import cpp_sources
+from eagerbackend._core import cpp
 
 _NAME = "eagerbackend_fast_path"
-_SOURCES = cpp_sources.FOLDER / "fast_path"
+_SOURCES = cpp.SOURCES / "fast_path"
 _TIME_LIMIT_SECONDS = 600
 _DIGEST_SIZE = hashlib.sha256().digest_size
 

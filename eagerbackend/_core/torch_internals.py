@@ -21,6 +21,7 @@ storage_of: Callable[[torch.Tensor], Any] = TensorBase.untyped_storage
 address_of: Callable[[torch.Tensor], int] = TensorBase.data_ptr
 forbid_data_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
 bump_versions: Callable[[Any], None] = _C._increment_version
+profiled: Callable[[str], Any] = _C._profiler._RecordFunctionFast
 without_modes = _disable_current_modes
 push_mode = _C._push_on_torch_dispatch_stack
 

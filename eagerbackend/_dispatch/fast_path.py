@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from eagerbackend._compiler import extension, notices
-from eagerbackend._core import options
+from eagerbackend._core import cpp, options
 from eagerbackend._core.stats import log
 from eagerbackend._dispatch.schema import Schema
 
@@ -33,7 +33,6 @@ class Shortcut(NamedTuple):
     is_recorded: bool = False
 
 
-module: Any = None
 is_undecided = True  # whether `consider` has anything left to do
 _offered: list[tuple[Schema, Shortcut]] = []
 _calls = 0
@@ -42,17 +41,19 @@ _starting = threading.Lock()
 
 
 def offer(schema: Schema, shortcut: Shortcut) -> None:
-    if module is None:
+    if cpp.fast_path is None:
         _offered.append((schema, shortcut))
         return
     constants = [schema.scalars.get(name) for name in schema.names]
     recorded = constants if shortcut.is_recorded else None
-    module.take_over(schema, *schema.full_name, shortcut.kind, shortcut.reason_on_host, recorded)
+    cpp.fast_path.take_over(
+        schema, *schema.full_name, shortcut.kind, shortcut.reason_on_host, recorded
+    )
 
 
 def consider(connections: Callable[[], dict[str, Any]]) -> None:
     """Count a call that Python took, and build or load the fast path when it is time to."""
-    global _calls, is_undecided, module
+    global _calls, is_undecided
     if not options.current.fast_path or not _starting.acquire(blocking=False):
         return
     try:
@@ -61,7 +62,7 @@ def consider(connections: Callable[[], dict[str, Any]]) -> None:
             return
         loaded = extension.load()
         loaded.connect(connections())
-        module, is_undecided = loaded, False
+        cpp.fast_path, is_undecided = loaded, False
         while _offered:
             offer(*_offered.pop())
     except extension.BuildError as error:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import options, torch_internals
+from eagerbackend._core import cpp, options, torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import forbid_data_access, make_wrapper, storage_of
 from eagerbackend._dispatch import binding as bindings
-from eagerbackend._dispatch import care, fast_path, placement
+from eagerbackend._dispatch import care, placement
 from eagerbackend._dispatch.binding import Binding
 from eagerbackend._dispatch.outsiders import check_is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, tensors_in
@@ -74,8 +74,8 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
         binding = _signatures.get(tuple(key))
         if type(binding) is not Binding:
             binding = _bind(tuple(key), schema, args, kwargs, scalars, device)
-        if fast_path.module is not None:
-            fast_path.module.teach(schema, binding)
+        if cpp.fast_path is not None:
+            cpp.fast_path.teach(schema, binding)
         for scalar in scalars:
             if not binding.low <= scalar <= binding.high:
                 binding.check_scalars(scalars)

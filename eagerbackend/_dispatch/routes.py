@@ -8,7 +8,7 @@ import torch
 
 from eagerbackend._core import options, torch_internals
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._core.stats import count_fallback
+from eagerbackend._core.stats import count_fallback, counters
 from eagerbackend._core.torch_internals import Op, make_subclass, native, storage_of
 from eagerbackend._dispatch import (
     care,
@@ -26,8 +26,8 @@ from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
-from eagerbackend._engine.flush import lock
-from eagerbackend._graph.pending import Cell
+from eagerbackend._engine.flush import enforce_budgets, lock, queue
+from eagerbackend._graph import pending
 from eagerbackend._runtime import registry
 from eagerbackend._runtime.device import Device
 
@@ -138,10 +138,13 @@ def _native_on_host(schema: Schema, reason: str) -> Shortcut:
 def _connections() -> dict[str, Any]:
     """What the fast path uses of the package."""
     return torch_internals.key_sets() | {
-        "tensor_type": Tensor, "mode_type": Mode, "cell_type": Cell, "no_kernel": NoKernel,
-        "options": options.current, "acquire": lock.acquire, "release": lock.release,
-        "prepare": care.prepare, "submit": record.submit, "attach": storages.attach,
-        "adopt": storages.adopt, "wrap": fallback.wrap, "count_fallback": count_fallback,
+        "tensor_type": Tensor, "mode_type": Mode, "cell_type": pending.Cell,
+        "segment_type": pending.Segment, "no_kernel": NoKernel, "options": options.current,
+        "counters": counters, "queue": queue, "acquire": lock.acquire, "release": lock.release,
+        "prepare": care.prepare, "submit": record.submit, "enforce_budgets": enforce_budgets,
+        "attach": storages.attach, "adopt": storages.adopt, "wrap": fallback.wrap,
+        "count_fallback": count_fallback, "segment_ops": pending.SEGMENT_OPS,
+        "total_ops": pending.TOTAL_OPS, "dead_bytes": pending.DEAD_BYTES,
     }  # fmt: skip
 
 

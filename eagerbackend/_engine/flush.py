@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import options
+from eagerbackend._core import cpp, options
 from eagerbackend._core.errors import NoKernel, UnsupportedOpError
 from eagerbackend._core.stats import counters
+from eagerbackend._core.torch_internals import profiled
 from eagerbackend._engine import replay
 from eagerbackend._engine.programs import Program, program_for, request_kernels
 from eagerbackend._graph import pending
 from eagerbackend._graph.pending import Cell, PendingOp, Segment, cells_of
 from eagerbackend._graph.plan import Binding, bind
-from eagerbackend._runtime.device import Device
+from eagerbackend._runtime.device import Device, DirectLaunch
 
 # Guards the queue, every cell, and every device.
 lock = threading.RLock()
@@ -27,12 +28,32 @@ _failures: list[BaseException] = []  # the latest, for `flush_all` to report
 
 def flush(segment: Segment, reason: str, count: int | None = None) -> None:
     """Run the segment, or its first `count` ops. If this raises, they are still pending."""
-    ops = segment.ops
-    later: dict[Cell, None] = {}
-    if count is not None:
-        ops, later = ops[:count], cells_of(ops[count:])
+    count = len(segment.ops) if count is None else count
+    if not _ran_in_cpp(segment, count, reason):
+        _run(segment, *_planned(segment, count), reason)
+
+
+def _planned(
+    segment: Segment, count: int
+) -> tuple[Sequence[PendingOp], Binding, Program, dict[Cell, None]]:
+    ops, later = segment.ops[:count], cells_of(segment.ops[count:])
     binding = bind(ops, later)
-    _run(segment, ops, binding, program_for(segment.device, ops, binding), later, reason)
+    return ops, binding, program_for(segment.device, ops, binding), later
+
+
+def _ran_in_cpp(segment: Segment, count: int, reason: str) -> bool:
+    return bool(
+        cpp.fast_path is not None
+        and segment.device._launches_directly
+        and options.current.fast_path
+        and cpp.fast_path.flush(segment, count, reason, _direct_program)
+    )
+
+
+def _direct_program(segment: Segment, count: int) -> tuple[Program, list[DirectLaunch]] | None:
+    program = _planned(segment, count)[2]
+    launches = program.direct_launches()
+    return None if launches is None else (program, launches)
 
 
 def _run(
@@ -126,8 +147,9 @@ def _launch(program: Program, binding: Binding, buffers: list[Any]) -> None:
     assert program.launchers is not None
     bases = binding.bases + [0] * len(program.plan.scratch)
     scalars = binding.scalars + program.plan.sizes
-    for launcher, operands, slots in program.launchers:
-        launcher(operands(buffers), operands(bases), slots(scalars))
+    for launcher, operands, slots, label in program.launchers:
+        with profiled(label):
+            launcher.start(operands(buffers), operands(bases), slots(scalars))
     counters.launches += len(program.launchers)
     counters.cache_hits += len(program.launchers) - program.misses
     program.misses = 0
@@ -218,12 +240,13 @@ def flush_all(reason: str) -> None:
         _failures.clear()
         cold: dict[Device, list[Program]] = {}
         for segment in list(queue.segments):
-            binding = bind(segment.ops)
-            program = program_for(segment.device, segment.ops, binding)
+            if _ran_in_cpp(segment, len(segment.ops), reason):
+                continue
+            ops, binding, program, _ = _planned(segment, len(segment.ops))
             if program.launchers is None and segment.device._rehearsed is None:
                 cold.setdefault(segment.device, []).append(program)
             else:
-                _run(segment, segment.ops, binding, program, {}, reason)
+                _run(segment, ops, binding, program, {}, reason)
         for device, programs in cold.items():
             request_kernels(device, programs)
         while queue.segments:

@@ -11,18 +11,20 @@ from typing import Any
 
 from eagerbackend._compiler import library, notices
 from eagerbackend._compiler.workers import CompileError
+from eagerbackend._core import cpp
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.stats import counters
 from eagerbackend._graph.launch import Launch
 from eagerbackend._graph.pending import PendingOp
 from eagerbackend._graph.plan import Binding, Plan, make_plan
-from eagerbackend._runtime.device import Device, Launcher
+from eagerbackend._runtime.device import Device, DirectLaunch, Launcher
 
 MOST_PROGRAMS = 1024
 MOST_LOADED_KERNELS = 2048
 
 Picker = Callable[[list[Any]], Sequence[Any]]
+_Loaded = tuple[Launcher, Picker, Picker, str]  # picks operands and scalars; a name for profiles
 
 
 def _picker(positions: tuple[int, ...]) -> Picker:
@@ -35,7 +37,7 @@ class Program:
     def __init__(self, device: Device, plan: Plan, aten_calls: int) -> None:
         self.plan = plan
         self.aten_calls = aten_calls
-        self.launchers: list[tuple[Launcher, Picker, Picker]] | None = None
+        self.launchers: list[_Loaded] | None = None
         self.misses = 0  # launches of its next run that are no cache hits
         self._device = device
 
@@ -52,7 +54,14 @@ class Program:
         self.launchers = [self._launcher(launch, binaries[launch.kernel]) for launch in launches]
         self.misses = sum(library.was_just_compiled(binary) for binary in binaries.values())
 
-    def _launcher(self, launch: Launch, binary: Future[bytes]) -> tuple[Launcher, Picker, Picker]:
+    def direct_launches(self) -> list[DirectLaunch] | None:
+        """For the fast path, if the program has run before and needs no driver."""
+        if self.launchers is None or self.misses:
+            return None
+        launches = [launcher.direct for launcher, *_ in self.launchers if launcher.direct]
+        return launches if len(launches) == len(self.launchers) else None
+
+    def _launcher(self, launch: Launch, binary: Future[bytes]) -> _Loaded:
         key = self._device, launch.kernel
         if key not in _loaded:
             try:
@@ -60,7 +69,7 @@ class Program:
             except CompileError as error:
                 raise NoKernel(str(error)) from None
         launcher = self._device._launcher(_loaded[key], launch.kernel, launch.geometry)
-        return launcher, _picker(launch.operands), _picker(launch.scalars)
+        return launcher, _picker(launch.operands), _picker(launch.scalars), f"iree::{launch.label}"
 
 
 _programs: OrderedDict[tuple[Device, tuple[Any, ...]], Program] = OrderedDict()
@@ -70,7 +79,13 @@ _loaded: OrderedDict[tuple[Device, Kernel], Any] = OrderedDict()
 def _forget_launchers() -> None:
     """They use threads that a forked child does not have, and freeing them could wait for those."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_programs.values(), *_loaded.values()]))
+    forget_programs()
+
+
+def forget_programs() -> None:
     _programs.clear()
+    if cpp.fast_path is not None:
+        cpp.fast_path.forget_programs()
 
 
 os.register_at_fork(after_in_child=_forget_launchers)

@@ -7,7 +7,7 @@ runs one segment and leaves the others pending.
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from eagerbackend._graph.step import Step
@@ -36,6 +36,10 @@ class Recipe:
     sizes: Sequence[Any]  # scalar slots -1, -2, ...
     run_natively: Callable[[list[Any], Sequence[Any]], list[Any]]
     is_aten_call: bool = True
+    fingerprint: bytes = field(init=False)  # four bytes that stand for the name
+
+    def __post_init__(self) -> None:
+        self.fingerprint = zlib.crc32(self.name.encode()).to_bytes(4)
 
 
 def _gone() -> None:
@@ -178,6 +182,7 @@ def cut_point(ops: Sequence[PendingOp]) -> int:
     The choice depends on content and not on position, so a loop is always cut at the same place in
     its body, and its pieces share kernels.
     """
-    names = [op[0].name.encode() for op in ops]
-    candidates = reversed(range(len(ops) // 2, len(ops) - 8))
-    return min(candidates, key=lambda end: zlib.crc32(b" ".join(names[end - 24 : end])))
+    start = len(ops) // 2 - 24
+    names = b"".join([op[0].fingerprint for op in ops[start:-9]])
+    hashes = [zlib.crc32(names[end - 96 : end]) for end in range(len(names), 95, -4)]
+    return len(ops) - 9 - hashes.index(min(hashes))

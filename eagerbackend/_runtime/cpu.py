@@ -15,6 +15,7 @@ import torch
 
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Target
 from eagerbackend._runtime import iree_vm
+from eagerbackend._runtime.device import DirectLaunch
 from eagerbackend._runtime.host import HostDevice
 
 _drivers: dict[str, iree_vm.Driver] = {}
@@ -83,16 +84,18 @@ class _Executable:
         return functools.partial(context.invoke, function, inputs, iree_vm.arguments([], []))
 
     @functools.cached_property
-    def _member_address(self) -> int:
+    def member_address(self) -> int:
         words = (ctypes.c_uint64 * SCHEDULE_WORDS)()
         self.bound("local-sync", words, 1)()
         return int(words[-1])
 
     def run_on_team(self, parameters: Any) -> None:
-        _openmp_parallel()(self._member_address, parameters, torch.get_num_threads(), 0)
+        _openmp_parallel()(self.member_address, parameters, torch.get_num_threads(), 0)
 
 
 class CpuDevice(HostDevice):
+    _launches_directly = True
+
     def __init__(self, index: int) -> None:
         super().__init__("cpu", index)
         self._target = host_target()
@@ -105,8 +108,22 @@ class CpuDevice(HostDevice):
     ) -> Callable[[], object]:
         if groups == 1 or _forked:
             return executable.bound("local-sync", parameters, groups)
-        # Between its own ops torch's threads are awake and spinning. IREE's would have to be
-        # woken and then compete with them, which only a long launch repays.
-        if math.prod(geometry.sizes) < _LONG_LAUNCH and _openmp_parallel():
+        if _suits_torchs_threads(geometry):
             return functools.partial(executable.run_on_team, parameters)
         return executable.bound("local-task", parameters, groups)
+
+    def _direct(
+        self, executable: _Executable, words: list[int], groups: int, geometry: Geometry
+    ) -> DirectLaunch | None:
+        if groups == 1 or _forked:
+            return DirectLaunch(executable.member_address, 0, words)
+        if _suits_torchs_threads(geometry):
+            team = ctypes.cast(_openmp_parallel(), ctypes.c_void_p).value or 0
+            return DirectLaunch(executable.member_address, team, words)
+        return None
+
+
+def _suits_torchs_threads(geometry: Geometry) -> bool:
+    """Between its own ops torch's threads are awake and spinning. IREE's would have to be woken and
+    then compete with them, which only a long launch repays."""
+    return math.prod(geometry.sizes) < _LONG_LAUNCH and _openmp_parallel() is not None

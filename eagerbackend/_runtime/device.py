@@ -3,17 +3,29 @@
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel, Target
 from eagerbackend._runtime.pool import Buffer, Pool
 
-# Takes the kernel's buffers, the byte offset into each, and its scalars. Returns when it is done.
-Launcher = Callable[[Sequence[Buffer], Sequence[int], Sequence[Any]], None]
-
 _WORD_FORMATS = {"f32": "f4x", "f64": "d", "i32": "q", "i64": "q"}
+
+
+class DirectLaunch(NamedTuple):
+    """A launch that is a plain C call: ``function(block)``, or ``team(function, block, ...)``."""
+
+    function: int
+    team: int  # the address of ``GOMP_parallel``, or 0
+    words: Sequence[int]  # the parameter block, up to its bases
+
+
+class Launcher(NamedTuple):
+    """`start` takes buffers, the byte offset into each, and scalars. It returns when done."""
+
+    start: Callable[[Sequence[Buffer], Sequence[int], Sequence[Any]], None]
+    direct: DirectLaunch | None = None
 
 
 class Device(ABC):
@@ -25,6 +37,7 @@ class Device(ABC):
     _most_buffers: int
     _largest_buffer: int
     _is_hardware = False
+    _launches_directly = False
     _rehearsed: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
     name: str
 
@@ -66,6 +79,7 @@ class ParameterBlock:
 
     def __init__(self, kernel: Kernel, geometry: Geometry, schedule: Sequence[int]) -> None:
         words = [*schedule, *[0] * (SCHEDULE_WORDS - len(schedule)), *geometry.words(kernel)]
+        self.fixed_words = words
         self._fixed = struct.pack(f"<{len(words)}q", *words)
         self._dtypes = kernel.scalars
         scalars = "".join(_WORD_FORMATS[dtype] for dtype in kernel.scalars)

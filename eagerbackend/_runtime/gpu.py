@@ -132,4 +132,4 @@ class GpuDevice(Device):
             with self._spinners.needed():
                 executable.context.invoke(executable.function, inputs, outputs)
 
-        return launch
+        return Launcher(launch)

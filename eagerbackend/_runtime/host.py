@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from eagerbackend._core.kernel import DYNAMIC, TRANSPOSE_TILE, Geometry, Kernel, cost_of
-from eagerbackend._runtime.device import Device, Launcher, ParameterBlock
+from eagerbackend._runtime.device import Device, DirectLaunch, Launcher, ParameterBlock
 from eagerbackend._runtime.pool import Buffer, Pool
 
 _HUGE_PAGE = 2 << 20
@@ -63,7 +63,12 @@ class HostDevice(Device):
             write(memory, map(operator.add, map(_address, buffers), offsets), scalars)
             start()
 
-        return launch
+        return Launcher(launch, self._direct(executable, block.fixed_words, groups, geometry))
+
+    def _direct(
+        self, executable: Any, words: list[int], groups: int, geometry: Geometry
+    ) -> DirectLaunch | None:
+        return None
 
     @abstractmethod
     def _starter(

@@ -8,11 +8,11 @@ import sysconfig
 import warnings
 from typing import Any
 
-from eagerbackend._core import cpp_sources
+from eagerbackend._core import cpp
 from eagerbackend._core.stats import log
 
 DriverMemory = tuple[int | None, int | None]
-SOURCE = cpp_sources.FOLDER / "memory_reporter.cpp"
+SOURCE = cpp.SOURCES / "memory_reporter.cpp"
 
 
 @functools.cache

@@ -1,0 +1,9 @@
+"""The package's C++: where its sources are, and the fast path's module once that is loaded."""
+
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).parents[1]
+SOURCES = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").exists() else _PACKAGE.parent / "csrc"
+
+fast_path: Any = None
