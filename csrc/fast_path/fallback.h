@@ -1,7 +1,7 @@
 // Runs a call on native torch, for a host device. The twin of `_dispatch/fallback.py`.
 #pragma once
 
-#include "operands.h"
+#include "storage.h"
 
 namespace eagerbackend {
 
@@ -18,9 +18,7 @@ class Attached {
   explicit Attached(const Operands& operands) : operands_(operands) {
     PackageLock lock;
     for (const Operand& one : operands.all) {
-      if (one.cell && !flag(one.cell, NAME("attached"))) {
-        call(package.attach, one.storage, one.cell, NAME("fallback"));
-      }
+      if (one.cell) attach(one, NAME("fallback").text);
     }
     add_loans(1);
   }
@@ -47,7 +45,7 @@ inline void adopt_results(torch::jit::Stack* stack, size_t count, const Operands
   });
   if (all_new) {
     return for_each_tensor(results, [&](const at::Tensor& result) {
-      call(package.adopt, own(THPStorage_Wrap(result.storage())), operands.device);
+      adopt(result.storage(), operands.device);
       make_ours(result);
     });
   }

@@ -10,7 +10,7 @@ namespace {
 
 using torch::jit::Stack;
 
-enum class Kind { kView, kComposed, kAllocation, kComputed };
+enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh };
 
 struct Route {
   c10::SafeKernelFunction python;
@@ -65,6 +65,7 @@ class Call {
     if (route_.kind == Kind::kView) return view();
     if (!operands_.collect(arguments_, default_device)) return false;
     if (route_.kind == Kind::kComposed) return operands_.device.is(default_device) && compose();
+    if (route_.kind == Kind::kFresh) return !default_device.is_none() && is_on_host() && lift();
     if (route_.kind == Kind::kAllocation) return is_on_host() && allocate();
     if (!route_.reason_on_host.is_none() && is_on_host()) return fall_back();
     return route_.constants && record(to_learn);
@@ -91,6 +92,20 @@ class Call {
     c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set().included_,
                                           package.excluded_but_python);
     op_.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack_);
+    return true;
+  }
+
+  bool lift() {
+    const at::Tensor& fresh = arguments_[0].toTensor();
+    const c10::Storage& storage = fresh.storage();
+    if (!storage.resizable() || storage.use_count() > 1 || has_python_dispatch(fresh)) return false;
+    at::Tensor twin = at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), fresh.dtype());
+    twin.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides(),
+                                                      fresh.storage_offset());
+    adopt(storage, operands_.device);
+    make_ours(twin);
+    stack_->back() = std::move(twin);
     return true;
   }
 
@@ -196,10 +211,10 @@ void connect(py::dict given) {
 #define NUMBER(name) .name = number(#name)
 #define KEYS(name) .name = c10::DispatchKeySet(c10::DispatchKeySet::RAW, number(#name))
   package = {KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(segment_type),
-             KEEP(no_kernel), KEEP(options), KEEP(counters), KEEP(queue), KEEP(acquire),
-             KEEP(release), KEEP(prepare), KEEP(submit), KEEP(enforce_budgets), KEEP(attach),
-             KEEP(adopt), KEEP(wrap), KEEP(count_fallback), NUMBER(segment_ops), NUMBER(total_ops),
-             NUMBER(dead_bytes), KEYS(native_included), KEYS(native_excluded),
+             KEEP(adopted_buffer_type), KEEP(no_kernel), KEEP(options), KEEP(counters), KEEP(queue), KEEP(acquire),
+             KEEP(release), KEEP(prepare), KEEP(submit), KEEP(enforce_budgets), KEEP(flush),
+             KEEP(attach), KEEP(wrap), KEEP(count_fallback), NUMBER(segment_ops), NUMBER(total_ops),
+             NUMBER(dead_bytes), NUMBER(small_bytes), KEYS(native_included), KEYS(native_excluded),
              KEYS(excluded_but_python)};
 }
 

@@ -65,7 +65,7 @@ struct Operands {
     if (!has_python_dispatch(tensor)) return true;
     if (!is_ours(tensor)) return false;
     operand.storage = own(THPStorage_Wrap(tensor.storage()));
-    PyObject* cell = PyObject_GetAttr(operand.storage.ptr(), NAME("_cell"));
+    PyObject* cell = PyObject_GetAttr(operand.storage.ptr(), NAME("_cell").text);
     if (cell == nullptr) return PyErr_Clear(), false;
     operand.cell = own(cell);
     py::object place = get(operand.cell, NAME("device"));

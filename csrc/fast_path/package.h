@@ -5,8 +5,10 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pybind11/pybind11.h>
+#include <structmember.h>
 
 #include <span>
+#include <utility>
 
 // From libtorch_python, whose own headers would double the time of the build.
 PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
@@ -23,18 +25,46 @@ inline py::object own(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-// An interned name, made once for each place that uses it.
-#define NAME(text) ([] { static PyObject* name = PyUnicode_InternFromString(text); return name; }())
+// An attribute's name, made once for each place that uses it. If the attribute is one of a class's
+// `__slots__`, it remembers where that lies in an instance.
+struct Name {
+  explicit Name(const char* name) : text(PyUnicode_InternFromString(name)) {}
 
-inline py::object get(py::handle object, PyObject* name) {
-  return own(PyObject_GetAttr(object.ptr(), name));
+  PyObject** slot_in(py::handle object) {
+    if (Py_TYPE(object.ptr()) != type_) {
+      type_ = Py_TYPE(object.ptr());
+      Py_INCREF(type_);
+      PyObject* found = _PyType_Lookup(type_, text);
+      const bool is_member = found != nullptr && Py_IS_TYPE(found, &PyMemberDescr_Type);
+      const auto* member = is_member ? ((PyMemberDescrObject*)found)->d_member : nullptr;
+      offset_ = is_member && member->type == T_OBJECT_EX ? member->offset : 0;
+    }
+    return offset_ ? (PyObject**)((char*)object.ptr() + offset_) : nullptr;
+  }
+
+  PyObject* const text;
+
+ private:
+  PyTypeObject* type_ = nullptr;
+  Py_ssize_t offset_ = 0;
+};
+#define NAME(text) ([]() -> Name& { static Name name(text); return name; }())
+
+inline py::object get(py::handle object, Name& name) {
+  PyObject** slot = name.slot_in(object);
+  return own(slot && *slot ? Py_NewRef(*slot) : PyObject_GetAttr(object.ptr(), name.text));
 }
 
-inline void set(py::handle object, PyObject* name, py::handle value) {
-  if (PyObject_SetAttr(object.ptr(), name, value.ptr()) < 0) throw py::error_already_set();
+inline void set(py::handle object, Name& name, py::handle value) {
+  if (PyObject** slot = name.slot_in(object)) {
+    PyObject* before = std::exchange(*slot, Py_NewRef(value.ptr()));
+    Py_XDECREF(before);
+  } else if (PyObject_SetAttr(object.ptr(), name.text, value.ptr()) < 0) {
+    throw py::error_already_set();
+  }
 }
 
-inline bool flag(py::handle object, PyObject* name) {
+inline bool flag(py::handle object, Name& name) {
   return PyObject_IsTrue(get(object, name).ptr()) > 0;
 }
 
@@ -68,7 +98,7 @@ inline std::span<PyObject*> items(py::handle sequence) {
   return {PySequence_Fast_ITEMS(sequence.ptr()), size_t(PySequence_Fast_GET_SIZE(sequence.ptr()))};
 }
 
-inline void add_to(py::handle object, PyObject* name, int64_t amount) {
+inline void add_to(py::handle object, Name& name, int64_t amount) {
   set(object, name, integer(integer(get(object, name)) + amount));
 }
 
@@ -79,10 +109,10 @@ inline py::object blank(py::handle type) {
 
 // Set once by `connect`, and never released: ops may still arrive while Python shuts down.
 struct Package {
-  py::handle tensor_type, mode_type, cell_type, segment_type, no_kernel;
+  py::handle tensor_type, mode_type, cell_type, segment_type, adopted_buffer_type, no_kernel;
   py::handle options, counters, queue, acquire, release;
-  py::handle prepare, submit, enforce_budgets, attach, adopt, wrap, count_fallback;
-  int64_t segment_ops, total_ops, dead_bytes;
+  py::handle prepare, submit, enforce_budgets, flush, attach, wrap, count_fallback;
+  int64_t segment_ops, total_ops, dead_bytes, small_bytes;
   c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
 };
 inline Package package;

@@ -5,6 +5,7 @@
 
 #include "queue.h"
 #include "signature.h"
+#include "storage.h"
 
 namespace eagerbackend {
 
@@ -22,7 +23,7 @@ class Binding {
     for (py::handle item : binding.attr("results")) {
       const auto fields = py::reinterpret_borrow<py::tuple>(item);
       const auto dtype = reinterpret_cast<THPDtype*>(fields[0].ptr())->scalar_type;
-      results_.push_back({dtype, integers(fields[1]), integers(fields[2]), fields[3]});
+      results_.push_back({dtype, integers(fields[1]), integers(fields[2]), integer(fields[3])});
     }
   }
 
@@ -44,6 +45,11 @@ class Binding {
         if (error.matches(package.no_kernel)) return false;
         throw;
       }
+      if (hurry.is_none() && harmless_.size() < kMostDistances && may_overlap(operands)) {
+        harmless_.push_back(distances(operands));
+      }
+    } else {
+      move_to_device(operands);
     }
     for (const Result& result : results_) {
       const Operand& made = operands.all.emplace_back(result.make(operands.device));
@@ -63,20 +69,20 @@ class Binding {
   }
 
  private:
+  static constexpr size_t kMostDistances = 16;
+
   struct Result {
     c10::ScalarType dtype;
     std::vector<int64_t> sizes, strides;
-    py::object nbytes;
+    int64_t nbytes;
 
     // What `_make_wrapper_subclass` makes: a storage that has a size and no memory.
     Operand make(py::handle device) const {
-      c10::Storage storage(c10::Storage::use_byte_size_t(), integer(nbytes),
+      c10::Storage storage(c10::Storage::use_byte_size_t(), nbytes,
                            at::DataPtr(nullptr, c10::kCPU), c10::GetAllocator(c10::kMeta), true);
       storage.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
       py::object owner = own(THPStorage_Wrap(storage));
-      py::object cell =
-          call(package.cell_type, device, nbytes, own(PyWeakref_NewRef(owner.ptr(), nullptr)));
-      set(owner, NAME("_cell"), cell);
+      py::object cell = give_cell(owner, device, nbytes, false);
       at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
           std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
           c10::scalarTypeToTypeMeta(dtype));
@@ -100,17 +106,42 @@ class Binding {
     if (is_guarded_ || flag(package.options, NAME("verify"))) return true;
     if (!flag(operands.device, NAME("_is_host"))) return true;
     for (const Operand& one : operands.all) {
-      if (!one.cell) return true;
-      if (!flag(one.cell, NAME("attached"))) continue;
-      if (flag(one.cell, NAME("loans")) || get(one.cell, NAME("buffer")).is_none()) return true;
+      if (!one.cell || flag(one.cell, NAME("loans"))) return true;
+    }
+    return may_overlap(operands);
+  }
+
+  // Layouts are part of the signature, so only the distances between operands vary.
+  bool may_overlap(const Operands& operands) const {
+    const std::vector<int64_t> found = distances(operands);
+    return !found.empty() && std::find(harmless_.begin(), harmless_.end(), found) == harmless_.end();
+  }
+
+  std::vector<int64_t> distances(const Operands& operands) const {
+    std::vector<int64_t> found;
+    for (int64_t written : mutated_) {
+      const Operand& target = operands.all[written];
+      for (int64_t i = 0; i < std::ssize(operands.all); ++i) {
+        if (i == written || !operands.all[i].cell.is(target.cell)) continue;
+        found.insert(found.end(), {written, i, byte_offset(operands.all[i]) - byte_offset(target)});
+      }
+    }
+    return found;
+  }
+
+  static int64_t byte_offset(const Operand& one) {
+    return one.tensor.storage_offset() * one.tensor.element_size();
+  }
+
+  void move_to_device(const Operands& operands) const {
+    for (const Operand& one : operands.all) {
+      if (flag(one.cell, NAME("attached")) && get(one.cell, NAME("buffer")).is_none()) {
+        to_device(one.tensor.storage(), one.cell);
+      }
     }
     for (int64_t written : mutated_) {
-      const py::object& cell = operands.all[written].cell;
-      const auto shares = [&](const Operand& other) { return other.cell.is(cell); };
-      if (std::count_if(operands.all.begin(), operands.all.end(), shares) > 1) return true;
-      if (flag(cell, NAME("attached"))) return true;
+      if (flag(operands.all[written].cell, NAME("attached"))) detach(operands.all[written]);
     }
-    return false;
   }
 
   // One for each operand and result. None if all are zero, unless `prepare` needs the list.
@@ -120,9 +151,7 @@ class Binding {
       return py::none();
     }
     py::list offsets;
-    for (const Operand& one : operands.all) {
-      append(offsets, integer(one.tensor.storage_offset() * one.tensor.element_size()));
-    }
+    for (const Operand& one : operands.all) append(offsets, integer(byte_offset(one)));
     for (size_t i = 0; i < results_.size(); ++i) append(offsets, integer(int64_t{0}));
     return std::move(offsets);
   }
@@ -132,6 +161,7 @@ class Binding {
   std::vector<Result> results_;
   double low_, high_;
   bool is_guarded_;
+  mutable std::vector<std::vector<int64_t>> harmless_;  // distances that Python has passed
 };
 
 }  // namespace eagerbackend

@@ -23,6 +23,7 @@ class Kind(enum.IntEnum):
     COMPOSED = 1
     ALLOCATION = 2
     COMPUTED = 3
+    FRESH = 4
 
 
 class Shortcut(NamedTuple):

@@ -26,10 +26,11 @@ from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
-from eagerbackend._engine.flush import enforce_budgets, lock, queue
+from eagerbackend._engine.flush import enforce_budgets, flush, lock, queue
 from eagerbackend._graph import pending
 from eagerbackend._runtime import registry
 from eagerbackend._runtime.device import Device
+from eagerbackend._runtime.pool import AdoptedBuffer
 
 Route = Callable[[Args, Kwargs, Device | None], Any]
 
@@ -102,7 +103,7 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if base in _VIEWS and not schema.outs:
         return _view, Shortcut(Kind.VIEW) if schema.returns_tensors else None
     if base in _SPECIAL and not schema.outs:
-        return _SPECIAL[base], _RECORDED if _SPECIAL[base] in (_copy, _clone) else None
+        return _SPECIAL[base], _SPECIAL_SHORTCUTS.get(_SPECIAL[base])
     if base in _ALLOCATIONS:
         return _allocate, Shortcut(Kind.ALLOCATION)
     if base in ("resize", "resize_as"):
@@ -142,9 +143,10 @@ def _connections() -> dict[str, Any]:
         "segment_type": pending.Segment, "no_kernel": NoKernel, "options": options.current,
         "counters": counters, "queue": queue, "acquire": lock.acquire, "release": lock.release,
         "prepare": care.prepare, "submit": record.submit, "enforce_budgets": enforce_budgets,
-        "attach": storages.attach, "adopt": storages.adopt, "wrap": fallback.wrap,
+        "attach": storages.attach, "flush": flush, "wrap": fallback.wrap,
         "count_fallback": count_fallback, "segment_ops": pending.SEGMENT_OPS,
         "total_ops": pending.TOTAL_OPS, "dead_bytes": pending.DEAD_BYTES,
+        "small_bytes": storages.SMALL_BYTES, "adopted_buffer_type": AdoptedBuffer,
     }  # fmt: skip
 
 
@@ -296,6 +298,7 @@ _SPECIAL = {
     "clone": _clone,
     "_to_copy": _clone,
 }
+_SPECIAL_SHORTCUTS = {_copy: _RECORDED, _clone: _RECORDED, _lift_fresh: Shortcut(Kind.FRESH)}
 
 _ABSENT = Mode(None)
 

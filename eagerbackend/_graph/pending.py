@@ -79,6 +79,8 @@ class Segment:
 
 
 class Queue:
+    __slots__ = ("newly_held", "op_count", "segments")
+
     def __init__(self) -> None:
         self.segments: dict[Segment, None] = {}  # oldest first
         self.op_count = 0

@@ -125,25 +125,42 @@ class LoopNest(ABC):
             due = [
                 i for i, n in enumerate(nodes) if n.op == "reduce" and self.phases[i] == phase + 1
             ]
-            parking = self._parking(due, inner) if phase == store_phase - 1 else []
-            self._sweep(point, due, inner if phase == store_phase else parking)
-            self._reload_from(parking)
+            early = self._early_stores(due, inner) if phase < store_phase else []
+            inner = [store for store in inner if store not in early]
+            if phase == store_phase - 1:
+                early += self._parking(due, inner, early)
+            self._sweep(point, due, inner if phase == store_phase else early)
+            self._reload_from(early)
         self.evaluate(_roots(outer), point)
         self.store_all(outer, point, part * self.count(self.kept) if self.kernel.split else None)
 
-    def _parking(self, reductions: list[int], stores: list[Store]) -> list[Store]:
+    def _is_only_written(self, store: Store) -> bool:
+        accesses = self.kernel.accesses
+        read = (accesses[node.attr].buffer for node in self.kernel.nodes if node.op == "load")
+        return store.shift is None and accesses[store.access].buffer not in read
+
+    def _is_costly(self, node: int) -> bool:
+        nodes, spanning = self.kernel.nodes, self._needed([node], {})
+        return any(cost_of(nodes[i]) >= 20 and self.dims[i] & set(self.reduced) for i in spanning)
+
+    def _early_stores(self, reductions: list[int], stores: list[Store]) -> list[Store]:
+        """Costly results that this pass computes anyway. Later ones read them back."""
+        now = self._needed([self.kernel.nodes[i].args[0] for i in reductions], {})
+        ready = [s for s in stores if s.value in now and self._is_costly(s.value)]
+        return [s for s in ready if self._is_only_written(s) and not s.accumulate]
+
+    def _parking(
+        self, reductions: list[int], stores: list[Store], early: list[Store]
+    ) -> list[Store]:
         """Keep a costly value, such as softmax's exponential, in the output until the next pass."""
-        nodes = self.kernel.nodes
-        read = {self.kernel.accesses[node.attr].buffer for node in nodes if node.op == "load"}
-        now = self._needed([nodes[i].args[0] for i in reductions], {})
-        shared = now & self._needed(_roots(stores), {})
+        nodes, kept = self.kernel.nodes, {store.value for store in early}
+        now = self._needed([nodes[i].args[0] for i in reductions], kept)
+        shared = now & self._needed(_roots(stores), kept)
         costly = [i for i in shared if cost_of(nodes[i]) >= 20 and self.dims[i] & set(self.reduced)]
         for store in stores if costly else ():
-            unread = self.kernel.accesses[store.access].buffer not in read
             if (
-                unread
+                self._is_only_written(store)
                 and nodes[store.value].dtype == nodes[max(costly)].dtype
-                and store.shift is None
             ):
                 return [Store(store.access, max(costly))]
         return []
