@@ -1,5 +1,6 @@
 """Run ordinary eager PyTorch as fused IREE kernels."""
 
+from eagerbackend import parallel
 from eagerbackend._core.errors import DeviceError, ParityError, UnsupportedOpError
 from eagerbackend._core.options import configure
 from eagerbackend._core.stats import reset_stats, stats
@@ -8,6 +9,7 @@ from eagerbackend._dispatch.control import explain, synchronize
 from eagerbackend._dispatch.memory import empty_cache, memory_info, reset_peak_memory
 from eagerbackend._dispatch.moving import to, to_torch
 from eagerbackend._dispatch.tensor import Tensor, device_of
+from eagerbackend._dispatch.torch_devices import register_torch_devices
 from eagerbackend._runtime.registry import devices
 
 __all__ = [
@@ -23,6 +25,8 @@ __all__ = [
     "explain",
     "get_backend",
     "memory_info",
+    "parallel",
+    "register_torch_devices",
     "reset_peak_memory",
     "reset_stats",
     "set_backend",

@@ -237,6 +237,8 @@ def test_explain_shows_the_graph_and_its_ir():
 
 def test_public_signatures():
     functions = {name: getattr(eb, name) for name in eb.__all__ if "Error" not in name}
+    parallel = functions.pop("parallel")
+    functions |= {name: getattr(parallel, name) for name in parallel.__all__}
     assert {n: " ".join(inspect.signature(f).parameters) for n, f in functions.items()} == {
         "Tensor": "t device",
         "backend": "device",
@@ -254,4 +256,11 @@ def test_public_signatures():
         "synchronize": "tensors",
         "to": "x device",
         "to_torch": "x",
+        "register_torch_devices": "devices",
+        "DataParallel": "module devices",
+        "DeviceTransfer": "target_device device_ordinal non_blocking",
+        "ModelParallel": "net devices splits",
+        "OnDevice": "module target_device device_ordinal non_blocking",
+        "get_device": "kind",
+        "move_to_device": "model device num_gpus",
     }

@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "_ops": {"_core", "_graph"},
     "_engine": {"_core", "_graph", "_compiler", "_runtime"},
     "_dispatch": {"_core", "_graph", "_ops", "_engine", "_compiler", "_runtime"},
+    "_parallel": {"_core", "_dispatch", "_runtime"},
 }
 WITHOUT = {"_graph": "torch|iree", "_ops": "torch|iree", "_lowering": r"torch\b"}
 

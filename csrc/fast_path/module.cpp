@@ -213,7 +213,7 @@ void connect(py::dict given) {
   package = {KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(segment_type),
              KEEP(adopted_buffer_type), KEEP(no_kernel), KEEP(options), KEEP(counters), KEEP(queue), KEEP(acquire),
              KEEP(release), KEEP(prepare), KEEP(submit), KEEP(enforce_budgets), KEEP(flush),
-             KEEP(attach), KEEP(wrap), KEEP(count_fallback), NUMBER(segment_ops), NUMBER(total_ops),
+             KEEP(attach), KEEP(swap_memory), KEEP(wrap), KEEP(count_fallback), NUMBER(segment_ops), NUMBER(total_ops),
              NUMBER(dead_bytes), NUMBER(small_bytes), KEYS(native_included), KEYS(native_excluded),
              KEYS(excluded_but_python)};
 }

@@ -111,7 +111,7 @@ inline py::object blank(py::handle type) {
 struct Package {
   py::handle tensor_type, mode_type, cell_type, segment_type, adopted_buffer_type, no_kernel;
   py::handle options, counters, queue, acquire, release;
-  py::handle prepare, submit, enforce_budgets, flush, attach, wrap, count_fallback;
+  py::handle prepare, submit, enforce_budgets, flush, attach, swap_memory, wrap, count_fallback;
   int64_t segment_ops, total_ops, dead_bytes, small_bytes;
   c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
 };

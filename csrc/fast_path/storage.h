@@ -20,12 +20,18 @@ inline py::object give_cell(py::handle storage, py::handle device, int64_t nbyte
   return cell;
 }
 
-// Points a storage at memory that something else keeps alive, and returns what it had.
-inline c10::Storage lend_memory(const c10::Storage& storage, void* address, size_t nbytes) {
-  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  c10::Storage before(c10::Storage::use_byte_size_t(), nbytes, at::DataPtr(address, c10::kCPU));
-  impl.swap_data_ptr(*before.unsafeGetStorageImpl());
-  return before;
+template <typename Storage>
+void swap_memory(const Storage& a, const Storage& b) {
+  if constexpr (requires { a.unsafeGetStorageImpl()->swap_data_ptr(*b.unsafeGetStorageImpl()); }) {
+    a.unsafeGetStorageImpl()->swap_data_ptr(*b.unsafeGetStorageImpl());
+  } else {
+    call(package.swap_memory, own(THPStorage_Wrap(a)), own(THPStorage_Wrap(b)));
+  }
+}
+
+// Points a storage at memory that something else keeps alive.
+inline void lend_memory(const c10::Storage& storage, void* address, size_t nbytes) {
+  swap_memory(storage, c10::Storage(c10::Storage::use_byte_size_t(), nbytes, {address, c10::kCPU}));
 }
 
 inline void to_device(const c10::Storage& storage, py::handle cell) {
@@ -37,7 +43,7 @@ inline void to_device(const c10::Storage& storage, py::handle cell) {
                                  own(PyLong_FromVoidPtr(address)), nbytes);
   set(cell, NAME("nbytes"), nbytes);
   set(cell, NAME("buffer"), buffer);
-  storage.unsafeGetStorageImpl()->swap_data_ptr(*owner.unsafeGetStorageImpl());
+  swap_memory(storage, owner);
 }
 
 inline void adopt(const c10::Storage& storage, py::handle device) {

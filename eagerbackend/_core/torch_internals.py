@@ -1,10 +1,12 @@
 """Every private torch API that the package uses, under a name that says what it is for."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _C: Any = torch._C
@@ -104,14 +106,29 @@ def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
     return None
 
 
-def borrowed_storage(address: int, nbytes: int) -> Any:
+def borrowed_storage(address: int, nbytes: int, device: torch.device = _CPU) -> Any:
     """A storage over memory that something else keeps alive."""
-    return _C._construct_storage_from_data_pointer(address, _CPU, nbytes)
+    return _C._construct_storage_from_data_pointer(address, device, nbytes)
 
 
-def swap_memory(a: Any, b: Any) -> None:
-    """Exchange the memory of two storages, with its size and ownership."""
-    a._swap_data_ptr_(b)
+def _swap_fields(a: Any, b: Any) -> None:
+    """For a torch that has no call for it. The fields run from the pointer to the allocator."""
+    x, y = ((ctypes.c_char * 56).from_address(storage._cdata + 16) for storage in (a, b))
+    x.raw, y.raw = y.raw, x.raw
+
+
+def _choose_swap() -> Callable[[Any, Any], None]:
+    if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        return torch.UntypedStorage._swap_data_ptr_
+    probe = torch.UntypedStorage(24, device="cpu")
+    words = (ctypes.c_uint64 * 7).from_address(probe._cdata + 16)
+    if (words[0], words[4]) != (probe.data_ptr(), 24):
+        raise AttributeError("UntypedStorage has no _swap_data_ptr_")
+    return _swap_fields
+
+
+# Exchanges the memory of two storages, with its size and ownership.
+swap_memory = _choose_swap()
 
 
 def tensors_using(storage: Any) -> int:
@@ -147,3 +164,79 @@ def foreach_type_lists() -> list[Any]:
     from torch.utils import _foreach_utils
 
     return [optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types]
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def was_written(fresh: torch.Tensor) -> bool:
+    return not fresh.is_inference() and fresh._version > 0
+
+
+def set_layout(shell: torch.Tensor, storage: Any, model: torch.Tensor) -> None:
+    """`set_` for a tensor that has no data, and no kernels for its device."""
+    with _ForceKeys(_INCLUDED.add(_Key.Meta), _EXCLUDED):
+        shell.set_(storage, model.storage_offset(), model.shape, model.stride())
+
+
+def map_nested_tensors(change: Callable[[torch.Tensor], Any], nested: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, change, nested)
+
+
+def flatten_nested(nested: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The leaves of tuples, lists and dicts, and what puts others in their places."""
+    leaves, structure = _pytree.tree_flatten(nested)
+    return leaves, structure.unflatten
+
+
+def named_layers(module: torch.nn.Module) -> list[tuple[str, Any]]:
+    """Unlike `named_children`, with a layer that is used twice in both places."""
+    return list(module._modules.items())
+
+
+def replica_of(module: Any, copy: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A shallow copy of a tree of modules, with a `copy` of each parameter and buffer."""
+    replicas = {part: part._replicate_for_data_parallel() for part in module.modules()}
+    for part, replica in replicas.items():
+        replica._modules = {name: replicas.get(child) for name, child in part._modules.items()}
+        for kind in ("_parameters", "_buffers"):
+            tensors = getattr(part, kind).items()
+            setattr(replica, kind, {name: t if t is None else copy(t) for name, t in tensors})
+    return replicas[module]
+
+
+def spare_device_type_owner() -> str | None:
+    name = _C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else str(name)
+
+
+def claim_spare_device_type(name: str, device_module: Any) -> None:
+    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+    _setup_privateuseone_for_python_backend(name, device_module)
+
+
+def wrap_module_conversion(wrap: Callable[[Any], Any]) -> None:
+    """Have `Module.to` and its kin use ``wrap(convert)`` where they would use ``convert``."""
+    original: Any = torch.nn.Module._apply
+
+    def apply(self: Any, fn: Any, recurse: bool = True) -> Any:
+        if not hasattr(fn, "is_wrapped"):  # children are handed the wrapped one
+            fn = wrap(fn)
+            fn.is_wrapped = True
+        return original(self, fn, recurse)
+
+    torch.nn.Module._apply = apply  # type: ignore[method-assign]
+
+
+def run_backward_on_calling_thread() -> None:
+    autograd: Any = torch.autograd
+    on_this_thread = autograd.set_multithreading_enabled
+    original = autograd._engine_run_backward
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with on_this_thread(False):
+            return original(*args, **kwargs)
+
+    autograd._engine_run_backward = run

@@ -3,7 +3,7 @@
 import torch
 
 from eagerbackend._compiler import workers
-from eagerbackend._dispatch.tensor import Tensor
+from eagerbackend._dispatch.tensor import Tensor, unnamed
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine.flush import flush_all, lock
 from eagerbackend._engine.programs import plan_for
@@ -14,7 +14,7 @@ from eagerbackend._graph.plan import bind
 def _cell(t: object, caller: str) -> Cell | None:
     if not isinstance(t, torch.Tensor):
         raise TypeError(f"{caller} takes tensors, not {type(t).__name__}")
-    return storages.cell_of(t) if type(t) is Tensor else None
+    return storages.cell_of(unnamed(t)) if isinstance(t, Tensor) else None
 
 
 def synchronize(*tensors: torch.Tensor) -> None:

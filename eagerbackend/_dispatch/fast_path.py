@@ -6,14 +6,20 @@ Building it takes longer than a short program runs, so only a program that makes
 import enum
 import os
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from eagerbackend._compiler import extension, notices
-from eagerbackend._core import cpp, options
-from eagerbackend._core.stats import log
+from eagerbackend._core import cpp, options, torch_internals
+from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.stats import count_fallback, counters, log
+from eagerbackend._dispatch import care, fallback, record
 from eagerbackend._dispatch.schema import Schema
+from eagerbackend._dispatch.tensor import Tensor
+from eagerbackend._engine import storage as storages
+from eagerbackend._engine.flush import enforce_budgets, flush, lock, queue
+from eagerbackend._graph import pending
+from eagerbackend._runtime.pool import AdoptedBuffer
 
 CALLS_BEFORE_BUILDING = 500
 
@@ -52,7 +58,7 @@ def offer(schema: Schema, shortcut: Shortcut) -> None:
     )
 
 
-def consider(connections: Callable[[], dict[str, Any]]) -> None:
+def consider(mode_type: type) -> None:
     """Count a call that Python took, and build or load the fast path when it is time to."""
     global _calls, is_undecided
     if not options.current.fast_path or not _starting.acquire(blocking=False):
@@ -62,7 +68,7 @@ def consider(connections: Callable[[], dict[str, Any]]) -> None:
         if not (is_undecided and _is_ready()):
             return
         loaded = extension.load()
-        loaded.connect(connections())
+        loaded.connect(_connections(mode_type))
         cpp.fast_path, is_undecided = loaded, False
         while _offered:
             offer(*_offered.pop())
@@ -84,6 +90,21 @@ def _is_ready() -> bool:
         if waits:
             notices.wait([_build], lambda *_: "building the C++ fast path, once")
     return _build.done() and _build.result() is None
+
+
+def _connections(mode_type: type) -> dict[str, Any]:
+    """What the fast path uses of the package."""
+    return torch_internals.key_sets() | {
+        "tensor_type": Tensor, "mode_type": mode_type, "cell_type": pending.Cell,
+        "segment_type": pending.Segment, "no_kernel": NoKernel, "options": options.current,
+        "counters": counters, "queue": queue, "acquire": lock.acquire, "release": lock.release,
+        "prepare": care.prepare, "submit": record.submit, "enforce_budgets": enforce_budgets,
+        "attach": storages.attach, "flush": flush, "wrap": fallback.wrap,
+        "count_fallback": count_fallback, "segment_ops": pending.SEGMENT_OPS,
+        "total_ops": pending.TOTAL_OPS, "dead_bytes": pending.DEAD_BYTES,
+        "small_bytes": storages.SMALL_BYTES, "adopted_buffer_type": AdoptedBuffer,
+        "swap_memory": torch_internals.swap_memory,
+    }  # fmt: skip
 
 
 def _after_fork() -> None:

@@ -9,7 +9,7 @@ import torch.utils.dlpack
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import TensorBase, without_modes
-from eagerbackend._dispatch import composites, forking
+from eagerbackend._dispatch import composites, forking, random_order
 from eagerbackend._dispatch import tensor as tensors
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
@@ -27,6 +27,7 @@ def install() -> object:
         setattr(scripted, saver, _with_values_on_host(getattr(scripted, saver)))
     for types in torch_internals.foreach_type_lists():  # or optimizers take their slow path
         types.append(Tensor)
+    torch.get_rng_state = _in_turn(torch.get_rng_state)
     forking.install()
     return composites.override()
 
@@ -37,7 +38,7 @@ def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:
     if type(value) is Tensor and device is None:
         storages.share(value, resizable=True)
     TensorBase.data.__set__(self, value)
-    if device is not None:
+    if device is not None and self.is_cpu:
         storages.take_in(self, device)
 
 
@@ -64,6 +65,17 @@ def _without_modes(deepcopy: Callable[..., Any]) -> Callable[..., Any]:
             return deepcopy(self, memo)
 
     return wrapper
+
+
+def _in_turn(get_state: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """A checkpoint in a replica must not note the generator's state while another one draws."""
+
+    @functools.wraps(get_state)
+    def get_rng_state() -> torch.Tensor:
+        random_order.wait_for_turn()
+        return get_state()
+
+    return get_rng_state
 
 
 def _lending(export: Callable[..., Any]) -> Callable[..., Any]:

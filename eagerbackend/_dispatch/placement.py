@@ -1,18 +1,25 @@
 """Which device an op runs on."""
 
+import weakref
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.torch_internals import storage_of
+from eagerbackend._dispatch.copying import moved
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema
-from eagerbackend._dispatch.tensor import Tensor
+from eagerbackend._dispatch.tensor import Tensor, device_of
+from eagerbackend._engine import storage as storages
+from eagerbackend._engine.flush import lock
 from eagerbackend._graph.pending import Cell
 from eagerbackend._runtime import registry
 from eagerbackend._runtime.device import Device
 
 Operand = tuple[str, torch.Tensor, Any, Cell]  # argument name, tensor, storage, cell
+_followers = WeakTensorKeyDictionary()
 
 
 def ours_among(tensors: list[tuple[str, torch.Tensor]]) -> list[Operand]:
@@ -41,9 +48,34 @@ def device_for(schema: Schema, operands: list[Operand], default: Device | None) 
         return device
     leaders = (cell.device for name, t, _, cell in operands if t.dim() or name in schema.written)
     first, *others = dict.fromkeys(leaders) or [device]
+    if len(others) == 1 and default in (first, others[0]) and torch_internals.is_in_backward():
+        return _rehome(operands, default, others[0] if first is default else first)
     if others:
         raise DeviceError(
             f"{schema.name} got operands on {first} and on {others[0]}. "
             "Move one with eagerbackend.to(tensor, device)."
         )
+    for _, tensor, _, cell in operands:
+        if cell.device is not first and tensor.requires_grad and torch.is_grad_enabled():
+            _bring_gradient_back(tensor)
     return first
+
+
+def _rehome(operands: list[Operand], default: Device | None, device: Device) -> Device:
+    """Autograd's formulas make tensors from nothing, which land on the mode's device."""
+    with lock:
+        for _, tensor, storage, cell in operands:
+            if cell.device is default and tensor.dim():
+                storages.rehome(storage, cell, device)
+    return device
+
+
+def _bring_gradient_back(follower: torch.Tensor) -> None:
+    """Or it would stay on the device that the 0-d operand followed the others to."""
+    if follower not in _followers:
+        _followers[follower] = True
+        # A parameter may move later; any other tensor may be gone before its gradient comes.
+        alive, device = weakref.ref(follower), device_of(follower)
+        follower.register_hook(
+            lambda grad: moved(grad, device if (t := alive()) is None else device_of(t))
+        )

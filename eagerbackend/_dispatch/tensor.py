@@ -95,9 +95,11 @@ class Tensor(torch.Tensor):
             return PlainAlias.apply(self).as_subclass(cls)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        plain = storages.peek(self)
+        plain = storages.peek(unnamed(self))
         with native():
             text = repr(plain).removesuffix(")")
+        if not self.is_cpu:
+            text += f", device='{self.device}'"
         if self.grad_fn is not None:
             text += f", grad_fn=<{type(self.grad_fn).__name__}>"
         elif self.requires_grad:
@@ -111,7 +113,7 @@ class Tensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain tensor, so that the file loads without this package."""
-        plain = _plain_like(self, storages.lend(self))
+        plain = _plain_like(self, storages.lend(unnamed(self)))
         with without_modes():
             if is_parameter(self):
                 plain = torch.nn.Parameter(plain, self.requires_grad)
@@ -166,8 +168,15 @@ def device_of(t: torch.Tensor) -> Device | None:
     """The backend device that a tensor lives on, or None for a plain one."""
     if not isinstance(t, torch.Tensor):
         raise TypeError(f"device_of takes a tensor, not {type(t).__name__}")
-    cell = storages.cell_of(t) if type(t) is Tensor else None
+    storage = storage_of(t) if isinstance(t, Tensor) else None
+    cell = getattr(getattr(storage, "_inner", storage), "_cell", None)
     return cell.device if cell else None
+
+
+def unnamed(t: torch.Tensor) -> torch.Tensor:
+    """The backend tensor behind one on a torch device of ours (see `named`), or else `t`."""
+    inner = getattr(storage_of(t), "_inner", None) if isinstance(t, Tensor) else None
+    return t if inner is None else view_like(t, inner)
 
 
 class PlainAlias(torch.autograd.Function):
@@ -186,7 +195,7 @@ class DeviceArray:
     """A computed result in device memory."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor.detach()
+        self._tensor = tensor = unnamed(tensor).detach()
         self.shape = tuple(tensor.shape)
         self.dtype = tensor.dtype
         self.device = device_of(tensor)

@@ -111,6 +111,13 @@ def _return_to_torch(storage: Any, cell: Cell) -> None:
     cell.buffer = None
 
 
+def rehome(storage: Any, cell: Cell, device: Device) -> None:
+    """Move a storage, with every view of it, to another device."""
+    attach_for_writing(storage, cell, "move", resizable=True)
+    if cell.buffer is None:
+        cell.device = device
+
+
 def settle(tensor: torch.Tensor) -> None:
     """Attach the tensor's storage, for torch code that is about to read it directly."""
     storage = storage_of(tensor)

@@ -28,12 +28,16 @@ _GPU_COUNTS: dict[str, Callable[[], int]] = {
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.RLock()
 has_open_gpu = False
+TORCH_TYPE = "iree"
+torch_devices: list[Device] = []  # those that torch knows by that type, in order
 
 
 def resolve(device: DeviceLike) -> Device:
     if isinstance(device, Device):
         return device
     parsed = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", str(device).strip().lower())
+    if parsed and parsed[1] == TORCH_TYPE:
+        return _torch_device(int(parsed[2] or 0))
     if not parsed or parsed[1] not in (*_KINDS, "gpu"):
         kinds = ", ".join([*_KINDS, "gpu"])
         raise DeviceError(f"unknown device {device!r}: choose from {kinds}. {_usable()}")
@@ -42,6 +46,16 @@ def resolve(device: DeviceLike) -> Device:
         return _hardware_gpu(index) if kind == "gpu" else _open(kind, index)
     except DeviceError as error:
         raise DeviceError(f"device {parsed[0]!r} is not available: {error}. {_usable()}") from None
+
+
+def _torch_device(index: int) -> Device:
+    if index >= len(torch_devices):
+        known = ", ".join(f"{TORCH_TYPE}:{i} is {d}" for i, d in enumerate(torch_devices))
+        raise DeviceError(
+            f"{TORCH_TYPE}:{index} is not registered ({known or 'no device is'}). "
+            "See eagerbackend.register_torch_devices."
+        )
+    return torch_devices[index]
 
 
 def _open(kind: str, index: int) -> Device:

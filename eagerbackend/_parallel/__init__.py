@@ -1,0 +1,1 @@
+"""Placement: modules that put a model on one device or several."""

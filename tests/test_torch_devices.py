@@ -1,0 +1,19 @@
+"""Backend devices as torch's own: `iree:N`, and the serving example."""
+
+from tests.support import ROOT, require_device, run_python
+
+
+def test_registered_devices():
+    run_python("-m", "pytest", ROOT / "tests/torch_device_cases.py", "--tb=short", timeout=900)
+
+
+def test_scripted_models_place_their_work_in_a_new_process(tmp_path):
+    require_device("vulkan")
+    run_python(ROOT / "examples/serving.py", "export", tmp_path)
+    assert (tmp_path / "two_devices/1/model.pt").exists()
+    assert run_python(ROOT / "examples/serving.py", "run", tmp_path).stdout.splitlines() == [
+        "two_devices: [1.5, 6.0, 6.0] on iree:2 (cpu:2)",
+        "two_devices: [0.5, -2.0, 0.0] on iree:0 (cpu:0)",
+        "host_and_device: [1.5, 6.0, 6.0] on cpu (None)",
+        "host_and_device: [0.5, -2.0, 0.0] on iree:3 (vulkan:0)",
+    ]
