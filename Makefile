@@ -3,7 +3,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench conformance gpu-check
+.PHONY: demo test lint bench conformance gpu-check soak install-check
 
 # torch goes first, so that no other package pulls in a different build of it.
 $(READY): pyproject.toml constraints.txt
@@ -28,6 +28,12 @@ bench: $(READY)
 
 conformance: $(READY)
 	$(BIN)/python -m tests.conformance --device $(DEVICE) --write-table $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+install-check:
+	PYTHON=$(PYTHON) tests/check_install.sh $(ARGS)
 
 gpu-check: $(READY)
 	$(BIN)/python -m tests.gpu_check $(ARGS)

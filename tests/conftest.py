@@ -14,7 +14,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import torch
 
 import eagerbackend as eb
+from eagerbackend._core import cpp, options
+from eagerbackend._dispatch import fast_path
 from tests.support import DEVICES, require_device
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fast_path_from_the_start():
+    x = eb.Tensor(torch.zeros(1))
+    while fast_path.is_undecided and options.current.fast_path:
+        x.detach()
+    if os.environ.get("CI") and options.current.fast_path:
+        assert cpp.fast_path is not None
 
 
 @pytest.fixture(autouse=True)

@@ -235,6 +235,14 @@ def test_explain_shows_the_graph_and_its_ir():
     assert "computed" in eb.explain(y)
 
 
+def test_kernels_are_named_in_a_profile(device):
+    x = eb.Tensor(torch.ones(5), device)
+    for _ in range(3):
+        with torch.profiler.profile() as profile:
+            eb.synchronize((x + 1).tanh())
+        assert "iree::add_tanh" in [event.name for event in profile.events()]
+
+
 def test_public_signatures():
     functions = {name: getattr(eb, name) for name in eb.__all__ if "Error" not in name}
     parallel = functions.pop("parallel")

@@ -1,16 +1,19 @@
 """Injected faults. Each ends in a right answer or a clear exception, with other tensors intact."""
 
+import contextlib
 import itertools
 import os
 import signal
 import sys
 import threading
+import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import eagerbackend as eb
-from eagerbackend._compiler import workers
+from eagerbackend._compiler import disk_cache, notices, workers
 from eagerbackend._engine import flush
 from tests.support import assert_same, run_python
 
@@ -55,23 +58,72 @@ def test_background_compilation_runs_natively_meanwhile(cold):
     assert (eb.stats().compiled_ops, eb.stats().compiles) == (4, 0)
 
 
-def test_damaged_cache_entries_are_compiled_again(tmp_path):
-    code = "print((eb.Tensor(torch.ones(2)) * 3).tolist(), eb.stats().compiles)"
-    run_python(code=code, EAGERBACKEND_CACHE_DIR=tmp_path)
-    (entry,) = tmp_path.iterdir()
-    data = bytearray(entry.read_bytes())
-    data[len(data) // 2] ^= 1
-    entry.write_bytes(data)
-    assert run_python(code=code, EAGERBACKEND_CACHE_DIR=tmp_path).stdout == "[3.0, 3.0] 1\n"
-
-
-def test_a_cache_that_cannot_be_made_warns_once(tmp_path):
-    (tmp_path / "file").touch()
-    code = (
-        "x = eb.Tensor(torch.ones(1)); print(x.neg().item(), x.abs().item(), eb.stats().launches)"
+def test_a_missing_compiler_is_a_fallback(cold, monkeypatch):
+    version = disk_cache.installed_version
+    monkeypatch.setattr(
+        disk_cache, "installed_version", lambda name: None if "mlir" in name else version(name)
     )
-    done = run_python(code=code, EAGERBACKEND_CACHE_DIR=tmp_path / "file/cache")
-    assert (done.stdout, done.stderr.count("cannot be saved in /")) == ("-1.0 1.0 2\n", 1)
+    assert never_seen(eb.Tensor(torch.ones(3))).tolist() == [0, 0, 0]
+    assert "torch-mlir is not installed" in eb.stats().fallback_reasons["aten.abs.default"]
+    assert eb.stats().compiles == 0
+
+
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
+def test_no_process_or_temporary_file_is_left(ending, tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    code = f"""
+        import os
+        from eagerbackend._compiler import workers
+        (eb.Tensor(torch.ones(3)) + 1).tolist()
+        eb.configure(compile="background")
+        eb.Tensor(torch.ones(3)).tanh().tolist()
+        print(*(process._child.pid for process in workers._pool._processes), flush=True)
+        {ending}
+        """
+    done = run_python(code=code, check=False, TMPDIR=scratch, EAGERBACKEND_CACHE_DIR=tmp_path)
+    assert done.stdout.split() and not done.stderr
+
+    def is_running(pid):
+        with contextlib.suppress(OSError):
+            return ") Z" not in Path("/proc", pid, "stat").read_text()
+
+    deadline = time.monotonic() + 60
+    while any(map(is_running, done.stdout.split())):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert not list(scratch.glob("eagerbackend*"))
+
+
+def test_ctrl_c_during_a_compile_leaves_the_work_pending(cold, monkeypatch):
+    x, wait = eb.Tensor(torch.ones(3)), notices.wait
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        wait(*arguments)
+
+    y = never_seen(x.add_(1))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(notices, "wait", interrupted)
+        y.tolist()
+    signal.signal(signal.SIGINT, handler)
+    assert (x.tolist(), y.tolist()) == ([2] * 3, [-1] * 3)
+    assert eb.stats().compiles == 1 and not eb.stats().fallback_ops
+
+
+def test_idle_buffers_are_given_up_before_memory_runs_out(device, monkeypatch):
+    pool = eb.device_of(eb.Tensor(torch.ones(1000), device))._pool
+    new_block = pool._new_block
+
+    def tight(capacity):
+        if pool.cached:
+            raise MemoryError
+        return new_block(capacity)
+
+    assert pool.cached > 0
+    monkeypatch.setattr(pool, "_new_block", tight)
+    assert eb.Tensor(torch.ones(777_777), device)[-1].item() == 1
 
 
 def test_out_of_memory_spoils_only_what_depends_on_it():
@@ -113,9 +165,10 @@ def test_ctrl_c_during_a_flush_applies_a_write_once(monkeypatch):
         os.kill(os.getpid(), signal.SIGINT)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(flush, "_launch", interrupted)
+    with eb.configure(fast_path=False), pytest.raises(KeyboardInterrupt):
+        monkeypatch.setattr(flush, "_launch", interrupted)
         eb.synchronize(x.add_(1))
+    monkeypatch.undo()
     signal.signal(signal.SIGINT, handler)
     assert x.tolist() == [1] * 4
 
@@ -156,6 +209,26 @@ def test_fork_after_threaded_launches_and_exit_with_work_pending():
         timeout=60,
     )
     assert (done.stdout, done.stderr) == ("None 3.0 3.0\n", "")
+
+
+def test_spawn_after_use(device, tmp_path):
+    (tmp_path / "parent.py").write_text(f"""if True:
+        import torch, torch.multiprocessing as mp, eagerbackend as eb
+
+        def child(x):
+            with eb.backend("{device}"):
+                return x * 2 + torch.ones(2)
+
+        if __name__ == "__main__":
+            eb.set_backend("{device}")
+            x = torch.ones(2) + 1
+            with mp.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(child, [x]).tolist(), (x + 1).tolist())
+                pool.close()
+                pool.join()
+        """)
+    done = run_python(tmp_path / "parent.py")
+    assert (done.stdout, done.stderr) == ("[5.0, 5.0] [3.0, 3.0]\n", "")
 
 
 def test_unread_results_do_not_hoard_their_inputs():

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 import eagerbackend as eb
+from eagerbackend._core import options
 from eagerbackend._dispatch import record
 from eagerbackend._runtime import registry
 from tests import resident_models
@@ -116,6 +117,7 @@ def test_a_type_that_the_device_lacks_falls_back(gpu, monkeypatch):
     device = registry.resolve(gpu)
     monkeypatch.setattr(device, "_target", device._target._replace(features=("i64", "i8")))
     monkeypatch.setattr(record, "_signatures", {})
+    monkeypatch.setattr(options.current, "fast_path", False)
     x = torch.rand(5, dtype=torch.float64)
     assert_same(eb.Tensor(x, gpu).exp(), x.exp())
     assert eb.stats().fallback_reasons == {"aten.exp.default": f"{gpu}:0 has no 64-bit floats"}

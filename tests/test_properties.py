@@ -119,7 +119,10 @@ def check_program(program, device, mode=False):
 @SETTINGS
 @given(PROGRAMS, st.booleans())
 def test_random_programs(device, program, mode):
-    check_program(program, device, mode)
+    # Python alone; then the fast path, as it learns the program and once it knows it.
+    for fast_path in (False, True, True):
+        with eb.configure(fast_path=fast_path):
+            check_program(program, device, mode)
     assert eb.stats().launches > 0 or any(name == "drop" for name, *_ in program)
 
 

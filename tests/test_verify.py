@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import eagerbackend as eb
+from eagerbackend._core import cpp, options
 from eagerbackend._dispatch import record, routes
 from eagerbackend._ops import RULES
 from eagerbackend._ops.formulas import exp
@@ -18,6 +19,8 @@ def wrong_sigmoid(monkeypatch):
     monkeypatch.setitem(RULES, "sigmoid", wrong)
     monkeypatch.setattr(routes, "_routes", {})
     monkeypatch.setattr(record, "_signatures", {})
+    monkeypatch.setattr(cpp, "fast_path", None)  # it must not learn the wrong rule
+    monkeypatch.setattr(options.current, "fast_path", False)
 
 
 @pytest.mark.parametrize("in_place", [False, True])

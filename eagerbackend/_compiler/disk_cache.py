@@ -10,6 +10,7 @@ import hashlib
 import importlib.metadata
 import os
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from eagerbackend._core.kernel import Kernel, Target
 
 SIZE_LIMIT = 512 << 20
 _SUFFIX = ".ebkernel"
+_PARTIAL = "partial-"
 _WRITES_BETWEEN_SWEEPS = 256
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
@@ -69,7 +71,7 @@ def write(folder: Path, key: str, binary: bytes) -> None:
     global _writes
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(dir=folder, prefix="partial-", suffix=_SUFFIX)
+        descriptor, partial = tempfile.mkstemp(dir=folder, prefix=_PARTIAL, suffix=_SUFFIX)
         try:
             with open(descriptor, "wb") as file:
                 file.write(_digest(key, binary) + binary)
@@ -99,6 +101,7 @@ def evict(folder: Path, limit: int) -> None:
     total = 0
     for path, status in entries(folder):
         total += max(status.st_size, 1)
-        if total > limit:
+        abandoned = path.name.startswith(_PARTIAL) and time.time() - status.st_mtime > 3600
+        if total > limit or abandoned:
             with contextlib.suppress(OSError):
                 path.unlink()

@@ -6,25 +6,28 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-_C: Any = torch._C
+from eagerbackend._core import torch_version
+from eagerbackend._core.torch_version import Private
+
+torch_version.warn_if_untested()
+_C, _tensor = Private("torch._C"), Private("torch._C", "TensorBase")
+_modes, _pytree = Private("torch.utils._python_dispatch"), Private("torch.utils._pytree")
 _Key = _C.DispatchKey
 _CPU = torch.device("cpu")
 
 Op = torch._ops.OpOverload
-DispatchMode = TorchDispatchMode
+DispatchMode = _modes.TorchDispatchMode
 TensorBase: Any = _C.TensorBase
 no_torch_function = _C._disabled_torch_function_impl
-make_wrapper: Callable[..., Any] = TensorBase._make_wrapper_subclass
-make_subclass: Callable[..., Any] = TensorBase._make_subclass
+make_wrapper: Callable[..., Any] = _tensor._make_wrapper_subclass
+make_subclass: Callable[..., Any] = _tensor._make_subclass
 storage_of: Callable[[torch.Tensor], Any] = TensorBase.untyped_storage
 address_of: Callable[[torch.Tensor], int] = TensorBase.data_ptr
 forbid_data_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
 bump_versions: Callable[[Any], None] = _C._increment_version
 profiled: Callable[[str], Any] = _C._profiler._RecordFunctionFast
-without_modes = _disable_current_modes
+without_modes = _modes._disable_current_modes
 push_mode = _C._push_on_torch_dispatch_stack
 
 
@@ -67,7 +70,7 @@ def native() -> Any:
 
 
 @contextmanager
-def redispatching(mode: TorchDispatchMode | None) -> Iterator[None]:
+def redispatching(mode: Any) -> Iterator[None]:
     """A block, inside dispatch, whose aten calls come back to the subclass or to `mode`."""
     if mode is not None:
         push_mode(mode)
@@ -106,9 +109,9 @@ def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
     return None
 
 
-def borrowed_storage(address: int, nbytes: int, device: torch.device = _CPU) -> Any:
+def borrowed_storage(address: int, nbytes: int) -> Any:
     """A storage over memory that something else keeps alive."""
-    return _C._construct_storage_from_data_pointer(address, device, nbytes)
+    return _C._construct_storage_from_data_pointer(address, _CPU, nbytes)
 
 
 def _swap_fields(a: Any, b: Any) -> None:
@@ -123,7 +126,7 @@ def _choose_swap() -> Callable[[Any, Any], None]:
     probe = torch.UntypedStorage(24, device="cpu")
     words = (ctypes.c_uint64 * 7).from_address(probe._cdata + 16)
     if (words[0], words[4]) != (probe.data_ptr(), 24):
-        raise AttributeError("UntypedStorage has no _swap_data_ptr_")
+        raise torch_version.lacks("UntypedStorage._swap_data_ptr_")
     return _swap_fields
 
 
@@ -160,18 +163,21 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 
 def foreach_type_lists() -> list[Any]:
     """The lists of tensor types for which optimizers and clipping choose `_foreach_` ops."""
-    from torch.optim import optimizer
-    from torch.utils import _foreach_utils
+    modules = "torch.optim.optimizer", "torch.utils._foreach_utils"
+    return [Private(module)._foreach_supported_types for module in modules]
 
-    return [optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types]
+
+def distributed_bookkeeping() -> list[tuple[Any, str]]:
+    """The parts of `DistributedDataParallel` that make tensors in C++ and read their memory."""
+    dist: Any = torch.distributed
+    if not dist.is_available():
+        return []
+    reducer = [(dist.Reducer, "__init__"), (dist.Reducer, "_rebuild_buckets")]
+    return [(dist, "_verify_params_across_processes"), *reducer]
 
 
 def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
-
-
-def was_written(fresh: torch.Tensor) -> bool:
-    return not fresh.is_inference() and fresh._version > 0
 
 
 def set_layout(shell: torch.Tensor, storage: Any, model: torch.Tensor) -> None:
@@ -212,14 +218,14 @@ def spare_device_type_owner() -> str | None:
 
 
 def claim_spare_device_type(name: str, device_module: Any) -> None:
-    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
-
-    _setup_privateuseone_for_python_backend(name, device_module)
+    Private("torch.utils.backend_registration")._setup_privateuseone_for_python_backend(
+        name, device_module
+    )
 
 
 def wrap_module_conversion(wrap: Callable[[Any], Any]) -> None:
     """Have `Module.to` and its kin use ``wrap(convert)`` where they would use ``convert``."""
-    original: Any = torch.nn.Module._apply
+    original = Private("torch.nn", "Module")._apply
 
     def apply(self: Any, fn: Any, recurse: bool = True) -> Any:
         if not hasattr(fn, "is_wrapped"):  # children are handed the wrapped one
@@ -233,7 +239,7 @@ def wrap_module_conversion(wrap: Callable[[Any], Any]) -> None:
 def run_backward_on_calling_thread() -> None:
     autograd: Any = torch.autograd
     on_this_thread = autograd.set_multithreading_enabled
-    original = autograd._engine_run_backward
+    original = Private("torch.autograd")._engine_run_backward
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with on_this_thread(False):

@@ -5,6 +5,7 @@ to an ordinary backend storage, and each op runs on backend tensors that have th
 """
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,6 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import (
     Op,
-    borrowed_storage,
     make_wrapper,
     redispatching,
     storage_of,
@@ -22,13 +22,15 @@ from eagerbackend._core.torch_internals import (
 from eagerbackend._dispatch import routes
 from eagerbackend._dispatch import tensor as tensors
 from eagerbackend._dispatch.copying import copy_to
-from eagerbackend._dispatch.schema import Args, Kwargs, map_tensors, tensors_in
+from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors
 from eagerbackend._dispatch.tensor import Tensor, device_of, unnamed
+from eagerbackend._engine import storage as storages
 from eagerbackend._runtime import registry
 from eagerbackend._runtime.device import Device
 
 _aten = torch.ops.aten
 _CPU = torch.device("cpu")
+_schema = functools.cache(Schema)
 
 
 def _on_inner(name: str) -> Callable[..., Any]:
@@ -43,7 +45,9 @@ class NamedTensor(Tensor):
     __module__ = "eagerbackend"
 
     @classmethod
-    def __torch_dispatch__(cls, func: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Op, types: Any, args: Args = (), kwargs: Any = None
+    ) -> Any:
         return dispatch(func, *args, **(kwargs or {}))
 
     tolist, item = map(_on_inner, ("tolist", "item"))
@@ -68,9 +72,10 @@ class NamedTensor(Tensor):
 
 def named(inner: torch.Tensor) -> torch.Tensor:
     """The shell for a backend tensor on a registered device. Any other tensor is left as it is."""
-    if type(inner) is not Tensor or device_of(inner) not in registry.torch_devices:
+    device = device_of(inner) if type(inner) is Tensor else None
+    if device is None or device not in registry.torch_devices:
         return inner
-    place = torch.device(registry.TORCH_TYPE, registry.torch_devices.index(device_of(inner)))
+    place = torch.device(registry.TORCH_TYPE, registry.torch_devices.index(device))
     shell = make_wrapper(NamedTensor, (0,), dtype=inner.dtype, device=place)
     _point_at(shell, inner)
     return shell
@@ -80,9 +85,10 @@ def _point_at(shell: torch.Tensor, inner: torch.Tensor) -> None:
     """Views of one backend storage get one shell storage, since torch looks for aliases there."""
     storage = storage_of(inner)
     outer = getattr(storage, "_outer", lambda: None)()
-    if outer is None or outer.nbytes() != storage.nbytes():
-        # Savers tell storages apart by address. No memory can be at this one.
-        outer = borrowed_storage(id(storage) | 1 << 60, storage.nbytes(), shell.device)
+    if outer is None:
+        size = (storage.nbytes(),)
+        outer = storage_of(make_wrapper(NamedTensor, size, dtype=torch.uint8, device=shell.device))
+        outer.data_ptr = functools.partial(id, storage)  # savers tell storages apart by address
         outer._inner, storage._outer = storage, weakref.ref(outer)
     torch_internals.set_layout(shell, outer, inner)
     torch_internals.copy_lazy_signs(inner, shell)
@@ -95,22 +101,26 @@ def dispatch(op: Op, /, *args: Any, **kwargs: Any) -> Any:
             return composite(*args, **kwargs)
     if op is _aten._copy_from.default:
         op, args = _aten.copy_.default, (args[1], args[0])
-    shells = {id(t): t for t in tensors_in([args, *kwargs.values()]) if type(t) is NamedTensor}
+    schema = _schema(op)
+    operands = schema.tensors(args, kwargs)
+    shells = {id(t): t for _, t in operands if type(t) is NamedTensor}
+    written = [t for name, t in operands if name in schema.written]
     inner = {key: unnamed(shell) for key, shell in shells.items()}
+    device = next(map(device_of, inner.values()), None)
+    for _, t in operands:  # to torch these are CPU tensors, so they follow as plain ones do
+        elsewhere = shells and type(t) is Tensor and device_of(t) is not device
+        if elsewhere and not any(t is target for target in written):
+            inner[id(t)] = storages.peek(t)
     args, kwargs = map_tensors(lambda t: inner.get(id(t), t), (args, kwargs))
     args = tuple(getattr(x, "_inner", x) if torch.is_storage(x) else x for x in args)
-    results = _run(op, args, kwargs, next(map(device_of, inner.values()), None))
+    results = _run(op, args, kwargs, device)
 
-    if torch_internals.schema_of(op).is_mutable:
-        for key, shell in shells.items():
-            if _layout(inner[key]) != _layout(shell):
-                _point_at(shell, inner[key])
-        if op.name().startswith("aten::_foreach_"):
-            torch_internals.bump_versions(
-                [shells[key] for key, t in inner.items() if torch_internals.was_written(t)]
-            )
-    originals = {id(t): t for t in tensors_in([args, *kwargs.values()])}
-    originals |= {id(inner[key]): shell for key, shell in shells.items()}
+    for target in (t for t in written if id(t) in shells):
+        if _layout(inner[id(target)]) != _layout(target):
+            _point_at(target, inner[id(target)])
+        if schema.base.startswith("_foreach_") and not target.is_inference():
+            torch_internals.bump_versions([target])
+    originals = {id(inner.get(id(t), t)): t for _, t in operands}
     return map_tensors(lambda t: originals[id(t)] if id(t) in originals else named(t), results)
 
 

@@ -20,13 +20,15 @@ def install() -> object:
     target: Any = torch.Tensor
     target.data = property(TensorBase.data.__get__, _set_data, doc=TensorBase.data.__doc__)
     target._make_subclass = staticmethod(_make_subclass)
-    target.__deepcopy__ = _without_modes(target.__deepcopy__)
+    target.__deepcopy__ = _plain_deepcopy(target.__deepcopy__)
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _lending(torch.utils.dlpack.to_dlpack)
     for saver in ("save", "save_to_buffer"):
         scripted = torch.jit.RecursiveScriptModule
         setattr(scripted, saver, _with_values_on_host(getattr(scripted, saver)))
     for types in torch_internals.foreach_type_lists():  # or optimizers take their slow path
         types.append(Tensor)
+    for owner, name in torch_internals.distributed_bookkeeping():
+        setattr(owner, name, _without_modes(getattr(owner, name)))
     torch.get_rng_state = _in_turn(torch.get_rng_state)
     forking.install()
     return composites.override()
@@ -54,7 +56,16 @@ def _make_subclass(
     return torch_internals.make_subclass(cls, data, **kwargs)
 
 
-def _without_modes(deepcopy: Callable[..., Any]) -> Callable[..., Any]:
+def _without_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with without_modes():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _plain_deepcopy(deepcopy: Callable[..., Any]) -> Callable[..., Any]:
     """A plain tensor's deepcopy insists that `new_empty` returns a plain tensor."""
 
     @functools.wraps(deepcopy)

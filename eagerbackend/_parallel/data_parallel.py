@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -78,7 +78,7 @@ def _replicate(module: nn.Module, device: Device) -> nn.Module:
     return torch_internals.replica_of(module, lambda tensor: copies[id(tensor)])
 
 
-def _run_together(jobs: list[Callable[[], Any]]) -> list[Any]:
+def _run_together(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
     """Each job gets a thread, in the caller's grad, inference and autocast modes."""
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None

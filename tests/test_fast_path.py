@@ -1,0 +1,159 @@
+"""The C++ fast path does what Python does, and the package works without it.
+
+The rest of the suite runs with it, except for `test_properties`, which also tries without.
+"""
+
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import eagerbackend as eb
+from eagerbackend._compiler import extension
+from eagerbackend._core import cpp
+from eagerbackend._dispatch.routes import Mode
+from tests.support import assert_identical, assert_same, run_python
+
+MANY_CALLS = """
+import logging
+logging.basicConfig(level=logging.INFO)
+from eagerbackend._core import cpp
+x = eb.Tensor(torch.zeros(2))
+for _ in range(600):
+    x = x.detach()
+print((x + 1).tolist(), cpp.fast_path is not None)
+"""
+
+
+@pytest.fixture
+def loaded():
+    if cpp.fast_path is None:
+        pytest.skip("the fast path is off, or there is no C++ compiler")
+
+
+def program(x, weight, step):
+    y = (x[step : step + 3] * (step + 0.5) + 1).pow(2 + step % 2)
+    y[:, 0] = 2.0
+    y[1:].add_(y[:1], alpha=step)
+    with torch.inference_mode(step % 2 == 1):
+        z = F.linear(y, weight).tanh().t().contiguous()
+    return y, z.sum(0), torch.empty(3).fill_(step), z.to(torch.int8), y.max(1).indices
+
+
+def python_calls(function):
+    count = 0
+
+    def note(frame, event, _):
+        nonlocal count
+        count += event == "call" and frame.f_code is Mode.__torch_dispatch__.__code__
+
+    sys.setprofile(note)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def test_both_paths_give_the_same_values_and_counts(loaded):
+    x, weight = torch.randn(2, 9, 4)
+
+    def run(**options):
+        eb.reset_stats()
+        with eb.backend("cpu"), eb.configure(**options):
+            operands = eb.Tensor(x), eb.Tensor(weight)
+            results = [program(*operands, step) for step in range(6)]
+            eb.synchronize()
+        return results, vars(eb.stats())
+
+    run(), run()
+    (fast, fast_counts), (slow, slow_counts) = run(), run(fast_path=False)
+    assert_identical(fast, slow)
+    assert_same(fast, [program(x, weight, step) for step in range(6)])
+    assert fast_counts == slow_counts
+    assert python_calls(run) == 0 < python_calls(lambda: run(fast_path=False))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, n: x[n:].add_(x[: 8 - n] if n else x),
+        lambda x, n: x[4:].add_(x[n : n + 4]),
+        lambda x, n: x.to(torch.uint8).fill_(100 * n),
+        lambda x, n: x.long() // (n - 2),
+        lambda x, n: x * (n if n < 3 else True),
+        lambda x, n: x.add(x, alpha=n),
+        lambda x, n: x * 1e20**n,
+    ],
+)
+def test_a_known_signature_still_checks_each_call(change):
+    def outcome(x, n):
+        try:
+            return change(x, n)
+        except RuntimeError as error:
+            return torch.tensor(len(str(error)))
+
+    for n in (0, 0, 1, 1, 2, 3, 4, 0):
+        x = torch.arange(8.0)
+        assert_identical(outcome(eb.Tensor(x), n), outcome(x, n))
+
+
+def test_the_default_dtype_is_part_of_a_signature():
+    x = eb.Tensor(torch.arange(3))
+    assert [(x * 0.5).dtype for _ in range(2)] == [torch.float32] * 2
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert (x * 0.5).dtype is torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_ctrl_c_at_any_moment_applies_a_write_at_most_once(loaded):
+    x, y = eb.Tensor(torch.zeros(4)), eb.Tensor(torch.zeros(4))
+
+    def count_up():
+        while True:
+            eb.synchronize(x.add_(1), y.copy_(x))
+
+    for _ in range(3):
+        eb.synchronize(x.add_(1), y.copy_(x))
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for delay in range(1, 200):
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, delay * 3e-6)
+            count_up()
+        assert (x - y).tolist() in ([0] * 4, [1] * 4)
+        eb.synchronize(y.copy_(x))
+    signal.signal(signal.SIGALRM, handler)
+
+
+def test_without_a_compiler_python_takes_every_call(tmp_path):
+    done = run_python(code=MANY_CALLS, TORCH_EXTENSIONS_DIR=tmp_path, CXX=tmp_path / "absent")
+    assert done.stdout == "[1.0, 1.0] False\n"
+    assert done.stderr.count("fast path is not used") == 1
+
+
+def test_a_damaged_library_is_not_loaded(loaded, tmp_path):
+    built = extension.library_path()
+    copy = tmp_path / built.parent.name / built.name
+    copy.parent.mkdir()
+    shutil.copy(built, copy)
+    absent = {"TORCH_EXTENSIONS_DIR": tmp_path, "CXX": "false"}
+    assert run_python(code=MANY_CALLS, **absent).stdout == "[1.0, 1.0] True\n"
+    copy.write_bytes(bytes(100) + copy.read_bytes()[100:])
+    assert run_python(code=MANY_CALLS, **absent).stdout == "[1.0, 1.0] False\n"
+
+
+def test_a_background_build_holds_nothing_up_and_ends_with_the_program(tmp_path):
+    done = run_python(
+        code=MANY_CALLS + "import time; time.sleep(0.5)",
+        TORCH_EXTENSIONS_DIR=tmp_path,
+        EAGERBACKEND_COMPILE="background",
+        CXX="sh -c 'sleep 600'",
+        timeout=120,
+    )
+    assert done.stdout == "[1.0, 1.0] False\n"
+    assert [path.name for path in tmp_path.glob("*/*")] == ["lock"]
