@@ -4,6 +4,8 @@ import argparse
 import os
 import runpy
 import sys
+import types
+import zipfile
 from pathlib import Path
 
 import eagerbackend as eb
@@ -55,9 +57,14 @@ def _execute(given: argparse.Namespace) -> None:
     if given.is_module:
         sys.path[0] = os.getcwd()
         runpy.run_module(given.script, run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = str(Path(given.script).resolve().parent)
+    elif os.path.isdir(given.script) or zipfile.is_zipfile(given.script):
         runpy.run_path(given.script, run_name="__main__")
+    else:  # `run_path` would leave `__file__` relative, and take the module away at the end
+        path = Path(given.script).absolute()
+        sys.path[0] = str(path.resolve().parent)
+        script = sys.modules["__main__"] = types.ModuleType("__main__")
+        script.__file__ = str(path)
+        exec(compile(path.read_bytes(), path, "exec"), vars(script))
 
 
 def _run(given: argparse.Namespace) -> None:

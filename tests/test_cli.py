@@ -64,6 +64,16 @@ def test_bad_arguments(arguments, cause, script):
     assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
 
 
+def test_run_gives_a_script_what_python_gives_it(tmp_path, monkeypatch):
+    (tmp_path / "where.py").write_text(
+        "import atexit, sys\n"
+        "atexit.register(lambda: print(sys.modules[__name__].__file__, sys.argv, sys.path[0]))"
+    )
+    monkeypatch.chdir(tmp_path)
+    ours = run_python("-m", "eagerbackend", "run", "where.py", "--stats").stdout
+    assert ours == run_python("where.py", "--stats").stdout
+
+
 def test_cache_clears_only_its_own_entries(tmp_path):
     for name in ("a.ebkernel", "notes.txt"):
         (tmp_path / name).write_text("x")

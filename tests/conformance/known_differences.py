@@ -12,7 +12,12 @@ from tests.support import plain
 
 
 def _tensors(result):
-    return [t.detach() for t in tree_leaves(plain(result)) if isinstance(t, torch.Tensor)]
+    tensors = [t.detach() for t in tree_leaves(plain(result)) if isinstance(t, torch.Tensor)]
+    dense_complex = (t.is_complex() and t.layout is torch.strided for t in tensors)
+    return [
+        torch.view_as_real(t.resolve_conj()) if split else t
+        for t, split in zip(tensors, dense_complex, strict=True)
+    ]
 
 
 def _close(a, b):
@@ -30,7 +35,7 @@ def _changed(trial, change):
 
 
 def _in_float64(t):
-    return t.double() if t.is_floating_point() else t
+    return t.double() if t.is_floating_point() else t.cdouble() if t.is_complex() else t
 
 
 def _as_accurate(ours, native, truth):
