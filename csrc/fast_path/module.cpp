@@ -10,7 +10,7 @@ namespace {
 
 using torch::jit::Stack;
 
-enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh };
+enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh, kPassed };
 
 struct Route {
   c10::SafeKernelFunction python;
@@ -62,6 +62,7 @@ class Call {
   bool run(Lesson& to_learn) {
     py::object default_device = mode_device();
     if (!default_device || !flag(package.options, NAME("fast_path"))) return false;
+    if (route_.kind == Kind::kPassed) return run_natively(op_, keys_, stack_), true;
     if (route_.kind == Kind::kView) return view();
     if (!operands_.collect(arguments_, default_device)) return false;
     if (route_.kind == Kind::kComposed) return operands_.device.is(default_device) && compose();

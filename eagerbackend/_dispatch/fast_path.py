@@ -30,6 +30,7 @@ class Kind(enum.IntEnum):
     ALLOCATION = 2
     COMPUTED = 3
     FRESH = 4
+    PASSED = 5
 
 
 class Shortcut(NamedTuple):

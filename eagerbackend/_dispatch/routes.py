@@ -79,7 +79,7 @@ def _add_route(op: Op) -> Route:
     schema = Schema(op)
     handler, shortcut = _choose(schema)
     route = _routes[id(op)] = functools.partial(handler, schema)
-    if shortcut is not None and op.namespace == "aten" and not schema.outs:
+    if shortcut is not None and op.namespace in ("aten", "profiler") and not schema.outs:
         fast_path.offer(schema, shortcut)
     return route
 
@@ -89,6 +89,10 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if composite := torch_internals.composite_kernel(op, implicit=True):  # under inference_mode
         shortcut = Shortcut(Kind.COMPOSED) if composites.is_sound(schema.name) else None
         return functools.partial(_composed, composites.guarded(schema.name, composite)), shortcut
+    if (
+        op.namespace == "profiler" and "Tensor" not in schema.text
+    ):  # optimizers call these each step
+        return fallback.run_outside_aten, Shortcut(Kind.PASSED)
     if op.namespace != "aten":
         return fallback.run_outside_aten, None
     if base in _VIEWS and not schema.outs:

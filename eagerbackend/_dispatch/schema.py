@@ -25,6 +25,7 @@ class Schema:
         self.op = op
         self.call = torch_internals.entry_point(op)
         self.name = str(op)
+        self.text = str(schema)
         self.full_name = schema.name, schema.overload_name
         self.arguments = list(schema.arguments)
         self.names = [argument.name for argument in self.arguments]
@@ -43,7 +44,7 @@ class Schema:
             self.base = self.base.replace("__i", "__") if self.base[:2] == "__" else self.base[:-1]
         overload = schema.overload_name or "default"
         self.rule = RULES.get(f"{self.base}.{overload}") or RULES.get(self.base)
-        if "names" in self.names or "imname" in str(schema):  # named tensors
+        if "names" in self.names or "imname" in self.text:  # named tensors
             self.rule = None
         constants = self.rule.constants if self.rule else {}
         # For each argument that can be a run-time scalar, the values that are constants instead.

@@ -1,4 +1,4 @@
-"""Ops that only rearrange elements: joining, padding, flipping, repeating."""
+"""Ops that only rearrange elements: joining, padding, flipping, rolling, repeating."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,6 +31,18 @@ def _stack(call: Call, pieces: Sequence[Value], dim: int) -> Value:
 def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     for dim in (dim % x.rank for dim in dims if x.rank):
         x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
+    return x
+
+
+@_on_gpu("roll")
+def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
+    require(x.rank and (dims or x.rank == 1), "it rolls the flattened tensor")
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        dim, x = dim % x.rank, call.materialize(x) if x.args else x
+        size = x.shape[dim]
+        source = call.positions([size], [1], -(shift % size)).along(dim, x.rank)
+        wrapped = source + call.number(size, source.dtype)
+        x = take_along(call, x, dim, where(source < 0, wrapped, source))
     return x
 
 

@@ -1,5 +1,6 @@
 """Device buffers, and the pool that keeps freed ones for reuse."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ class AdoptedBuffer(Buffer):
     __slots__ = ()
 
     def __init__(self, pool: "Pool", block: Any, address: int, capacity: int) -> None:
-        super().__init__(pool, block, address, capacity)
+        self._pool, self.block, self.address, self._capacity = pool, block, address, capacity
         pool.account(capacity)
 
     def __del__(self) -> None:
@@ -43,6 +44,7 @@ class BorrowedBuffer(Buffer):
         pass
 
 
+@functools.lru_cache(maxsize=1024)
 def size_class(nbytes: int) -> int:
     """The next of eight sizes an octave, so that nearby sizes share blocks."""
     step = 1 << max((nbytes - 1).bit_length() - 4, 6)
