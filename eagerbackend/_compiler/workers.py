@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
+from eagerbackend._core import options
 from eagerbackend._core.kernel import Kernel, Target
 from eagerbackend._core.stats import log
 
@@ -23,6 +24,7 @@ TIME_LIMIT_SECONDS = 120.0
 _IDLE_SECONDS = 60.0
 _MOST_WORKERS = min(os.cpu_count() or 1, 4)
 _MOST_KERNELS_A_MODULE = 12
+_BACKGROUND_NICENESS = 10
 _COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py"))]
 
 _Request = tuple[str, list[Kernel], Target]
@@ -51,8 +53,11 @@ class _Process:
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 env=os.environ | {"TMPDIR": self._scratch, "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is for the program; the linker dies with the group
+                process_group=0,  # Ctrl-C is for the program; the linker dies with the group
             )
+        if options.current.compile == "background":  # the program is running too
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._child.pid, _BACKGROUND_NICENESS)
         self._send(sys.path)
 
     @property

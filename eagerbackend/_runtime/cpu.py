@@ -28,8 +28,8 @@ def _driver(name: str) -> iree_vm.Driver:
         rt = iree_vm.runtime()
         if name == "local-task":
             workers = f"--task_topology_group_count={min(torch.get_num_threads(), 64)}"
-            rt.flags.parse_flags(workers, f"--task_worker_stack_size={1 << 20}")
-        _drivers[name] = iree_vm.Driver(rt.get_device(name))
+            rt.parse_flags(workers, f"--task_worker_stack_size={1 << 20}")
+        _drivers[name] = iree_vm.Driver(rt.get_cached_hal_driver(name).create_default_device())
     return _drivers[name]
 
 

@@ -64,7 +64,7 @@ class CudaDevice(GpuDevice):
 
     def _create_hal_device(self) -> Any:
         # IREE's ids are the driver's handles plus one.
-        return iree_vm.runtime().get_driver("cuda").create_device(self._handle + 1)
+        return iree_vm.runtime().get_cached_hal_driver("cuda").create_device(self._handle + 1)
 
     @functools.cached_property
     def _context(self) -> ctypes.c_void_p:

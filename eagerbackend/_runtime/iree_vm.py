@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 @functools.cache
 def runtime() -> Any:
-    import iree.runtime
+    """The native part of `iree.runtime`. The rest imports ml_dtypes, which can take a second."""
+    from iree._runtime.libs import _runtime
 
-    iree.runtime._binding.disable_leak_checker()  # tensors may outlive the interpreter's teardown
-    return iree.runtime
+    _runtime.disable_leak_checker()  # tensors may outlive the interpreter's teardown
+    return _runtime
 
 
 @functools.cache

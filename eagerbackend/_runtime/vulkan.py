@@ -33,7 +33,7 @@ class Adapter(NamedTuple):
 def adapters() -> list[Adapter]:
     """Discrete GPUs first, and software renderers last."""
     try:
-        driver = iree_vm.runtime().get_driver("vulkan")
+        driver = iree_vm.runtime().get_cached_hal_driver("vulkan")
         reports = {
             d["device_id"]: driver.dump_device_info(d["device_id"])
             for d in driver.query_available_devices()
@@ -110,7 +110,7 @@ class VulkanDevice(GpuDevice):
         super().__init__("vulkan", index)
 
     def _create_hal_device(self) -> Any:
-        return iree_vm.runtime().get_driver("vulkan").create_device(self._adapter.id)
+        return iree_vm.runtime().get_cached_hal_driver("vulkan").create_device(self._adapter.id)
 
     def _driver_memory(self) -> reporter.DriverMemory:
         return reporter.ask("vulkan", self._adapter.uuid)
