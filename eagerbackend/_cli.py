@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import eagerbackend as eb
-from eagerbackend._compiler import disk_cache, library
+from eagerbackend._compiler import disk_cache, extension, library
 from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import bundle, options
 from eagerbackend._runtime import registry
@@ -112,7 +112,8 @@ def _bundle(given: argparse.Namespace) -> None:
 def _info(given: argparse.Namespace) -> None:
     for name in ("eagerbackend", "torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
         print(f"{name} {disk_cache.installed_version(name) or 'is not installed'}")
-    print()
+    built = extension.library_path() if extension.is_built() else "not built yet"
+    print(f"C++ fast path: {built}\n")
     for device in eb.devices():
         print(f"{device}: {device.name}, target {device._target.arch}")
         if device._target.is_gpu:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import traceback
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -63,8 +64,17 @@ def memory(device, quick):
     return f"the driver reports {during.driver_used} of {during.driver_total} bytes"
 
 
+def note_kernels(device, sizes):
+    for size, (function, (kinds, _)), fuse in product(sizes, kernels.GROUPS.items(), (True, False)):
+        kernels.contestant(function, kinds, kernels.SIDES[size], device, fuse=fuse).run()
+    return "not timed"
+
+
 def speed(device, quick):
-    rows = kernels.run(device, ["10K"] if quick else ["1M", "16M"], with_inductor=False)
+    sizes = ["10K"] if quick else ["1M", "16M"]
+    if device._rehearsed is not None:
+        return note_kernels(device, sizes)
+    rows = kernels.run(device, sizes, with_inductor=False)
     print(report.kernels(rows))
     return f"{report.mean_speed_up(rows[-8:], 'fused'):.2f}x native CPU eager at {rows[-1]['size']}"
 

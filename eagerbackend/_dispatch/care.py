@@ -14,7 +14,7 @@ from eagerbackend._dispatch.outsiders import Outsiders
 from eagerbackend._dispatch.template import Rejected
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine import transfer
-from eagerbackend._engine.flush import queue
+from eagerbackend._engine.state import queue
 from eagerbackend._graph.pending import Cell, Recipe
 from eagerbackend._runtime.device import Device
 

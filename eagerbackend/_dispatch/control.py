@@ -5,8 +5,9 @@ import torch
 from eagerbackend._compiler import workers
 from eagerbackend._dispatch.tensor import Tensor, unnamed
 from eagerbackend._engine import storage as storages
-from eagerbackend._engine.flush import flush_all, lock
+from eagerbackend._engine.flush import flush_all
 from eagerbackend._engine.programs import plan_for
+from eagerbackend._engine.state import lock
 from eagerbackend._graph.pending import Cell
 from eagerbackend._graph.plan import bind
 

@@ -11,7 +11,7 @@ from eagerbackend._dispatch import tensor as tensors
 from eagerbackend._dispatch.tensor import Tensor, device_of
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine import transfer
-from eagerbackend._engine.flush import lock
+from eagerbackend._engine.state import lock
 from eagerbackend._runtime.device import Device
 
 

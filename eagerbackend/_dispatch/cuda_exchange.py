@@ -10,7 +10,7 @@ import torch
 
 from eagerbackend._core.torch_internals import native
 from eagerbackend._engine import storage as storages
-from eagerbackend._engine.flush import lock
+from eagerbackend._engine.state import lock
 from eagerbackend._runtime.cuda import CudaDevice
 from eagerbackend._runtime.device import Device
 from eagerbackend._runtime.pool import Buffer

@@ -13,7 +13,7 @@ from eagerbackend._dispatch.outsiders import is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
-from eagerbackend._engine.flush import lock
+from eagerbackend._engine.state import lock
 from eagerbackend._runtime.device import Device
 
 _RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")

@@ -17,7 +17,9 @@ from eagerbackend._dispatch import care, fallback, record
 from eagerbackend._dispatch.schema import Schema
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
-from eagerbackend._engine.flush import enforce_budgets, flush, lock, queue
+from eagerbackend._engine.budgets import enforce_budgets
+from eagerbackend._engine.flush import flush
+from eagerbackend._engine.state import lock, queue
 from eagerbackend._graph import pending
 from eagerbackend._runtime.pool import AdoptedBuffer
 

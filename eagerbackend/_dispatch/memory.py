@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from eagerbackend._dispatch.backend import get_backend
-from eagerbackend._engine.flush import drop_unwanted, lock
+from eagerbackend._engine.budgets import drop_unwanted
+from eagerbackend._engine.state import lock
 from eagerbackend._runtime import registry
 from eagerbackend._runtime.registry import DeviceLike
 

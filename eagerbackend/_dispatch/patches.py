@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.utils.dlpack
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.torch_internals import TensorBase, without_modes
 from eagerbackend._dispatch import composites, forking, random_order
 from eagerbackend._dispatch import tensor as tensors
@@ -25,9 +25,9 @@ def install() -> object:
     for saver in ("save", "save_to_buffer"):
         scripted = torch.jit.RecursiveScriptModule
         setattr(scripted, saver, _with_values_on_host(getattr(scripted, saver)))
-    for types in torch_internals.foreach_type_lists():  # or optimizers take their slow path
+    for types in nn_internals.foreach_type_lists():  # or optimizers take their slow path
         types.append(Tensor)
-    for owner, name in torch_internals.distributed_bookkeeping():
+    for owner, name in nn_internals.distributed_bookkeeping():
         setattr(owner, name, _without_modes(getattr(owner, name)))
     torch.get_rng_state = _in_turn(torch.get_rng_state)
     forking.install()

@@ -13,7 +13,7 @@ from eagerbackend._dispatch.copying import moved
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema
 from eagerbackend._dispatch.tensor import Tensor, device_of
 from eagerbackend._engine import storage as storages
-from eagerbackend._engine.flush import lock
+from eagerbackend._engine.state import lock
 from eagerbackend._graph.pending import Cell
 from eagerbackend._runtime import registry
 from eagerbackend._runtime.device import Device

@@ -15,8 +15,10 @@ from eagerbackend._dispatch.outsiders import check_is_ordinary
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._dispatch.template import NUMBER_DTYPES, Rejected
 from eagerbackend._dispatch.tensor import Tensor
-from eagerbackend._engine import flush as engine
 from eagerbackend._engine import storage as storages
+from eagerbackend._engine.budgets import enforce_budgets
+from eagerbackend._engine.flush import flush_now
+from eagerbackend._engine.state import lock, queue
 from eagerbackend._graph import pending
 from eagerbackend._graph.pending import Cell
 from eagerbackend._runtime.device import Device
@@ -24,7 +26,7 @@ from eagerbackend._runtime.device import Device
 _MOST_SIGNATURES = 8192
 _signatures: dict[tuple[Any, ...], Binding | NoKernel] = {}
 _default_dtype = torch.get_default_dtype
-_options, _queue, _lock = options.current, engine.queue, engine.lock
+_options = options.current
 
 
 def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -49,7 +51,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
     if kwargs:
         key += kwargs
 
-    with _lock:
+    with lock:
         cells: list[Any] = []
         offsets: list[int] = []
         device = None
@@ -143,18 +145,14 @@ def submit(
     hurry: care.Hurry | None,
 ) -> None:
     op = recipe, cells, offsets if offsets and any(offsets) else None, scalars
-    segment = _queue.append(device, op)
+    segment = queue.append(device, op)
     if hurry is not None:
-        engine.flush_now(segment, hurry.reason)
+        flush_now(segment, hurry.reason)
         hurry.finish(tensors)
     elif not _options.fuse:
-        engine.flush_now(segment, "fuse is off")
-    elif (
-        len(segment.ops) >= pending.SEGMENT_OPS
-        or _queue.op_count > pending.TOTAL_OPS
-        or _queue.newly_held > pending.DEAD_BYTES
-    ):
-        engine.enforce_budgets(segment)
+        flush_now(segment, "fuse is off")
+    else:
+        enforce_budgets(segment)
 
 
 def resize_out(refusal: bindings.NeedsResize, args: Args, kwargs: Kwargs) -> None:
@@ -162,7 +160,7 @@ def resize_out(refusal: bindings.NeedsResize, args: Args, kwargs: Kwargs) -> Non
     out = tensors_in([*args, *kwargs.values()])[refusal.operand]
     _, shape, strides = refusal.layout
     if (cell := storages.cell_of(out)) is not None:
-        with _lock:
+        with lock:
             storages.attach_for_writing(storage_of(out), cell, "resize", resizable=True)
     with torch_internals.native():
         out.resize_(shape).as_strided_(shape, strides)

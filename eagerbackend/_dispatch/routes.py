@@ -132,7 +132,7 @@ _RECORDED = Shortcut(Kind.COMPUTED, is_recorded=True)
 
 def _native_on_host(schema: Schema, reason: str) -> Shortcut:
     only_reads = not schema.written and schema.base not in fallback.LAYOUT_ONLY
-    return Shortcut(Kind.COMPUTED, reason if only_reads else None)
+    return Shortcut(Kind.COMPUTED, reason if only_reads and not schema.returns_lists else None)
 
 
 def _composed(

@@ -34,6 +34,7 @@ class Schema:
         declared = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
         self.written = {*declared, *_UNDECLARED_WRITES.get(schema.name, ())}
         self.returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+        self.returns_lists = any("List" in str(result.type) for result in schema.returns)
         # Attention ops carry the tag for the sake of their optional dropout.
         self.is_random = (
             torch.Tag.nondeterministic_seeded in op.tags and "attention" not in self.name

@@ -13,7 +13,7 @@ from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of, without_modes
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine import transfer
-from eagerbackend._engine.flush import lock
+from eagerbackend._engine.state import lock
 from eagerbackend._graph.pending import Layout
 from eagerbackend._runtime.device import Device
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import nn_internals
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._dispatch import moving, named, patches, routes
@@ -54,10 +54,10 @@ def register_torch_devices(devices: Iterable[DeviceLike]) -> None:
 @functools.cache
 def _install() -> object:
     """The kernels last as long as the returned object."""
-    if (owner := torch_internals.spare_device_type_owner()) is not None:
+    if (owner := nn_internals.spare_device_type_owner()) is not None:
         raise DeviceError(f"torch has one spare device type, and {owner!r} has taken it")
     patches.install()
-    torch_internals.claim_spare_device_type(TORCH_TYPE, _device_module())
+    nn_internals.claim_spare_device_type(TORCH_TYPE, _device_module())
     routes.dispatch_named = named.dispatch
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     for op in _BELOW_PYTHON:
@@ -66,10 +66,10 @@ def _install() -> object:
     # Torch now has an accelerator, so data loaders pin their batches for it.
     kernels.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     torch.serialization.register_package(0, lambda storage: None, _restore_storage)
-    for kinds in torch_internals.foreach_type_lists():
+    for kinds in nn_internals.foreach_type_lists():
         kinds.append(NamedTensor)
-    torch_internals.wrap_module_conversion(_keeping_parameters)
-    torch_internals.run_backward_on_calling_thread()  # torch has a thread for ordinal 0 alone
+    nn_internals.wrap_module_conversion(_keeping_parameters)
+    nn_internals.run_backward_on_calling_thread()  # torch has a thread for ordinal 0 alone
     return fallbacks, kernels
 
 

@@ -1,9 +1,5 @@
-"""Runs pending segments, and decides when they have grown enough to run."""
+"""Runs pending segments."""
 
-import _signal
-import os
-import signal
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +7,16 @@ import torch
 
 from eagerbackend._core import cpp, options
 from eagerbackend._core.errors import NoKernel, UnsupportedOpError
+from eagerbackend._core.interrupts import InterruptsDeferred
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import profiled
 from eagerbackend._engine import replay
 from eagerbackend._engine.programs import Program, program_for, request_kernels
-from eagerbackend._graph import pending
+from eagerbackend._engine.state import lock, queue
 from eagerbackend._graph.pending import Cell, PendingOp, Segment, cells_of
 from eagerbackend._graph.plan import Binding, bind
 from eagerbackend._runtime.device import Device, DirectLaunch
 
-# Guards the queue, every cell, and every device.
-lock = threading.RLock()
-queue = pending.Queue()
 _failures: list[BaseException] = []  # the latest, for `flush_all` to report
 
 
@@ -76,12 +70,12 @@ def _run(
         buffers = _allocate(device, program, cells)
     except (NoKernel, torch.OutOfMemoryError, _LostInput) as obstacle:
         why = str(obstacle) if isinstance(obstacle, NoKernel) else None
-        with _InterruptsDeferred():
+        with InterruptsDeferred():
             _one_by_one(device, ops, program, later, why)
             queue.retire(segment, cells, len(ops))
         return
     if program.plan.mutates:  # running it a second time would be wrong
-        with _InterruptsDeferred():
+        with InterruptsDeferred():
             _launch(program, binding, buffers)
             queue.retire(segment, cells, len(ops))
     else:
@@ -202,38 +196,6 @@ def _spoil(op: PendingOp, error: Exception) -> None:
         cells[operand].error = failure
 
 
-class _InterruptsDeferred:
-    """Holds Ctrl-C back until the block is over."""
-
-    def __enter__(self) -> None:
-        self._caught: tuple[Any, ...] = ()
-        self._handler = _signal.getsignal(signal.SIGINT)
-        if callable(self._handler) and threading.current_thread() is threading.main_thread():
-            _signal.signal(signal.SIGINT, self._note)
-        else:
-            self._handler = None
-
-    def _note(self, *arguments: Any) -> None:
-        self._caught = arguments
-
-    def __exit__(self, *exception: object) -> None:
-        if self._handler is not None:
-            _signal.signal(signal.SIGINT, self._handler)
-            if self._caught:
-                self._handler(*self._caught)
-
-
-def enforce_budgets(segment: Segment) -> None:
-    if len(segment.ops) >= pending.SEGMENT_OPS:
-        flush(segment, "op budget", pending.cut_point(segment.ops))
-    if queue.newly_held > pending.DEAD_BYTES:
-        for hoarder in queue.hoarders():
-            flush(hoarder, "memory budget")
-    if queue.op_count > pending.TOTAL_OPS:
-        while queue.op_count > pending.TOTAL_OPS // 2:
-            flush(next(iter(queue.segments)), "op budget")
-
-
 def flush_all(reason: str) -> None:
     """Segments whose kernels are not loaded go last, so that those can be compiled together."""
     with lock:
@@ -253,13 +215,3 @@ def flush_all(reason: str) -> None:
             flush(next(iter(queue.segments)), reason)
         if _failures:
             raise _copy_of(_failures.pop())
-
-
-def drop_unwanted() -> None:
-    """Release what only the ops of dead tensors still hold."""
-    with lock:
-        for segment in queue.unwanted():
-            queue.retire(segment, cells_of(segment.ops), len(segment.ops))
-
-
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)

@@ -16,7 +16,8 @@ from eagerbackend._core import torch_internals
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import borrowed_storage, storage_of, swap_memory
 from eagerbackend._engine import transfer
-from eagerbackend._engine.flush import flush, lock, raise_if_lost
+from eagerbackend._engine.flush import flush, raise_if_lost
+from eagerbackend._engine.state import lock
 from eagerbackend._graph.pending import Cell, Layout
 from eagerbackend._runtime.device import Device
 from eagerbackend._runtime.pool import AdoptedBuffer

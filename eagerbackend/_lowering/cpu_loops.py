@@ -11,6 +11,7 @@ from typing import Any
 from eagerbackend._core.kernel import DYNAMIC, TRANSPOSE_TILE, Kernel, Store
 from eagerbackend._lowering.builder import Operand, Reg, mlir_type
 from eagerbackend._lowering.loops import LoopNest, Point, Visit, combine
+from eagerbackend._lowering.transposing import copy_transposed
 
 POINTER = "!llvm.ptr"
 _UNALIGNED = "alignment = 1 : i64"
@@ -80,25 +81,13 @@ class CpuLoopNest(LoopNest):
         def target(row: Reg, column: Reg) -> Reg:
             return self._advance(stack, (row - top) * pitch + (column - left), element)
 
-        def whole(row: Reg, column: Reg) -> list[Reg]:
-            lines = [self._read(source(row, column + k), element, 8) for k in range(8)]
-            for k, line in enumerate(_transpose(lines)):
-                self._write(target(row + k, column), line)
-            return []
-
-        def one(row: Reg, column: Reg) -> list[Reg]:
-            self._write(target(row, column), self._read(source(row, column), element))
-            return []
-
-        def over(rows: Any, columns: Any, body: Callable[[Reg, Reg], list[Reg]]) -> list[Reg]:
-            return code.loop(columns, lambda c, _: code.loop(rows, lambda r, _: body(r, c)))
-
-        def block(row: Reg, column: Reg) -> list[Reg]:
-            edge = (row, (row + 8).at_most(bottom), 1), (column, (column + 8).at_most(right), 1)
-            inside = (row + 8 <= bottom) & (column + 8 <= right)
-            return code.branch(inside, lambda: whole(row, column), lambda: over(*edge, one))
-
-        over((top, bottom, 8), (left, right, 8), block)
+        copy_transposed(
+            code,
+            (top, bottom),
+            (left, right),
+            lambda row, column, lanes: self._read(source(row, column), element, lanes),
+            lambda row, column, value: self._write(target(row, column), value),
+        )
         return lambda at: target(at.coordinates[row_dim], at.coordinates[column_dim])
 
     def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
@@ -295,17 +284,6 @@ class CpuLoopNest(LoopNest):
     def _has_masked_moves(self, access: int) -> bool:
         """Narrow types have none on AVX2, and LLVM's expansion of them is slow to compile."""
         return not self._is_strided(access) and int(self._element(access)[1:]) >= 32
-
-
-def _transpose(lines: list[Reg]) -> list[Reg]:
-    """Exchange ever smaller off-diagonal blocks."""
-    n = len(lines)
-    for size in (4, 2, 1):
-        low = [n + k - size if k & size else k for k in range(n)]
-        high = [n + k if k & size else k + size for k in range(n)]
-        pairs = [(lines[i & ~size], lines[i | size]) for i in range(n)]
-        lines = [a.shuffle(b, high if i & size else low) for i, (a, b) in enumerate(pairs)]
-    return lines
 
 
 class ReferenceLoopNest(CpuLoopNest):

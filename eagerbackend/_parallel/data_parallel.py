@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from eagerbackend._core import torch_internals
-from eagerbackend._core.torch_internals import flatten_nested
+from eagerbackend._core import nn_internals
+from eagerbackend._core.nn_internals import flatten_nested
 from eagerbackend._dispatch import random_order
 from eagerbackend._dispatch.backend import backend
 from eagerbackend._dispatch.moving import to
@@ -75,7 +75,7 @@ def _scatter(inputs: Any, count: int) -> list[Any]:
 def _replicate(module: nn.Module, device: Device) -> nn.Module:
     """Its parameters are differentiable copies, so autograd sums their gradients."""
     copies = {id(t): to(t, device) for t in (*module.parameters(), *module.buffers())}
-    return torch_internals.replica_of(module, lambda tensor: copies[id(tensor)])
+    return nn_internals.replica_of(module, lambda tensor: copies[id(tensor)])
 
 
 def _run_together(jobs: Sequence[Callable[[], Any]]) -> list[Any]:

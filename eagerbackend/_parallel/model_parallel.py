@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from eagerbackend._core.torch_internals import named_layers, storage_of
+from eagerbackend._core.nn_internals import named_layers
+from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._dispatch.copying import check_movable
 from eagerbackend._dispatch.moving import move_in_place
 from eagerbackend._parallel.naming import DeviceList, device_list, listed, whole_number

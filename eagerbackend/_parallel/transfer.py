@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from eagerbackend._core.torch_internals import map_nested_tensors
+from eagerbackend._core.nn_internals import map_nested_tensors
 from eagerbackend._dispatch.backend import backend
 from eagerbackend._dispatch.moving import to
 from eagerbackend._parallel.naming import with_ordinal
