@@ -29,7 +29,7 @@ SLACK = {
 
 def one_round(number, state, unread):
     """`OPS_A_ROUND` aten calls. Shapes outnumber what any of the caches can hold."""
-    rows, columns = random.randint(2, 120), random.randint(2, 120)
+    rows, columns = random.Random(number // 4).choices(range(2, 121), k=2)
     x, bias = torch.full((rows, columns), number % 7 / 8), torch.ones(columns)
     for _ in range(26):
         x = (x + bias).mul_(0.5).relu()

@@ -164,7 +164,7 @@ def _common_axes(a: Group, b: Group) -> tuple[list[Axis], list[Axis]] | None:
 
 
 def _flagged(axes: list[Axis], flags: list[bool]) -> list[Axis]:
-    return [axis._replace(reduced=flag) for axis, flag in zip(axes, flags, strict=True)]
+    return [Axis(axis.size, flag, *axis[2:]) for axis, flag in zip(axes, flags, strict=True)]
 
 
 def _as_rows(big: Group, small: Group) -> tuple[list[Axis], list[Axis]] | None:

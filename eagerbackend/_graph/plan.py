@@ -119,7 +119,7 @@ class _Flattened:
             if not is_memory(walk):
                 return walk
             shift = shifts.get(walk.operand, 0) // ITEMSIZE[walk.dtype]
-            return walk._replace(operand=numbers[walk.operand], offset=walk.offset + shift)
+            return Walk(numbers[walk.operand], walk.dtype, walk.offset + shift, walk.strides)
 
         def slot(node: Node) -> Node:
             if node.op != "scalar":

@@ -54,20 +54,21 @@ class Step(NamedTuple):
         return [write.walk for write in self.writes] + read
 
     def with_walks(self, change: Callable[[Walk], Walk]) -> "Step":
-        nodes = tuple(
-            node._replace(attr=change(node.attr)) if node.op in ("load", "index") else node
+        # Planning spends much of its time here, and `_replace` is several times slower.
+        nodes = [
+            Node(*node[:3], change(node.attr)) if type(node.attr) is Walk else node
             for node in self.nodes
-        )
-        writes = tuple(write._replace(walk=change(write.walk)) for write in self.writes)
-        return self._replace(nodes=nodes, writes=writes)
+        ]
+        writes = [Write(change(write.walk), *write[1:]) for write in self.writes]
+        return Step(*self[:3], tuple(nodes), tuple(writes))
 
     def on_axes(self, axes: Sequence[Axis]) -> "Step":
         def restride(walk: Walk) -> Walk:
-            strides = (0 if a.source is None else walk.strides[a.source] * a.multiple for a in axes)
-            return walk._replace(strides=tuple(strides))
+            strides = [0 if a.source is None else walk.strides[a.source] * a.multiple for a in axes]
+            return Walk(*walk[:3], tuple(strides))
 
-        sizes, reduced = tuple(a.size for a in axes), tuple(a.reduced for a in axes)
-        return self.with_walks(restride)._replace(sizes=sizes, reduced=reduced)
+        sizes, reduced = tuple([a.size for a in axes]), tuple([a.reduced for a in axes])
+        return Step(sizes, reduced, *self.with_walks(restride)[2:])
 
     def reordered(self, order: Iterable[int]) -> "Step":
         """Put the dimensions in this order, drop those of size 1 and join those that can be."""
@@ -100,7 +101,8 @@ class NodeList:
         for node in nodes:
             known = replace(node)
             if known is None:
-                known = self.add(node._replace(args=tuple(moved[arg] for arg in node.args)))
+                args = tuple([moved[arg] for arg in node.args])
+                known = self.add(Node(node.op, node.dtype, args, node.attr))
             moved.append(known)
         return moved
 
@@ -118,7 +120,7 @@ class NodeList:
 
 def renumbered(write: Write, moved: Callable[[int], int]) -> Write:
     shift = None if write.position_shift is None else moved(write.position_shift)
-    return write._replace(value=moved(write.value), position_shift=shift)
+    return Write(write.walk, moved(write.value), shift, write.accumulate)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
