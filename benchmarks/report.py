@@ -16,8 +16,10 @@ def speed_up(times, name, over="native"):
 
 def duration(time):
     seconds = time["seconds"]
-    value = f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"
-    return f"{value} ±{time['spread'] / 2:.0%}"
+    scale, unit = next(
+        (s, u) for s, u in ((1e6, "us"), (1e3, "ms"), (1, "s")) if seconds * s < 999.5
+    )
+    return f"{seconds * scale:.3g} {unit} ±{time['spread'] / 2:.0%}"
 
 
 def race_cells(times):

@@ -80,7 +80,7 @@ def test_ops_fuse_and_views_alias(place):
     assert y.shape == (3, 2) and row.tolist() == [12] * 3 and torch._C._is_alias_of(row, y)
     assert torch.add(x, x, out=torch.empty(0, device=place)).tolist() == [[2] * 3] * 2
     with torch.inference_mode():
-        assert F.linear(x, x).reshape(-1).to("cpu", torch.int64).tolist() == [3] * 4
+        assert F.linear(x, x.t().t()).reshape(-1).to("cpu", torch.int64).tolist() == [3] * 4
 
 
 def tied_model():

@@ -18,7 +18,9 @@ namespace eagerbackend {
 // The first `count` ops of a segment, with their cells numbered in order of use.
 struct Run {
   Run(py::handle segment, size_t count)
-      : segment(segment), device(get(segment, NAME("device"))), ops(get(segment, NAME("ops"))),
+      : segment(segment),
+        device(get(segment, NAME("device"))),
+        ops(get(segment, NAME("ops"))),
         count(count) {
     key.add(reinterpret_cast<int64_t>(device.ptr()));
     for (py::handle op : items(ops).first(count)) bind(Op(op));
@@ -72,7 +74,8 @@ class Launch {
         words_(integers(direct.attr("words"))),
         function_(reinterpret_cast<Function>(integer(direct.attr("function")))),
         team_(reinterpret_cast<Team>(integer(direct.attr("team")))) {
-    for (py::handle dtype : launch.attr("kernel").attr("scalars")) dtypes_.push_back(py::str(dtype));
+    for (py::handle dtype : launch.attr("kernel").attr("scalars"))
+      dtypes_.push_back(py::str(dtype));
   }
 
   size_t size() const { return words_.size() + operands_.size() + slots_.size(); }
@@ -147,7 +150,8 @@ class Program {
     {
       py::gil_scoped_release unlocked;
       block = blocks.data();
-      for (const Launch& launch : launches_) launch.start(std::exchange(block, block + launch.size()));
+      for (const Launch& launch : launches_)
+        launch.start(std::exchange(block, block + launch.size()));
     }
     queue::retire(run.segment, run.ops, run.cells, run.count);
     count(reason);

@@ -10,13 +10,14 @@ namespace {
 
 using torch::jit::Stack;
 
+// The same as `Kind` in `_dispatch/fast_path.py`.
 enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh, kPassed };
 
 struct Route {
   c10::SafeKernelFunction python;
   Kind kind;
   py::object schema, name;
-  py::object reason_on_host;  // why host devices run it natively, or None
+  py::object reason_on_host;                        // why host devices run it natively, or None
   std::optional<std::vector<Constants>> constants;  // if it has a rule
 };
 
@@ -55,7 +56,10 @@ py::object mode_device() {
 class Call {
  public:
   Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, const Route& route)
-      : op_(op), keys_(keys), stack_(stack), route_(route),
+      : op_(op),
+        keys_(keys),
+        stack_(stack),
+        route_(route),
         arguments_(torch::jit::last(*stack, op.schema().arguments().size())) {}
 
   // False if Python has to take the call, which is then untouched.
@@ -111,7 +115,9 @@ class Call {
   }
 
   bool allocate() {
-    const auto is_pinning = [](const c10::IValue& value) { return value.isBool() && value.toBool(); };
+    const auto is_pinning = [](const c10::IValue& value) {
+      return value.isBool() && value.toBool();
+    };
     if (std::any_of(arguments_.begin(), arguments_.end(), is_pinning)) return false;
     InsideDispatch state;
     run_natively(op_, keys_, stack_);
@@ -211,12 +217,16 @@ void connect(py::dict given) {
 #define KEEP(name) .name = keep(#name)
 #define NUMBER(name) .name = number(#name)
 #define KEYS(name) .name = c10::DispatchKeySet(c10::DispatchKeySet::RAW, number(#name))
-  package = {KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(segment_type),
-             KEEP(adopted_buffer_type), KEEP(no_kernel), KEEP(options), KEEP(counters), KEEP(queue), KEEP(acquire),
-             KEEP(release), KEEP(prepare), KEEP(submit), KEEP(enforce_budgets), KEEP(flush),
-             KEEP(attach), KEEP(swap_memory), KEEP(wrap), KEEP(count_fallback), NUMBER(segment_ops), NUMBER(total_ops),
-             NUMBER(dead_bytes), NUMBER(small_bytes), KEYS(native_included), KEYS(native_excluded),
-             KEYS(excluded_but_python)};
+  // clang-format off
+  package = {
+      KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(segment_type),
+      KEEP(adopted_buffer_type), KEEP(no_kernel),
+      KEEP(options), KEEP(counters), KEEP(queue), KEEP(acquire), KEEP(release),
+      KEEP(prepare), KEEP(submit), KEEP(enforce_budgets), KEEP(flush), KEEP(attach),
+      KEEP(swap_memory), KEEP(wrap), KEEP(count_fallback),
+      NUMBER(segment_ops), NUMBER(total_ops), NUMBER(dead_bytes), NUMBER(small_bytes),
+      KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python)};
+  // clang-format on
 }
 
 }  // namespace

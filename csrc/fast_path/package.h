@@ -48,7 +48,11 @@ struct Name {
   PyTypeObject* type_ = nullptr;
   Py_ssize_t offset_ = 0;
 };
-#define NAME(text) ([]() -> Name& { static Name name(text); return name; }())
+#define NAME(text)          \
+  ([]() -> Name& {          \
+    static Name name(text); \
+    return name;            \
+  }())
 
 inline py::object get(py::handle object, Name& name) {
   PyObject** slot = name.slot_in(object);

@@ -91,7 +91,8 @@ inline py::object add(py::handle device, py::handle pending) {
   for (py::handle cell : op.cells) {
     if (get(cell, NAME("writer")).is_none()) note_reader(cell, segment);
   }
-  for (py::handle operand : items(mutated)) set(op.cells[integer(operand)], NAME("writer"), segment);
+  for (py::handle operand : items(mutated))
+    set(op.cells[integer(operand)], NAME("writer"), segment);
   append(get(segment, NAME("ops")), pending);
   add_to(package.queue, NAME("op_count"), 1);
   return segment;

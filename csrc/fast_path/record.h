@@ -19,6 +19,7 @@ class Binding {
         returned_(integers(binding.attr("returned"))),
         low_(py::float_(binding.attr("low"))),
         high_(py::float_(binding.attr("high"))),
+        takes_infinity_(py::bool_(binding.attr("takes_infinity"))),
         is_guarded_(!binding.attr("guard").is_none()) {
     for (py::handle item : binding.attr("results")) {
       const auto fields = py::reinterpret_borrow<py::tuple>(item);
@@ -35,7 +36,7 @@ class Binding {
     PackageLock lock;
     const bool careful = needs_care(operands);
     py::object offsets = byte_offsets(operands, careful), hurry = py::none();
-    for (const Operand& operand : operands.all) append(cells, operand.cell ? operand.cell : py::none());
+    for (const Operand& one : operands.all) append(cells, one.cell ? one.cell : py::none());
     py::list tensors;
     if (careful) {
       for (const Operand& one : operands.all) append(tensors, own(THPVariable_Wrap(one.tensor)));
@@ -57,7 +58,8 @@ class Binding {
       append(cells, made.cell);
     }
     if (hurry.is_none() && flag(package.options, NAME("fuse"))) {
-      const auto op = own(PyTuple_Pack(4, recipe_.ptr(), cells.ptr(), offsets.ptr(), scalars.ptr()));
+      const auto op =
+          own(PyTuple_Pack(4, recipe_.ptr(), cells.ptr(), offsets.ptr(), scalars.ptr()));
       const py::object segment = queue::add(operands.device, op);
       if (queue::is_over_budget(segment)) call(package.enforce_budgets, segment);
     } else {
@@ -78,8 +80,8 @@ class Binding {
 
     // What `_make_wrapper_subclass` makes: a storage that has a size and no memory.
     Operand make(py::handle device) const {
-      c10::Storage storage(c10::Storage::use_byte_size_t(), nbytes,
-                           at::DataPtr(nullptr, c10::kCPU), c10::GetAllocator(c10::kMeta), true);
+      c10::Storage storage(c10::Storage::use_byte_size_t(), nbytes, at::DataPtr(nullptr, c10::kCPU),
+                           c10::GetAllocator(c10::kMeta), true);
       storage.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
       py::object owner = own(THPStorage_Wrap(storage));
       py::object cell = give_cell(owner, device, nbytes, false);
@@ -94,7 +96,8 @@ class Binding {
   bool read_scalars(Arguments arguments, py::handle scalars) const {
     for (int64_t position : scalars_) {
       const c10::IValue number = as_number(arguments[position]);
-      if (const double value = as_double(number); !(low_ <= value && value <= high_)) return false;
+      const double value = as_double(number);
+      if (std::isinf(value) ? !takes_infinity_ : !(low_ <= value && value <= high_)) return false;
       append(scalars, number.isInt()      ? integer(number.toInt())
                       : number.isDouble() ? own(PyFloat_FromDouble(number.toDouble()))
                                           : py::object(py::bool_(number.toBool())));
@@ -114,7 +117,8 @@ class Binding {
   // Layouts are part of the signature, so only the distances between operands vary.
   bool may_overlap(const Operands& operands) const {
     const std::vector<int64_t> found = distances(operands);
-    return !found.empty() && std::find(harmless_.begin(), harmless_.end(), found) == harmless_.end();
+    return !found.empty() &&
+           std::find(harmless_.begin(), harmless_.end(), found) == harmless_.end();
   }
 
   std::vector<int64_t> distances(const Operands& operands) const {
@@ -160,7 +164,7 @@ class Binding {
   std::vector<int64_t> scalars_, mutated_, returned_;
   std::vector<Result> results_;
   double low_, high_;
-  bool is_guarded_;
+  bool takes_infinity_, is_guarded_;
   mutable std::vector<std::vector<int64_t>> harmless_;  // distances that Python has passed
 };
 

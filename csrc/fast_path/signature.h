@@ -17,10 +17,14 @@ inline c10::IValue as_number(const c10::IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined() || !is_number(value.toTensor())) return {};
   const void* data = value.toTensor().const_data_ptr();
   switch (value.toTensor().scalar_type()) {
-    case c10::kLong: return *static_cast<const int64_t*>(data);
-    case c10::kDouble: return *static_cast<const double*>(data);
-    case c10::kBool: return *static_cast<const bool*>(data);
-    default: return {};
+    case c10::kLong:
+      return *static_cast<const int64_t*>(data);
+    case c10::kDouble:
+      return *static_cast<const double*>(data);
+    case c10::kBool:
+      return *static_cast<const bool*>(data);
+    default:
+      return {};
   }
 }
 

@@ -53,10 +53,14 @@ class Binding:
     extents: list[int]  # the bytes that each input spans
     is_simple: bool  # it neither writes to an operand nor can fail on its data
 
+    @property
+    def takes_infinity(self) -> bool:
+        return self.dtype in FLOATS and self.low < 0
+
     def check_scalars(self, scalars: Sequence[Any]) -> None:
         """For a call with a scalar outside `low` to `high`."""
         unusual = [x for x in scalars if not self.low <= x <= self.high]
-        if self.dtype in FLOATS and self.low < 0 and all(map(math.isinf, unusual)):
+        if self.takes_infinity and all(map(math.isinf, unusual)):
             return
         self.template.probe(scalars)
         # What torch does with an integer that does not fit differs from op to op.

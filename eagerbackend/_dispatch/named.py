@@ -121,7 +121,16 @@ def dispatch(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         if schema.base.startswith("_foreach_") and not target.is_inference():
             torch_internals.bump_versions([target])
     originals = {id(inner.get(id(t), t)): t for _, t in operands}
-    return map_tensors(lambda t: originals[id(t)] if id(t) in originals else named(t), results)
+
+    def outer(result: torch.Tensor) -> torch.Tensor:
+        if id(result) in originals:
+            return originals[id(result)]
+        if op.is_view:  # it is an inference tensor if its base is, whatever the mode
+            with torch.inference_mode(operands[0][1].is_inference()):
+                return named(result)
+        return named(result)
+
+    return map_tensors(outer, results)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
