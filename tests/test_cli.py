@@ -67,7 +67,8 @@ def test_bad_arguments(arguments, cause, script):
 def test_run_gives_a_script_what_python_gives_it(tmp_path, monkeypatch):
     (tmp_path / "where.py").write_text(
         "import atexit, sys\n"
-        "atexit.register(lambda: print(sys.modules[__name__].__file__, sys.argv, sys.path[0]))"
+        "print(__file__, sys.argv, sys.path[0])\n"
+        "atexit.register(lambda: print(sys.modules[__name__].atexit.__name__))"
     )
     monkeypatch.chdir(tmp_path)
     ours = run_python("-m", "eagerbackend", "run", "where.py", "--stats").stdout

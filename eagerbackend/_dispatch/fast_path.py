@@ -4,6 +4,7 @@ Building it takes longer than a short program runs, so only a program that makes
 """
 
 import enum
+import inspect
 import os
 import threading
 from concurrent.futures import Future
@@ -71,7 +72,10 @@ def consider(mode_type: type) -> None:
         if not (is_undecided and _is_ready()):
             return
         loaded = extension.load()
-        loaded.connect(_connections(mode_type))
+        connections = _connections(mode_type)
+        for callback in filter(inspect.isfunction, (*connections.values(), AdoptedBuffer.__init__)):
+            torch_internals.hide_from_dynamo(callback)
+        loaded.connect(connections)
         cpp.fast_path, is_undecided = loaded, False
         while _offered:
             offer(*_offered.pop())
