@@ -10,12 +10,15 @@ import os
 import struct
 import sys
 
+_CLOSE_ON_EXEC = 1
 _LOAD, _DYNAMIC, _STACK = 1, 2, 0x6474E551
 _NEEDED, _HASH, _STRTAB, _SYMTAB, _STRSZ, _SYMENT, _SONAME = 1, 4, 5, 6, 10, 11, 14
 
 
 def provide(alias: str, real: str) -> None:
-    descriptor = os.memfd_create(alias)  # stays open, or its path could name another library later
+    # Conda's Python has no `os.memfd_create`. The file stays open, or its path could name another
+    # library later.
+    descriptor = ctypes.CDLL(None).memfd_create(alias.encode(), _CLOSE_ON_EXEC)
     os.write(descriptor, _empty_library(alias, real))
     ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
