@@ -151,6 +151,20 @@ def test_allocated_follows_a_tensor(device):
     assert (eb.memory_info(device).cached, eb.memory_info(device).peak) == (0, before)
 
 
+def test_changing_sizes_stop_asking_the_driver_for_memory(gpu, monkeypatch):
+    def every_size():
+        for mebibytes in range(4, 20, 2):
+            eb.Tensor(torch.empty(mebibytes << 18), gpu)
+
+    eb.empty_cache()
+    eb.reset_peak_memory()
+    every_size()
+    asked = []
+    monkeypatch.setattr(registry.resolve(gpu)._pool, "_new_block", asked.append)
+    every_size()
+    assert not asked
+
+
 def test_memory_is_flat_over_a_thousand_steps(device):
     weight = eb.Tensor(torch.randn(64, 64), device)
     footprints = []

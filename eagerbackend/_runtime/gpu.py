@@ -43,7 +43,9 @@ class GpuDevice(Device):
     def __init__(self, kind: str, index: int) -> None:
         super().__init__(kind, index)
         self._process: int | None = None
-        self._pool = Pool(str(self), self._new_block, POOL_LIMIT)
+        # IREE's Vulkan allocator keeps what is freed and reuses little of it, so freeing idle
+        # blocks to make room for other sizes would only make the process grow.
+        self._pool = Pool(str(self), self._new_block, POOL_LIMIT, follows_peak=False)
 
     @abstractmethod
     def _create_hal_device(self) -> Any: ...

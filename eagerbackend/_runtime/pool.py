@@ -57,7 +57,15 @@ class Pool:
     `release` runs from finalizers at any moment, so it only makes single, atomic list operations.
     """
 
-    def __init__(self, name: str, new_block: Callable[[int], tuple[Any, int]], limit: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        new_block: Callable[[int], tuple[Any, int]],
+        limit: int,
+        *,
+        follows_peak: bool = True,
+    ) -> None:
+        self._follows_peak = follows_peak
         self._name = name
         self._new_block = new_block
         self._free: dict[int, list[tuple[Any, int]]] = {}
@@ -83,9 +91,10 @@ class Pool:
             self.peak = self.allocated
 
     def _grow(self, capacity: int) -> tuple[Any, int]:
-        # Idle blocks of other sizes must not push the footprint far past the most ever in use.
-        peak = max(self.peak, self.allocated + capacity)
-        self.trim(peak + peak // 4 + (16 << 20) - self.allocated - capacity)
+        if self._follows_peak:
+            # Idle blocks of other sizes must not push the footprint far past the most ever in use.
+            peak = max(self.peak, self.allocated + capacity)
+            self.trim(peak + peak // 4 + (16 << 20) - self.allocated - capacity)
         try:
             return self._new_block(capacity)
         except MemoryError:
