@@ -8,13 +8,7 @@ import torch
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import Op
-from eagerbackend._dispatch import (
-    composites,
-    fallback,
-    fast_path,
-    handlers,
-    tensor,
-)
+from eagerbackend._dispatch import composites, fallback, fast_path, handlers, tensor
 from eagerbackend._dispatch.fast_path import Kind, Shortcut
 from eagerbackend._dispatch.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._dispatch.tensor import Tensor
@@ -89,9 +83,7 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if composite := torch_internals.composite_kernel(op, implicit=True):  # under inference_mode
         shortcut = Shortcut(Kind.COMPOSED) if composites.is_sound(schema.name) else None
         return functools.partial(_composed, composites.guarded(schema.name, composite)), shortcut
-    if (
-        op.namespace == "profiler" and "Tensor" not in schema.text
-    ):  # optimizers call these each step
+    if op.namespace == "profiler" and "Tensor" not in schema.text:  # optimizers call these
         return fallback.run_outside_aten, Shortcut(Kind.PASSED)
     if op.namespace != "aten":
         return fallback.run_outside_aten, None
@@ -106,10 +98,8 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if base in _COMPOSED_ON_GPU and not schema.outs:
         composite = torch_internals.composite_kernel(op, implicit=False)
         assert composite is not None
-        on_gpu = functools.partial(_composed, composite)
-        return functools.partial(handlers.only_on_gpu, on_gpu), _native_on_host(
-            schema, handlers.NATIVE_IS_FAST
-        )
+        handler = functools.partial(handlers.only_on_gpu, functools.partial(_composed, composite))
+        return handler, _native_on_host(schema, handlers.NATIVE_IS_FAST)
     if base.startswith("_foreach_") or base in _COMPOSED:
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
