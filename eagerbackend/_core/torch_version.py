@@ -14,6 +14,10 @@ def _release(version: str) -> list[int]:
     return [int(part) for part in version.split(".")[:2]]
 
 
+def is_at_least(version: str) -> bool:
+    return _release(torch.__version__) >= _release(version)
+
+
 def warn_if_untested() -> None:
     if not _release(OLDEST) <= _release(torch.__version__) <= _release(NEWEST):
         warnings.warn(

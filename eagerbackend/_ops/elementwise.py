@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from eagerbackend._core import torch_version
 from eagerbackend._core.dtypes import ALL, FLOATS, HALVES, INTEGERS, ITEMSIZE, REALS, finite_range
 from eagerbackend._graph.value import Operand, Value, apply, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
@@ -122,8 +123,10 @@ def _on_floats(formula: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 
 def _half_exp(a: Value) -> Value:
-    """exp(a) / 2. It overflows where torch's vector code does, a little before it has to."""
+    """exp(a) / 2. It overflows where torch's vector code does, which can be a little early."""
     root = f.exp(a * 0.5)
+    if a.dtype == "f32" and torch_version.is_at_least("2.14"):
+        return root * 0.5 * root
     return where(a > (89 if a.dtype == "f32" else 710), math.inf, root * 0.5 * root)
 
 
