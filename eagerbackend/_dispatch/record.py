@@ -1,6 +1,5 @@
 """Records an aten call that has a rule. On this hot path, a known signature costs one lookup."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -129,9 +128,7 @@ def _add_results(binding: Binding, device: Device, tensors: list[Any], cells: li
     for dtype, shape, strides, nbytes in binding.results:
         result = make_wrapper(Tensor, shape, strides, 0, None, dtype)
         forbid_data_access(result)
-        storage = storage_of(result)
-        cell = storage._cell = Cell(device, nbytes, weakref.ref(storage))
-        cells.append(cell)
+        cells.append(storages.give_cell(storage_of(result), device, nbytes))
         tensors.append(result)
 
 

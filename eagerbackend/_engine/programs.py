@@ -79,10 +79,6 @@ _loaded: OrderedDict[tuple[Device, Kernel], Any] = OrderedDict()
 def _forget_launchers() -> None:
     """They use threads that a forked child does not have, and freeing them could wait for those."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_programs.values(), *_loaded.values()]))
-    forget_programs()
-
-
-def forget_programs() -> None:
     _programs.clear()
     if cpp.fast_path is not None:
         cpp.fast_path.forget_programs()
