@@ -70,6 +70,7 @@ LAYERS = {
     "attention": lambda x, w: F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=True),
     "cat_and_pad": lambda x, w: F.pad(torch.cat([x, torch.stack([x[0]] * 2)], 1), (1, -2, 3, 0)),
     "edge_pads": lambda x, w: F.pad(F.pad(x, (2, 1, 0, 3), "reflect"), (1, 1, 2, 0), "replicate"),
+    "roll": lambda x, w: x.roll((3, -9), (1, -1)) * x,
     "index": lambda x, w: x[:, ids(x, 4, 3, 1), :, -ids(x, 8, 5)].flip(0),
     "gather": lambda x, w: x.gather(2, ids(x, 7, 2, 3, 9, 8)).index_select(1, ids(x, 3, 5)),
     "scatter": lambda x, w: x.scatter_add(3, ids(x, 4, 2, 4, 7, 8), x * 2),
