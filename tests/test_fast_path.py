@@ -40,6 +40,8 @@ def program(x, weight, step):
     y[1:].add_(y[:1], alpha=step)
     with torch.inference_mode(step % 2 == 1):
         z = F.linear(y, weight).tanh().t().contiguous()
+    torch._foreach_mul_([y], 2.0), y.index_add_(0, y[:, 0].long() % 3, x[:3])
+    z = z + torch.empty_like(z).bernoulli_(0.5) * y[0, 0].item()
     return y, z.sum(0), torch.empty(3).fill_(step), z.to(torch.int8), y.max(1).indices
 
 
@@ -63,15 +65,17 @@ def test_both_paths_give_the_same_values_and_counts(loaded):
 
     def run(**options):
         eb.reset_stats()
+        torch.manual_seed(1)
         with eb.backend("cpu"), eb.configure(**options):
             operands = eb.Tensor(x), eb.Tensor(weight)
             results = [program(*operands, step) for step in range(6)]
             eb.synchronize()
         return results, vars(eb.stats())
 
-    run(), run()
+    run(), run(), run()
     (fast, fast_counts), (slow, slow_counts) = run(), run(fast_path=False)
     assert_identical(fast, slow)
+    torch.manual_seed(1)
     assert_same(fast, [program(x, weight, step) for step in range(6)])
     assert fast_counts == slow_counts
     assert python_calls(run) == 0 < python_calls(lambda: run(fast_path=False))

@@ -19,11 +19,18 @@ class Attached {
     PackageLock lock;
     for (const Operand& one : operands.all) {
       if (one.cell) attach(one, NAME("fallback").text);
+      if (one.cell && one.is_written) flush_readers(one.cell, NAME("fallback").text);
     }
     add_loans(1);
   }
   Attached(const Attached&) = delete;
-  ~Attached() { add_loans(-1); }
+  ~Attached() {
+    add_loans(-1);
+    for (const Operand& one : operands_.all) {
+      if (one.cell && one.is_written)
+        set(one.cell, NAME("nbytes"), integer(one.tensor.storage().nbytes()));
+    }
+  }
 
  private:
   void add_loans(int64_t change) const {
@@ -35,9 +42,22 @@ class Attached {
   const Operands& operands_;
 };
 
+inline void count_fallback(py::handle op, py::handle reason) {
+  if (PyDict_GetItem(get(package.counters, NAME("fallback_reasons")).ptr(), op.ptr()) ==
+      reason.ptr()) {
+    count_in(get(package.counters, NAME("fallback_ops")), op);
+  } else {
+    call(package.count_fallback, op, reason);
+  }
+}
+
 // Puts results on the device, unless one is unusual or shares memory: Python's `wrap` takes those.
 inline void adopt_results(torch::jit::Stack* stack, size_t count, const Operands& operands) {
   const Arguments results = torch::jit::last(*stack, count);
+  if (count == 1 && results[0].isTensor() && !operands.all.empty() &&
+      results[0].toTensor().is_same(operands.all[0].tensor)) {
+    return;  // it was written in place
+  }
   bool all_new = true;
   for_each_tensor(results, [&](const at::Tensor& result) {
     all_new = all_new && is_ordinary(result) && result.use_count() == 1 &&
@@ -56,10 +76,7 @@ inline void adopt_results(torch::jit::Stack* stack, size_t count, const Operands
     if (!result->isTensor() || !result->toTensor().defined()) continue;
     py::object plain = own(THPVariable_Wrap(result->toTensor()));
     py::object wrapped = call(package.wrap, plain, returned, given, operands.device);
-    if (wrapped.is(plain)) continue;
-    auto* impl = reinterpret_cast<c10::TensorImpl*>(integer(get(wrapped, NAME("_cdata"))));
-    using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-    *result = at::Tensor(Pointer::reclaim_copy(impl));
+    if (!wrapped.is(plain)) *result = unpack(wrapped);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "key.h"
+#include "pool.h"
 #include "queue.h"
 
 namespace at {
@@ -24,25 +25,24 @@ struct Run {
         count(count) {
     key.add(reinterpret_cast<int64_t>(device.ptr()));
     for (py::handle op : items(ops).first(count)) bind(Op(op));
-    std::vector<bool> is_needed_later(cells.size());
+    is_alive.resize(cells.size());
     for (py::handle op : items(ops).subspan(count)) {
       for (PyObject* cell : Op(op).cells) {
-        if (size_t number = number_of(cell, 0); number < is_needed_later.size()) {
-          is_needed_later[number] = true;
-        }
+        if (size_t number = number_of(cell, 0); number < is_alive.size()) is_alive[number] = true;
       }
     }
-    for (size_t i = 0; i < is_needed_later.size(); ++i) {
-      key.add(is_needed_later[i] || !call(get(cells[i], NAME("owner"))).is_none());
+    for (size_t i = 0; i < is_alive.size(); ++i) {
+      is_alive[i] = is_alive[i] || !call(get(cells[i], NAME("owner"))).is_none();
     }
+    key.add_all(is_alive);
   }
 
   py::handle segment;
   py::object device, ops;
   size_t count;
   Key key;
-  std::vector<PyObject*> cells, scalars;
-  std::vector<int64_t> bases;
+  c10::SmallVector<PyObject*, 32> cells, scalars;  // `cells` ends in those of later ops alone
+  Words bases, is_alive;
 
  private:
   void bind(const Op& op) {
@@ -56,11 +56,21 @@ struct Run {
   }
 
   size_t number_of(PyObject* cell, int64_t base) {
-    const auto [entry, is_new] = numbers_.emplace(cell, cells.size());
-    if (is_new) cells.push_back(cell), bases.push_back(base);
-    return entry->second;
+    const size_t number = cells.size() < kFewCells
+                              ? std::find(cells.begin(), cells.end(), cell) - cells.begin()
+                              : number_among_many(cell);
+    if (number == cells.size()) cells.push_back(cell), bases.push_back(base);
+    return number;
   }
 
+  size_t number_among_many(PyObject* cell) {
+    while (numbers_.size() < cells.size())
+      numbers_.emplace(cells[numbers_.size()], numbers_.size());
+    const auto found = numbers_.find(cell);
+    return found == numbers_.end() ? cells.size() : found->second;
+  }
+
+  static constexpr size_t kFewCells = 32;  // a search of so many beats a hash table
   ska::flat_hash_map<PyObject*, size_t> numbers_;
 };
 
@@ -122,14 +132,13 @@ class Launch {
 class Program {
  public:
   Program(const Run& run, py::handle program, py::handle directs)
-      : plan_(program.attr("plan")),
-        scratch_(plan_.attr("scratch")),
-        sizes_(plan_.attr("sizes")),
-        stored_(integers(plan_.attr("stored_cells"))),
+      : scratch_(program.attr("plan").attr("scratch")),
+        sizes_(program.attr("plan").attr("sizes")),
+        stored_(integers(program.attr("plan").attr("stored_cells"))),
         aten_calls_(integer(program.attr("aten_calls"))) {
     append(kept_, program);
     for (py::handle op : items(run.ops).first(run.count)) append(kept_, Op(op).recipe);
-    const py::object launches = plan_.attr("launches");
+    const py::object launches = program.attr("plan").attr("launches");
     for (size_t i = 0; i < items(launches).size(); ++i) {
       words_ += launches_.emplace_back(items(launches)[i], items(directs)[i]).size();
     }
@@ -138,7 +147,7 @@ class Program {
   // False, with nothing computed, if there is an obstacle for Python to deal with.
   bool execute(Run& run, py::handle reason) const {
     py::list scratch;
-    std::vector<int64_t> addresses, blocks(words_);
+    Words addresses, blocks(words_);
     if (!allocate(run, scratch, addresses)) return false;
     for (PyObject* size : items(sizes_)) run.scalars.push_back(size);
     int64_t* block = blocks.data();
@@ -159,20 +168,20 @@ class Program {
   }
 
  private:
-  bool allocate(const Run& run, py::handle scratch, std::vector<int64_t>& addresses) const try {
-    const py::object allocate = get(get(run.device, NAME("_pool")), NAME("allocate"));
-    addresses.resize(integer(get(plan_, NAME("cell_count"))));
+  bool allocate(const Run& run, py::handle scratch, Words& addresses) const try {
+    const py::object pool = get(run.device, NAME("_pool"));
+    addresses.resize(run.is_alive.size());
     for (int64_t number : stored_) {
       const py::handle cell = run.cells[number];
       py::object buffer = get(cell, NAME("buffer"));
       if (buffer.is_none()) {
         if (!get(cell, NAME("error")).is_none()) return false;
-        set(cell, NAME("buffer"), buffer = call(allocate, get(cell, NAME("nbytes"))));
+        set(cell, NAME("buffer"), buffer = pool::allocate(pool, get(cell, NAME("nbytes"))));
       }
       addresses[number] = integer(get(buffer, NAME("address"))) + run.bases[number];
     }
     for (py::handle nbytes : items(scratch_)) {
-      const py::object buffer = call(allocate, nbytes);
+      const py::object buffer = pool::allocate(pool, nbytes);
       append(scratch, buffer);
       addresses.push_back(integer(get(buffer, NAME("address"))));
     }
@@ -186,18 +195,38 @@ class Program {
     add_to(package.counters, NAME("launches"), launches_.size());
     add_to(package.counters, NAME("cache_hits"), launches_.size());
     add_to(package.counters, NAME("compiled_ops"), aten_calls_);
-    if (aten_calls_ == 0) return;
-    const py::object reasons = get(package.counters, NAME("flush_reasons"));
-    PyObject* before = PyDict_GetItem(reasons.ptr(), reason.ptr());
-    reasons[reason] = integer((before ? integer(before) : 0) + 1);
+    if (aten_calls_ > 0) count_in(get(package.counters, NAME("flush_reasons")), reason);
   }
 
-  py::object plan_, scratch_, sizes_;
+  py::object scratch_, sizes_;
   py::list kept_;  // the code, and the recipes whose addresses are in the key
   std::vector<int64_t> stored_;
   std::vector<Launch> launches_;
   int64_t aten_calls_;
   size_t words_ = 0;
 };
+
+constexpr size_t kMostPrograms = 1024;
+inline auto& programs = *new Cache<Program>;  // guarded by the GIL, and never freed
+
+// Runs the first `count` ops of a segment, if their program is known.
+inline bool run_known(py::handle segment, size_t count, py::handle reason) {
+  Run run(segment, count);
+  const std::shared_ptr<Program> program = programs.find(run.key);
+  return program && program->execute(run, reason);
+}
+
+// `is_alive` is what `program` was planned for: a tensor may have died since.
+inline void learn_program(py::handle segment, size_t count, py::handle is_alive, py::handle program,
+                          py::handle directs) {
+  const Run run(segment, count);
+  if (!c10::IntArrayRef(run.is_alive).equals(integers(is_alive))) return;
+  programs.add(run.key, std::make_shared<Program>(run, program, directs), kMostPrograms);
+}
+
+inline void flush(py::handle segment, py::handle reason) {
+  if (run_known(segment, items(get(segment, NAME("ops"))).size(), reason)) return;
+  call(package.flush, segment, reason);
+}
 
 }  // namespace eagerbackend

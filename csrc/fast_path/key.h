@@ -11,6 +11,8 @@
 
 namespace eagerbackend {
 
+using Words = c10::SmallVector<int64_t, 64>;
+
 class Key {
  public:
   template <typename... Words>
@@ -25,7 +27,7 @@ class Key {
   }
 
  private:
-  c10::SmallVector<int64_t, 64> words_;
+  Words words_;
 };
 
 // Needs the GIL. Values are shared, since another thread may empty the cache while one is in use.

@@ -3,6 +3,7 @@
 // signature; any other call goes on to `__torch_dispatch__`, as it would without this module.
 #include "fallback.h"
 #include "flush.h"
+#include "indexing.h"
 #include "record.h"
 
 namespace eagerbackend {
@@ -11,21 +12,22 @@ namespace {
 using torch::jit::Stack;
 
 // The same as `Kind` in `_dispatch/fast_path.py`.
-enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh, kPassed };
+enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn, kBySignature };
 
 struct Route {
   c10::SafeKernelFunction python;
   Kind kind;
+  c10::DispatchKey composite;  // the key of torch's own code for a composed op
   py::object schema, name;
   py::object reason_on_host;                        // why host devices run it natively, or None
+  std::vector<int64_t> written;                     // positions of arguments
   std::optional<std::vector<Constants>> constants;  // if it has a rule
 };
 
-constexpr size_t kMostSignatures = 8192, kMostPrograms = 1024;
-// All are guarded by the GIL, and never freed.
+constexpr size_t kMostSignatures = 8192;
+// Both are guarded by the GIL, and never freed.
 auto& routes = *new std::unordered_map<const c10::FunctionSchema*, Route>;
-auto& bindings = *new Cache<Binding>;
-auto& programs = *new Cache<Program>;
+auto& bindings = *new Cache<std::optional<Binding>>;  // none for a signature that runs natively
 
 // The call that this thread has handed to Python, in the hope of learning its binding.
 struct Lesson {
@@ -43,15 +45,6 @@ class Listening {
  private:
   Lesson* outer_;
 };
-
-// The mode's device, None if there is no mode, and null if another mode is involved.
-py::object mode_device() {
-  using Modes = c10::impl::TorchDispatchModeTLS;
-  if (Modes::stack_len() == 0) return py::none();
-  py::handle mode = Modes::get_stack_at(0)->ptr(getPyInterpreter());
-  if (Modes::stack_len() > 1 || !package.mode_type.is(py::type::handle_of(mode))) return {};
-  return get(mode, NAME("device"));
-}
 
 class Call {
  public:
@@ -72,6 +65,7 @@ class Call {
     if (route_.kind == Kind::kComposed) return operands_.device.is(default_device) && compose();
     if (route_.kind == Kind::kFresh) return !default_device.is_none() && is_on_host() && lift();
     if (route_.kind == Kind::kAllocation) return is_on_host() && allocate();
+    if (route_.kind == Kind::kBySignature) return record(to_learn);
     if (!route_.reason_on_host.is_none() && is_on_host()) return fall_back();
     return route_.constants && record(to_learn);
   }
@@ -96,7 +90,12 @@ class Call {
     py::gil_scoped_release unlocked;
     c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set().included_,
                                           package.excluded_but_python);
-    op_.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack_);
+    std::vector<c10::IValue> written;
+    for (int64_t position : route_.written) written.push_back(arguments_[position]);
+    op_.callBoxedForDispatchKey(route_.composite, *stack_);
+    for_each_tensor(written, [](const at::Tensor& tensor) {
+      if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    });
     return true;
   }
 
@@ -128,12 +127,14 @@ class Call {
   bool fall_back() {
     if (flag(package.options, NAME("strict"))) return false;
     InsideDispatch state;
+    if (route_.kind == Kind::kDrawn) call(package.wait_for_turn);
+    for (int64_t position : route_.written) operands_.mark_written(arguments_[position]);
     {
       Attached attached(operands_);
       py::gil_scoped_release unlocked;
       run_natively(op_, keys_, stack_);
     }
-    call(package.count_fallback, route_.name, route_.reason_on_host);
+    count_fallback(route_.name, route_.reason_on_host);
     adopt_results(stack_, result_count(), operands_);
     return true;
   }
@@ -143,9 +144,9 @@ class Call {
     if (!signature.describe(op_.schema(), *route_.constants, arguments_, operands_.device)) {
       return false;
     }
-    const std::shared_ptr<Binding> binding = bindings.find(signature.key);
-    if (!binding) to_learn = {&route_, signature.key};
-    return binding && binding->record(operands_, arguments_, stack_);
+    const std::shared_ptr<std::optional<Binding>> known = bindings.find(signature.key);
+    if (!known) return to_learn = {&route_, signature.key}, false;
+    return *known ? (*known)->record(operands_, arguments_, stack_) : fall_back();
   }
 
   const c10::OperatorHandle& op_;
@@ -167,22 +168,9 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
 void teach(py::handle schema, py::handle binding) {
   if (lesson == nullptr || lesson->route == nullptr || !lesson->route->schema.is(schema)) return;
   lesson->route = nullptr;
-  bindings.add(lesson->key, std::make_shared<Binding>(binding), kMostSignatures);
-}
-
-// Runs the first `count` ops of a segment if their program is known. If it is not, `explain` gets
-// the chance to return (program, direct launches) for them.
-bool flush(py::handle segment, size_t count, py::handle reason, py::handle explain) {
-  Run run(segment, count);
-  std::shared_ptr<Program> program = programs.find(run.key);
-  if (!program) {
-    const py::object answer = call(explain, segment, integer(count));
-    // A tensor may have died meanwhile, and the answer would then be for another key.
-    if (answer.is_none() || Run(segment, count).key.bytes() != run.key.bytes()) return false;
-    program = std::make_shared<Program>(run, items(answer)[0], items(answer)[1]);
-    programs.add(run.key, program, kMostPrograms);
-  }
-  return program->execute(run, reason);
+  const auto known = std::make_shared<std::optional<Binding>>();
+  if (!binding.is_none()) known->emplace(binding);
+  bindings.add(lesson->key, known, kMostSignatures);
 }
 
 std::vector<Constants> constants_from(py::handle arguments) {
@@ -196,19 +184,39 @@ std::vector<Constants> constants_from(py::handle arguments) {
   return all;
 }
 
+c10::DispatchKey composite_key(const c10::OperatorHandle& op) {
+  using Key = c10::DispatchKey;
+  for (Key key : {Key::CompositeImplicitAutograd, Key::CompositeExplicitAutograd}) {
+    if (op.hasKernelForDispatchKey(key)) return key;
+  }
+  return Key::CompositeExplicitAutogradNonFunctional;
+}
+
 void take_over(py::handle schema, const char* name, const char* overload, int kind,
-               py::handle reason_on_host, py::handle constants) {
+               py::handle reason_on_host, py::handle written, py::handle constants) {
   auto& dispatcher = c10::Dispatcher::singleton();
   const c10::OperatorHandle op = dispatcher.findSchemaOrThrow(name, overload);
-  Route route{op.getComputedKernelForDispatchKey(c10::DispatchKey::Python), Kind(kind),
-              py::reinterpret_borrow<py::object>(schema), schema.attr("name"),
-              py::reinterpret_borrow<py::object>(reason_on_host)};
+  Route route{op.getComputedKernelForDispatchKey(c10::DispatchKey::Python),
+              Kind(kind),
+              composite_key(op),
+              py::reinterpret_borrow<py::object>(schema),
+              schema.attr("name"),
+              py::reinterpret_borrow<py::object>(reason_on_host),
+              integers(written)};
   if (!constants.is_none()) route.constants = constants_from(constants);
   if (!routes.emplace(&op.schema(), std::move(route)).second) return;
   // A plain function, like the kernel it replaces: a thread that is dispatching sees either one.
   new auto(dispatcher.registerImpl(op.operator_name(), c10::DispatchKey::Python,
                                    c10::KernelFunction::makeFromBoxedFunction<&intercept>(),
                                    std::nullopt, nullptr, "eagerbackend"));
+}
+
+// Torch asks each operand of a subclass for `__torch_function__`, and would intern that name anew.
+PyObject* attribute_by_text(PyObject* self, char* text) {
+  const bool is_known = std::strcmp(text, "__torch_function__") == 0;
+  PyObject* name =
+      is_known ? Py_NewRef(NAME("__torch_function__").text) : PyUnicode_FromString(text);
+  return name ? PyObject_GetAttr(self, py::reinterpret_steal<py::object>(name).ptr()) : nullptr;
 }
 
 void connect(py::dict given) {
@@ -220,13 +228,16 @@ void connect(py::dict given) {
   // clang-format off
   package = {
       KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(segment_type),
-      KEEP(adopted_buffer_type), KEEP(no_kernel),
+      KEEP(buffer_type), KEEP(adopted_buffer_type), KEEP(no_kernel),
       KEEP(options), KEEP(counters), KEEP(queue), KEEP(acquire), KEEP(release),
       KEEP(prepare), KEEP(submit), KEEP(enforce_budgets), KEEP(flush), KEEP(attach),
-      KEEP(swap_memory), KEEP(wrap), KEEP(count_fallback),
+      KEEP(swap_memory), KEEP(wrap), KEEP(count_fallback), KEEP(flush_now), KEEP(wait_for_turn),
       NUMBER(segment_ops), NUMBER(total_ops), NUMBER(dead_bytes), NUMBER(small_bytes),
       KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python)};
   // clang-format on
+  auto* tensor_type = reinterpret_cast<PyTypeObject*>(package.tensor_type.ptr());
+  tensor_type->tp_getattr = &attribute_by_text;
+  indexing::take_over(tensor_type);
 }
 
 }  // namespace
@@ -236,6 +247,8 @@ PYBIND11_MODULE(eagerbackend_fast_path, module) {
   module.def("connect", &eagerbackend::connect);
   module.def("take_over", &eagerbackend::take_over);
   module.def("teach", &eagerbackend::teach);
-  module.def("flush", &eagerbackend::flush);
+  module.def("run_known", &eagerbackend::run_known);
+  module.def("learn_program", &eagerbackend::learn_program);
+  module.def("item", &eagerbackend::item);
   module.def("forget_programs", [] { eagerbackend::programs.clear(); });
 }

@@ -40,6 +40,7 @@ void for_each_tensor(Arguments values, const Visit& visit) {
 struct Operand {
   at::Tensor tensor;
   py::object storage, cell;
+  bool is_written = false;
 };
 
 struct Operands {
@@ -56,6 +57,12 @@ struct Operands {
     });
     if (!device) device = py::reinterpret_borrow<py::object>(default_device);
     return usual && !device.is_none();
+  }
+
+  void mark_written(Arguments values) {
+    for_each_tensor(values, [&](const at::Tensor& tensor) {
+      for (Operand& one : all) one.is_written = one.is_written || one.tensor.is_same(tensor);
+    });
   }
 
  private:

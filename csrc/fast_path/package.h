@@ -91,6 +91,13 @@ inline void append(py::handle list, py::handle item) {
   if (PyList_Append(list.ptr(), item.ptr()) < 0) throw py::error_already_set();
 }
 
+// A list of `item(0)`, `item(1)`, and so on.
+inline py::object list_of(size_t count, const auto& item) {
+  py::object list = own(PyList_New(count));
+  for (size_t i = 0; i < count; ++i) PyList_SET_ITEM(list.ptr(), i, item(i).release().ptr());
+  return list;
+}
+
 inline std::vector<int64_t> integers(py::handle sequence) {
   std::vector<int64_t> values;
   for (py::handle item : sequence) values.push_back(item.is_none() ? -1 : integer(item));
@@ -106,6 +113,11 @@ inline void add_to(py::handle object, Name& name, int64_t amount) {
   set(object, name, integer(integer(get(object, name)) + amount));
 }
 
+inline void count_in(py::handle dict, py::handle key) {
+  PyObject* before = PyDict_GetItem(dict.ptr(), key.ptr());
+  dict[key] = integer((before ? integer(before) : 0) + 1);
+}
+
 // An instance of a class with slots, whose `__init__` has not run.
 inline py::object blank(py::handle type) {
   return own(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
@@ -113,9 +125,11 @@ inline py::object blank(py::handle type) {
 
 // Set once by `connect`, and never released: ops may still arrive while Python shuts down.
 struct Package {
-  py::handle tensor_type, mode_type, cell_type, segment_type, adopted_buffer_type, no_kernel;
+  py::handle tensor_type, mode_type, cell_type, segment_type, buffer_type, adopted_buffer_type;
+  py::handle no_kernel;
   py::handle options, counters, queue, acquire, release;
   py::handle prepare, submit, enforce_budgets, flush, attach, swap_memory, wrap, count_fallback;
+  py::handle flush_now, wait_for_turn;
   int64_t segment_ops, total_ops, dead_bytes, small_bytes;
   c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
 };
@@ -143,6 +157,21 @@ class InsideDispatch {
   c10::impl::ExcludeDispatchKeyGuard keys_{package.excluded_but_python};
   std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> mode_;
 };
+
+// The mode's device, None if there is no mode, and null if another mode is involved.
+inline py::object mode_device() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  if (Modes::stack_len() == 0) return py::none();
+  py::handle mode = Modes::get_stack_at(0)->ptr(getPyInterpreter());
+  if (Modes::stack_len() > 1 || !package.mode_type.is(py::type::handle_of(mode))) return {};
+  return get(mode, NAME("device"));
+}
+
+inline at::Tensor unpack(py::handle tensor) {
+  auto* impl = reinterpret_cast<c10::TensorImpl*>(integer(get(tensor, NAME("_cdata"))));
+  return at::Tensor(
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+}
 
 // Gives a tensor that Python has not seen yet the backend's class.
 inline py::object make_ours(const at::TensorBase& tensor) {

@@ -30,40 +30,13 @@ class Binding {
 
   // Replaces the arguments on the stack by the results. False if Python has to take the call.
   bool record(Operands& operands, Arguments arguments, torch::jit::Stack* stack) const {
-    py::list scalars, cells;
+    py::list scalars;
     if (!read_scalars(arguments, scalars)) return false;
-    InsideDispatch state;
     PackageLock lock;
-    const bool careful = needs_care(operands);
-    py::object offsets = byte_offsets(operands, careful), hurry = py::none();
-    for (const Operand& one : operands.all) append(cells, one.cell ? one.cell : py::none());
-    py::list tensors;
-    if (careful) {
-      for (const Operand& one : operands.all) append(tensors, own(THPVariable_Wrap(one.tensor)));
-      try {
-        hurry = call(package.prepare, binding_, operands.device, tensors, cells, offsets, scalars);
-      } catch (py::error_already_set& error) {
-        if (error.matches(package.no_kernel)) return false;
-        throw;
-      }
-      if (hurry.is_none() && harmless_.size() < kMostDistances && may_overlap(operands)) {
-        harmless_.push_back(distances(operands));
-      }
+    if (needs_care(operands)) {
+      if (!submit_with_care(operands, scalars)) return false;
     } else {
-      move_to_device(operands);
-    }
-    for (const Result& result : results_) {
-      const Operand& made = operands.all.emplace_back(result.make(operands.device));
-      append(tensors, make_ours(made.tensor));
-      append(cells, made.cell);
-    }
-    if (hurry.is_none() && flag(package.options, NAME("fuse"))) {
-      const auto op =
-          own(PyTuple_Pack(4, recipe_.ptr(), cells.ptr(), offsets.ptr(), scalars.ptr()));
-      const py::object segment = queue::add(operands.device, op);
-      if (queue::is_over_budget(segment)) call(package.enforce_budgets, segment);
-    } else {
-      call(package.submit, recipe_, operands.device, tensors, cells, offsets, scalars, hurry);
+      submit(operands, scalars);
     }
     torch::jit::drop(*stack, arguments.size());
     for (int64_t i : returned_) stack->emplace_back(i < 0 ? at::Tensor() : operands.all[i].tensor);
@@ -92,6 +65,51 @@ class Binding {
       return {std::move(tensor), std::move(owner), std::move(cell)};
     }
   };
+
+  void submit(Operands& operands, py::handle scalars) const {
+    move_to_device(operands);
+    for (const Result& result : results_) {
+      make_ours(operands.all.emplace_back(result.make(operands.device)).tensor);
+    }
+    const auto is_shifted = [](const Operand& one) { return one.tensor.storage_offset() != 0; };
+    const bool shifted = std::any_of(operands.all.begin(), operands.all.end(), is_shifted);
+    const py::object cells = cells_of(operands),
+                     offsets = shifted ? offsets_of(operands, 0) : py::none();
+    const auto op = own(PyTuple_Pack(4, recipe_.ptr(), cells.ptr(), offsets.ptr(), scalars.ptr()));
+    const py::object segment = queue::add(operands.device, op);
+    if (!flag(package.options, NAME("fuse"))) {
+      InsideDispatch state;
+      call(package.flush_now, segment, NAME("fuse is off").text);
+    } else if (queue::is_over_budget(segment)) {
+      InsideDispatch state;
+      call(package.enforce_budgets, segment);
+    }
+  }
+
+  bool submit_with_care(Operands& operands, py::handle scalars) const {
+    InsideDispatch state;
+    const py::object cells = cells_of(operands), offsets = offsets_of(operands, results_.size());
+    const py::object tensors = list_of(operands.all.size(), [&](size_t i) {
+      return own(THPVariable_Wrap(operands.all[i].tensor));
+    });
+    py::object hurry;
+    try {
+      hurry = call(package.prepare, binding_, operands.device, tensors, cells, offsets, scalars);
+    } catch (py::error_already_set& error) {
+      if (error.matches(package.no_kernel)) return false;
+      throw;
+    }
+    if (hurry.is_none() && harmless_.size() < kMostDistances && may_overlap(operands)) {
+      harmless_.push_back(distances(operands));
+    }
+    for (const Result& result : results_) {
+      const Operand& made = operands.all.emplace_back(result.make(operands.device));
+      append(tensors, make_ours(made.tensor));
+      append(cells, made.cell);
+    }
+    call(package.submit, recipe_, operands.device, tensors, cells, offsets, scalars, hurry);
+    return true;
+  }
 
   bool read_scalars(Arguments arguments, py::handle scalars) const {
     for (int64_t position : scalars_) {
@@ -148,16 +166,17 @@ class Binding {
     }
   }
 
-  // One for each operand and result. None if all are zero, unless `prepare` needs the list.
-  py::object byte_offsets(const Operands& operands, bool always) const {
-    const auto is_shifted = [](const Operand& one) { return one.tensor.storage_offset() != 0; };
-    if (!always && std::none_of(operands.all.begin(), operands.all.end(), is_shifted)) {
-      return py::none();
-    }
-    py::list offsets;
-    for (const Operand& one : operands.all) append(offsets, integer(byte_offset(one)));
-    for (size_t i = 0; i < results_.size(); ++i) append(offsets, integer(int64_t{0}));
-    return std::move(offsets);
+  static py::object cells_of(const Operands& operands) {
+    return list_of(operands.all.size(), [&](size_t i) {
+      return operands.all[i].cell ? operands.all[i].cell : py::none();
+    });
+  }
+
+  // In bytes, and then a zero for each of the results `to_come`.
+  static py::object offsets_of(const Operands& operands, size_t to_come) {
+    return list_of(operands.all.size() + to_come, [&](size_t i) {
+      return integer(i < operands.all.size() ? byte_offset(operands.all[i]) : 0);
+    });
   }
 
   py::object binding_, recipe_;

@@ -1,6 +1,7 @@
 // Ties storages to cells, on host devices. The twin of `_engine/storage.py`, which has the rules.
 #pragma once
 
+#include "flush.h"
 #include "operands.h"
 
 namespace eagerbackend {
@@ -39,8 +40,9 @@ inline void to_device(const c10::Storage& storage, py::handle cell) {
   const py::object nbytes = integer(storage.nbytes());
   c10::Storage owner(c10::Storage::use_byte_size_t(), storage.nbytes(), {address, c10::kCPU});
   const py::object pool = get(get(cell, NAME("device")), NAME("_pool"));
-  const py::object buffer = call(package.adopted_buffer_type, pool, own(THPStorage_Wrap(owner)),
-                                 own(PyLong_FromVoidPtr(address)), nbytes);
+  const py::object buffer =
+      pool::counted_buffer(package.adopted_buffer_type, pool, own(THPStorage_Wrap(owner)),
+                           own(PyLong_FromVoidPtr(address)), nbytes);
   set(cell, NAME("nbytes"), nbytes);
   set(cell, NAME("buffer"), buffer);
   swap_memory(storage, owner);
@@ -57,11 +59,13 @@ inline void detach(const Operand& one) {
   one.tensor.storage().unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
 }
 
+inline void compute(py::handle cell, py::handle reason) {
+  if (py::object writer = get(cell, NAME("writer")); !writer.is_none()) flush(writer, reason);
+}
+
 inline void attach(const Operand& one, py::handle reason) {
   if (flag(one.cell, NAME("attached"))) return;
-  if (py::object writer = get(one.cell, NAME("writer")); !writer.is_none()) {
-    call(package.flush, writer, reason);
-  }
+  compute(one.cell, reason);
   const py::object buffer = get(one.cell, NAME("buffer"));
   if (buffer.is_none()) {
     call(package.attach, one.storage, one.cell, reason);
@@ -70,6 +74,49 @@ inline void attach(const Operand& one, py::handle reason) {
   void* address = PyLong_AsVoidPtr(get(buffer, NAME("address")).ptr());
   lend_memory(one.tensor.storage(), address, integer(get(one.cell, NAME("nbytes"))));
   set(one.cell, NAME("attached"), Py_True);
+}
+
+inline void flush_readers(py::handle cell, py::handle reason) {
+  while (py::object reader = queue::another_reader(cell, py::none())) flush(reader, reason);
+}
+
+// The one value of a backend tensor, or None if Python has to read it.
+inline py::object item(py::handle object) {
+  const c10::IValue tensor = unpack(object);
+  Operands operands;
+  if (!flag(package.options, NAME("fast_path")) || !operands.collect(tensor, py::none()) ||
+      tensor.toTensor().numel() != 1 || !flag(operands.device, NAME("_is_host"))) {
+    return py::none();
+  }
+  const Operand& one = operands.all[0];
+  PackageLock lock;
+  compute(one.cell, NAME("read").text);
+  const py::object buffer = get(one.cell, NAME("buffer"));
+  const void* start = flag(one.cell, NAME("attached")) ? one.tensor.storage().data()
+                      : buffer.is_none() ? nullptr
+                                         : PyLong_AsVoidPtr(get(buffer, NAME("address")).ptr());
+  const int64_t at = one.tensor.storage_offset(), size = one.tensor.element_size();
+  if (start == nullptr || std::cmp_greater((at + 1) * size, one.tensor.storage().nbytes()))
+    return py::none();
+  py::object value = py::none();
+  switch (one.tensor.scalar_type()) {
+    case c10::kFloat:
+      value = py::float_(static_cast<const float*>(start)[at]);
+      break;
+    case c10::kDouble:
+      value = py::float_(static_cast<const double*>(start)[at]);
+      break;
+    case c10::kLong:
+      value = integer(static_cast<const int64_t*>(start)[at]);
+      break;
+    case c10::kBool:
+      value = py::bool_(static_cast<const uint8_t*>(start)[at] != 0);
+      break;
+    default:
+      return value;
+  }
+  add_to(package.counters, NAME("bytes_to_host"), size);
+  return value;
 }
 
 }  // namespace eagerbackend

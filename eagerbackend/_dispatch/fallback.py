@@ -16,7 +16,7 @@ from eagerbackend._engine import storage as storages
 from eagerbackend._engine.state import lock
 from eagerbackend._runtime.device import Device
 
-_RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
+RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
 LAYOUT_ONLY = ("rand_like", "randn_like", "randint_like")
 
 
@@ -63,7 +63,7 @@ def _attach(schema: Schema, operands: list[placement.Operand]) -> None:
     with lock:
         for name, _, storage, cell in operands:
             if name in schema.written:
-                resizable = name in schema.outs or schema.base in _RESIZING
+                resizable = name in schema.outs or schema.base in RESIZING
                 storages.attach_for_writing(storage, cell, "fallback", resizable=resizable)
             elif not cell.attached and not (name == "self" and schema.base in LAYOUT_ONLY):
                 storages.attach(storage, cell, "fallback")

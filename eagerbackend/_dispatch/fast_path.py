@@ -7,6 +7,7 @@ import enum
 import inspect
 import os
 import threading
+from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -14,15 +15,15 @@ from eagerbackend._compiler import extension, notices
 from eagerbackend._core import cpp, options, torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.stats import count_fallback, counters, log
-from eagerbackend._dispatch import care, fallback, record
+from eagerbackend._dispatch import care, fallback, random_order, record
 from eagerbackend._dispatch.schema import Schema
 from eagerbackend._dispatch.tensor import Tensor
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine.budgets import enforce_budgets
-from eagerbackend._engine.flush import flush
+from eagerbackend._engine.flush import flush, flush_now
 from eagerbackend._engine.state import lock, queue
 from eagerbackend._graph import pending
-from eagerbackend._runtime.pool import AdoptedBuffer
+from eagerbackend._runtime.pool import AdoptedBuffer, Buffer, Pool
 
 CALLS_BEFORE_BUILDING = 500
 
@@ -34,6 +35,8 @@ class Kind(enum.IntEnum):
     COMPUTED = 3
     FRESH = 4
     PASSED = 5
+    DRAWN = 6
+    BY_SIGNATURE = 7  # recorded or native, as Python chose for the same signature
 
 
 class Shortcut(NamedTuple):
@@ -42,6 +45,7 @@ class Shortcut(NamedTuple):
     kind: Kind
     reason_on_host: str | None = None  # why host devices run it natively
     is_recorded: bool = False
+    written: Collection[str] = ()  # arguments that a native or a composed kernel writes to
 
 
 is_undecided = True  # whether `consider` has anything left to do
@@ -57,8 +61,9 @@ def offer(schema: Schema, shortcut: Shortcut) -> None:
         return
     constants = [schema.scalars.get(name) for name in schema.names]
     recorded = constants if shortcut.is_recorded else None
+    written = [schema.names.index(name) for name in shortcut.written]
     cpp.fast_path.take_over(
-        schema, *schema.full_name, shortcut.kind, shortcut.reason_on_host, recorded
+        schema, *schema.full_name, shortcut.kind, shortcut.reason_on_host, written, recorded
     )
 
 
@@ -73,7 +78,7 @@ def consider(mode_type: type) -> None:
             return
         loaded = extension.load()
         connections = _connections(mode_type)
-        for callback in filter(inspect.isfunction, (*connections.values(), AdoptedBuffer.__init__)):
+        for callback in filter(inspect.isfunction, (*connections.values(), Pool.allocate)):
             torch_internals.hide_from_dynamo(callback)
         loaded.connect(connections)
         cpp.fast_path, is_undecided = loaded, False
@@ -110,7 +115,8 @@ def _connections(mode_type: type) -> dict[str, Any]:
         "count_fallback": count_fallback, "segment_ops": pending.SEGMENT_OPS,
         "total_ops": pending.TOTAL_OPS, "dead_bytes": pending.DEAD_BYTES,
         "small_bytes": storages.SMALL_BYTES, "adopted_buffer_type": AdoptedBuffer,
-        "swap_memory": torch_internals.swap_memory,
+        "swap_memory": torch_internals.swap_memory, "buffer_type": Buffer, "flush_now": flush_now,
+        "wait_for_turn": random_order.wait_for_turn,
     }  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import options, torch_internals
+from eagerbackend._core import cpp, options, torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._dispatch import (
@@ -28,6 +28,7 @@ from eagerbackend._runtime import registry
 from eagerbackend._runtime.device import Device
 
 NATIVE_IS_FAST = "torch's own CPU kernel is at least as fast"
+TORCH_DRAWS = "random numbers are drawn by torch"
 
 
 def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -45,7 +46,7 @@ def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None)
 
 def draw(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
     random_order.wait_for_turn()
-    return fallback.run(schema, args, kwargs, default, "random numbers are drawn by torch")
+    return fallback.run(schema, args, kwargs, default, TORCH_DRAWS)
 
 
 def uncounted(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -89,6 +90,18 @@ def only_on_gpu(
 ) -> Any:
     if registry.has_open_gpu and not placement.choose(schema, args, kwargs, default)._is_host:
         return route(schema, args, kwargs, default)
+    return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
+
+
+def where_it_pays(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    assert schema.rule is not None and schema.rule.pays_on_host is not None
+    if (
+        schema.rule.pays_on_host(*args)
+        or not placement.choose(schema, args, kwargs, default)._is_host
+    ):
+        return recorded(schema, args, kwargs, default)
+    if cpp.fast_path is not None:
+        cpp.fast_path.teach(schema, None)
     return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
 
 

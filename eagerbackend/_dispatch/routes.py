@@ -1,7 +1,7 @@
 """Decides, once for each op, how its calls are handled."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -103,16 +103,21 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if base.startswith("_foreach_") or base in _COMPOSED:
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
-            return functools.partial(_composed, composite), None
+            shortcut = Shortcut(Kind.COMPOSED, written=_unversioned(schema))
+            return functools.partial(_composed, composite), shortcut
     if schema.rule is not None and schema.rule.gpu_only:
         shortcut = _native_on_host(schema, handlers.NATIVE_IS_FAST)._replace(is_recorded=True)
+        if schema.rule.pays_on_host is not None:
+            return handlers.where_it_pays, shortcut._replace(kind=Kind.BY_SIGNATURE)
         return functools.partial(handlers.only_on_gpu, handlers.recorded), shortcut
     if schema.rule is not None:
         return handlers.recorded, _RECORDED
     if not schema.returns_tensors and not schema.written:
         return handlers.read, None
     if schema.is_random:
-        return handlers.draw, None
+        return handlers.draw, _native_on_host(schema, handlers.TORCH_DRAWS)._replace(
+            kind=Kind.DRAWN
+        )
     reason = "there is no rule for it"
     return functools.partial(fallback.run, reason=reason), _native_on_host(schema, reason)
 
@@ -121,8 +126,13 @@ _RECORDED = Shortcut(Kind.COMPUTED, is_recorded=True)
 
 
 def _native_on_host(schema: Schema, reason: str) -> Shortcut:
-    only_reads = not schema.written and schema.base not in fallback.LAYOUT_ONLY
-    return Shortcut(Kind.COMPUTED, reason if only_reads and not schema.returns_lists else None)
+    is_unusual = schema.base in (*fallback.LAYOUT_ONLY, *fallback.RESIZING) or schema.returns_lists
+    return Shortcut(Kind.COMPUTED, None if is_unusual else reason, written=schema.written)
+
+
+def _unversioned(schema: Schema) -> Collection[str]:
+    """The written arguments whose versions autograd leaves to the kernel."""
+    return schema.written if schema.base.startswith("_foreach_") else ()
 
 
 def _composed(
@@ -131,9 +141,9 @@ def _composed(
     device = next(filter(None, map(tensor.device_of, tensors_in(args))), default)
     with torch_internals.redispatching(Mode(device)):
         results = kernel(*args, **kwargs)
-    if schema.base.startswith("_foreach_"):  # autograd leaves this to the kernel
+    if written := _unversioned(schema):
         for name, value in schema.named(args, kwargs):
-            if name in schema.written:
+            if name in written:
                 torch_internals.bump_versions([t for t in value if not t.is_inference()])
     return results
 

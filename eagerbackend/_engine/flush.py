@@ -15,7 +15,7 @@ from eagerbackend._engine.programs import Program, program_for, request_kernels
 from eagerbackend._engine.state import lock, queue
 from eagerbackend._graph.pending import Cell, PendingOp, Segment, cells_of
 from eagerbackend._graph.plan import Binding, bind
-from eagerbackend._runtime.device import Device, DirectLaunch
+from eagerbackend._runtime.device import Device
 
 _failures: list[BaseException] = []  # the latest, for `flush_all` to report
 
@@ -32,22 +32,19 @@ def _planned(
 ) -> tuple[Sequence[PendingOp], Binding, Program, dict[Cell, None]]:
     ops, later = segment.ops[:count], cells_of(segment.ops[count:])
     binding = bind(ops, later)
-    return ops, binding, program_for(segment.device, ops, binding), later
+    program = program_for(segment.device, ops, binding)
+    if _suits_cpp(segment) and (launches := program.direct_launches()) is not None:
+        cpp.fast_path.learn_program(segment, count, binding.alive, program, launches)
+    return ops, binding, program, later
+
+
+def _suits_cpp(segment: Segment) -> bool:
+    is_on = cpp.fast_path is not None and options.current.fast_path
+    return is_on and segment.device._launches_directly
 
 
 def _ran_in_cpp(segment: Segment, count: int, reason: str) -> bool:
-    return bool(
-        cpp.fast_path is not None
-        and segment.device._launches_directly
-        and options.current.fast_path
-        and cpp.fast_path.flush(segment, count, reason, _direct_program)
-    )
-
-
-def _direct_program(segment: Segment, count: int) -> tuple[Program, list[DirectLaunch]] | None:
-    program = _planned(segment, count)[2]
-    launches = program.direct_launches()
-    return None if launches is None else (program, launches)
+    return _suits_cpp(segment) and cpp.fast_path.run_known(segment, count, reason)
 
 
 def _run(

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import cpp, torch_internals
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import borrowed_storage, storage_of, swap_memory
 from eagerbackend._engine import transfer
@@ -194,6 +194,8 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
 
 def item(tensor: torch.Tensor) -> Any:
     """`peek(tensor).item()`, without the plain tensor where it can, as optimizers call it."""
+    if cpp.fast_path is not None and (value := cpp.fast_path.item(tensor)) is not None:
+        return value
     storage = storage_of(tensor)
     cell = getattr(storage, "_cell", None)
     with lock:

@@ -4,11 +4,12 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
-from eagerbackend._graph.step import Axis, Step, Walk
+from eagerbackend._graph.step import Axis, Step, Walk, cut_axes, divide_each_other
 
 _MOST_REDUCTIONS = 8
+_MOST_CHANNELS = 4
 
 Footprint = dict[int, set[Walk | None]]
 
@@ -57,24 +58,73 @@ class Group:
 
 
 def fuse(steps: Sequence[Step], outputs: set[int], most_buffers: int) -> list[Group]:
-    """Groups in an order that they can run in. `outputs` are the operands that outlive them."""
-    readers = defaultdict(set)
-    for position, step in enumerate(steps):
-        for walk in step.loads():
-            readers[walk.operand].add(position)
+    """Groups in an order that they can run in. `outputs` are the operands that outlive them.
 
-    def buffer_count(a: Group, b: Group) -> int:
-        inside = a.steps.keys() | b.steps.keys()
-        stored = {o for o in a.written | b.written if o in outputs or not readers[o] <= inside}
+    A step joins the groups that it reads from. That is wasteful for the first ops of a loop's next
+    pass, whose results then have to be stored, so those get a second try with their readers.
+    """
+    flow = _Flow(steps, outputs)
+    groups = _grouped(flow, most_buffers, late=set())
+    if late := flow.premature(groups):
+        return min(groups, _grouped(flow, most_buffers, late), key=flow.traffic)
+    return groups
+
+
+class _Flow:
+    """Which steps read each operand, and so what a group has to store."""
+
+    def __init__(self, steps: Sequence[Step], outputs: set[int]) -> None:
+        self.steps, self._outputs = steps, outputs
+        self._readers: dict[int, set[int]] = defaultdict(set)
+        for position, step in enumerate(steps):
+            for walk in step.loads():
+                self._readers[walk.operand].add(position)
+
+    def stored(self, written: set[int], inside: Set[int]) -> set[int]:
+        return {o for o in written if o in self._outputs or not self._readers[o] <= inside}
+
+    def buffer_count(self, a: Group, b: Group) -> int:
+        stored = self.stored(a.written | b.written, a.steps.keys() | b.steps.keys())
         return len(stored | a.inputs | (b.inputs - a.written))
 
+    def traffic(self, groups: list[Group]) -> int:
+        """Elements moved. A store counts twice, since its cache line is read first."""
+        return sum(
+            math.prod(g.sizes) * (len(g.inputs) + 2 * len(self.stored(g.written, g.steps.keys())))
+            for g in groups
+        )
+
+    def premature(self, groups: list[Group]) -> set[int]:
+        """Steps that only other groups need, in groups that have other work as well."""
+        found: set[int] = set()
+        for group in groups if len(groups) > 1 else ():
+            own: set[int] = set()
+            for position in sorted(group.steps, reverse=True):
+                step, target = self.steps[position], self.steps[position].writes[0].walk
+                readers = self._readers[target.operand]
+                if target.operand in self._outputs or any(step.reduced):
+                    continue
+                if readers & group.steps.keys() <= own and all(
+                    reader > position and target in self.steps[reader].loads() for reader in readers
+                ):
+                    own.add(position)
+            found |= own if len(own) < len(group.steps) else set()
+        return found
+
+
+def _grouped(flow: _Flow, most_buffers: int, late: set[int]) -> list[Group]:
+    """The `late` steps join only each other, until a step that needs them takes them in."""
     owners: list[Group] = []
-    for position, earlier in enumerate(_dependencies(steps)):
-        group = Group(position, steps[position])
+    for position, earlier in enumerate(_dependencies(flow.steps)):
+        group = Group(position, flow.steps[position])
         group.needs = {owners[other]: None for other in earlier}
         owners.append(group)
         for candidate in list(group.needs):
-            if _needs_indirectly(group, candidate) or buffer_count(candidate, group) > most_buffers:
+            if position in late and not late.issuperset(candidate.steps):
+                continue
+            if _needs_indirectly(group, candidate):
+                continue
+            if flow.buffer_count(candidate, group) > most_buffers:
                 continue
             if joined := _join(candidate, group):
                 _substitute(owners, (candidate, group), joined)
@@ -140,10 +190,20 @@ def _join(first: Group, second: Group) -> Group | None:
         return None
     a, b = first.on_axes(axes[0]), second.on_axes(axes[1])
     for operand in (a.written & b.footprint.keys()) | (b.written & a.footprint.keys()):
-        if len(a.footprint[operand] | b.footprint[operand]) > 1:
+        walks = a.footprint[operand] | b.footprint[operand]
+        if len(walks) > 1 and (a.reductions or b.reductions or not _are_channels(walks)):
             return None
     a.take(b)
     return a
+
+
+def _are_channels(walks: set[Walk | None]) -> bool:
+    """Whether they interleave without meeting, as the columns of a narrow matrix do."""
+    known = [walk for walk in walks if walk is not None]
+    period = math.gcd(*(stride for walk in known for stride in walk.strides))
+    if not 1 < period <= _MOST_CHANNELS or len({walk.dtype for walk in known}) > 1:
+        return False
+    return len({walk.offset % period for walk in known}) == len(walks)
 
 
 def _common_axes(a: Group, b: Group) -> tuple[list[Axis], list[Axis]] | None:
@@ -156,7 +216,7 @@ def _common_axes(a: Group, b: Group) -> tuple[list[Axis], list[Axis]] | None:
     cuts = _cuts(a.sizes, b.sizes)
     if cuts is None:
         return None
-    left, right = _split(a.sizes, a.reduced, cuts), _split(b.sizes, b.reduced, cuts)
+    left, right = cut_axes(a.sizes, a.reduced, cuts), cut_axes(b.sizes, b.reduced, cuts)
     flags = [axis.reduced for axis in (left if a.reductions else right)]
     if a.reductions and b.reductions and (a.parts, flags) != (b.parts, [x.reduced for x in right]):
         return None
@@ -174,8 +234,8 @@ def _as_rows(big: Group, small: Group) -> tuple[list[Axis], list[Axis]] | None:
     cuts = _cuts(big.kept_sizes, small.sizes)
     if cuts is None:
         return None
-    axes = _split(big.sizes, big.reduced, cuts, kept_only=True)
-    rows = iter(_split(small.sizes, small.reduced, cuts))
+    axes = cut_axes(big.sizes, big.reduced, cuts, kept_only=True)
+    rows = iter(cut_axes(small.sizes, small.reduced, cuts))
     return axes, [Axis(axis.size, True, None) if axis.reduced else next(rows) for axis in axes]
 
 
@@ -185,20 +245,4 @@ def _cuts(a: Sequence[int], b: Sequence[int]) -> list[int] | None:
         return None
     products = (itertools.accumulate(reversed(s), operator.mul, initial=1) for s in (a, b))
     cuts = sorted(set(itertools.chain(*products)))
-    return cuts if all(high % low == 0 for low, high in itertools.pairwise(cuts)) else None
-
-
-def _split(
-    sizes: Sequence[int], reduced: Sequence[bool], cuts: list[int], *, kept_only: bool = False
-) -> list[Axis]:
-    axes, inner = [], 1
-    for dim in reversed(range(len(sizes))):
-        if kept_only and reduced[dim]:
-            axes.append(Axis(sizes[dim], True, dim))
-            continue
-        own = [cut for cut in cuts if inner <= cut <= inner * sizes[dim]]
-        axes += [
-            Axis(hi // lo, reduced[dim], dim, lo // inner) for lo, hi in itertools.pairwise(own)
-        ]
-        inner *= sizes[dim]
-    return axes[::-1]
+    return cuts if divide_each_other(cuts) else None

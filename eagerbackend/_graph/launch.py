@@ -42,8 +42,23 @@ def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
         step = step._replace(sizes=(1,), reduced=(False,))
     if not on_gpu:
         step = step.reordered(_vector_order(step))
-    step = _padded(step, on_gpu=on_gpu)
+    return _as_it_stands(step, label, on_gpu=on_gpu)
 
+
+def describe_part(step: Step, label: str) -> Launch:
+    """For a CPU. The parts of a step share a kernel, whatever their sizes and their sources."""
+    first = 1 + max(walk.operand for walk in step.walks())
+    nodes, operands = list(step.nodes), {}
+    for position, node in enumerate(nodes):
+        if node.op == "load":
+            operands[first + position] = node.attr.operand
+            nodes[position] = node._replace(attr=node.attr._replace(operand=first + position))
+    launch = _as_it_stands(step._replace(nodes=tuple(nodes)), label, on_gpu=False)
+    return launch._replace(operands=tuple(operands.get(one, one) for one in launch.operands))
+
+
+def _as_it_stands(step: Step, label: str, *, on_gpu: bool) -> Launch:
+    step = _padded(step, on_gpu=on_gpu)
     walks = {walk: position for position, walk in enumerate(dict.fromkeys(step.walks()))}
     buffers = list(dict.fromkeys(walk[:2] for walk in walks if is_memory(walk)))
     scalars = [node for node in step.nodes if node.op == "scalar"]

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import Node
 from eagerbackend._graph import fusion, launch
+from eagerbackend._graph.alternating import alternate
+from eagerbackend._graph.forwarding import Piece, forward_copies
 from eagerbackend._graph.launch import Launch
 from eagerbackend._graph.pending import Cell, PendingOp
 from eagerbackend._graph.step import NodeList, Step, Walk, is_memory, renumbered
@@ -70,23 +72,43 @@ def make_plan(
     live_ops = sorted({flat.origins[position] for position in _live(flat.steps, outputs)})
     steps = list(_with_constants_inlined(flat.steps, flat.filled, outputs))
     live = _live(steps, outputs)
-    groups = fusion.fuse([steps[position] for position in live], outputs, most_buffers)
-
-    launches: list[Launch] = []
-    needed = set(outputs)
-    for group in reversed(groups):
-        step = launch.combine(group, needed.__contains__)
-        if step.writes:
-            needed.update(walk.operand for walk in step.loads())
-            names = (ops[flat.origins[live[position]]][0].name for position in sorted(group.steps))
-            label = "_".join(dict.fromkeys(name.split(".")[1].strip("_") for name in names))
-            launches.insert(0, launch.describe(step, label, on_gpu=on_gpu))
+    steps = [steps[position] for position in live]
+    names = [ops[flat.origins[position]][0].name for position in live]
+    if not on_gpu:  # there, the extra launches would cost more than the passes that they save
+        turned = list(alternate(steps, flat.add_temporary))
+        steps, names = [step for _, step in turned], [names[position] for position, _ in turned]
+    steps, labels = _fused(steps, names, outputs, most_buffers)
 
     unseen = {operand: n for operand, n in flat.fresh.items() if operand not in outputs}
+    if on_gpu:
+        launches = [launch.describe(*one, on_gpu=True) for one in zip(steps, labels, strict=True)]
+    else:
+        launches = [_describe(one, labels[one.origin]) for one in forward_copies(steps, unseen)]
     stored = sorted({operand for one in launches for operand in one.operands} - unseen.keys())
     launches, scratch = _share_scratch(launches, unseen, len(binding.cells))
     mutates = any(ops[position][0].mutated for position in live_ops)
     return Plan(launches, len(binding.cells), stored, scratch, flat.sizes, live_ops, mutates)
+
+
+def _fused(
+    steps: list[Step], names: list[str], outputs: set[int], most_buffers: int
+) -> tuple[list[Step], list[str]]:
+    """One step for each kernel, and its label."""
+    fused, labels, needed = [], [], set(outputs)
+    for group in reversed(fusion.fuse(steps, outputs, most_buffers)):
+        step = launch.combine(group, needed.__contains__)
+        if step.writes:
+            needed.update(walk.operand for walk in step.loads())
+            words = (names[position].split(".")[1].strip("_") for position in sorted(group.steps))
+            fused.append(step)
+            labels.append("_".join(dict.fromkeys(words)))
+    return fused[::-1], labels[::-1]
+
+
+def _describe(piece: Piece, label: str) -> Launch:
+    if piece.is_part:
+        return launch.describe_part(piece.step, label)
+    return launch.describe(piece.step, label, on_gpu=False)
 
 
 class _Flattened:
@@ -105,14 +127,19 @@ class _Flattened:
             self._add(op)
             self.origins += [position] * (len(self.steps) - len(self.origins))
 
+    def add_temporary(self, nbytes: int) -> int:
+        operand = next(self._temporaries)
+        self.fresh[operand] = nbytes
+        return operand
+
     def _add(self, op: PendingOp) -> None:
         recipe, cells, offsets, scalars = op
         numbers = dict(enumerate(self._binding.cells[cell] for cell in cells))
         shifts = {
             i: (offsets[i] if offsets else 0) - self._binding.bases[numbers[i]] for i in numbers
         }
-        numbers |= {operand: next(self._temporaries) for operand in recipe.temporaries}
-        self.fresh |= {numbers[o]: n for o, n in (recipe.created | recipe.temporaries).items()}
+        numbers |= {operand: self.add_temporary(n) for operand, n in recipe.temporaries.items()}
+        self.fresh |= {numbers[operand]: n for operand, n in recipe.created.items()}
         first_size = len(self._binding.scalars) + len(self.sizes)
 
         def place(walk: Walk) -> Walk:

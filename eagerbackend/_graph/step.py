@@ -1,6 +1,8 @@
 """A step: one pass over a box of points that reads and writes strided memory."""
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -70,6 +72,13 @@ class Step(NamedTuple):
         sizes, reduced = tuple([a.size for a in axes]), tuple([a.reduced for a in axes])
         return Step(sizes, reduced, *self.with_walks(restride)[2:])
 
+    def narrowed(self, starts: Sequence[int], sizes: tuple[int, ...]) -> "Step":
+        def shifted(walk: Walk) -> Walk:
+            offset = walk.offset + sum(map(operator.mul, starts, walk.strides))
+            return Walk(*walk[:2], offset, walk.strides)
+
+        return Step(sizes, *self.with_walks(shifted)[1:])
+
     def reordered(self, order: Iterable[int]) -> "Step":
         """Put the dimensions in this order, drop those of size 1 and join those that can be."""
         walks, axes = self.walks(), list[Axis]()
@@ -121,6 +130,27 @@ class NodeList:
 def renumbered(write: Write, moved: Callable[[int], int]) -> Write:
     shift = None if write.position_shift is None else moved(write.position_shift)
     return Write(write.walk, moved(write.value), shift, write.accumulate)
+
+
+def cut_axes(
+    sizes: Sequence[int], reduced: Sequence[bool], cuts: list[int], *, kept_only: bool = False
+) -> list[Axis]:
+    """The box with a new dimension starting at each flat position in `cuts`."""
+    axes, inner = [], 1
+    for dim in reversed(range(len(sizes))):
+        if kept_only and reduced[dim]:
+            axes.append(Axis(sizes[dim], True, dim))
+            continue
+        own = [cut for cut in cuts if inner <= cut <= inner * sizes[dim]]
+        axes += [
+            Axis(hi // lo, reduced[dim], dim, lo // inner) for lo, hi in itertools.pairwise(own)
+        ]
+        inner *= sizes[dim]
+    return axes[::-1]
+
+
+def divide_each_other(ascending: Sequence[int]) -> bool:
+    return all(high % low == 0 for low, high in itertools.pairwise(ascending))
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

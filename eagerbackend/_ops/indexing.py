@@ -175,12 +175,20 @@ def _index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = 
     return _moved(*_advanced(call, x, _given(call, x, indices, wraps))[:2])
 
 
-@_on_gpu("index_put _index_put_impl")
+def _fills_mask(
+    x: Any, indices: Sequence[Any], values: Any, accumulate: Any = False, *_: Any
+) -> bool:
+    """``x[mask] = number``, for tensors and for values alike."""
+    is_mask = len(indices) == 1 and str(getattr(indices[0], "dtype", "")).endswith("bool")
+    return is_mask and not values.shape and not accumulate
+
+
+@_on_gpu("index_put _index_put_impl", pays_on_host=_fills_mask)
 def _index_put(
     call: Call, x: Value, indices: Sequence[Any], values: Value, accumulate: bool, *_: Any
 ) -> Value:
-    mask = indices[0] if len(indices) == 1 else None
-    if mask is not None and mask.dtype == "bool" and not values.rank and not accumulate:
+    if _fills_mask(x, indices, values, accumulate):
+        mask = indices[0]
         return where(mask.unsqueeze(*range(mask.rank, x.rank)), values.to(x.dtype), x)
     result = _starting_as(call, x)
     origin, shift, serial = _advanced(call, result, _given(call, x, indices, wraps=True))

@@ -68,6 +68,7 @@ class Rule:
     pointwise: each result element depends only on the operands' elements at the same place.
     exact_probe: sizes are related by arithmetic, so the call cannot be tried on shrunken operands.
     gpu_only: on the host, torch's own kernel is faster and costs no transfer.
+    pays_on_host: given a call's positional arguments, whether it is an exception to `gpu_only`.
     """
 
     lower: Callable[..., Any]
@@ -75,6 +76,7 @@ class Rule:
     pointwise: bool = False
     exact_probe: bool = False
     gpu_only: bool = False
+    pays_on_host: Callable[..., bool] | None = None
 
 
 # By "name" or "name.overload". The in-place and out= forms of an op share its rule.

@@ -1,8 +1,9 @@
 """Ops that only rearrange elements: joining, padding, flipping, rolling, repeating."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from eagerbackend._graph.value import Value, where
 from eagerbackend._ops import formulas as f
@@ -11,8 +12,45 @@ from eagerbackend._ops.rule import Call, require, rule
 
 _on_gpu = functools.partial(rule, gpu_only=True, exact_probe=True)
 
+# On the host, a kernel only pays by fusing with its neighbours, and a new signature costs a plan.
+# So it takes large tensors, and the few pieces or short distances that recur in a loop.
+FEWEST_ELEMENTS = 1 << 14
+_FEW = 8
 
-@_on_gpu("cat")
+
+def _joins_few(pieces: Sequence[Any], dim: int = 0) -> bool:
+    appends = len(pieces) == 2 and pieces[0].shape != pieces[1].shape  # as to a growing cache
+    is_large = sum(piece.numel() for piece in pieces) >= FEWEST_ELEMENTS
+    return len(pieces) <= _FEW and is_large and not appends
+
+
+def _moves_little(x: Any, distances: Sequence[int], *_: Any) -> bool:
+    is_short = len(distances) <= 6 and all(abs(distance) <= _FEW for distance in distances)
+    return bool(x.numel() >= FEWEST_ELEMENTS) and is_short
+
+
+class _Run(NamedTuple):
+    """`length` places of a result from `start` on, which come from `source` on by `step`."""
+
+    start: int
+    length: int
+    source: int
+    step: int = 1
+
+
+def _in_blocks(call: Call, x: Value, runs: Mapping[int, Sequence[_Run]]) -> Value:
+    """Write the result as copies, by the runs along some dimensions. A CPU has no fast gather."""
+    result = call.result(0, call.shapes[0])
+    for block in itertools.product(*runs.values()):
+        target, source = result, x
+        for dim, run in zip(runs, block, strict=True):
+            target = target.narrow(dim, run.start, run.length)
+            source = source.narrow(dim, run.source, run.length, run.step)
+        call.write(target, source)
+    return result
+
+
+@_on_gpu("cat", pays_on_host=_joins_few)
 def _cat(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     result, start = call.result(0, call.shapes[0]), 0
     dim %= result.rank
@@ -22,7 +60,7 @@ def _cat(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     return result
 
 
-@_on_gpu("stack")
+@_on_gpu("stack", pays_on_host=_joins_few)
 def _stack(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     return _cat(call, [piece.unsqueeze(dim) for piece in pieces], dim)
 
@@ -34,13 +72,20 @@ def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
-@_on_gpu("roll")
+@_on_gpu("roll", pays_on_host=_moves_little)
 def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
     require(x.rank and (dims or x.rank == 1), "it rolls the flattened tensor")
-    for shift, dim in zip(shifts, dims or [0], strict=True):
-        dim, x = dim % x.rank, call.materialize(x) if x.args else x
-        size = x.shape[dim]
-        source = call.positions([size], [1], -(shift % size)).along(dim, x.rank)
+    totals: dict[int, int] = {}
+    for shift, dim in zip(shifts, (dim % x.rank for dim in dims or [0]), strict=True):
+        totals[dim] = (totals.get(dim, 0) + shift) % x.shape[dim]
+    if not call.on_gpu:
+        runs = {
+            d: (_Run(0, n, x.shape[d] - n), _Run(n, x.shape[d] - n, 0)) for d, n in totals.items()
+        }
+        return _in_blocks(call, x, runs)
+    for dim, shift in totals.items():
+        x, size = call.materialize(x) if x.args else x, x.shape[dim]
+        source = call.positions([size], [1], -shift).along(dim, x.rank)
         wrapped = source + call.number(size, source.dtype)
         x = take_along(call, x, dim, where(source < 0, wrapped, source))
     return x
@@ -61,29 +106,42 @@ def _pairs(x: Value, padding: Sequence[int]) -> list[tuple[int, int, int]]:
     return [(x.rank - 1 - i, *padding[2 * i : 2 * i + 2]) for i in range(len(padding) // 2)]  # type: ignore[misc]
 
 
-@_on_gpu("constant_pad_nd")
+@_on_gpu("constant_pad_nd", pays_on_host=_moves_little)
 def _constant_pad(call: Call, x: Value, padding: Sequence[int], filler: Any) -> Value:
     result = inside = call.result(0, call.shapes[0])
-    call.write(result, filler if isinstance(filler, Value) else result.like(filler))
+    filler = result.like(filler)
+    if call.on_gpu:  # one launch, for all the edges
+        call.write(result, filler)
     for dim, before, after in _pairs(x, padding):
-        length = max(x.shape[dim] + min(before, 0) + min(after, 0), 0)
-        x, inside = (
-            x.narrow(dim, max(-before, 0), length),
-            inside.narrow(dim, max(before, 0), length),
-        )
+        size, length = inside.shape[dim], max(x.shape[dim] + min(before, 0) + min(after, 0), 0)
+        start = min(max(before, 0), size)
+        if not call.on_gpu:
+            call.write(inside.narrow(dim, 0, start), filler)
+            call.write(inside.narrow(dim, start + length, size - start - length), filler)
+        x, inside = x.narrow(dim, max(-before, 0), length), inside.narrow(dim, start, length)
     call.write(inside, x)
     return result
 
 
-def _register_edge_pad(kind: str, source_of: Callable[[Value, Value], Value]) -> None:
-    """`source_of(position, last)` is where a position outside the input takes its value from."""
+def _register_edge_pad(kind: str, step: int, source_of: Callable[[Value, Value], Value]) -> None:
+    """`source_of(position, last)` is where a position outside the input takes its value from. That
+    moves by `step` from one such position to the next."""
+
+    def runs(size: int, before: int, after: int) -> Sequence[_Run]:
+        require(before >= 0 and after >= 0, "it crops")
+        first, last = _Run(0, before, -step * before, step), size - 1 + step
+        return first, _Run(before, size, 0), _Run(before + size, after, last, step)
 
     def sources(call: Call, x: Value, dim: int, before: int, after: int) -> Value:
         position = call.positions([before + x.shape[dim] + after], [1], -before).along(dim, x.rank)
         return source_of(position, call.number(x.shape[dim] - 1, position.dtype))
 
-    @_on_gpu(" ".join(f"{kind}_pad{n}d" for n in (1, 2, 3)))
+    @_on_gpu(" ".join(f"{kind}_pad{n}d" for n in (1, 2, 3)), pays_on_host=_moves_little)
     def forward(call: Call, x: Value, padding: Sequence[int]) -> Value:
+        if not call.on_gpu:
+            return _in_blocks(
+                call, x, {d: runs(x.shape[d], *ends) for d, *ends in _pairs(x, padding)}
+            )
         for dim, before, after in _pairs(x, padding):
             x = call.materialize(x) if x.args else x
             x = take_along(call, x, dim, sources(call, x, dim, before, after))
@@ -100,8 +158,8 @@ def _register_edge_pad(kind: str, source_of: Callable[[Value, Value], Value]) ->
         return grad
 
 
-_register_edge_pad("reflection", lambda position, last: last - abs(last - abs(position)))
-_register_edge_pad("replication", lambda position, last: f.clamp(position, 0, last))
+_register_edge_pad("reflection", -1, lambda position, last: last - abs(last - abs(position)))
+_register_edge_pad("replication", 0, lambda position, last: f.clamp(position, 0, last))
 
 
 @_on_gpu("cumsum", exact_probe=False)

@@ -57,6 +57,10 @@ class Pool:
     `release` runs from finalizers at any moment, so it only makes single, atomic list operations.
     """
 
+    __slots__ = (
+        "_follows_peak", "_free", "_name", "_new_block", "allocated", "cached", "limit", "peak",
+    )  # fmt: skip
+
     def __init__(
         self,
         name: str,
