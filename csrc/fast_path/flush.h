@@ -4,15 +4,10 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include <cmath>
-
 #include "key.h"
+#include "launch.h"
 #include "pool.h"
 #include "queue.h"
-
-namespace at {
-int get_num_threads();
-}
 
 namespace eagerbackend {
 
@@ -72,61 +67,6 @@ struct Run {
 
   static constexpr size_t kFewCells = 32;  // a search of so many beats a hash table
   ska::flat_hash_map<PyObject*, size_t> numbers_;
-};
-
-// From a `DirectLaunch`: a function, and a parameter block that lacks its bases and scalars.
-class Launch {
- public:
-  Launch(py::handle launch, py::handle direct)
-      : label_("iree::" + std::string(py::str(launch.attr("label")))),
-        operands_(integers(launch.attr("operands"))),
-        slots_(integers(launch.attr("scalars"))),
-        words_(integers(direct.attr("words"))),
-        function_(reinterpret_cast<Function>(integer(direct.attr("function")))),
-        team_(reinterpret_cast<Team>(integer(direct.attr("team")))) {
-    for (py::handle dtype : launch.attr("kernel").attr("scalars"))
-      dtypes_.push_back(py::str(dtype));
-  }
-
-  size_t size() const { return words_.size() + operands_.size() + slots_.size(); }
-
-  // False if a scalar needs Python's conversion.
-  bool write(int64_t* block, std::span<int64_t> addresses, std::span<PyObject*> scalars) const {
-    block = std::copy(words_.begin(), words_.end(), block);
-    for (int64_t operand : operands_) *block++ = addresses[operand];
-    for (size_t i = 0; i < slots_.size(); ++i) {
-      if (!convert(scalars[slots_[i]], dtypes_[i], *block++)) return false;
-    }
-    return true;
-  }
-
-  void start(int64_t* block) const {
-    RECORD_FUNCTION(label_, c10::ArrayRef<const c10::IValue>());
-    team_ ? team_(function_, block, at::get_num_threads(), 0) : function_(block);
-  }
-
- private:
-  using Function = void (*)(void*);
-  using Team = void (*)(Function, void*, unsigned, unsigned);
-
-  static bool convert(PyObject* scalar, const std::string& dtype, int64_t& word) {
-    if (dtype[0] == 'f') {
-      const double value = PyFloat_AsDouble(scalar);
-      word = dtype == "f64" ? std::bit_cast<int64_t>(value) : std::bit_cast<uint32_t>(float(value));
-    } else if (PyFloat_Check(scalar)) {
-      if (!(std::fabs(PyFloat_AS_DOUBLE(scalar)) < 0x1p63)) return false;
-      word = static_cast<int64_t>(PyFloat_AS_DOUBLE(scalar));
-    } else {
-      word = PyLong_AsLongLong(scalar);
-    }
-    return PyErr_Occurred() == nullptr || (PyErr_Clear(), false);
-  }
-
-  std::string label_;
-  std::vector<int64_t> operands_, slots_, words_;
-  std::vector<std::string> dtypes_;
-  Function function_;
-  Team team_;
 };
 
 class Program {

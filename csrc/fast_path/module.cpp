@@ -225,6 +225,7 @@ void connect(py::dict given) {
 #define KEEP(name) .name = keep(#name)
 #define NUMBER(name) .name = number(#name)
 #define KEYS(name) .name = c10::DispatchKeySet(c10::DispatchKeySet::RAW, number(#name))
+#define FUNCTION(name) .name = reinterpret_cast<decltype(Package::name)>(number(#name))
   // clang-format off
   package = {
       KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(segment_type),
@@ -233,7 +234,8 @@ void connect(py::dict given) {
       KEEP(prepare), KEEP(submit), KEEP(enforce_budgets), KEEP(flush), KEEP(attach),
       KEEP(swap_memory), KEEP(wrap), KEEP(count_fallback), KEEP(flush_now), KEEP(wait_for_turn),
       NUMBER(segment_ops), NUMBER(total_ops), NUMBER(dead_bytes), NUMBER(small_bytes),
-      KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python)};
+      KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),
+      FUNCTION(parallel), FUNCTION(thread_number)};
   // clang-format on
   auto* tensor_type = reinterpret_cast<PyTypeObject*>(package.tensor_type.ptr());
   tensor_type->tp_getattr = &attribute_by_text;

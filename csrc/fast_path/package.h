@@ -132,6 +132,8 @@ struct Package {
   py::handle flush_now, wait_for_turn;
   int64_t segment_ops, total_ops, dead_bytes, small_bytes;
   c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
+  void (*parallel)(void (*)(void*), void*, unsigned, unsigned);  // of torch's OpenMP, or null
+  int (*thread_number)();
 };
 inline Package package;
 

@@ -23,6 +23,7 @@ from eagerbackend._engine.budgets import enforce_budgets
 from eagerbackend._engine.flush import flush, flush_now
 from eagerbackend._engine.state import lock, queue
 from eagerbackend._graph import pending
+from eagerbackend._runtime import openmp
 from eagerbackend._runtime.pool import AdoptedBuffer, Buffer, Pool
 
 CALLS_BEFORE_BUILDING = 500
@@ -106,7 +107,7 @@ def _is_ready() -> bool:
 
 def _connections(mode_type: type) -> dict[str, Any]:
     """What the fast path uses of the package."""
-    return torch_internals.key_sets() | {
+    return torch_internals.key_sets() | openmp.addresses() | {
         "tensor_type": Tensor, "mode_type": mode_type, "cell_type": pending.Cell,
         "segment_type": pending.Segment, "no_kernel": NoKernel, "options": options.current,
         "counters": counters, "queue": queue, "acquire": lock.acquire, "release": lock.release,

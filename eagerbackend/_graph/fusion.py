@@ -100,16 +100,19 @@ class _Flow:
         for group in groups if len(groups) > 1 else ():
             own: set[int] = set()
             for position in sorted(group.steps, reverse=True):
-                step, target = self.steps[position], self.steps[position].writes[0].walk
-                readers = self._readers[target.operand]
-                if target.operand in self._outputs or any(step.reduced):
-                    continue
-                if readers & group.steps.keys() <= own and all(
-                    reader > position and target in self.steps[reader].loads() for reader in readers
-                ):
+                readers = self._readers[self.steps[position].writes[0].walk.operand]
+                if readers & group.steps.keys() <= own and self._could_wait(position, readers):
                     own.add(position)
             found |= own if len(own) < len(group.steps) else set()
         return found
+
+    def _could_wait(self, position: int, readers: set[int]) -> bool:
+        """Whether a step's result is a temporary that each reader takes whole."""
+        step = self.steps[position]
+        if step.writes[0].walk.operand in self._outputs or any(step.reduced):
+            return False
+        points = math.prod(step.sizes)
+        return all(r > position and math.prod(self.steps[r].sizes) == points for r in readers)
 
 
 def _grouped(flow: _Flow, most_buffers: int, late: set[int]) -> list[Group]:

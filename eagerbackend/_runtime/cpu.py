@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Target
-from eagerbackend._runtime import iree_vm
-from eagerbackend._runtime.device import DirectLaunch
-from eagerbackend._runtime.host import HostDevice
+from eagerbackend._runtime import iree_vm, openmp
+from eagerbackend._runtime.host import HostDevice, Starter
 
 _drivers: dict[str, iree_vm.Driver] = {}
 _forked = False
@@ -54,19 +53,6 @@ def host_target() -> Target:
     return Target("cpu", platform.machine(), tuple(sorted(flags)))
 
 
-@functools.cache
-def _openmp_parallel() -> Any:
-    """``GOMP_parallel(function, argument, threads, flags)`` of the OpenMP that torch uses."""
-    try:
-        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
-        parallel = library.GOMP_parallel
-    except (OSError, AttributeError):
-        return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    return parallel
-
-
 class _Executable:
     def __init__(self, binary: bytes) -> None:
         self._binary = binary
@@ -89,9 +75,6 @@ class _Executable:
         self.bound("local-sync", words, 1)()
         return int(words[-1])
 
-    def run_on_team(self, parameters: Any) -> None:
-        _openmp_parallel()(self.member_address, parameters, torch.get_num_threads(), 0)
-
 
 class CpuDevice(HostDevice):
     _launches_directly = True
@@ -105,25 +88,20 @@ class CpuDevice(HostDevice):
 
     def _starter(
         self, executable: _Executable, parameters: Any, groups: int, geometry: Geometry
-    ) -> Callable[[], object]:
+    ) -> Starter:
         if groups == 1 or _forked:
-            return executable.bound("local-sync", parameters, groups)
+            return Starter(
+                executable.bound("local-sync", parameters, groups), executable.member_address
+            )
         if _suits_torchs_threads(geometry):
-            return functools.partial(executable.run_on_team, parameters)
-        return executable.bound("local-task", parameters, groups)
-
-    def _direct(
-        self, executable: _Executable, words: list[int], groups: int, geometry: Geometry
-    ) -> DirectLaunch | None:
-        if groups == 1 or _forked:
-            return DirectLaunch(executable.member_address, 0, words)
-        if _suits_torchs_threads(geometry):
-            team = ctypes.cast(_openmp_parallel(), ctypes.c_void_p).value or 0
-            return DirectLaunch(executable.member_address, team, words)
-        return None
+            member = executable.member_address
+            return Starter(
+                functools.partial(openmp.run_on_all_threads, member, parameters), member, True
+            )
+        return Starter(executable.bound("local-task", parameters, groups))
 
 
 def _suits_torchs_threads(geometry: Geometry) -> bool:
     """Between its own ops torch's threads are awake and spinning. IREE's would have to be woken and
     then compete with them, which only a long launch repays."""
-    return math.prod(geometry.sizes) < _LONG_LAUNCH and _openmp_parallel() is not None
+    return math.prod(geometry.sizes) < _LONG_LAUNCH and openmp.is_available()

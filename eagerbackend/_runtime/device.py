@@ -14,10 +14,10 @@ _WORD_FORMATS = {"f32": "f4x", "f64": "d", "i32": "q", "i64": "q"}
 
 
 class DirectLaunch(NamedTuple):
-    """A launch that is a plain C call: ``function(block)``, or ``team(function, block, ...)``."""
+    """A launch that is a plain C call: ``function(block)``, on one thread or on torch's."""
 
     function: int
-    team: int  # the address of ``GOMP_parallel``, or 0
+    is_threaded: bool
     words: Sequence[int]  # the parameter block, up to its bases
 
 

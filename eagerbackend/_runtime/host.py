@@ -9,7 +9,7 @@ import operator
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,14 @@ def _new_block(capacity: int) -> tuple[Any, int]:
     return region, start + -start % _HUGE_PAGE + next(_colours)
 
 
+class Starter(NamedTuple):
+    """A call that runs a launch; and if a plain C call would do as well, its `DirectLaunch`."""
+
+    start: Callable[[], object]
+    function: int = 0
+    is_threaded: bool = False
+
+
 class HostDevice(Device):
     _is_host = True
     _most_buffers = 48
@@ -57,24 +65,21 @@ class HostDevice(Device):
         tiling, groups = _tiling(kernel, geometry)
         block = ParameterBlock(kernel, geometry, [*tiling, groups])
         memory = ctypes.create_string_buffer(block.size)
-        start, write = self._starter(executable, memory, groups, geometry), block.write
+        start, function, is_threaded = self._starter(executable, memory, groups, geometry)
 
         def launch(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Any) -> None:
-            write(memory, map(operator.add, map(_address, buffers), offsets), scalars)
+            block.write(memory, map(operator.add, map(_address, buffers), offsets), scalars)
             start()
 
-        return Launcher(launch, self._direct(executable, block.fixed_words, groups, geometry))
-
-    def _direct(
-        self, executable: Any, words: list[int], groups: int, geometry: Geometry
-    ) -> DirectLaunch | None:
-        return None
+        return Launcher(
+            launch, DirectLaunch(function, is_threaded, block.fixed_words) if function else None
+        )
 
     @abstractmethod
     def _starter(
         self, executable: Any, parameters: Any, groups: int, geometry: Geometry
-    ) -> Callable[[], object]:
-        """A call that runs `groups` shares of a kernel on a ctypes array, its parameter block."""
+    ) -> Starter:
+        """How to run `groups` shares of a kernel on a ctypes array, its parameter block."""
 
 
 _THREADED_WORK = 1 << 18

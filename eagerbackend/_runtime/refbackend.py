@@ -1,11 +1,10 @@
 """The "refbackend" device: MLIR's ExecutionEngine and the C math library, with no IREE."""
 
 import ctypes
-from collections.abc import Callable
 from typing import Any
 
 from eagerbackend._core.kernel import Geometry, Target
-from eagerbackend._runtime.host import HostDevice
+from eagerbackend._runtime.host import HostDevice, Starter
 
 
 class ReferenceDevice(HostDevice):
@@ -21,7 +20,7 @@ class ReferenceDevice(HostDevice):
 
     def _starter(
         self, executable: Any, parameters: Any, groups: int, geometry: Geometry
-    ) -> Callable[[], object]:
+    ) -> Starter:
         # The engine's entry points take an array of pointers to their arguments.
         kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(executable.raw_lookup("kernel"))
 
@@ -31,4 +30,4 @@ class ReferenceDevice(HostDevice):
                 first = ctypes.addressof(values)
                 kernel((ctypes.c_void_p * 2)(first, first + 8))
 
-        return start
+        return Starter(start)
