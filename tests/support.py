@@ -59,6 +59,21 @@ def check_kernel(function, *operands, device="cpu", **tolerances):
     return actual
 
 
+# Why an op may run natively in a program that does nothing unusual.
+_BY_DESIGN = {
+    "there is no rule for it",
+    "torch's own CPU kernel is at least as fast",
+    "torch's own rounding is kept",
+    "random numbers are drawn by torch",
+}
+
+
+def assert_no_kernel_was_refused(*more_reasons):
+    """Each op that has a kernel ran as one."""
+    reasons = eb.stats().fallback_reasons
+    assert not {op: why for op, why in reasons.items() if why not in {*_BY_DESIGN, *more_reasons}}
+
+
 def run_python(*arguments, code=None, timeout=300, check=True, **environment):
     """Run a script, or some `code` with torch and eagerbackend imported, in a new process."""
     if code is not None:

@@ -41,6 +41,7 @@ def program(x, weight, step):
     with torch.inference_mode(step % 2 == 1):
         z = F.linear(y, weight).tanh().t().contiguous()
     torch._foreach_mul_([y], 2.0), y.index_add_(0, y[:, 0].long() % 3, x[:3])
+    z = z + (torch.complex(z, z) * (step + 1j)).real
     z = z + torch.empty_like(z).bernoulli_(0.5) * y[0, 0].item()
     return y, z.sum(0), torch.empty(3).fill_(step), z.to(torch.int8), y.max(1).indices
 

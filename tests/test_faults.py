@@ -58,6 +58,19 @@ def test_background_compilation_runs_natively_meanwhile(cold):
     assert (eb.stats().compiled_ops, eb.stats().compiles) == (4, 0)
 
 
+def test_a_wait_does_not_use_a_compiler_of_low_priority(cold):
+    def priorities():
+        return {os.getpriority(os.PRIO_PROCESS, p._child.pid) for p in workers._pool._processes}
+
+    x = eb.Tensor(torch.ones(3))
+    with eb.configure(compile="background"):
+        never_seen(x).tolist()
+    never_seen(x).tolist()
+    assert priorities() == {10}
+    never_seen(x.double()).tolist()
+    assert priorities() == {os.getpriority(os.PRIO_PROCESS, 0)}
+
+
 def test_a_missing_compiler_is_a_fallback(cold, monkeypatch):
     version = disk_cache.installed_version
     monkeypatch.setattr(

@@ -5,7 +5,7 @@ import torch
 
 import eagerbackend as eb
 from tests import field_cases
-from tests.support import assert_same
+from tests.support import assert_no_kernel_was_refused, assert_same
 
 CASES = {name[5:]: case for name, case in vars(field_cases).items() if name.startswith("case_")}
 
@@ -21,5 +21,6 @@ def test_field_case(name, put):
         else:
             assert ours == (pytest.approx(theirs, 1e-5, 1e-5) if type(theirs) is float else theirs)
     assert eb.stats().compiled_ops > 0
+    assert_no_kernel_was_refused()
     if name.startswith(("cache", "growth")):
         assert eb.stats().compiles <= 12

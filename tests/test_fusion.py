@@ -118,6 +118,19 @@ def test_large_launches_are_shared_among_threads():
     check_kernel(lambda a, b: [chain(a, b, 0.5), a[:, 1:].t() + b[:, 1:], (a * b).amax(0)], a, b)
 
 
+@pytest.mark.parametrize("shape", [(3000, 16, 16), (70, 500, 3), (2100, 5, 7), (33, 41, 25)])
+def test_distances_between_all_pairs(shape):
+    def distances(points, centres):
+        gaps = points[:, None] - centres
+        squares = (gaps**2).sum(-1)
+        return *squares.min(1), gaps.abs().amax(-1), (gaps * squares[..., None]).sum(1), gaps
+
+    many, few, width = shape
+    points, centres = (torch.randint(-4, 5, (count, width)).float() for count in (many, few))
+    check_kernel(distances, points, centres, rtol=0, atol=0)
+    check_kernel(lambda x: (x.softmax(-1), x.sub_(x.mean(-1, keepdim=True))), torch.rand(shape))
+
+
 def test_a_write_through_a_view_costs_what_the_view_holds(device):
     base = eb.Tensor(torch.zeros(1 << 22), device)
     eb.reset_peak_memory()

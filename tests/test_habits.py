@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import eagerbackend as eb
-from tests.support import assert_same, run_python
+from tests.support import assert_no_kernel_was_refused, assert_same, run_python
 
 HABITS = {}
 
@@ -443,6 +443,7 @@ def test_habit(name, put):
         else:
             assert ours == theirs
     assert eb.stats().compiled_ops > 0
+    assert_no_kernel_was_refused()
 
 
 def test_saved_files_load_without_the_package(tmp_path, device):

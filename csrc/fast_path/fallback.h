@@ -43,8 +43,8 @@ class Attached {
 };
 
 inline void count_fallback(py::handle op, py::handle reason) {
-  if (PyDict_GetItem(get(package.counters, NAME("fallback_reasons")).ptr(), op.ptr()) ==
-      reason.ptr()) {
+  PyObject* last = PyDict_GetItem(get(package.counters, NAME("fallback_reasons")).ptr(), op.ptr());
+  if (last != nullptr && reason.equal(py::handle(last))) {
     count_in(get(package.counters, NAME("fallback_ops")), op);
   } else {
     call(package.count_fallback, op, reason);

@@ -12,7 +12,7 @@ namespace {
 using torch::jit::Stack;
 
 // The same as `Kind` in `_dispatch/fast_path.py`.
-enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn, kBySignature };
+enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn };
 
 struct Route {
   c10::SafeKernelFunction python;
@@ -24,10 +24,16 @@ struct Route {
   std::optional<std::vector<Constants>> constants;  // if it has a rule
 };
 
+// What Python made of a signature: a binding, or else the reason why it runs natively.
+struct Verdict {
+  std::optional<Binding> binding;
+  py::object reason;
+};
+
 constexpr size_t kMostSignatures = 8192;
 // Both are guarded by the GIL, and never freed.
 auto& routes = *new std::unordered_map<const c10::FunctionSchema*, Route>;
-auto& bindings = *new Cache<std::optional<Binding>>;  // none for a signature that runs natively
+auto& verdicts = *new Cache<Verdict>;
 
 // The call that this thread has handed to Python, in the hope of learning its binding.
 struct Lesson {
@@ -65,8 +71,7 @@ class Call {
     if (route_.kind == Kind::kComposed) return operands_.device.is(default_device) && compose();
     if (route_.kind == Kind::kFresh) return !default_device.is_none() && is_on_host() && lift();
     if (route_.kind == Kind::kAllocation) return is_on_host() && allocate();
-    if (route_.kind == Kind::kBySignature) return record(to_learn);
-    if (!route_.reason_on_host.is_none() && is_on_host()) return fall_back();
+    if (!route_.reason_on_host.is_none() && is_on_host()) return fall_back(route_.reason_on_host);
     return route_.constants && record(to_learn);
   }
 
@@ -124,7 +129,7 @@ class Call {
     return true;
   }
 
-  bool fall_back() {
+  bool fall_back(py::handle reason) {
     if (flag(package.options, NAME("strict"))) return false;
     InsideDispatch state;
     if (route_.kind == Kind::kDrawn) call(package.wait_for_turn);
@@ -134,7 +139,7 @@ class Call {
       py::gil_scoped_release unlocked;
       run_natively(op_, keys_, stack_);
     }
-    count_fallback(route_.name, route_.reason_on_host);
+    count_fallback(route_.name, reason);
     adopt_results(stack_, result_count(), operands_);
     return true;
   }
@@ -144,9 +149,10 @@ class Call {
     if (!signature.describe(op_.schema(), *route_.constants, arguments_, operands_.device)) {
       return false;
     }
-    const std::shared_ptr<std::optional<Binding>> known = bindings.find(signature.key);
+    const std::shared_ptr<Verdict> known = verdicts.find(signature.key);
     if (!known) return to_learn = {&route_, signature.key}, false;
-    return *known ? (*known)->record(operands_, arguments_, stack_) : fall_back();
+    return known->binding ? known->binding->record(operands_, arguments_, stack_)
+                          : fall_back(known->reason);
   }
 
   const c10::OperatorHandle& op_;
@@ -165,12 +171,16 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
   if (!Call(op, keys, stack, route).run(to_learn)) route.python.callBoxed(op, keys, stack);
 }
 
-void teach(py::handle schema, py::handle binding) {
+void teach(py::handle schema, py::object verdict) {
   if (lesson == nullptr || lesson->route == nullptr || !lesson->route->schema.is(schema)) return;
   lesson->route = nullptr;
-  const auto known = std::make_shared<std::optional<Binding>>();
-  if (!binding.is_none()) known->emplace(binding);
-  bindings.add(lesson->key, known, kMostSignatures);
+  const auto known = std::make_shared<Verdict>();
+  if (PyUnicode_Check(verdict.ptr())) {
+    known->reason = verdict;
+  } else {
+    known->binding.emplace(verdict);
+  }
+  verdicts.add(lesson->key, known, kMostSignatures);
 }
 
 std::vector<Constants> constants_from(py::handle arguments) {

@@ -56,7 +56,7 @@ class Signature {
   Key key;
 
  private:
-  enum Tag { kNone, kScalar, kInt, kDouble, kBool, kTensor, kList, kString, kCpu };
+  enum Tag { kNone, kScalar, kInt, kDouble, kBool, kComplex, kTensor, kList, kString, kCpu };
 
   static bool contains(const std::vector<double>& values, double value) {
     return std::find(values.begin(), values.end(), value) != values.end();
@@ -74,6 +74,7 @@ class Signature {
     if (value.isInt()) return add(kInt, value.toInt());
     if (value.isDouble()) return add(kDouble, std::bit_cast<int64_t>(value.toDouble()));
     if (value.isBool()) return add(kBool, value.toBool());
+    if (value.isComplexDouble()) return add(kComplex);  // never bound, whatever its value
     if (value.isDevice()) return add(kCpu);
     if (value.isString()) {
       const std::string& text = value.toStringRef();
@@ -92,7 +93,7 @@ class Signature {
     add(kTensor, has_python_dispatch(tensor), tensor.scalar_type(), tensor.dim());
     key.add_all(tensor.sizes());
     key.add_all(tensor.strides());
-    return !is_number(tensor);
+    return !is_number(tensor) || (tensor.is_complex() && add(kComplex));
   }
 };
 

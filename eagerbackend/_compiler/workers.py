@@ -55,7 +55,8 @@ class _Process:
                 env=os.environ | {"TMPDIR": self._scratch, "OPENBLAS_NUM_THREADS": "1"},
                 process_group=0,  # Ctrl-C is for the program; the linker dies with the group
             )
-        if options.current.compile == "background":  # the program is running too
+        self._is_polite = not options.current.waits_for_kernels  # the program is running too
+        if self._is_polite:
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self._child.pid, _BACKGROUND_NICENESS)
         self._send(sys.path)
@@ -63,6 +64,11 @@ class _Process:
     @property
     def alive(self) -> bool:
         return self._child.poll() is None
+
+    @property
+    def is_usable(self) -> bool:
+        """A process cannot take back the priority that it gave up."""
+        return self.alive and not (self._is_polite and options.current.waits_for_kernels)
 
     def ask(self, request: _Request) -> list[bytes]:
         assert self._child.stdout
@@ -134,7 +140,7 @@ class _Pool:
         while job := self._next():
             outcome: list[bytes] | CompileError
             try:
-                process = process if process and process.alive else self._replace(process)
+                process = process if process and process.is_usable else self._replace(process)
                 outcome = process.ask((job.task, job.kernels, job.target))
             except CompileError as error:
                 outcome = error

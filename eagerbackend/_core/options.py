@@ -50,6 +50,10 @@ class Options:
     cache_dir: Path = _cache_dir(None)  # noqa: RUF009 - a path is immutable
     bundle: Bundle | None = None
 
+    @property
+    def waits_for_kernels(self) -> bool:
+        return self.compile == "wait" or self.strict or self.verify
+
 
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "fuse": _switch,

@@ -1,6 +1,7 @@
 """Torch's private APIs for tensors and dispatch, under names that say what they are for."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -92,6 +93,7 @@ def entry_point(op: Op) -> Callable[..., Any]:
     return op._op
 
 
+@functools.cache
 def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
     """torch's own implementation of `op` in terms of other aten ops, if it has one."""
     keys = (

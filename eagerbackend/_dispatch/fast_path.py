@@ -37,7 +37,6 @@ class Kind(enum.IntEnum):
     FRESH = 4
     PASSED = 5
     DRAWN = 6
-    BY_SIGNATURE = 7  # recorded or native, as Python chose for the same signature
 
 
 class Shortcut(NamedTuple):

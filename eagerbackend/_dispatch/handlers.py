@@ -101,7 +101,7 @@ def where_it_pays(schema: Schema, args: Args, kwargs: Kwargs, default: Device | 
     ):
         return recorded(schema, args, kwargs, default)
     if cpp.fast_path is not None:
-        cpp.fast_path.teach(schema, None)
+        cpp.fast_path.teach(schema, NATIVE_IS_FAST)
     return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
 
 

@@ -111,6 +111,8 @@ def _bind(
 ) -> Binding:
     known = _signatures.get(key)
     if isinstance(known, NoKernel):
+        if cpp.fast_path is not None and device._is_host and type(known) is NoKernel:
+            cpp.fast_path.teach(schema, str(known))
         raise type(known)(*known.args)
     if len(_signatures) >= _MOST_SIGNATURES:
         _signatures.clear()

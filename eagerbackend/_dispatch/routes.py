@@ -27,6 +27,8 @@ _VIEWS = set(
 _ALLOCATIONS = set(
     "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()
 )
+_SPECIAL = {"arange": handlers.sequence, "linspace": handlers.sequence, "set": handlers.set_}
+_COPIES = {"copy": handlers.copy, "clone": handlers.clone, "_to_copy": handlers.clone}
 # Torch computes these from other aten ops that have kernels, so its own code is run.
 _COMPOSED = {"binary_cross_entropy_with_logits", "ldexp"}
 # The same, where that only pays because a fallback would be a round trip.
@@ -90,7 +92,11 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if base in _VIEWS and not schema.outs:
         return handlers.view, Shortcut(Kind.VIEW) if schema.returns_tensors else None
     if base in _SPECIAL and not schema.outs:
-        return _SPECIAL[base], _SPECIAL_SHORTCUTS.get(_SPECIAL[base])
+        return _SPECIAL[base], None
+    if base in _COPIES and not schema.outs:
+        return _COPIES[base], _recorded(schema)
+    if base == "lift_fresh":
+        return handlers.lift_fresh, Shortcut(Kind.FRESH)
     if base in _ALLOCATIONS:
         return handlers.allocate, Shortcut(Kind.ALLOCATION)
     if base in ("resize", "resize_as"):
@@ -105,13 +111,13 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
         if composite is not None:
             shortcut = Shortcut(Kind.COMPOSED, written=_unversioned(schema))
             return functools.partial(_composed, composite), shortcut
+    if schema.rule is not None and schema.rule.pays_on_host is not None:
+        return handlers.where_it_pays, _recorded(schema)
     if schema.rule is not None and schema.rule.gpu_only:
         shortcut = _native_on_host(schema, handlers.NATIVE_IS_FAST)._replace(is_recorded=True)
-        if schema.rule.pays_on_host is not None:
-            return handlers.where_it_pays, shortcut._replace(kind=Kind.BY_SIGNATURE)
         return functools.partial(handlers.only_on_gpu, handlers.recorded), shortcut
     if schema.rule is not None:
-        return handlers.recorded, _RECORDED
+        return handlers.recorded, _recorded(schema)
     if not schema.returns_tensors and not schema.written:
         return handlers.read, None
     if schema.is_random:
@@ -122,7 +128,8 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     return functools.partial(fallback.run, reason=reason), _native_on_host(schema, reason)
 
 
-_RECORDED = Shortcut(Kind.COMPUTED, is_recorded=True)
+def _recorded(schema: Schema) -> Shortcut:
+    return Shortcut(Kind.COMPUTED, is_recorded=True, written=schema.written)
 
 
 def _native_on_host(schema: Schema, reason: str) -> Shortcut:
@@ -147,21 +154,6 @@ def _composed(
                 torch_internals.bump_versions([t for t in value if not t.is_inference()])
     return results
 
-
-_SPECIAL = {
-    "arange": handlers.sequence,
-    "linspace": handlers.sequence,
-    "lift_fresh": handlers.lift_fresh,
-    "set": handlers.set_,
-    "copy": handlers.copy,
-    "clone": handlers.clone,
-    "_to_copy": handlers.clone,
-}
-_SPECIAL_SHORTCUTS = {
-    handlers.copy: _RECORDED,
-    handlers.clone: _RECORDED,
-    handlers.lift_fresh: Shortcut(Kind.FRESH),
-}
 
 _ABSENT = Mode(None)
 

@@ -108,7 +108,7 @@ def _load(program: Program, ops: Sequence[PendingOp]) -> None:
         return
     current = options.current
     try:
-        program.load(wait=current.compile == "wait" or current.strict or current.verify)
+        program.load(wait=current.waits_for_kernels)
     except NoKernel as why:
         if current.strict:
             name = ops[program.plan.live_ops[-1]][0].name

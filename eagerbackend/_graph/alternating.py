@@ -10,8 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from eagerbackend._core.dtypes import ITEMSIZE
-from eagerbackend._core.kernel import Node
-from eagerbackend._graph.step import Step, Walk, Write
+from eagerbackend._graph.step import Step, Walk, copy_step
 
 FEWEST_POINTS = 1 << 15
 _COPIED_EXACTLY = ("f32", "f64", "i8", "u8", "i16", "i32", "i64")
@@ -45,7 +44,7 @@ def alternate(steps: Sequence[Step], spare: Callable[[int], int]) -> Iterator[tu
         if position in turns:
             (write,) = step.writes
             for sizes, gap in _gaps(step.sizes, write.walk, turns[position]):
-                yield position, _copy(sizes, placed(gap), placed(gap, turned=True))
+                yield position, copy_step(sizes, placed(gap), placed(gap, turned=True))
             moved = moved._replace(writes=(write._replace(walk=placed(write.walk, turned=True)),))
             away ^= {write.walk.operand}
         yield position, moved
@@ -102,9 +101,3 @@ def _gaps(sizes: tuple[int, ...], walk: Walk, touched: range) -> list[Area]:
     for start, stop in ((touched.start, walk.offset), (walk.offset + length, touched.stop)):
         gaps.append(((stop - start,), walk._replace(offset=start, strides=(1,))))
     return [gap for gap in gaps if 0 not in gap[0]]
-
-
-def _copy(sizes: tuple[int, ...], source: Walk, target: Walk) -> Step:
-    load = Node("load", source.dtype, attr=source)
-    step = Step(sizes, (False,) * len(sizes), 1, (load,), (Write(target, 0),))
-    return step.reordered(range(len(sizes)))

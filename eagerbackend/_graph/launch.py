@@ -6,6 +6,7 @@ from typing import NamedTuple
 from eagerbackend._core.kernel import DYNAMIC, NO_BUFFER, Access, Geometry, Kernel, Node, Store
 from eagerbackend._graph.fusion import Group
 from eagerbackend._graph.step import Axis, NodeList, Step, Walk, Write, is_memory, renumbered
+from eagerbackend._graph.vectorising import vector_order
 
 
 class Launch(NamedTuple):
@@ -41,7 +42,7 @@ def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
         step = step.with_walks(lambda walk: walk._replace(strides=(1,)))
         step = step._replace(sizes=(1,), reduced=(False,))
     if not on_gpu:
-        step = step.reordered(_vector_order(step))
+        step = step.reordered(vector_order(step))
     return _as_it_stands(step, label, on_gpu=on_gpu)
 
 
@@ -129,17 +130,3 @@ def _padded(step: Step, *, on_gpu: bool) -> Step:
         extra = 0 if on_gpu and rank <= 2 else max(4 - rank, 0)
     own = map(Axis, step.sizes, step.reduced, range(rank))
     return step.on_axes([Axis(1, False, None)] * extra + list(own))
-
-
-def _vector_order(step: Step) -> list[int]:
-    """The last dimension is vectorised, and the last two are tiled."""
-    order = list(range(len(step.sizes)))
-    longest = max(order, key=step.sizes.__getitem__)
-    if step.sizes[-1] <= 4 and step.sizes[longest] >= 256:
-        order.append(order.pop(longest))
-    for walk in step.loads():
-        if 1 in walk.strides and walk.strides[order[-1]] not in (0, 1) and not any(step.reduced):
-            order.remove(across := walk.strides.index(1))
-            order.insert(-1, across)
-            break
-    return order

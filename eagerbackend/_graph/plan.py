@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eagerbackend._core.dtypes import ITEMSIZE
@@ -13,6 +13,7 @@ from eagerbackend._graph.forwarding import Piece, forward_copies
 from eagerbackend._graph.launch import Launch
 from eagerbackend._graph.pending import Cell, PendingOp
 from eagerbackend._graph.step import NodeList, Step, Walk, is_memory, renumbered
+from eagerbackend._graph.vectorising import with_operands_in_rows
 
 
 class Binding(NamedTuple):
@@ -79,11 +80,12 @@ def make_plan(
         steps, names = [step for _, step in turned], [names[position] for position, _ in turned]
     steps, labels = _fused(steps, names, outputs, most_buffers)
 
-    unseen = {operand: n for operand, n in flat.fresh.items() if operand not in outputs}
     if on_gpu:
         launches = [launch.describe(*one, on_gpu=True) for one in zip(steps, labels, strict=True)]
     else:
-        launches = [_describe(one, labels[one.origin]) for one in forward_copies(steps, unseen)]
+        pieces = forward_copies(steps, flat.fresh.keys() - outputs)
+        launches = [one for p in pieces for one in _on_cpu(p, labels[p.origin], flat.add_temporary)]
+    unseen = {operand: n for operand, n in flat.fresh.items() if operand not in outputs}
     stored = sorted({operand for one in launches for operand in one.operands} - unseen.keys())
     launches, scratch = _share_scratch(launches, unseen, len(binding.cells))
     mutates = any(ops[position][0].mutated for position in live_ops)
@@ -105,10 +107,11 @@ def _fused(
     return fused[::-1], labels[::-1]
 
 
-def _describe(piece: Piece, label: str) -> Launch:
+def _on_cpu(piece: Piece, label: str, temporary: Callable[[int], int]) -> list[Launch]:
     if piece.is_part:
-        return launch.describe_part(piece.step, label)
-    return launch.describe(piece.step, label, on_gpu=False)
+        return [launch.describe_part(piece.step, label)]
+    steps = with_operands_in_rows(piece.step, temporary)
+    return [launch.describe(step, label, on_gpu=False) for step in steps]
 
 
 class _Flattened:

@@ -127,6 +127,12 @@ class NodeList:
         return tuple(kept), tuple(renumbered(write, moved.__getitem__) for write in writes)
 
 
+def copy_step(sizes: tuple[int, ...], source: Walk, target: Walk) -> Step:
+    load = Node("load", source.dtype, attr=source)
+    step = Step(sizes, (False,) * len(sizes), 1, (load,), (Write(target, 0),))
+    return step.reordered(range(len(sizes)))
+
+
 def renumbered(write: Write, moved: Callable[[int], int]) -> Write:
     shift = None if write.position_shift is None else moved(write.position_shift)
     return Write(write.walk, moved(write.value), shift, write.accumulate)

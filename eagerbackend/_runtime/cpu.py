@@ -103,5 +103,7 @@ class CpuDevice(HostDevice):
 
 def _suits_torchs_threads(geometry: Geometry) -> bool:
     """Between its own ops torch's threads are awake and spinning. IREE's would have to be woken and
-    then compete with them, which only a long launch repays."""
-    return math.prod(geometry.sizes) < _LONG_LAUNCH and openmp.is_available()
+    then compete with them, which only a launch over a very large operand repays."""
+    moving = (zip(geometry.sizes, strides, strict=True) for strides in geometry.strides)
+    largest = max(math.prod(size for size, stride in pairs if stride) for pairs in moving)
+    return largest < _LONG_LAUNCH and openmp.is_available()
