@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("--sections", nargs="+", choices=report.SECTIONS, default=list(report.SECTIONS))
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--sizes", nargs="+", choices=kernels.SIDES, default=list(kernels.SIDES))
-parser.add_argument("--programs", nargs="+", choices=programs.NAMES, default=programs.NAMES)
+parser.add_argument("--programs", nargs="+", choices=programs.MAIN, default=list(programs.MAIN))
 parser.add_argument(
     "--inductor",
     choices=("none", "kernels", "all"),
@@ -27,6 +27,9 @@ MEASUREMENTS = {
     "kernels": lambda: kernels.run(device, arguments.sizes, inductor != "none"),
     "programs": lambda: {
         name: programs.steady_state(name, device, inductor == "all") for name in arguments.programs
+    },
+    "variety": lambda: {
+        name: programs.steady_state(name, device, inductor == "all") for name in programs.VARIETY
     },
     "first_steps": lambda: {
         name: programs.first_steps(name, device) for name in arguments.programs

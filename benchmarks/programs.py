@@ -11,16 +11,21 @@ from pathlib import Path
 import torch
 
 import eagerbackend as eb
-from benchmarks import workloads
+from benchmarks import variety, workloads
 from benchmarks.measure import Contestant, race
 
-NAMES = [name.removeprefix("work_") for name in vars(workloads) if name.startswith("work_")]
+
+def programs_in(module):
+    return {name[5:]: work for name, work in vars(module).items() if name.startswith("work_")}
+
+
+MAIN, VARIETY = programs_in(workloads), programs_in(variety)
 
 
 def contestant(name, device=None, compiled=False, **options):
     """Each has its own place in the random stream, so that taking turns changes no result."""
     with eb.backend(device):
-        work = getattr(workloads, f"work_{name}")()
+        work = (MAIN | VARIETY)[name]()
         eb.synchronize()
     work = torch.compile(work) if compiled else work
     state = torch.get_rng_state()

@@ -87,7 +87,14 @@ def growth(results):
     return table(["Elements", "Ops", *RACE_HEADER[:3], "Our peak"], rows)
 
 
-SECTIONS = {f.__name__: f for f in (kernels, programs, first_steps, per_op, growth)}
+SECTIONS = {
+    "kernels": kernels,
+    "programs": programs,
+    "variety": programs,
+    "first_steps": first_steps,
+    "per_op": per_op,
+    "growth": growth,
+}
 
 
 def plot(results, path):

@@ -71,7 +71,8 @@ _BY_DESIGN = {
 def assert_no_kernel_was_refused(*more_reasons):
     """Each op that has a kernel ran as one."""
     reasons = eb.stats().fallback_reasons
-    assert not {op: why for op, why in reasons.items() if why not in {*_BY_DESIGN, *more_reasons}}
+    refused = {op: why for op, why in reasons.items() if why not in {*_BY_DESIGN, *more_reasons}}
+    assert not refused, refused
 
 
 def run_python(*arguments, code=None, timeout=300, check=True, **environment):

@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 
+import eagerbackend as eb
+from eagerbackend._ops import shaping
 from tests.conformance import check, samples
 
 _draw = random.Random(0)
@@ -18,6 +20,18 @@ SLICE = {
 def test_entry(name, device):
     result = check.check_entry(name, device, SLICE[name], most_trials=16)
     assert [message for outcome in result.values() for message in outcome["wrong"]] == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["roll", "cat", "stack", "constant_pad_nd"]
+    + [f"nn.functional.pad.{mode}" for mode in ("reflect", "replicate", "replicate_negative")],
+)
+def test_rules_that_the_cpu_keeps_for_large_tensors(name, monkeypatch):
+    monkeypatch.setattr(shaping, "FEWEST_ELEMENTS", 0)
+    with eb.configure(fast_path=False):  # which would remember the choice
+        (result,) = check.check_entry(name, "cpu", [torch.float32]).values()
+    assert result["wrong"] == [] and (result["kernels"] or name.endswith("negative"))
 
 
 def test_kernels_and_fallbacks_are_told_apart():

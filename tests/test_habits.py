@@ -431,6 +431,17 @@ def torch_defaults(put):
     ]
 
 
+_ON_META = ["it leaves for another device", "it is not an aten op"]  # torch's own shape checks
+REFUSALS = {
+    "custom_ops": ["it is not an aten op"],
+    "higher_derivatives": _ON_META,
+    "lazy_signs": ["an operand is lazily negated", "there is no kernel for complex64"],
+    "overlapping_numpy_views": ["its target overlaps another operand"],
+    "sparse_and_other_tensors": ["an operand is not a dense CPU tensor", *_ON_META],
+    "torch_func": _ON_META,
+}
+
+
 @pytest.mark.parametrize("name", HABITS)
 def test_habit(name, put):
     with eb.backend(None):
@@ -443,7 +454,7 @@ def test_habit(name, put):
         else:
             assert ours == theirs
     assert eb.stats().compiled_ops > 0
-    assert_no_kernel_was_refused()
+    assert_no_kernel_was_refused(*REFUSALS.get(name, ()))
 
 
 def test_saved_files_load_without_the_package(tmp_path, device):

@@ -21,7 +21,18 @@ from eagerbackend.parallel import (
     get_device,
     move_to_device,
 )
-from tests.support import assert_identical, assert_same, require_device
+from tests.support import (
+    assert_identical,
+    assert_no_kernel_was_refused,
+    assert_same,
+    require_device,
+)
+
+
+@pytest.fixture(autouse=True)
+def through_kernels():
+    yield
+    assert_no_kernel_was_refused()
 
 
 class Lambda(nn.Module):

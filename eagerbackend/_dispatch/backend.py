@@ -43,6 +43,11 @@ def get_backend() -> Device | None:
     return mode.device if mode else None
 
 
+def given_or_current(device: DeviceLike | None) -> Device:
+    """By default the current backend, or else ``"cpu"``."""
+    return registry.resolve((get_backend() or "cpu") if device is None else device)
+
+
 def check_outside_other_modes() -> None:
     others = [mode for mode in torch_internals.mode_stack() if not isinstance(mode, Mode)]
     if others:

@@ -1,8 +1,8 @@
 """What a forked child, such as a data loader's worker, needs in order to read backend tensors."""
 
-import ctypes
 import os
 
+from eagerbackend._core.leaks import never_free
 from eagerbackend._dispatch import tensor as tensors
 from eagerbackend._engine import storage as storages
 from eagerbackend._engine.flush import flush_all
@@ -32,15 +32,11 @@ def _before() -> None:
 def _in_child() -> None:
     for device in registry.opened():
         if not device._is_host:
-            _never_free(device)
+            never_free(device)
     for cell in _gpu_cells:
-        _never_free(cell.buffer)
+        never_free(cell.buffer)
         cell.device, cell.buffer = registry.resolve("cpu"), None
     _gpu_cells.clear()
-
-
-def _never_free(item: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
 
 
 def install() -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from eagerbackend._dispatch.backend import get_backend
+from eagerbackend._dispatch.backend import given_or_current
 from eagerbackend._engine.budgets import drop_unwanted
 from eagerbackend._engine.state import lock
 from eagerbackend._runtime import registry
@@ -25,7 +25,7 @@ def memory_info(device: DeviceLike | None = None) -> MemoryInfo:
 
     A result takes no memory while it is pending.
     """
-    chosen = registry.resolve((get_backend() or "cpu") if device is None else device)
+    chosen = given_or_current(device)
     drop_unwanted()
     pool = chosen._pool
     return MemoryInfo(pool.allocated, pool.peak, pool.cached, *chosen._driver_memory())

@@ -9,7 +9,7 @@ from torch import nn
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._dispatch import tensor as tensors
-from eagerbackend._dispatch.backend import get_backend
+from eagerbackend._dispatch.backend import given_or_current
 from eagerbackend._dispatch.copying import check_movable, copy_to, moved
 from eagerbackend._dispatch.tensor import Tensor, device_of
 from eagerbackend._runtime import registry
@@ -21,8 +21,7 @@ Movable = TypeVar("Movable", torch.Tensor, nn.Module)
 
 def _construct(t: torch.Tensor, device: DeviceLike | None) -> Any:
     check_movable(t)
-    where = registry.resolve((get_backend() or "cpu") if device is None else device)
-    return copy_to(t, where).requires_grad_(t.requires_grad)
+    return copy_to(t, given_or_current(device)).requires_grad_(t.requires_grad)
 
 
 Tensor._construct = _construct

@@ -1,6 +1,5 @@
 """Plans with their kernels loaded, cached so that a repeated group costs no analysis."""
 
-import ctypes
 import operator
 import os
 import time
@@ -14,6 +13,7 @@ from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import cpp
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import Kernel
+from eagerbackend._core.leaks import never_free
 from eagerbackend._core.stats import counters
 from eagerbackend._graph.launch import Launch
 from eagerbackend._graph.pending import PendingOp
@@ -78,7 +78,7 @@ _loaded: OrderedDict[tuple[Device, Kernel], Any] = OrderedDict()
 
 def _forget_launchers() -> None:
     """They use threads that a forked child does not have, and freeing them could wait for those."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_programs.values(), *_loaded.values()]))
+    never_free([*_programs.values(), *_loaded.values()])
     _programs.clear()
     if cpp.fast_path is not None:
         cpp.fast_path.forget_programs()

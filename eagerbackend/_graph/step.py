@@ -19,6 +19,8 @@ class Walk(NamedTuple):
 
 
 class Write(NamedTuple):
+    """A kernel's `Store`, before its walk is split into code and launch-time numbers."""
+
     walk: Walk
     value: int
     position_shift: int | None = None

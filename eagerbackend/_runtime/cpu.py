@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Target
+from eagerbackend._core.leaks import never_free
 from eagerbackend._runtime import iree_vm, openmp
 from eagerbackend._runtime.host import HostDevice, Starter
 
@@ -37,7 +38,7 @@ def _after_fork() -> None:
     global _forked
     _forked = True
     if "local-task" in _drivers:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_drivers["local-task"]))
+        never_free(_drivers["local-task"])
 
 
 os.register_at_fork(after_in_child=_after_fork)
