@@ -90,7 +90,7 @@ def _bundle(given: argparse.Namespace) -> None:
     except eb.DeviceError as error:
         raise _Refusal(error) from None
     registry.substitute(device)
-    eb.configure(bundle=None)
+    eb.configure(bundle=None, fast_path=False)  # the bundle must serve a machine without it
     eb.set_backend(device)
     try:
         _execute(given)

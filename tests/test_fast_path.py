@@ -73,7 +73,7 @@ def test_both_paths_give_the_same_values_and_counts(loaded):
             eb.synchronize()
         return results, vars(eb.stats())
 
-    run(), run(), run()
+    run(fast_path=False), run(), run(), run()
     (fast, fast_counts), (slow, slow_counts) = run(), run(fast_path=False)
     assert_identical(fast, slow)
     torch.manual_seed(1)

@@ -58,17 +58,18 @@ def test_background_compilation_runs_natively_meanwhile(cold):
     assert (eb.stats().compiled_ops, eb.stats().compiles) == (4, 0)
 
 
-def test_a_wait_does_not_use_a_compiler_of_low_priority(cold):
-    def priorities():
-        return {os.getpriority(os.PRIO_PROCESS, p._child.pid) for p in workers._pool._processes}
+def test_a_wait_does_not_use_a_compiler_of_low_priority(monkeypatch):
+    def compiler():
+        eb.explain(eb.Tensor(torch.ones(3)) + 1)
+        (process,) = workers._pool._processes
+        return process._child.pid
 
-    x = eb.Tensor(torch.ones(3))
+    monkeypatch.setattr(workers, "_pool", workers._Pool())
     with eb.configure(compile="background"):
-        never_seen(x).tolist()
-    never_seen(x).tolist()
-    assert priorities() == {10}
-    never_seen(x.double()).tolist()
-    assert priorities() == {os.getpriority(os.PRIO_PROCESS, 0)}
+        assert (polite := compiler()) == compiler()
+    assert compiler() != polite
+    assert os.getpriority(os.PRIO_PROCESS, compiler()) == os.getpriority(os.PRIO_PROCESS, 0)
+    workers._pool.close()
 
 
 def test_a_missing_compiler_is_a_fallback(cold, monkeypatch):

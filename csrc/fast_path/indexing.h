@@ -143,6 +143,8 @@ inline PyObject* get_item(PyObject* self, PyObject* key) try {
 }
 
 inline py::object assign(const at::Tensor& tensor, const View& view, py::handle value) {
+  // A bundle holds the kernels for torch's own calls, so that it also serves without this module.
+  if (!get(package.options, NAME("bundle")).is_none()) return {};
   if (fills_alike(value, tensor.scalar_type())) {
     return call(get(view.make(), NAME("fill_")), value);
   }

@@ -208,6 +208,9 @@ def item(tensor: torch.Tensor) -> Any:
             return torch_internals.TensorBase.item(tensor)
 
 
+torch_internals.hide_from_dynamo(item)
+
+
 def copy_out(tensor: torch.Tensor) -> torch.Tensor:
     """A plain copy, with the strides that `clone` would give."""
     values = peek(tensor)

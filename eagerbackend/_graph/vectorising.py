@@ -11,7 +11,7 @@ from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._graph.step import Step, Walk, contiguous_strides, copy_step, is_memory
 
 _SHORT_ROW = 4
-_SHORT_REDUCTION = 24  # below this, combining a vector's lanes costs more than filling them
+_SHORT_REDUCTION = 32  # up to this, combining a vector's lanes costs more than filling them
 _VECTOR = 16
 _LONG = 256
 _FEWEST_POINTS = 1 << 15
@@ -32,10 +32,12 @@ def vector_order(step: Step) -> list[int]:
 
 def _vector_dimension(step: Step) -> int:
     sizes, dims = step.sizes, range(len(step.sizes))
-    if step.reduced[-1] and sizes[-1] <= _SHORT_REDUCTION and _is_large(step):
-        wide = [dim for dim in dims if not step.reduced[dim] and sizes[dim] >= _VECTOR]
-        if wide and step.parts == 1:
-            return min(reversed(wide), key=lambda dim: _cost_along(step, dim))
+    if step.reduced[-1] and sizes[-1] <= _SHORT_REDUCTION and step.parts == 1 and _is_large(step):
+        wide = (dim for dim in reversed(dims) if not step.reduced[dim] and sizes[dim] >= _VECTOR)
+        costs = {dim: _cost_along(step, dim) for dim in wide}
+        # A row that fills a vector is only worth leaving if little has to be read with a stride.
+        if costs and (sizes[-1] < _VECTOR or min(costs.values()) < 0.5):
+            return min(costs, key=costs.__getitem__)
     longest = max(dims, key=sizes.__getitem__)
     return longest if sizes[-1] <= _SHORT_ROW and sizes[longest] >= _LONG else dims[-1]
 
