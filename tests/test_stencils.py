@@ -90,6 +90,19 @@ def test_a_masked_assignment_fuses(device):
     assert eb.stats().launches == 1
 
 
+def test_a_masked_assignment_checks_a_value_of_another_dtype(device):
+    x = eb.Tensor(torch.zeros(3, dtype=torch.int8), device)
+    with pytest.raises(RuntimeError, match="overflow"):
+        x.index_put_((x == 0,), torch.tensor(300))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_nested_tensors_are_joined_by_torch():
+    nested = torch.nested.nested_tensor([torch.ones(9000), torch.ones(8000)])
+    with eb.backend("cpu"):
+        assert torch.cat([nested, nested]).size(0) == 4
+
+
 def test_a_growing_cache_is_left_to_torch():
     cache = eb.Tensor(torch.rand(100, 512))
     for _ in range(5):

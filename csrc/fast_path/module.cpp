@@ -4,6 +4,7 @@
 #include "fallback.h"
 #include "flush.h"
 #include "indexing.h"
+#include "item.h"
 #include "record.h"
 
 namespace eagerbackend {

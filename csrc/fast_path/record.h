@@ -73,8 +73,8 @@ class Binding {
     }
     const auto is_shifted = [](const Operand& one) { return one.tensor.storage_offset() != 0; };
     const bool shifted = std::any_of(operands.all.begin(), operands.all.end(), is_shifted);
-    const py::object cells = cells_of(operands),
-                     offsets = shifted ? offsets_of(operands, 0) : py::none();
+    const py::object cells = cells_of(operands);
+    const py::object offsets = shifted ? offsets_of(operands, 0) : py::none();
     const auto op = own(PyTuple_Pack(4, recipe_.ptr(), cells.ptr(), offsets.ptr(), scalars.ptr()));
     const py::object segment = queue::add(operands.device, op);
     if (!flag(package.options, NAME("fuse"))) {

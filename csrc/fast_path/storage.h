@@ -80,43 +80,4 @@ inline void flush_readers(py::handle cell, py::handle reason) {
   while (py::object reader = queue::another_reader(cell, py::none())) flush(reader, reason);
 }
 
-// The one value of a backend tensor, or None if Python has to read it.
-inline py::object item(py::handle object) {
-  const c10::IValue tensor = unpack(object);
-  Operands operands;
-  if (!flag(package.options, NAME("fast_path")) || !operands.collect(tensor, py::none()) ||
-      tensor.toTensor().numel() != 1 || !flag(operands.device, NAME("_is_host"))) {
-    return py::none();
-  }
-  const Operand& one = operands.all[0];
-  PackageLock lock;
-  compute(one.cell, NAME("read").text);
-  const py::object buffer = get(one.cell, NAME("buffer"));
-  const void* start = flag(one.cell, NAME("attached")) ? one.tensor.storage().data()
-                      : buffer.is_none() ? nullptr
-                                         : PyLong_AsVoidPtr(get(buffer, NAME("address")).ptr());
-  const int64_t at = one.tensor.storage_offset(), size = one.tensor.element_size();
-  if (start == nullptr || std::cmp_greater((at + 1) * size, one.tensor.storage().nbytes()))
-    return py::none();
-  py::object value = py::none();
-  switch (one.tensor.scalar_type()) {
-    case c10::kFloat:
-      value = py::float_(static_cast<const float*>(start)[at]);
-      break;
-    case c10::kDouble:
-      value = py::float_(static_cast<const double*>(start)[at]);
-      break;
-    case c10::kLong:
-      value = integer(static_cast<const int64_t*>(start)[at]);
-      break;
-    case c10::kBool:
-      value = py::bool_(static_cast<const uint8_t*>(start)[at] != 0);
-      break;
-    default:
-      return value;
-  }
-  add_to(package.counters, NAME("bytes_to_host"), size);
-  return value;
-}
-
 }  // namespace eagerbackend

@@ -95,10 +95,8 @@ def only_on_gpu(
 
 def where_it_pays(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
     assert schema.rule is not None and schema.rule.pays_on_host is not None
-    if (
-        schema.rule.pays_on_host(*args)
-        or not placement.choose(schema, args, kwargs, default)._is_host
-    ):
+    device = placement.choose(schema, args, kwargs, default)
+    if not device._is_host or schema.rule.pays_on_host(*args):
         return recorded(schema, args, kwargs, default)
     if cpp.fast_path is not None:
         cpp.fast_path.teach(schema, NATIVE_IS_FAST)

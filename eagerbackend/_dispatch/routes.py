@@ -121,9 +121,7 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if not schema.returns_tensors and not schema.written:
         return handlers.read, None
     if schema.is_random:
-        return handlers.draw, _native_on_host(schema, handlers.TORCH_DRAWS)._replace(
-            kind=Kind.DRAWN
-        )
+        return handlers.draw, _native_on_host(schema, handlers.TORCH_DRAWS, Kind.DRAWN)
     reason = "there is no rule for it"
     return functools.partial(fallback.run, reason=reason), _native_on_host(schema, reason)
 
@@ -132,9 +130,9 @@ def _recorded(schema: Schema) -> Shortcut:
     return Shortcut(Kind.COMPUTED, is_recorded=True, written=schema.written)
 
 
-def _native_on_host(schema: Schema, reason: str) -> Shortcut:
+def _native_on_host(schema: Schema, reason: str, kind: Kind = Kind.COMPUTED) -> Shortcut:
     is_unusual = schema.base in (*fallback.LAYOUT_ONLY, *fallback.RESIZING) or schema.returns_lists
-    return Shortcut(Kind.COMPUTED, None if is_unusual else reason, written=schema.written)
+    return Shortcut(kind, None if is_unusual else reason, written=schema.written)
 
 
 def _unversioned(schema: Schema) -> Collection[str]:

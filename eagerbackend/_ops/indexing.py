@@ -180,7 +180,7 @@ def _fills_mask(
 ) -> bool:
     """``x[mask] = number``, for tensors and for values alike."""
     is_mask = len(indices) == 1 and str(getattr(indices[0], "dtype", "")).endswith("bool")
-    return is_mask and not values.shape and not accumulate
+    return is_mask and values.dtype == x.dtype and not values.shape and not accumulate
 
 
 @_on_gpu("index_put _index_put_impl", pays_on_host=_fills_mask)

@@ -19,9 +19,9 @@ _FEW = 8
 
 
 def _joins_few(pieces: Sequence[Any], dim: int = 0) -> bool:
-    appends = len(pieces) == 2 and pieces[0].shape != pieces[1].shape  # as to a growing cache
-    is_large = sum(piece.numel() for piece in pieces) >= FEWEST_ELEMENTS
-    return len(pieces) <= _FEW and is_large and not appends
+    sizes = [piece.numel() for piece in pieces[: _FEW + 1]]
+    appends = len(sizes) == 2 and sizes[0] != sizes[1]  # as to a growing cache
+    return len(sizes) <= _FEW and sum(sizes) >= FEWEST_ELEMENTS and not appends
 
 
 def _moves_little(x: Any, distances: Sequence[int], *_: Any) -> bool:
