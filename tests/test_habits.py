@@ -431,8 +431,17 @@ def torch_defaults(put):
     ]
 
 
+@habit
+def composite_ops_that_read_an_operand(put):
+    x, scales = put(ramp(3)) + 1, put(ramp(2)) + 2
+    results = torch._foreach_addcmul([x, x], [x, x], [x, x], scales)
+    torch._foreach_addcdiv_(results, [x, x], [x, x], scales * 2)
+    return [*results, x.ldexp(x.long() + 1), (x * 2).ldexp_(x.int()), x.ldexp(x)]
+
+
 _ON_META = ["it leaves for another device", "it is not an aten op"]  # torch's own shape checks
 REFUSALS = {
+    "composite_ops_that_read_an_operand": ["there is no rule for a whole exponent"],
     "custom_ops": ["it is not an aten op"],
     "higher_derivatives": _ON_META,
     "lazy_signs": ["an operand is lazily negated", "there is no kernel for complex64"],

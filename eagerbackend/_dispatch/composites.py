@@ -23,6 +23,7 @@ _OPERANDS = {
     "aten.sparse_coo_tensor.indices": 0,
     "aten.sparse_coo_tensor.indices_size": 0,
     "aten._validate_sparse_coo_tensor_args.default": 0,
+    **{f"aten._foreach_{op}.Tensor": 3 for op in ("addcdiv", "addcdiv_", "addcmul", "addcmul_")},
 }
 # Given a subclass or a mode, these leave `out` unwritten.
 _IGNORING_OUT = [

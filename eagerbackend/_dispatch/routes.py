@@ -30,7 +30,7 @@ _ALLOCATIONS = set(
 _SPECIAL = {"arange": handlers.sequence, "linspace": handlers.sequence, "set": handlers.set_}
 _COPIES = {"copy": handlers.copy, "clone": handlers.clone, "_to_copy": handlers.clone}
 # Torch computes these from other aten ops that have kernels, so its own code is run.
-_COMPOSED = {"binary_cross_entropy_with_logits", "ldexp"}
+_COMPOSED = {"binary_cross_entropy_with_logits"}
 # The same, where that only pays because a fallback would be a round trip.
 _COMPOSED_ON_GPU = {"diagonal_backward", "select_backward", "slice_backward", "diag_embed"}
 
@@ -83,8 +83,7 @@ def _add_route(op: Op) -> Route:
 def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     op, base = schema.op, schema.base
     if composite := torch_internals.composite_kernel(op, implicit=True):  # under inference_mode
-        shortcut = Shortcut(Kind.COMPOSED) if composites.is_sound(schema.name) else None
-        return functools.partial(_composed, composites.guarded(schema.name, composite)), shortcut
+        return _composition(schema, composite)
     if op.namespace == "profiler" and "Tensor" not in schema.text:  # optimizers call these
         return fallback.run_outside_aten, Shortcut(Kind.PASSED)
     if op.namespace != "aten":
@@ -106,11 +105,12 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
         assert composite is not None
         handler = functools.partial(handlers.only_on_gpu, functools.partial(_composed, composite))
         return handler, _native_on_host(schema, handlers.NATIVE_IS_FAST)
+    if base == "ldexp" and (composite := torch_internals.composite_kernel(op, implicit=False)):
+        return functools.partial(_ldexp, composite), None
     if base.startswith("_foreach_") or base in _COMPOSED:
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
-            shortcut = Shortcut(Kind.COMPOSED, written=_unversioned(schema))
-            return functools.partial(_composed, composite), shortcut
+            return _composition(schema, composite)
     if schema.rule is not None and schema.rule.pays_on_host is not None:
         return handlers.where_it_pays, _recorded(schema)
     if schema.rule is not None and schema.rule.gpu_only:
@@ -124,6 +124,14 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
         return handlers.draw, _native_on_host(schema, handlers.TORCH_DRAWS, Kind.DRAWN)
     reason = "there is no rule for it"
     return functools.partial(fallback.run, reason=reason), _native_on_host(schema, reason)
+
+
+def _composition(
+    schema: Schema, kernel: Callable[..., Any]
+) -> tuple[Callable[..., Any], Shortcut | None]:
+    handler = functools.partial(_composed, composites.guarded(schema.name, kernel))
+    shortcut = Shortcut(Kind.COMPOSED, written=_unversioned(schema))
+    return handler, shortcut if composites.is_sound(schema.name) else None
 
 
 def _recorded(schema: Schema) -> Shortcut:
@@ -151,6 +159,15 @@ def _composed(
             if name in written:
                 torch_internals.bump_versions([t for t in value if not t.is_inference()])
     return results
+
+
+def _ldexp(
+    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
+) -> Any:
+    """For a whole exponent, torch's code reads the memory itself."""
+    if all(t.is_floating_point() for t in tensors_in(args)):
+        return _composed(kernel, schema, args, kwargs, default)
+    return fallback.run(schema, args, kwargs, default, "there is no rule for a whole exponent")
 
 
 _ABSENT = Mode(None)
