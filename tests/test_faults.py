@@ -210,7 +210,8 @@ def test_threads_on_shared_and_separate_tensors(device):
 def test_fork_after_threaded_launches_and_exit_with_work_pending():
     done = run_python(
         code="""
-        import os, sys
+        import os, sys, warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # Python 3.12 says so of torch too
         eb.set_backend("cpu")
         big, medium = torch.ones(1 << 23) + 1, torch.ones(1 << 20) + 1
         eb.synchronize(big, medium)
