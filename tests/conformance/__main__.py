@@ -49,7 +49,7 @@ def work(arguments):
 
 
 def supervise(names, folder):
-    command = [sys.executable, "-m", "tests.conformance", *sys.argv[1:], "--worker"]
+    command = [sys.executable, "-m", "tests.conformance", "--worker", *sys.argv[1:]]
     worker = None
     for name in names:
         worker = worker or subprocess.Popen(command, stdin=-1, stdout=-1, text=True)
