@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import eagerbackend as eb
-from tests.support import assert_identical
+from tests.support import assert_identical, assert_no_kernel_was_refused
 
 PARTS = [0, -1, 3, -5, 2**70, True, None, ..., np.int64(1), 1.0]
 PARTS += [slice(*bounds) for bounds in [(None,), (1, -1), (-9, 9, 2), (2, 1), (0, 2**70, 99)]]
@@ -54,6 +54,7 @@ def test_assigned_numbers_are_converted_as_natively(dtype):
         x = torch.zeros(4, dtype=getattr(torch, dtype))
         ours = eb.Tensor(x).detach()
         assert outcome(assign, ours, key, number) == outcome(assign, x, key, number), number
+    assert eb.stats().compiled_ops > 0 or dtype == "complex64"
 
 
 def test_assigned_tensors(put):
@@ -72,6 +73,8 @@ def test_assigned_tensors(put):
     actual = assign(put(x))
     assert_identical(actual[0], expected[0])
     assert actual[1:] == expected[1:]
+    assert eb.stats().compiled_ops > 0
+    assert_no_kernel_was_refused()
 
 
 @pytest.mark.parametrize("start", [0, 2])
@@ -87,6 +90,8 @@ def test_a_view_that_autograd_follows_later(put, start):
     with eb.backend(None):
         expected = gradient(lambda x: x)
     assert_identical(gradient(put), expected)
+    assert eb.stats().compiled_ops > 0
+    assert_no_kernel_was_refused()
 
 
 def test_tangents_follow_an_index():
