@@ -1,16 +1,16 @@
 """Run ordinary eager PyTorch as fused IREE kernels."""
 
 from eagerbackend import parallel
+from eagerbackend._api.backend import backend, get_backend, set_backend
+from eagerbackend._api.memory import empty_cache, memory_info, reset_peak_memory
+from eagerbackend._api.moving import to, to_torch
+from eagerbackend._api.pending import explain, synchronize
+from eagerbackend._api.torch_devices import register_torch_devices
 from eagerbackend._core.errors import DeviceError, ParityError, UnsupportedOpError
 from eagerbackend._core.options import configure
 from eagerbackend._core.stats import reset_stats, stats
-from eagerbackend._dispatch.backend import backend, get_backend, set_backend
-from eagerbackend._dispatch.control import explain, synchronize
-from eagerbackend._dispatch.memory import empty_cache, memory_info, reset_peak_memory
-from eagerbackend._dispatch.moving import to, to_torch
-from eagerbackend._dispatch.tensor import Tensor, device_of
-from eagerbackend._dispatch.torch_devices import register_torch_devices
-from eagerbackend._runtime.registry import devices
+from eagerbackend._devices.registry import devices
+from eagerbackend._frontend.tensor import Tensor, device_of
 
 __all__ = [
     "DeviceError",

@@ -12,8 +12,8 @@ import eagerbackend as eb
 from eagerbackend._compiler import disk_cache, extension, library
 from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import bundle, options
-from eagerbackend._runtime import registry
-from eagerbackend._runtime.rehearsal import RehearsalDevice, targets
+from eagerbackend._devices import registry
+from eagerbackend._devices.bundling import RehearsalDevice, targets
 
 
 class _Refusal(Exception):

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from eagerbackend._dispatch import backend as _backend
-from eagerbackend._dispatch.memory import memory_info as _memory_info
-from eagerbackend._dispatch.tensor import Tensor as _Tensor
-from eagerbackend._runtime import registry as _registry
+from eagerbackend._api import backend as _backend
+from eagerbackend._api.memory import memory_info as _memory_info
+from eagerbackend._devices import registry as _registry
+from eagerbackend._frontend.tensor import Tensor as _Tensor
 
 __all__ = [
     "AMDSharkEagerMode",

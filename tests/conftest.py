@@ -15,7 +15,7 @@ import torch
 
 import eagerbackend as eb
 from eagerbackend._core import cpp, options
-from eagerbackend._dispatch import fast_path
+from eagerbackend._frontend import fast_path
 from tests.support import DEVICES, require_device
 
 

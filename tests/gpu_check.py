@@ -17,7 +17,7 @@ import torch
 
 import eagerbackend as eb
 from benchmarks import kernels, report
-from eagerbackend._runtime import registry
+from eagerbackend._devices import registry
 from tests import resident_models
 from tests.op_table import CASES, ordinary_operands
 

@@ -14,7 +14,7 @@ import torch
 
 import eagerbackend as eb
 from eagerbackend._compiler import disk_cache, notices, workers
-from eagerbackend._engine import flush
+from eagerbackend._runtime import flush
 from tests.support import assert_same, run_python
 
 _lengths = itertools.count(11)

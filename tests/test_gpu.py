@@ -11,8 +11,8 @@ import transformers
 
 import eagerbackend as eb
 from eagerbackend._core import options
-from eagerbackend._dispatch import record
-from eagerbackend._runtime import registry
+from eagerbackend._devices import registry
+from eagerbackend._frontend import record
 from tests import resident_models
 from tests.support import assert_identical, assert_same, pretrained, require_device
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import eagerbackend as eb
-from eagerbackend._runtime import registry
+from eagerbackend._devices import registry
 from eagerbackend.parallel import (
     DataParallel,
     DeviceTransfer,

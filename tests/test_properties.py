@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import eagerbackend as eb
-from eagerbackend._dispatch.overlap import overlaps_itself
-from eagerbackend._graph.pending import Layout
+from eagerbackend._frontend.overlap import overlaps_itself
+from eagerbackend._ir.pending import Layout
 from tests.support import assert_identical, long_strides
 
 LONG_RUN = int(os.environ.get("PROPERTY_EXAMPLES", 0))

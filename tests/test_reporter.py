@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import eagerbackend as eb
-from eagerbackend._runtime import reporter, vulkan
+from eagerbackend._devices import reporter, vulkan
 from tests.support import require_device, run_python
 
 CUDA_CHECKS = """

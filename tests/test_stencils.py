@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eagerbackend as eb
-from eagerbackend._engine import programs
-from eagerbackend._graph import alternating
 from eagerbackend._ops import shaping
+from eagerbackend._runtime import programs
+from eagerbackend._schedule import double_buffering
 from tests.support import assert_identical, check_kernel, long_strides
 from tests.test_properties import SETTINGS
 
@@ -24,7 +24,7 @@ def large_launches(function, *operands):
         return program
 
     with pytest.MonkeyPatch.context() as patch, eb.configure(fast_path=False):
-        patch.setattr("eagerbackend._engine.flush.program_for", note)
+        patch.setattr("eagerbackend._runtime.flush.program_for", note)
         check_kernel(function, *operands, rtol=0, atol=0)
     return sum(2 * points >= operands[0].numel() for points in found)
 
@@ -156,7 +156,7 @@ def run(program, put, shape=(2, 21, 24)):
 
 @pytest.fixture
 def whatever_the_size(monkeypatch):
-    monkeypatch.setattr(alternating, "FEWEST_POINTS", 1)
+    monkeypatch.setattr(double_buffering, "FEWEST_POINTS", 1)
     monkeypatch.setattr(shaping, "FEWEST_ELEMENTS", 1)
 
 

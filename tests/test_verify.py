@@ -8,7 +8,7 @@ from torch import nn
 
 import eagerbackend as eb
 from eagerbackend._core import cpp, options
-from eagerbackend._dispatch import record, routes
+from eagerbackend._frontend import record, routes
 from eagerbackend._ops import RULES
 from eagerbackend._ops.formulas import exp
 
@@ -24,7 +24,7 @@ def wrong_sigmoid(monkeypatch):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_wrong_lowering_is_named(wrong_sigmoid, in_place, device):
+def test_a_wrong_codegen_is_named(wrong_sigmoid, in_place, device):
     x = eb.Tensor(torch.linspace(0, 9, 12).view(3, 4), device)
     with eb.configure(verify=True), pytest.raises(eb.ParityError) as caught:
         y = (x * 2).cos().abs()

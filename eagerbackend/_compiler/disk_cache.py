@@ -32,7 +32,7 @@ def code_version() -> str:
     """Changes whenever the same kernel description could mean different code."""
     package = Path(__file__).parents[1]
     sources = [package / "_core/kernel.py", package / "_compiler/iree.py"]
-    sources += sorted((package / "_lowering").rglob("*.py"))
+    sources += sorted((package / "_codegen").rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from iree.compiler.api import ctypes_dl as api
 
+from eagerbackend._codegen import module
 from eagerbackend._core.kernel import Kernel, Target
-from eagerbackend._lowering import module
 
 _FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-bytecode-module-strip-source-map")
 

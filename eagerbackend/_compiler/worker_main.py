@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 
 def _answer(task: str, kernels: list[Any], target: Any) -> list[bytes]:
-    from eagerbackend._lowering import linalg, module, torch_dialect
+    from eagerbackend._codegen import linalg, module, torch_dialect
 
     if task == "explain":
         functions = map(torch_dialect.emit, kernels)

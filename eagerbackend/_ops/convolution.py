@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._graph.value import Value
+from eagerbackend._ir.value import Value
 from eagerbackend._ops import windows
 from eagerbackend._ops.matmul import contract
 from eagerbackend._ops.rule import Call, require, rule

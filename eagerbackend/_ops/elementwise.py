@@ -8,7 +8,7 @@ from typing import Any
 
 from eagerbackend._core import torch_version
 from eagerbackend._core.dtypes import ALL, FLOATS, HALVES, INTEGERS, ITEMSIZE, REALS, finite_range
-from eagerbackend._graph.value import Operand, Value, apply, broadcast_shapes, where
+from eagerbackend._ir.value import Operand, Value, apply, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call, pointwise, require, require_dtype, rule
 

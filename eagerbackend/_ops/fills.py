@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS
-from eagerbackend._graph.value import Number, Operand, Value, constant, where
+from eagerbackend._ir.value import Number, Operand, Value, constant, where
 from eagerbackend._ops.formulas import fma
 from eagerbackend._ops.rule import Call, require, require_dtype, rule
 

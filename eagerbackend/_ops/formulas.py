@@ -4,7 +4,7 @@ import functools
 import math
 
 from eagerbackend._core.dtypes import ITEMSIZE, bits_of, finite_range
-from eagerbackend._graph.value import Operand, Value, apply, where
+from eagerbackend._ir.value import Operand, Value, apply, where
 
 exp, exp2, expm1, log, log1p, sqrt, floor, ceil, tanh, erf, sin, atan, fma, fmod = (
     functools.partial(apply, name)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import HALVES
-from eagerbackend._graph.value import Value, broadcast_shapes, broadcast_walk, where
+from eagerbackend._ir.value import Value, broadcast_shapes, broadcast_walk, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.losses import MEAN, NONE
 from eagerbackend._ops.rule import Call, require, rule

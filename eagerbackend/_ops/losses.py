@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS
-from eagerbackend._graph.value import Operand, Value, where
+from eagerbackend._ir.value import Operand, Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.reductions import mean
 from eagerbackend._ops.rule import Call, require_dtype, rule

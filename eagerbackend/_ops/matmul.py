@@ -4,8 +4,8 @@ import functools
 import math
 from typing import Any
 
-from eagerbackend._graph.trace import GPU_SERIAL_LIMIT
-from eagerbackend._graph.value import Operand, Value, where
+from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
+from eagerbackend._ir.value import Operand, Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.reductions import softmax_terms
 from eagerbackend._ops.rule import Call, require, rule

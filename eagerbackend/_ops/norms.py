@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._graph.value import Value
+from eagerbackend._ir.value import Value
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.reductions import centred_squares, count, mean
 from eagerbackend._ops.rule import Call, require, rule

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS
-from eagerbackend._graph.step import contiguous_strides
-from eagerbackend._graph.value import Value, apply, constant, where
+from eagerbackend._ir.step import contiguous_strides
+from eagerbackend._ir.value import Value, apply, constant, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import windows
 from eagerbackend._ops.rule import Call, require_dtype, rule

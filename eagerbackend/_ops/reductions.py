@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS, finite_range
-from eagerbackend._graph.step import contiguous_strides
-from eagerbackend._graph.value import Value, apply, where
+from eagerbackend._ir.step import contiguous_strides
+from eagerbackend._ir.value import Value, apply, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call, dims_of, require, require_dtype, rule
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from eagerbackend._core.dtypes import FLOATS, TORCH_NAMES, widened
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._graph.trace import Trace
-from eagerbackend._graph.value import Value, broadcast_shapes
+from eagerbackend._ir.trace import Trace
+from eagerbackend._ir.value import Value, broadcast_shapes
 
 
 class Call(Trace):

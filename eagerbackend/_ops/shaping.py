@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from eagerbackend._graph.value import Value, where
+from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.indexing import put_along, take_along
 from eagerbackend._ops.rule import Call, require, rule

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from eagerbackend._graph.value import Number, Value
+from eagerbackend._ir.value import Number, Value
 from eagerbackend._ops.rule import Call
 
 

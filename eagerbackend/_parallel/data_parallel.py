@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from eagerbackend._api.backend import backend
+from eagerbackend._api.moving import to
 from eagerbackend._core import nn_internals
 from eagerbackend._core.nn_internals import flatten_nested
-from eagerbackend._dispatch import random_order
-from eagerbackend._dispatch.backend import backend
-from eagerbackend._dispatch.moving import to
+from eagerbackend._devices import registry
+from eagerbackend._devices.device import Device
+from eagerbackend._devices.registry import DeviceLike
+from eagerbackend._frontend import random_order
 from eagerbackend._parallel.naming import DeviceList, device_list, whole_number
 from eagerbackend._parallel.transfer import check_is_module, run_on
-from eagerbackend._runtime import registry
-from eagerbackend._runtime.device import Device
-from eagerbackend._runtime.registry import DeviceLike
 
 
 class DataParallel(nn.Module):

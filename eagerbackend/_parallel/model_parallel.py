@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from eagerbackend._api.moving import move_in_place
 from eagerbackend._core.nn_internals import named_layers
 from eagerbackend._core.torch_internals import storage_of
-from eagerbackend._dispatch.copying import check_movable
-from eagerbackend._dispatch.moving import move_in_place
+from eagerbackend._devices.device import Device
+from eagerbackend._frontend.copying import check_movable
 from eagerbackend._parallel.naming import DeviceList, device_list, listed, whole_number
 from eagerbackend._parallel.transfer import run_on
-from eagerbackend._runtime.device import Device
 
 
 class ModelParallel(nn.Module):

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from eagerbackend._runtime import registry
-from eagerbackend._runtime.device import Device
-from eagerbackend._runtime.registry import DeviceLike
+from eagerbackend._devices import registry
+from eagerbackend._devices.device import Device
+from eagerbackend._devices.registry import DeviceLike
 
 DeviceList = DeviceLike | Iterable[DeviceLike | int]
 

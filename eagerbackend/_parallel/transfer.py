@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from eagerbackend._api.backend import backend
+from eagerbackend._api.moving import to
 from eagerbackend._core.nn_internals import map_nested_tensors
-from eagerbackend._dispatch.backend import backend
-from eagerbackend._dispatch.moving import to
+from eagerbackend._devices.registry import DeviceLike
 from eagerbackend._parallel.naming import with_ordinal
-from eagerbackend._runtime.registry import DeviceLike
 
 
 def moved(nested: Any, device: DeviceLike) -> Any:

@@ -1,1 +1,1 @@
-"""Devices, their memory, and kernel launches. Knows nothing of aten."""
+"""Queues and runs recorded ops, and moves data between torch storages and devices."""

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import eagerbackend as eb
-from eagerbackend._engine.storage import cell_of
+from eagerbackend._runtime.storage import cell_of
 from tests.conformance import known_differences, samples
 from tests.support import plain
 

@@ -1,0 +1,46 @@
+"""How much memory a device uses."""
+
+from dataclasses import dataclass
+
+from eagerbackend._api.backend import given_or_current
+from eagerbackend._devices import registry
+from eagerbackend._devices.registry import DeviceLike
+from eagerbackend._runtime.budgets import drop_unwanted
+from eagerbackend._runtime.state import lock
+
+
+@dataclass(frozen=True)
+class MemoryInfo:
+    """Bytes. The first three are our pool's; the driver's are None where it cannot say."""
+
+    allocated: int
+    peak: int
+    cached: int
+    driver_used: int | None
+    driver_total: int | None
+
+
+def memory_info(device: DeviceLike | None = None) -> MemoryInfo:
+    """The memory of `device`: by default the current backend, or else ``"cpu"``.
+
+    A result takes no memory while it is pending.
+    """
+    chosen = given_or_current(device)
+    drop_unwanted()
+    pool = chosen._pool
+    return MemoryInfo(pool.allocated, pool.peak, pool.cached, *chosen._driver_memory())
+
+
+def empty_cache() -> None:
+    """Free the buffers that every device keeps for reuse."""
+    with lock:
+        drop_unwanted()
+        for device in registry.opened():
+            device._pool.trim(0)
+
+
+def reset_peak_memory() -> None:
+    """Start `peak` anew on every device, from what is allocated now."""
+    drop_unwanted()
+    for device in registry.opened():
+        device._pool.peak = device._pool.allocated

@@ -1,0 +1,122 @@
+"""Registers backend devices with torch, as the device type ``iree``."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from eagerbackend._api import moving
+from eagerbackend._api.memory import empty_cache
+from eagerbackend._api.pending import synchronize
+from eagerbackend._core import nn_internals
+from eagerbackend._core.errors import DeviceError
+from eagerbackend._core.torch_internals import storage_of
+from eagerbackend._devices import registry
+from eagerbackend._devices.registry import TORCH_TYPE, DeviceLike
+from eagerbackend._frontend import routes
+from eagerbackend._interop import iree_tensor, patches
+from eagerbackend._interop.iree_tensor import NamedTensor
+
+# What torch calls where no subclass is at hand, or with subclasses switched off.
+_aten = torch.ops.aten
+_BELOW_PYTHON = (
+    _aten.empty.memory_format,
+    _aten.empty_strided.default,
+    _aten._to_copy.default,
+    _aten._copy_from.default,
+    _aten._local_scalar_dense.default,
+)
+
+
+def register_torch_devices(devices: Iterable[DeviceLike]) -> None:
+    """Make `devices` torch's ``iree:0``, ``iree:1`` and so on, for the rest of the process.
+
+    A later call may repeat the list or extend it.
+    """
+    names = devices.split(",") if isinstance(devices, str) else devices
+    chosen, known = [registry.resolve(name) for name in names], registry.torch_devices
+    if not chosen:
+        raise ValueError("register_torch_devices needs at least one device")
+    for device in chosen:
+        if chosen.count(device) > 1:
+            raise ValueError(f"{device} is given twice: a device can have only one torch name")
+    if chosen[: len(known)] != known:
+        raise DeviceError(
+            f"{', '.join(map(str, known))} are already registered, and tensors may live on them: "
+            "a new list has to start with these"
+        )
+    _install()
+    known[:] = chosen
+
+
+@functools.cache
+def _install() -> object:
+    """The kernels last as long as the returned object."""
+    if (owner := nn_internals.spare_device_type_owner()) is not None:
+        raise DeviceError(f"torch has one spare device type, and {owner!r} has taken it")
+    patches.install()
+    nn_internals.claim_spare_device_type(TORCH_TYPE, _device_module())
+    routes.dispatch_named = iree_tensor.dispatch
+    fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    for op in _BELOW_PYTHON:
+        kernels.impl(op, functools.partial(iree_tensor.dispatch, op), "PrivateUse1")
+    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    # Torch now has an accelerator, so data loaders pin their batches for it.
+    kernels.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+    torch.serialization.register_package(0, lambda storage: None, _restore_storage)
+    for kinds in nn_internals.foreach_type_lists():
+        kinds.append(NamedTensor)
+    nn_internals.wrap_module_conversion(_keeping_parameters)
+    nn_internals.run_backward_on_calling_thread()  # torch has a thread for ordinal 0 alone
+    return fallbacks, kernels
+
+
+def _device_module() -> types.ModuleType:
+    """What torch expects of ``torch.iree``. Random numbers come from the CPU's generator."""
+    module = types.ModuleType(f"torch.{TORCH_TYPE}")
+    vars(module).update(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        _is_in_bad_fork=lambda: False,
+        device_count=lambda: len(registry.torch_devices),
+        current_device=lambda: 0,
+        device=lambda device: contextlib.nullcontext(),
+        synchronize=lambda device=None: synchronize(),
+        empty_cache=empty_cache,
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+    )
+    return module
+
+
+def _restore_storage(storage: Any, location: str) -> Any:
+    """For ``torch.load(..., map_location="iree:N")``."""
+    if location.partition(":")[0] != TORCH_TYPE:
+        return None
+    values = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return storage_of(values.to(location))
+
+
+def _keeping_parameters(
+    convert: Callable[[torch.Tensor], torch.Tensor],
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """`Module.to` replaces a parameter whose class changes, which would untie it from its other
+    uses and from optimizers."""
+
+    def convert_in_place(tensor: torch.Tensor) -> torch.Tensor:
+        converted = convert(tensor)
+        changes_class = (type(tensor) is NamedTensor) != (type(converted) is NamedTensor)
+        if not (changes_class and isinstance(tensor, nn.Parameter)):
+            return converted
+        grad = None if tensor.grad is None else convert(tensor.grad)
+        moving.become(tensor, converted)
+        tensor.grad = grad
+        return tensor
+
+    return convert_in_place

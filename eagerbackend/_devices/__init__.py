@@ -1,0 +1,1 @@
+"""Devices, their memory, and kernel launches. Knows nothing of aten."""

@@ -1,0 +1,46 @@
+"""A stand-in for a device that need not be present, on which a script's kernels are collected."""
+
+from typing import Any
+
+from eagerbackend._core.errors import DeviceError
+from eagerbackend._core.kernel import Geometry, Target
+from eagerbackend._devices import cpu, cuda, vulkan
+from eagerbackend._devices.gpu import GpuDevice
+from eagerbackend._devices.host import HostDevice
+
+_X86_V2 = ("cx16", "lahf_lm", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3")
+_X86_V3 = (*_X86_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave")
+_X86_V4 = (*_X86_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+
+
+def targets() -> dict[str, Target]:
+    levels = {"x86-64-v2": _X86_V2, "x86-64-v3": _X86_V3, "x86-64-v4": _X86_V4}
+    architectures = {"cuda": "sm_80"} | {arch: arch for arch in cuda.ARCHITECTURES.values()}
+    return {
+        "cpu": cpu.host_target(),
+        **{name: Target("cpu", name, flags) for name, flags in levels.items()},
+        "vulkan": Target("vulkan", "spirv", cuda.ALL_TYPES),
+        **{name: Target("cuda", arch, cuda.ALL_TYPES) for name, arch in architectures.items()},
+    }
+
+
+class RehearsalDevice(HostDevice):
+    """It plans as its target would and notes each kernel; native torch computes the values."""
+
+    _is_hardware = True
+    _largest_buffer = GpuDevice._largest_buffer
+
+    def __init__(self, name: str) -> None:
+        if (target := targets().get(name.strip().lower())) is None:
+            raise DeviceError(f"unknown target {name!r}: choose from {', '.join(targets())}")
+        super().__init__(target.backend, 0)
+        self._target, self._is_host = target, not target.is_gpu
+        limits = {"vulkan": vulkan.MOST_BUFFERS, "cuda": cuda.MOST_BUFFERS}
+        self._most_buffers = limits.get(target.backend, self._most_buffers)
+        self._rehearsed = {}
+
+    def _load(self, binary: bytes) -> Any:
+        raise DeviceError("a rehearsal runs no kernel")
+
+    def _starter(self, executable: Any, parameters: Any, groups: int, geometry: Geometry) -> Any:
+        raise DeviceError("a rehearsal runs no kernel")

@@ -1,0 +1,116 @@
+"""The "vulkan" devices. What a kernel may use is read from the device, never assumed."""
+
+import ctypes
+import functools
+import re
+import struct
+from typing import Any, NamedTuple
+
+from eagerbackend._core.errors import DeviceError
+from eagerbackend._core.kernel import Target
+from eagerbackend._devices import iree_vm, reporter
+from eagerbackend._devices.gpu import GpuDevice
+
+_INSTALL = "Install the GPU's Vulkan driver and libvulkan1 (mesa-vulkan-drivers has a software one)"
+MOST_BUFFERS = 15
+
+# Places in Vulkan's structures, which the tests check against its header.
+FEATURE_INDEX = {"f64": 39, "i64": 40, "i16": 41}
+LIMIT_OFFSET = {"maxStorageBufferRange": 340, "maxPerStageDescriptorStorageBuffers": 388}
+
+
+class Adapter(NamedTuple):
+    """A physical device, as IREE lists it."""
+
+    id: int
+    name: str
+    is_hardware: bool
+    uuid: bytes
+    features: frozenset[str]
+
+
+@functools.cache
+def adapters() -> list[Adapter]:
+    """Discrete GPUs first, and software renderers last."""
+    try:
+        driver = iree_vm.runtime().get_cached_hal_driver("vulkan")
+        reports = {
+            d["device_id"]: driver.dump_device_info(d["device_id"])
+            for d in driver.query_available_devices()
+        }
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise DeviceError(
+            f"no Vulkan driver was found ({iree_vm.brief(error)}). {_INSTALL}"
+        ) from None
+    if not reports:
+        raise DeviceError(f"the Vulkan loader found no device. {_INSTALL}")
+    fields = {
+        i: dict(re.findall(r"^(\w+): (.*)$", text, re.MULTILINE)) for i, text in reports.items()
+    }
+    order = sorted(
+        fields, key=lambda i: (fields[i]["type"] == "cpu", "discrete" not in fields[i]["type"])
+    )
+    usable = [i for i in order if "feature_tier[vulkan-1.3]: supported" in reports[i]]
+    if not usable:
+        raise DeviceError(f"{fields[order[0]]['name']} lacks features that IREE needs. {_INSTALL}")
+    return [_adapter(i, fields[i]) for i in usable]
+
+
+def _adapter(device_id: int, fields: dict[str, str]) -> Adapter:
+    enabled = frozenset(re.findall(r"(\w+)=yes", fields["features"]))
+    uuid = bytes.fromhex(fields["device_uuid"])
+    return Adapter(device_id, fields["name"], fields["type"] != "cpu", uuid, enabled)
+
+
+def _core_properties(uuid: bytes) -> tuple[set[str], dict[str, int]]:
+    """The features and limits that IREE does not report."""
+    loader = ctypes.CDLL("libvulkan.so.1")
+
+    def structure(layout: str, *values: int, size: int = 0) -> Any:
+        packed = struct.pack(layout, *values)
+        return ctypes.create_string_buffer(packed, max(size, len(packed)))
+
+    application = structure("iPPIPII", 0, 0, 0, 0, 0, 0, (1 << 22) | (1 << 12), size=48)
+    info = structure("iPIPIPIP", 1, 0, 0, ctypes.addressof(application), 0, 0, 0, 0)
+    instance, count, handles = ctypes.c_void_p(), ctypes.c_uint32(64), (ctypes.c_void_p * 64)()
+    if status := loader.vkCreateInstance(info, None, ctypes.byref(instance)):
+        raise DeviceError(f"Vulkan could not be started (error {status}). {_INSTALL}")
+    try:
+        loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
+        for handle in map(ctypes.c_void_p, handles[: count.value]):
+            identity = structure("iP", 1000071004, 0, size=64)
+            properties = structure("iP", 1000059001, ctypes.addressof(identity), size=840)
+            loader.vkGetPhysicalDeviceProperties2(handle, properties)
+            if identity.raw[16:32] == uuid:
+                features = (ctypes.c_uint32 * 55)()
+                loader.vkGetPhysicalDeviceFeatures(handle, features)
+                limits = {
+                    n: struct.unpack_from("I", properties, at)[0] for n, at in LIMIT_OFFSET.items()
+                }
+                return {name for name, index in FEATURE_INDEX.items() if features[index]}, limits
+    finally:
+        loader.vkDestroyInstance(instance, None)
+    raise DeviceError("the Vulkan loader does not list a device that IREE found")
+
+
+class VulkanDevice(GpuDevice):
+    def __init__(self, index: int) -> None:
+        if index >= len(adapters()):
+            raise DeviceError(f"the Vulkan devices are {', '.join(a.name for a in adapters())}")
+        adapter = self._adapter = adapters()[index]
+        self.name, self._is_hardware = adapter.name, adapter.is_hardware
+        types, limits = _core_properties(adapter.uuid)
+        if "storageBuffer16BitAccess" not in adapter.features:
+            types.discard("i16")
+        if {"shaderInt8", "storageBuffer8BitAccess"} <= adapter.features:
+            types.add("i8")
+        self._target = Target("vulkan", "spirv", tuple(sorted(types)))
+        self._largest_buffer = min(self._largest_buffer, limits["maxStorageBufferRange"])
+        self._most_buffers = min(MOST_BUFFERS, limits["maxPerStageDescriptorStorageBuffers"] - 1)
+        super().__init__("vulkan", index)
+
+    def _create_hal_device(self) -> Any:
+        return iree_vm.runtime().get_cached_hal_driver("vulkan").create_device(self._adapter.id)
+
+    def _driver_memory(self) -> reporter.DriverMemory:
+        return reporter.ask("vulkan", self._adapter.uuid)

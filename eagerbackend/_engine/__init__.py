@@ -1,1 +1,0 @@
-"""Runs pending work, and moves data between torch storages and devices."""

@@ -1,0 +1,1 @@
+"""Takes aten calls, and records them or runs them natively."""

@@ -1,0 +1,76 @@
+"""Copies of tensors on another device, with and without autograd."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from eagerbackend._core.torch_internals import forbid_data_access, make_wrapper, native, storage_of
+from eagerbackend._devices.device import Device
+from eagerbackend._frontend import cuda_exchange
+from eagerbackend._frontend import tensor as tensors
+from eagerbackend._frontend.tensor import Tensor, device_of
+from eagerbackend._runtime import storage as storages
+from eagerbackend._runtime import transfer
+from eagerbackend._runtime.state import lock
+
+
+def check_movable(t: object) -> None:
+    if not isinstance(t, torch.Tensor):
+        raise TypeError(f"expected a tensor, not {type(t).__name__}")
+    exotic = t.layout is not torch.strided or t.is_nested or t.is_quantized or t.is_meta
+    if exotic or nn.parameter.is_lazy(t):
+        raise TypeError(
+            "only dense tensors with data can be moved to a backend, not sparse, quantized, "
+            "nested, meta or uninitialised ones"
+        )
+
+
+def copy_to(t: torch.Tensor, device: Device | None) -> torch.Tensor:
+    """A copy outside autograd, with the strides that `clone` gives. No device means plain."""
+    t = tensors.unnamed(t)
+    if device is None:
+        return storages.copy_out(t)
+    source = storages.peek(t) if type(t) is Tensor else t
+    direct = cuda_exchange.is_direct(device, source.device)
+    with native():
+        strides = torch.empty_like(source, device="meta").stride()
+        dense = source.stride() == strides and not (source.is_conj() or source.is_neg())
+        if not dense or (source.data_ptr() % 64 if direct else not source.is_cpu):
+            source = source.to(source.device if direct else "cpu", copy=True)
+    result: torch.Tensor = make_wrapper(Tensor, t.shape, strides, 0, None, t.dtype)
+    forbid_data_access(result)
+    cell = storages.give_cell(storage_of(result), device, source.nbytes)
+    with lock, native():
+        cell.buffer = device._pool.allocate(cell.nbytes)
+        if direct:
+            cuda_exchange.copy_in(device, source, cell.buffer)
+        else:
+            transfer.upload(device, cell.buffer, 0, source.data_ptr(), cell.nbytes)
+    return result
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(t: torch.Tensor, device: Device | None) -> torch.Tensor:
+        return copy_to(t, device)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.origin, ctx.torch_device = device_of(inputs[0]), inputs[0].device
+        ctx.destination = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return moved(grads[0], ctx.origin).to(ctx.torch_device), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
+        return moved(tangents[0], ctx.destination)
+
+
+def moved(t: torch.Tensor, device: Device | None) -> Any:
+    if device_of(t) is device:
+        return t
+    check_movable(t)
+    return _Move.apply(t, device)

@@ -1,0 +1,140 @@
+"""Runs an op on native torch. Attached storages let its kernels use our tensors as they are."""
+
+from typing import Any
+
+import torch
+
+from eagerbackend._core import options, torch_internals
+from eagerbackend._core.errors import UnsupportedOpError
+from eagerbackend._core.stats import count_fallback
+from eagerbackend._core.torch_internals import make_subclass, native, storage_of
+from eagerbackend._devices.device import Device
+from eagerbackend._frontend import placement
+from eagerbackend._frontend.foreign import is_ordinary
+from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
+from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._runtime import storage as storages
+from eagerbackend._runtime.state import lock
+
+RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
+LAYOUT_ONLY = ("rand_like", "randn_like", "randint_like")
+
+
+def run(
+    schema: Schema, args: Args, kwargs: Kwargs, default: Device | None, reason: str | None
+) -> Any:
+    """With no `reason`, the op computes nothing and is not counted."""
+    tensors = schema.tensors(args, kwargs)
+    ours = placement.ours_among(tensors)
+    device = placement.device_for(schema, ours, default)
+    if not ours and not all(is_ordinary(tensor) for _, tensor in tensors):
+        reason = None  # none of our business
+    if reason is not None and options.current.strict and not schema.is_random:
+        _refuse(schema, args, kwargs, reason)
+
+    _attach(schema, ours)
+    try:
+        with native():
+            results = call(schema, args, kwargs)
+    finally:
+        with lock:
+            for name, _, storage, cell in ours:
+                cell.loans -= 1
+                if name in schema.written:
+                    cell.nbytes = storage.nbytes()
+    if reason is not None:
+        count_fallback(schema.name, reason)
+    returned, operands = tensors_in(results), [tensor for _, tensor in tensors]
+    return map_tensors(lambda result: wrap(result, returned, operands, device), results)
+
+
+def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
+    try:
+        return schema.call(*args, **kwargs)
+    except RuntimeError as error:
+        # Dispatch turns wrapped numbers into Python numbers, which most overloads do not take back.
+        if "Expected a value of type 'Tensor'" not in str(error):
+            raise
+    return schema.op.overloadpacket(*args, **kwargs)
+
+
+def _attach(schema: Schema, operands: list[placement.Operand]) -> None:
+    """They count as on loan meanwhile, so that another thread's op cannot detach them."""
+    with lock:
+        for name, _, storage, cell in operands:
+            if name in schema.written:
+                resizable = name in schema.outs or schema.base in RESIZING
+                storages.attach_for_writing(storage, cell, "fallback", resizable=resizable)
+            elif not cell.attached and not (name == "self" and schema.base in LAYOUT_ONLY):
+                storages.attach(storage, cell, "fallback")
+        for operand in operands:
+            operand[3].loans += 1
+
+
+def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:
+    """Raise torch's own error if the call is invalid, and `UnsupportedOpError` if not."""
+    copies: dict[int, Any] = {}
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_ordinary(tensor):
+            return tensor
+        return storages.copy_with_storage(tensor, copies)
+
+    args, kwargs = map_tensors(copy, args), map_tensors(copy, kwargs)
+    with native():
+        results = call(schema, args, kwargs)
+    if all(map(is_ordinary, tensors_in(results))) or copies:
+        raise UnsupportedOpError._for_op(schema.name, reason)
+
+
+def wrap(
+    result: torch.Tensor, returned: list[torch.Tensor], operands: list[torch.Tensor], device: Device
+) -> Any:
+    """What the caller gets for one of the tensors that a native kernel `returned`."""
+    for operand in operands:
+        if result is operand:
+            return result
+    if not is_ordinary(result):
+        if result.is_cpu and not result.is_quantized:  # it may hold on to an operand's memory
+            for operand in operands:
+                if type(operand) is Tensor:
+                    storages.share(operand)
+        return result
+    storage = storage_of(result)
+    if not hasattr(storage, "_cell"):
+        users = torch_internals.tensors_using(storage)
+        if users > 1 and users > sum(is_ordinary(r) and storage_of(r) is storage for r in returned):
+            return result  # a view of plain memory stays plain
+        storages.adopt(storage, device)
+    return make_subclass(Tensor, result)
+
+
+def run_outside_aten(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """Custom and collective ops may keep or use their operands later, so these are lent to them."""
+    tensors = tensors_in([args, *kwargs.values()])
+    ours = [tensor for tensor in tensors if type(tensor) is Tensor]
+    if not ours and (default is None or not tensors):
+        return schema.call(*args, **kwargs)
+    reason = "it is not an aten op"
+    if options.current.strict and schema.op.namespace != "c10d":
+        raise UnsupportedOpError._for_op(schema.name, reason)
+    lent = {id(tensor): storages.lend(tensor) for tensor in ours}
+    originals = {id(lent.get(id(tensor), tensor)): tensor for tensor in tensors}
+    plain_args, plain_kwargs = (
+        map_tensors(lambda t: lent.get(id(t), t), x) for x in (args, kwargs)
+    )
+    with torch_internals.redispatching(None):
+        results = schema.call(*plain_args, **plain_kwargs)
+    count_fallback(schema.name, reason)
+    cell = storages.cell_of(ours[0]) if ours else None
+    device = cell.device if cell else default
+
+    def restore(result: torch.Tensor) -> torch.Tensor:
+        if id(result) in originals or type(result) is not torch.Tensor or not is_ordinary(result):
+            return originals.get(id(result), result)
+        assert device is not None
+        wrapper: torch.Tensor = make_subclass(Tensor, result)
+        storages.take_in(wrapper, device)
+        return wrapper
+
+    return map_tensors(restore, results)

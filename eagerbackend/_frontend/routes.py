@@ -1,0 +1,182 @@
+"""Decides, once for each op, how its calls are handled."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from eagerbackend._core import torch_internals
+from eagerbackend._core.torch_internals import Op
+from eagerbackend._devices import registry
+from eagerbackend._devices.device import Device
+from eagerbackend._frontend import composites, fallback, fast_path, handlers, tensor
+from eagerbackend._frontend.fast_path import Kind, Shortcut
+from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
+from eagerbackend._frontend.tensor import Tensor
+
+Route = Callable[[Args, Kwargs, Device | None], Any]
+
+# Ops that only compute sizes, strides and offsets. A schema that says "view" is not enough.
+_VIEWS = set(
+    """_conj _neg_view _reshape_alias _unsafe_view alias as_strided detach diagonal expand permute
+    select slice split split_with_sizes squeeze t transpose unbind unfold unsafe_split
+    unsafe_split_with_sizes unsqueeze view view_as_complex view_as_real is_same_size is_set_to
+    is_pinned""".split()
+)
+_ALLOCATIONS = set(
+    "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()
+)
+_SPECIAL = {"arange": handlers.sequence, "linspace": handlers.sequence, "set": handlers.set_}
+_COPIES = {"copy": handlers.copy, "clone": handlers.clone, "_to_copy": handlers.clone}
+# Torch computes these from other aten ops that have kernels, so its own code is run.
+_COMPOSED = {"binary_cross_entropy_with_logits"}
+# The same, where that only pays because a fallback would be a round trip.
+_COMPOSED_ON_GPU = {"diagonal_backward", "select_backward", "slice_backward", "diag_embed"}
+
+
+class Mode(torch_internals.DispatchMode):
+    """Sends a thread's ops to `device`. With none it is as good as absent."""
+
+    def __init__(self, device: Device | None) -> None:
+        super().__init__()
+        self.device = device
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's way of hiding a mode imports dynamo, which takes seconds
+
+    def __torch_dispatch__(
+        self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if types != _ONLY_OURS and (types or self.device is None):
+            if any(kind is not Tensor and _has_own_dispatch(kind) for kind in types):
+                return NotImplemented
+            if self.device is None and Tensor not in types:
+                return func(*args, **(kwargs or {}))
+        if kwargs and getattr(kwargs.get("device"), "type", None) == registry.TORCH_TYPE:
+            return dispatch_named(func, *args, **kwargs)
+        if fast_path.is_undecided:
+            fast_path.consider(Mode)
+        route = _routes.get(id(func)) or _add_route(func)
+        return route(args, kwargs or {}, self.device)
+
+
+dispatch_named: Any = None  # set when torch devices are registered
+_ONLY_OURS = (Tensor,)
+_routes: dict[int, Route] = {}  # by id, since an op's own hash is slow; its route keeps it alive
+
+
+def _has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _add_route(op: Op) -> Route:
+    schema = Schema(op)
+    handler, shortcut = _choose(schema)
+    route = _routes[id(op)] = functools.partial(handler, schema)
+    if shortcut is not None and op.namespace in ("aten", "profiler") and not schema.outs:
+        fast_path.offer(schema, shortcut)
+    return route
+
+
+def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
+    op, base = schema.op, schema.base
+    if composite := torch_internals.composite_kernel(op, implicit=True):  # under inference_mode
+        return _composition(schema, composite)
+    if op.namespace == "profiler" and "Tensor" not in schema.text:  # optimizers call these
+        return fallback.run_outside_aten, Shortcut(Kind.PASSED)
+    if op.namespace != "aten":
+        return fallback.run_outside_aten, None
+    if base in _VIEWS and not schema.outs:
+        return handlers.view, Shortcut(Kind.VIEW) if schema.returns_tensors else None
+    if base in _SPECIAL and not schema.outs:
+        return _SPECIAL[base], None
+    if base in _COPIES and not schema.outs:
+        return _COPIES[base], _recorded(schema)
+    if base == "lift_fresh":
+        return handlers.lift_fresh, Shortcut(Kind.FRESH)
+    if base in _ALLOCATIONS:
+        return handlers.allocate, Shortcut(Kind.ALLOCATION)
+    if base in ("resize", "resize_as"):
+        return handlers.uncounted, None
+    if base in _COMPOSED_ON_GPU and not schema.outs:
+        composite = torch_internals.composite_kernel(op, implicit=False)
+        assert composite is not None
+        handler = functools.partial(handlers.only_on_gpu, functools.partial(_composed, composite))
+        return handler, _native_on_host(schema, handlers.NATIVE_IS_FAST)
+    if base == "ldexp" and (composite := torch_internals.composite_kernel(op, implicit=False)):
+        return functools.partial(_ldexp, composite), None
+    if base.startswith("_foreach_") or base in _COMPOSED:
+        composite = torch_internals.composite_kernel(op, implicit=False)
+        if composite is not None:
+            return _composition(schema, composite)
+    if schema.rule is not None and schema.rule.pays_on_host is not None:
+        return handlers.where_it_pays, _recorded(schema)
+    if schema.rule is not None and schema.rule.gpu_only:
+        shortcut = _native_on_host(schema, handlers.NATIVE_IS_FAST)._replace(is_recorded=True)
+        return functools.partial(handlers.only_on_gpu, handlers.recorded), shortcut
+    if schema.rule is not None:
+        return handlers.recorded, _recorded(schema)
+    if not schema.returns_tensors and not schema.written:
+        return handlers.read, None
+    if schema.is_random:
+        return handlers.draw, _native_on_host(schema, handlers.TORCH_DRAWS, Kind.DRAWN)
+    reason = "there is no rule for it"
+    return functools.partial(fallback.run, reason=reason), _native_on_host(schema, reason)
+
+
+def _composition(
+    schema: Schema, kernel: Callable[..., Any]
+) -> tuple[Callable[..., Any], Shortcut | None]:
+    handler = functools.partial(_composed, composites.guarded(schema.name, kernel))
+    shortcut = Shortcut(Kind.COMPOSED, written=_unversioned(schema))
+    return handler, shortcut if composites.is_sound(schema.name) else None
+
+
+def _recorded(schema: Schema) -> Shortcut:
+    return Shortcut(Kind.COMPUTED, is_recorded=True, written=schema.written)
+
+
+def _native_on_host(schema: Schema, reason: str, kind: Kind = Kind.COMPUTED) -> Shortcut:
+    is_unusual = schema.base in (*fallback.LAYOUT_ONLY, *fallback.RESIZING) or schema.returns_lists
+    return Shortcut(kind, None if is_unusual else reason, written=schema.written)
+
+
+def _unversioned(schema: Schema) -> Collection[str]:
+    """The written arguments whose versions autograd leaves to the kernel."""
+    return schema.written if schema.base.startswith("_foreach_") else ()
+
+
+def _composed(
+    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
+) -> Any:
+    device = next(filter(None, map(tensor.device_of, tensors_in(args))), default)
+    with torch_internals.redispatching(Mode(device)):
+        results = kernel(*args, **kwargs)
+    if written := _unversioned(schema):
+        for name, value in schema.named(args, kwargs):
+            if name in written:
+                torch_internals.bump_versions([t for t in value if not t.is_inference()])
+    return results
+
+
+def _ldexp(
+    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
+) -> Any:
+    """For a whole exponent, torch's code reads the memory itself."""
+    if all(t.is_floating_point() for t in tensors_in(args)):
+        return _composed(kernel, schema, args, kwargs, default)
+    return fallback.run(schema, args, kwargs, default, "there is no rule for a whole exponent")
+
+
+_ABSENT = Mode(None)
+
+
+def _subclass_dispatch(cls: type, func: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    return _ABSENT.__torch_dispatch__(func, types, args, kwargs)
+
+
+tensor.Tensor.__torch_dispatch__ = classmethod(_subclass_dispatch)  # type: ignore[assignment]
+torch_internals.hide_from_dynamo(Mode.__torch_dispatch__)
+torch_internals.hide_from_dynamo(_subclass_dispatch)

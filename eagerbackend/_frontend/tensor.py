@@ -1,0 +1,221 @@
+"""The tensor subclass. Its methods cover what torch does without going through dispatch."""
+
+import copy
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from eagerbackend._core import torch_internals
+from eagerbackend._core.stats import counters
+from eagerbackend._core.torch_internals import make_subclass, native, storage_of, without_modes
+from eagerbackend._devices.device import Device
+from eagerbackend._ir.pending import Layout
+from eagerbackend._runtime import storage as storages
+from eagerbackend._runtime import transfer
+from eagerbackend._runtime.state import lock
+
+
+def _plain_like(tensor: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
+    """Torch refuses some reads of a tensor that requires grad, and should still do so."""
+    return plain.requires_grad_() if tensor.requires_grad else plain
+
+
+def _reading(name: str) -> Callable[..., Any]:
+    def method(self: torch.Tensor, *args: Any) -> Any:
+        plain = storages.peek(self)
+        with native():
+            return getattr(plain, name)(*args)
+
+    return method
+
+
+def _lending(name: str) -> Callable[..., Any]:
+    def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        plain = _plain_like(self, storages.lend(self))
+        if (device := device_of(self)) is not None and device._is_host:
+            counters.bytes_to_host += self.nbytes
+        operands = [storages.peek(x) if type(x) is Tensor else x for x in args]
+        with without_modes():
+            result = getattr(plain, name)(*operands, **kwargs)
+        return self if result is plain else result
+
+    return method
+
+
+def _sharing(name: str, *, resizable: bool = False) -> Callable[..., Any]:
+    def method(self: torch.Tensor) -> Any:
+        storages.share(self, resizable=resizable)
+        return getattr(torch.Tensor, name)(self)
+
+    return method
+
+
+class Tensor(torch.Tensor):
+    """A tensor whose values live on a backend device.
+
+    ``Tensor(t, device=None)`` is a copy of `t`, outside its autograd graph. The default device is
+    the current backend, or else ``"cpu"``.
+    """
+
+    __module__ = "eagerbackend"
+    __torch_function__ = torch_internals.no_torch_function
+    _construct: Callable[[torch.Tensor, Any], "Tensor"]
+
+    def __new__(cls, t: torch.Tensor, device: Any = None) -> "Tensor":
+        return Tensor._construct(t, device)
+
+    def __init__(self, t: torch.Tensor, device: Any = None) -> None:
+        pass
+
+    @property
+    def elem(self) -> "DeviceArray":
+        """The result on the device. Asking for it computes it."""
+        return DeviceArray(self)
+
+    tolist = _reading("tolist")
+    # Torch calls these with dispatch off, as in torch.tensor([t0, t1]).
+    item = storages.item
+    __bool__, __int__, __index__ = map(_reading, ("__bool__", "__int__", "__index__"))
+    __float__, __complex__ = map(_reading, ("__float__", "__complex__"))
+    numpy, __dlpack__ = _lending("numpy"), _lending("__dlpack__")
+    apply_, map_, map2_ = map(_lending, ("apply_", "map_", "map2_"))
+    data_ptr, const_data_ptr = _sharing("data_ptr"), _sharing("const_data_ptr")
+    untyped_storage = _sharing("untyped_storage", resizable=True)
+
+    def is_shared(self) -> bool:
+        return bool(storage_of(self).is_shared())
+
+    def as_subclass(self, cls: type) -> Any:
+        if cls is Tensor:
+            return self.view(self.shape)
+        with without_modes():
+            return PlainAlias.apply(self).as_subclass(cls)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        plain = storages.peek(unnamed(self))
+        with native():
+            text = repr(plain).removesuffix(")")
+        if not self.is_cpu:
+            text += f", device='{self.device}'"
+        if self.grad_fn is not None:
+            text += f", grad_fn=<{type(self.grad_fn).__name__}>"
+        elif self.requires_grad:
+            text += ", requires_grad=True"
+        return f"Parameter containing:\n{text})" if is_parameter(self) else f"{text})"
+
+    def __format__(self, format_spec: str) -> str:
+        if self.dim() == 0 and not is_parameter(self):
+            return format(self.item(), format_spec)
+        return object.__format__(self, format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved as a plain tensor, so that the file loads without this package."""
+        plain = _plain_like(self, storages.lend(unnamed(self)))
+        with without_modes():
+            if is_parameter(self):
+                plain = torch.nn.Parameter(plain, self.requires_grad)
+            vars(plain).update({k: v for k, v in vars(self).items() if k != "_is_param"})
+            return plain.__reduce_ex__(protocol)
+
+    def __copy__(self) -> torch.Tensor:
+        twin = self.data.requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
+        if not self.is_leaf:
+            return super().__deepcopy__(memo)  # raises
+        if is_parameter(self):
+            twin = self.detach().clone()
+        else:  # as natively, views of one storage stay views of one storage
+            storage, copies = storage_of(self), memo.setdefault(Tensor, {})
+            if id(storage) not in copies:
+                copies[id(storage)] = storage, whole_storage(self).clone()
+            twin = view_like(self, storage_of(copies[id(storage)][1]))
+            twin.grad = copy.deepcopy(self.grad, memo)
+        memo[id(self)] = twin.requires_grad_(self.requires_grad)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def all_alive() -> list[Tensor]:
+    """Slow, but it spares every op the upkeep of a registry."""
+    return [item for item in gc.get_objects() if type(item) is Tensor]
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view of all of the tensor's storage."""
+    storage = storage_of(tensor)
+    dtype = tensor.dtype if storage.nbytes() % tensor.itemsize == 0 else torch.uint8
+    flat = transfer.view_of(storage, Layout(dtype, (storage.nbytes() // dtype.itemsize,), (1,)), 0)
+    return make_subclass(Tensor, flat) if type(tensor) is Tensor else flat
+
+
+def view_like(model: torch.Tensor, storage: Any) -> torch.Tensor:
+    """A tensor on another storage, with the layout of `model`."""
+    plain = storages.view_like(model, storage)
+    return make_subclass(Tensor, plain) if hasattr(storage, "_cell") else plain
+
+
+def device_of(t: torch.Tensor) -> Device | None:
+    """The backend device that a tensor lives on, or None for a plain one."""
+    if not isinstance(t, torch.Tensor):
+        raise TypeError(f"device_of takes a tensor, not {type(t).__name__}")
+    storage = storage_of(t) if isinstance(t, Tensor) else None
+    cell = getattr(getattr(storage, "_inner", storage), "_cell", None)
+    return cell.device if cell else None
+
+
+def unnamed(t: torch.Tensor) -> torch.Tensor:
+    """The backend tensor behind one on a torch device of ours (see `named`), or else `t`."""
+    inner = getattr(storage_of(t), "_inner", None) if isinstance(t, Tensor) else None
+    return t if inner is None else view_like(t, inner)
+
+
+class PlainAlias(torch.autograd.Function):
+    """A plain tensor on the same memory, in the same autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return storages.lend(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
+        return grads[0]
+
+
+class DeviceArray:
+    """A computed result in device memory."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor = unnamed(tensor).detach()
+        self.shape = tuple(tensor.shape)
+        self.dtype = tensor.dtype
+        self.device = device_of(tensor)
+        if (cell := storages.cell_of(tensor)) is not None:
+            with lock:
+                storages.compute(cell, "read")
+
+    def to_host(self) -> np.ndarray:
+        """A numpy copy of the values."""
+        values = storages.copy_out(self._tensor)
+        with native():
+            if values.dtype is not torch.bfloat16:
+                return values.numpy()
+            import ml_dtypes
+
+            return values.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.to_host(), dtype)
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.to_host(), separator=", ", prefix="DeviceArray(")
+        return f"DeviceArray({values}, dtype={self.dtype}, device={self.device})"

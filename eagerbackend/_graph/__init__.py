@@ -1,1 +1,0 @@
-"""Pending work and its division into kernels. Imports neither MLIR nor IREE."""

@@ -1,0 +1,1 @@
+"""What patches or imitates torch."""

@@ -1,0 +1,43 @@
+"""What a forked child, such as a data loader's worker, needs in order to read backend tensors."""
+
+import os
+
+from eagerbackend._core.leaks import never_free
+from eagerbackend._devices import registry
+from eagerbackend._frontend import tensor as tensors
+from eagerbackend._ir.pending import Cell
+from eagerbackend._runtime import storage as storages
+from eagerbackend._runtime.flush import flush_all
+
+COPY_LIMIT = 1 << 30
+_gpu_cells: list[Cell] = []
+
+
+def _before() -> None:
+    """A GPU's driver does not survive a fork, so its tensors get host copies, smallest first."""
+    flush_all("fork")
+    if not registry.has_open_gpu:
+        return
+    data = (t for t in tensors.all_alive() if not t.requires_grad)
+    cells = {storages.cell_of(t): t for t in data}
+    on_gpu = [cell for cell in cells if cell and not cell.device._is_host and cell.error is None]
+    room = COPY_LIMIT
+    for cell in sorted(on_gpu, key=lambda cell: cell.nbytes):
+        room -= cell.nbytes
+        if room >= 0:
+            storages.settle(cells[cell])
+    _gpu_cells.extend(cell for cell in on_gpu if cell.attached)
+
+
+def _in_child() -> None:
+    for device in registry.opened():
+        if not device._is_host:
+            never_free(device)
+    for cell in _gpu_cells:
+        never_free(cell.buffer)
+        cell.device, cell.buffer = registry.resolve("cpu"), None
+    _gpu_cells.clear()
+
+
+def install() -> None:
+    os.register_at_fork(before=_before, after_in_parent=_gpu_cells.clear, after_in_child=_in_child)

@@ -1,0 +1,111 @@
+"""Every change that the package makes to torch. They are installed on first use, not on import."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.dlpack
+
+from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._core.torch_internals import TensorBase, without_modes
+from eagerbackend._frontend import composites, random_order
+from eagerbackend._frontend import tensor as tensors
+from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._interop import forking
+from eagerbackend._runtime import storage as storages
+
+
+@functools.cache
+def install() -> object:
+    target: Any = torch.Tensor
+    target.data = property(TensorBase.data.__get__, _set_data, doc=TensorBase.data.__doc__)
+    target._make_subclass = staticmethod(_make_subclass)
+    target.__deepcopy__ = _plain_deepcopy(target.__deepcopy__)
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _lending(torch.utils.dlpack.to_dlpack)
+    for saver in ("save", "save_to_buffer"):
+        scripted = torch.jit.RecursiveScriptModule
+        setattr(scripted, saver, _with_values_on_host(getattr(scripted, saver)))
+    for types in nn_internals.foreach_type_lists():  # or optimizers take their slow path
+        types.append(Tensor)
+    for owner, name in nn_internals.distributed_bookkeeping():
+        setattr(owner, name, _without_modes(getattr(owner, name)))
+    torch.get_rng_state = _in_turn(torch.get_rng_state)
+    forking.install()
+    return composites.override()
+
+
+def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:
+    """The setter does not dispatch, and would point a plain tensor at memory that is not there."""
+    device = tensors.device_of(self)
+    if type(value) is Tensor and device is None:
+        storages.share(value, resizable=True)
+    TensorBase.data.__set__(self, value)
+    if device is not None and self.is_cpu:
+        storages.take_in(self, device)
+
+
+def _make_subclass(
+    cls: type, data: torch.Tensor, requires_grad: bool = False, **kwargs: Any
+) -> Any:
+    """Torch cannot give a backend tensor another class, which lazy modules ask it to."""
+    if type(data) is Tensor and cls is not Tensor:
+        storages.share(data, resizable=True)
+        with torch_internals.native():
+            data = data.detach()
+    kwargs.setdefault("require_grad", requires_grad)
+    return torch_internals.make_subclass(cls, data, **kwargs)
+
+
+def _without_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with without_modes():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _plain_deepcopy(deepcopy: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain tensor's deepcopy insists that `new_empty` returns a plain tensor."""
+
+    @functools.wraps(deepcopy)
+    def wrapper(self: torch.Tensor, memo: Any) -> Any:
+        if type(self).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return deepcopy(self, memo)
+        with without_modes():
+            return deepcopy(self, memo)
+
+    return wrapper
+
+
+def _in_turn(get_state: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """A checkpoint in a replica must not note the generator's state while another one draws."""
+
+    @functools.wraps(get_state)
+    def get_rng_state() -> torch.Tensor:
+        random_order.wait_for_turn()
+        return get_state()
+
+    return get_rng_state
+
+
+def _lending(export: Callable[..., Any]) -> Callable[..., Any]:
+    """`to_dlpack` reads the data pointer in C++."""
+
+    def to_dlpack(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return export(storages.lend(data) if type(data) is Tensor else data, *args, **kwargs)
+
+    return to_dlpack
+
+
+def _with_values_on_host(save: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript writes storages from C++, constants that Python cannot list among them."""
+
+    @functools.wraps(save)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for tensor in tensors.all_alive():
+            storages.settle(tensor)
+        return save(*args, **kwargs)
+
+    return wrapper

@@ -1,0 +1,1 @@
+"""Sizes, values, steps and recipes: what rules write and the scheduler reads."""

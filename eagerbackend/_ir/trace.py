@@ -1,0 +1,166 @@
+"""Turns the values that an op's rule computes into steps."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE
+from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.kernel import NO_BUFFER, Node
+from eagerbackend._ir.step import NodeList, Step, Walk, Write, contiguous_strides
+from eagerbackend._ir.value import Number, Shape, Value, broadcast_walk, constant
+
+# Lavapipe silently ends a shader's loops after 65,535 passes, and real GPUs have watchdogs.
+GPU_SERIAL_LIMIT = 4096
+_FIRST_TEMPORARY = NO_BUFFER - 1
+
+
+def memory(operand: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Value:
+    return Value("load", dtype, tuple(shape), attr=Walk(operand, dtype, 0, tuple(strides)))
+
+
+def argument(slot: int, dtype: str) -> Value:
+    """A Python number that arrives with each call. It must be cast before use."""
+    return Value("argument", dtype, (), attr=slot)
+
+
+class Trace:
+    """The steps of one op. Its tensors are operands 0, 1, ...; temporaries count down from -2."""
+
+    def __init__(self, *, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.index_dtype = "i32" if on_gpu else "i64"
+        self.steps: list[Step] = []
+        self.temporaries: dict[int, int] = {}
+        self.sizes: list[Number] = []
+
+    def number(self, value: Number, dtype: str) -> Value:
+        """A number that follows from shapes or integer arguments, passed at launch."""
+        self.sizes.append(value)
+        kind = "f64" if isinstance(value, float) else "i64"
+        return argument(-len(self.sizes), kind).to(dtype)
+
+    def positions(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Value:
+        """``offset + sum(coordinate * stride)`` at each point."""
+        walk = Walk(NO_BUFFER, self.index_dtype, offset, tuple(strides))
+        return Value("index", self.index_dtype, tuple(shape), attr=walk)
+
+    def coordinate(self, shape: Sequence[int], dim: int) -> Value:
+        return self.positions(shape, [int(d == dim % len(shape)) for d in range(len(shape))])
+
+    def temporary(self, dtype: str, shape: Sequence[int]) -> Value:
+        operand = _FIRST_TEMPORARY - len(self.temporaries)
+        self.temporaries[operand] = math.prod(shape) * ITEMSIZE[dtype]
+        return memory(operand, dtype, shape, contiguous_strides(shape))
+
+    def materialize(self, value: Value) -> Value:
+        stored = self.temporary(value.dtype, value.shape)
+        self.write(stored, value)
+        return stored
+
+    def write(self, target: Value, value: Value) -> None:
+        if 0 not in target.shape:
+            step = _step(target.shape, (), target, value.to(target.dtype).expand(target.shape))
+            self.steps.append(step.reordered(_memory_order(step.writes[0].walk)))
+
+    def scatter(
+        self, target: Value, shift: Value, value: Value, serial: Sequence[int], *, accumulate: bool
+    ) -> None:
+        """Write to `target` moved by `shift`. Points along the `serial` dimensions may collide, so
+        one thread takes them in order."""
+        if 0 in target.shape:
+            return
+        if math.prod(target.shape[dim] for dim in serial) <= GPU_SERIAL_LIMIT:
+            step = _step(target.shape, serial, target, value, shift, accumulate)
+            self.steps.append(step.reordered(range(target.rank)))
+            return
+        dim = next(dim for dim in serial if target.shape[dim] > 1)
+        size, half = target.shape[dim], target.shape[dim] // 2
+        for start, length in ((0, half), (half, size - half)):
+            a, b, c = (
+                v.expand(target.shape).narrow(dim, start, length) for v in (target, shift, value)
+            )
+            self.scatter(a, b, c, serial, accumulate=accumulate)
+
+    def reduce(self, kind: str, value: Value, dims: Sequence[int], serial: int = 0) -> Value:
+        """The sum, prod, max or min over `dims`, which keep size 1. A GPU thread takes up to
+        `serial` points, if that is given."""
+        assert value.dtype not in HALVES and value.dtype not in ("u8", "bool")
+        kept = tuple(1 if dim in dims else size for dim, size in enumerate(value.shape))
+        count = math.prod(value.shape[dim] for dim in dims)
+        if count == 0 and kind in ("max", "min"):
+            raise NoKernel("it reduces no elements")
+        if count == 0 or 0 in kept:
+            return constant(int(kind == "prod"), value.dtype).expand(kept)
+        if count == 1:
+            return value + 0 if kind == "sum" and value.dtype in FLOATS else value
+        total = Value("reduce", value.dtype, value.shape, (value,), kind)
+        draft = _step(value.shape, dims, memory(0, value.dtype, (), ()), total)
+        order = _reading_order(draft)
+        parts = 1 if count <= serial else self._parts(draft.reordered(order))
+        stored = self._partial_results(value.dtype, kept, order, parts)
+        walk = broadcast_walk(stored.narrow(0, 0, 1).squeeze([0]), value.shape)
+        writes = (draft.writes[0]._replace(walk=walk),)
+        self.steps.append(draft._replace(parts=parts, writes=writes).reordered(order))
+        return (self.reduce(kind, stored, [0]) if parts > 1 else stored).squeeze([0])
+
+    def _partial_results(self, dtype: str, kept: Shape, order: list[int], parts: int) -> Value:
+        stored = self.temporary(dtype, [parts, *(kept[dim] for dim in order)])
+        return stored.permute(0, *(1 + order.index(dim) for dim in range(len(kept))))
+
+    def _parts(self, step: Step) -> int:
+        """Into how many shares to cut a reduction, for parallelism and for locality."""
+        reduced = [n for n, flag in zip(step.sizes, step.reduced, strict=True) if flag]
+        count, points = math.prod(reduced), math.prod(step.sizes)
+        rows = points // count
+        if self.on_gpu:
+            busy = min(count // 64, 16384 // rows)
+            return max(-(-count // (GPU_SERIAL_LIMIT // 4)), busy if count > 256 else 1)
+        if points < 1 << 17:
+            return 1
+        if step.reduced[-1]:
+            return min(reduced[0], 32) if rows < 8 else 1
+        # A column sum streams well through a few dozen rows at a time, and no more.
+        return max(reduced[0] // max(32 * reduced[0] // count, 4096 // step.sizes[-1], 1), 1)
+
+
+def _step(
+    shape: Shape,
+    reduced: Sequence[int],
+    target: Value,
+    value: Value,
+    shift: Value | None = None,
+    accumulate: bool = False,
+) -> Step:
+    nodes = NodeList()
+    add = _flattener(nodes, shape)
+    write = Write(
+        broadcast_walk(target, shape), add(value), None if shift is None else add(shift), accumulate
+    )
+    flags = tuple(dim in reduced for dim in range(len(shape)))
+    return Step(shape, flags, 1, *nodes.finish([write]))
+
+
+def _flattener(nodes: NodeList, shape: Shape) -> Callable[[Value], int]:
+    done: dict[int, int] = {}
+
+    def add(value: Value) -> int:
+        if id(value) not in done:
+            attr = broadcast_walk(value, shape) if isinstance(value.attr, Walk) else value.attr
+            done[id(value)] = nodes.add(
+                Node(value.op, value.dtype, tuple(map(add, value.args)), attr)
+            )
+        return done[id(value)]
+
+    return add
+
+
+def _memory_order(walk: Walk) -> list[int]:
+    return sorted(range(len(walk.strides)), key=lambda dim: -abs(walk.strides[dim]))
+
+
+def _reading_order(step: Step) -> list[int]:
+    """The memory order of the first operand that is not broadcast, if there is one."""
+    for walk in step.loads():
+        if all(stride or size == 1 for size, stride in zip(step.sizes, walk.strides, strict=True)):
+            return _memory_order(walk)
+    return list(range(len(step.sizes)))

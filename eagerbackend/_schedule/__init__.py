@@ -1,0 +1,1 @@
+"""Divides recorded ops into kernels and library calls. Imports neither MLIR nor IREE."""

@@ -1,0 +1,251 @@
+"""Joins steps into groups, each of which becomes one kernel."""
+
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+
+from eagerbackend._ir.step import Axis, Step, Walk, cut_axes, divide_each_other
+
+_MOST_REDUCTIONS = 8
+_MOST_CHANNELS = 4
+
+Footprint = dict[int, set[Walk | None]]
+
+
+class Group:
+    """Steps, by position, all on the same box. `needs` are the groups that must run first."""
+
+    def __init__(self, position: int, step: Step) -> None:
+        self.steps = {position: step}
+        self.sizes, self.reduced, self.parts = step.sizes, step.reduced, step.parts
+        self.irregular = step.is_irregular
+        self.reductions = int(any(step.reduced))
+        self.needs: dict[Group, None] = {}
+        self.written = {write.walk.operand for write in step.writes}
+        self.inputs = {walk.operand for walk in step.loads()}
+        self.footprint: Footprint = defaultdict(set)  # None stands for a data-dependent read
+        for write in step.writes:
+            self.footprint[write.walk.operand].add(write.walk)
+        for node in step.nodes:
+            if node.op == "load":
+                self.footprint[node.attr.operand].add(None if node.args else node.attr)
+
+    @property
+    def kept_sizes(self) -> list[int]:
+        return [size for size, reduced in zip(self.sizes, self.reduced, strict=True) if not reduced]
+
+    def on_axes(self, axes: Sequence[Axis]) -> "Group":
+        if [(a.size, a.source, a.reduced) for a in axes] == list(
+            zip(self.sizes, itertools.count(), self.reduced)
+        ):
+            return self
+        pieces = [Group(position, step.on_axes(axes)) for position, step in self.steps.items()]
+        for piece in pieces[1:]:
+            pieces[0].take(piece)
+        pieces[0].reductions, pieces[0].inputs = self.reductions, self.inputs
+        return pieces[0]
+
+    def take(self, later: "Group") -> None:
+        self.steps |= later.steps
+        self.parts = max(self.parts, later.parts)
+        self.reductions += later.reductions
+        self.inputs = self.inputs | (later.inputs - self.written)
+        self.written |= later.written
+        for operand, walks in later.footprint.items():
+            self.footprint[operand] |= walks
+
+
+def fuse(steps: Sequence[Step], outputs: set[int], most_buffers: int) -> list[Group]:
+    """Groups in an order that they can run in. `outputs` are the operands that outlive them.
+
+    A step joins the groups that it reads from. That is wasteful for the first ops of a loop's next
+    pass, whose results then have to be stored, so those get a second try with their readers.
+    """
+    flow = _Flow(steps, outputs)
+    groups = _grouped(flow, most_buffers, late=set())
+    if late := flow.premature(groups):
+        return min(groups, _grouped(flow, most_buffers, late), key=flow.traffic)
+    return groups
+
+
+class _Flow:
+    """Which steps read each operand, and so what a group has to store."""
+
+    def __init__(self, steps: Sequence[Step], outputs: set[int]) -> None:
+        self.steps, self._outputs = steps, outputs
+        self._readers: dict[int, set[int]] = defaultdict(set)
+        for position, step in enumerate(steps):
+            for walk in step.loads():
+                self._readers[walk.operand].add(position)
+
+    def stored(self, written: set[int], inside: Set[int]) -> set[int]:
+        return {o for o in written if o in self._outputs or not self._readers[o] <= inside}
+
+    def buffer_count(self, a: Group, b: Group) -> int:
+        stored = self.stored(a.written | b.written, a.steps.keys() | b.steps.keys())
+        return len(stored | a.inputs | (b.inputs - a.written))
+
+    def traffic(self, groups: list[Group]) -> int:
+        """Elements moved. A store counts twice, since its cache line is read first."""
+        return sum(
+            math.prod(g.sizes) * (len(g.inputs) + 2 * len(self.stored(g.written, g.steps.keys())))
+            for g in groups
+        )
+
+    def premature(self, groups: list[Group]) -> set[int]:
+        """Steps that only other groups need, in groups that have other work as well."""
+        found: set[int] = set()
+        for group in groups if len(groups) > 1 else ():
+            own: set[int] = set()
+            for position in sorted(group.steps, reverse=True):
+                readers = self._readers[self.steps[position].writes[0].walk.operand]
+                if readers & group.steps.keys() <= own and self._could_wait(position, readers):
+                    own.add(position)
+            found |= own if len(own) < len(group.steps) else set()
+        return found
+
+    def _could_wait(self, position: int, readers: set[int]) -> bool:
+        """Whether a step's result is a temporary that each reader takes whole."""
+        step = self.steps[position]
+        if step.writes[0].walk.operand in self._outputs or any(step.reduced):
+            return False
+        points = math.prod(step.sizes)
+        return all(r > position and math.prod(self.steps[r].sizes) == points for r in readers)
+
+
+def _grouped(flow: _Flow, most_buffers: int, late: set[int]) -> list[Group]:
+    """The `late` steps join only each other, until a step that needs them takes them in."""
+    owners: list[Group] = []
+    for position, earlier in enumerate(_dependencies(flow.steps)):
+        group = Group(position, flow.steps[position])
+        group.needs = {owners[other]: None for other in earlier}
+        owners.append(group)
+        for candidate in list(group.needs):
+            if position in late and not late.issuperset(candidate.steps):
+                continue
+            if _needs_indirectly(group, candidate):
+                continue
+            if flow.buffer_count(candidate, group) > most_buffers:
+                continue
+            if joined := _join(candidate, group):
+                _substitute(owners, (candidate, group), joined)
+                group = joined
+    return list(_in_running_order(list(dict.fromkeys(owners))))
+
+
+def _dependencies(steps: Sequence[Step]) -> Iterator[list[int]]:
+    """For each step, the earlier ones it must follow, latest first."""
+    last_write: dict[int, int] = {}
+    reads_since: dict[int, list[int]] = defaultdict(list)
+    for position, step in enumerate(steps):
+        read = {walk.operand for walk in step.loads()}
+        written = {write.walk.operand for write in step.writes}
+        earlier = {last_write[operand] for operand in read | written if operand in last_write}
+        for operand in written:
+            earlier.update(reads_since.pop(operand, ()))
+            last_write[operand] = position
+        for operand in read - written:
+            reads_since[operand].append(position)
+        yield sorted(earlier, reverse=True)
+
+
+def _needs_indirectly(group: Group, target: Group) -> bool:
+    frontier = [other for other in group.needs if other is not target]
+    seen = set(frontier)
+    while frontier:
+        for other in frontier.pop().needs:
+            if other is target:
+                return True
+            if other not in seen:
+                seen.add(other)
+                frontier.append(other)
+    return False
+
+
+def _substitute(owners: list[Group], old: tuple[Group, Group], new: Group) -> None:
+    needs = {other: None for group in old for other in group.needs if other not in old}
+    owners[:] = [new if owner in old else owner for owner in owners]
+    for group in set(owners):
+        if old[0] in group.needs or old[1] in group.needs:
+            group.needs = {new if other in old else other: None for other in group.needs}
+    new.needs = needs
+
+
+def _in_running_order(groups: list[Group]) -> Iterator[Group]:
+    done: set[Group] = set()
+    while groups:
+        ready = next(group for group in groups if done.issuperset(group.needs))
+        groups.remove(ready)
+        done.add(ready)
+        yield ready
+
+
+def _join(first: Group, second: Group) -> Group | None:
+    """One group in place of two, if each point needs only what that same point computed."""
+    if first.irregular or second.irregular:
+        return None
+    if first.reductions + second.reductions > _MOST_REDUCTIONS:
+        return None
+    axes = _common_axes(first, second)
+    if axes is None:
+        return None
+    a, b = first.on_axes(axes[0]), second.on_axes(axes[1])
+    for operand in (a.written & b.footprint.keys()) | (b.written & a.footprint.keys()):
+        walks = a.footprint[operand] | b.footprint[operand]
+        if len(walks) > 1 and (a.reductions or b.reductions or not _are_channels(walks)):
+            return None
+    a.take(b)
+    return a
+
+
+def _are_channels(walks: set[Walk | None]) -> bool:
+    """Whether they interleave without meeting, as the columns of a narrow matrix do."""
+    known = [walk for walk in walks if walk is not None]
+    period = math.gcd(*(stride for walk in known for stride in walk.strides))
+    if not 1 < period <= _MOST_CHANNELS or len({walk.dtype for walk in known}) > 1:
+        return False
+    return len({walk.offset % period for walk in known}) == len(walks)
+
+
+def _common_axes(a: Group, b: Group) -> tuple[list[Axis], list[Axis]] | None:
+    points = math.prod(a.sizes), math.prod(b.sizes)
+    if points[0] < points[1]:
+        swapped = _common_axes(b, a)
+        return swapped and (swapped[1], swapped[0])
+    if points[0] > points[1]:
+        return _as_rows(a, b)
+    cuts = _cuts(a.sizes, b.sizes)
+    if cuts is None:
+        return None
+    left, right = cut_axes(a.sizes, a.reduced, cuts), cut_axes(b.sizes, b.reduced, cuts)
+    flags = [axis.reduced for axis in (left if a.reductions else right)]
+    if a.reductions and b.reductions and (a.parts, flags) != (b.parts, [x.reduced for x in right]):
+        return None
+    return _flagged(left, flags), _flagged(right, flags)
+
+
+def _flagged(axes: list[Axis], flags: list[bool]) -> list[Axis]:
+    return [Axis(axis.size, flag, *axis[2:]) for axis, flag in zip(axes, flags, strict=True)]
+
+
+def _as_rows(big: Group, small: Group) -> tuple[list[Axis], list[Axis]] | None:
+    """Run `small` once for each kept point of `big`."""
+    if not big.reductions or big.parts > 1 or small.reductions:
+        return None
+    cuts = _cuts(big.kept_sizes, small.sizes)
+    if cuts is None:
+        return None
+    axes = cut_axes(big.sizes, big.reduced, cuts, kept_only=True)
+    rows = iter(cut_axes(small.sizes, small.reduced, cuts))
+    return axes, [Axis(axis.size, True, None) if axis.reduced else next(rows) for axis in axes]
+
+
+def _cuts(a: Sequence[int], b: Sequence[int]) -> list[int] | None:
+    """The flat positions at which either shape starts a dimension, if both can be cut at all."""
+    if math.prod(a) != math.prod(b):
+        return None
+    products = (itertools.accumulate(reversed(s), operator.mul, initial=1) for s in (a, b))
+    cuts = sorted(set(itertools.chain(*products)))
+    return cuts if divide_each_other(cuts) else None

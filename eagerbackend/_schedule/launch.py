@@ -1,0 +1,132 @@
+"""Turns a fused group into a kernel description and the values that one launch of it needs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from eagerbackend._core.kernel import DYNAMIC, NO_BUFFER, Access, Geometry, Kernel, Node, Store
+from eagerbackend._ir.step import Axis, NodeList, Step, Walk, Write, is_memory, renumbered
+from eagerbackend._schedule.fusion import Group
+from eagerbackend._schedule.vectorising import vector_order
+
+
+class Launch(NamedTuple):
+    """`operands` and `scalars` say where each buffer and scalar of the kernel comes from."""
+
+    kernel: Kernel
+    geometry: Geometry
+    operands: tuple[int, ...]
+    scalars: tuple[int, ...]
+    label: str
+
+
+def combine(group: Group, is_needed: Callable[[int], bool]) -> Step:
+    """The group as one step, in which values pass in registers and only needed ones are stored."""
+    nodes = NodeList()
+    latest: dict[Walk, Write] = {}
+
+    def forwarded(node: Node) -> int | None:
+        return latest[node.attr].value if node.op == "load" and node.attr in latest else None
+
+    for _, step in sorted(group.steps.items()):
+        moved = nodes.extend(step.nodes, forwarded)
+        latest |= {write.walk: renumbered(write, moved.__getitem__) for write in step.writes}
+    writes = [write for write in latest.values() if is_needed(write.walk.operand)]
+    return Step(group.sizes, group.reduced, group.parts, *nodes.finish(writes))
+
+
+def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
+    if not any(node.op == "reduce" for node in step.nodes) and not step.is_irregular:
+        step = _without_idle_dimensions(step)
+    step = step.reordered(range(len(step.sizes)))
+    if not step.sizes:  # one point, which the kernel of a contiguous vector can do
+        step = step.with_walks(lambda walk: walk._replace(strides=(1,)))
+        step = step._replace(sizes=(1,), reduced=(False,))
+    if not on_gpu:
+        step = step.reordered(vector_order(step))
+    return _as_it_stands(step, label, on_gpu=on_gpu)
+
+
+def describe_part(step: Step, label: str) -> Launch:
+    """For a CPU. The parts of a step share a kernel, whatever their sizes and their sources."""
+    first = 1 + max(walk.operand for walk in step.walks())
+    nodes, operands = list(step.nodes), {}
+    for position, node in enumerate(nodes):
+        if node.op == "load":
+            operands[first + position] = node.attr.operand
+            nodes[position] = node._replace(attr=node.attr._replace(operand=first + position))
+    launch = _as_it_stands(step._replace(nodes=tuple(nodes)), label, on_gpu=False)
+    return launch._replace(operands=tuple(operands.get(one, one) for one in launch.operands))
+
+
+def _as_it_stands(step: Step, label: str, *, on_gpu: bool) -> Launch:
+    step = _padded(step, on_gpu=on_gpu)
+    walks = {walk: position for position, walk in enumerate(dict.fromkeys(step.walks()))}
+    buffers = list(dict.fromkeys(walk[:2] for walk in walks if is_memory(walk)))
+    scalars = [node for node in step.nodes if node.op == "scalar"]
+
+    transposed = [] if on_gpu else _transposed_loads(step)
+
+    def numbered(node: Node) -> Node:
+        if node.op == "scalar":
+            return node._replace(attr=scalars.index(node))
+        return node._replace(attr=walks[node.attr]) if isinstance(node.attr, Walk) else node
+
+    def access(walk: Walk) -> Access:
+        buffer = buffers.index(walk[:2]) if is_memory(walk) else NO_BUFFER
+        pairs = zip(walk.strides, step.reduced, strict=True)
+        kinds = [0 if reduced and not stride else DYNAMIC for stride, reduced in pairs]
+        if not on_gpu and walk.strides[-1] in (0, 1):
+            kinds[-1] = walk.strides[-1]
+        if walk in transposed:
+            kinds[-2] = 1
+        return Access(buffer, tuple(kinds))
+
+    kernel = Kernel(
+        reduced=step.reduced,
+        split=step.parts > 1,
+        buffers=tuple(dtype for _, dtype in buffers),
+        scalars=tuple(node.dtype for node in scalars),
+        accesses=tuple(map(access, walks)),
+        nodes=tuple(map(numbered, step.nodes)),
+        stores=tuple(Store(walks[write.walk], *write[1:]) for write in step.writes),
+    )
+    offsets, strides = tuple(w.offset for w in walks), tuple(w.strides for w in walks)
+    return Launch(
+        kernel,
+        Geometry(step.parts, step.sizes, offsets, strides),
+        tuple(operand for operand, _ in buffers),
+        tuple(node.attr for node in scalars),
+        label,
+    )
+
+
+def _without_idle_dimensions(step: Step) -> Step:
+    """What is left of a group whose reduction nobody needs."""
+    if any(step.reduced) and not any(
+        stride and reduced
+        for write in step.writes
+        for stride, reduced in zip(write.walk.strides, step.reduced, strict=True)
+    ):
+        sizes = (1 if reduced else n for n, reduced in zip(step.sizes, step.reduced, strict=True))
+        return step._replace(sizes=tuple(sizes), parts=1)
+    return step
+
+
+def _transposed_loads(step: Step) -> list[Walk]:
+    """Loads worth turning round tile by tile; each takes room on the kernel's stack."""
+    if any(step.reduced) or min(step.sizes[-2:]) < 32:
+        return []
+    stored = [write.walk for write in step.writes]
+    across = (w for w in step.loads() if w.strides[-2] == 1 and w.strides[-1] not in (0, 1))
+    return [walk for walk in across if walk not in stored][:3]
+
+
+def _padded(step: Step, *, on_gpu: bool) -> Step:
+    """Leading dimensions of size 1 let shapes of several ranks share a kernel."""
+    rank, kept = len(step.sizes), step.reduced.count(False)
+    if any(step.reduced):
+        extra = max(2 - kept, 0)
+    else:  # a GPU pays for each dimension in every thread, a CPU once a tile
+        extra = 0 if on_gpu and rank <= 2 else max(4 - rank, 0)
+    own = map(Axis, step.sizes, step.reduced, range(rank))
+    return step.on_axes([Axis(1, False, None)] * extra + list(own))

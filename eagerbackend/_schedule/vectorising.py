@@ -1,0 +1,78 @@
+"""Chooses the dimension along which a CPU kernel uses vectors, and lays small operands out for it.
+
+In ``((x[:, None] - centres) ** 2).sum(-1)`` the rows are too short to fill vectors. Run across the
+centres instead, the kernel needs them transposed, which is cheap since it reads each many times.
+"""
+
+import math
+from collections.abc import Callable
+
+from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._ir.step import Step, Walk, contiguous_strides, copy_step, is_memory
+
+_SHORT_ROW = 4
+_SHORT_REDUCTION = 32  # up to this, combining a vector's lanes costs more than filling them
+_VECTOR = 16
+_LONG = 256
+_FEWEST_POINTS = 1 << 15
+_FEWEST_USES = 4
+
+
+def vector_order(step: Step) -> list[int]:
+    """The last dimension is vectorised, and the last two are tiled."""
+    order = list(range(len(step.sizes)))
+    order.append(order.pop(_vector_dimension(step)))
+    for walk in step.loads():
+        if 1 in walk.strides and walk.strides[order[-1]] not in (0, 1) and not any(step.reduced):
+            order.remove(across := walk.strides.index(1))
+            order.insert(-1, across)
+            break
+    return order
+
+
+def _vector_dimension(step: Step) -> int:
+    sizes, dims = step.sizes, range(len(step.sizes))
+    if step.reduced[-1] and sizes[-1] <= _SHORT_REDUCTION and step.parts == 1 and _is_large(step):
+        wide = (dim for dim in reversed(dims) if not step.reduced[dim] and sizes[dim] >= _VECTOR)
+        costs = {dim: _cost_along(step, dim) for dim in wide}
+        # A row that fills a vector is only worth leaving if little has to be read with a stride.
+        if costs and (sizes[-1] < _VECTOR or min(costs.values()) < 0.5):
+            return min(costs, key=costs.__getitem__)
+    longest = max(dims, key=sizes.__getitem__)
+    return longest if sizes[-1] <= _SHORT_ROW and sizes[longest] >= _LONG else dims[-1]
+
+
+def _is_large(step: Step) -> bool:
+    return math.prod(step.sizes) >= _FEWEST_POINTS
+
+
+def _cost_along(step: Step, dim: int) -> float:
+    """For each point: elements that are moved one at a time, and lanes that stay idle."""
+    strided = (w for w in step.walks() if is_memory(w) and w.strides[dim] not in (0, 1))
+    idle = -step.sizes[dim] % _VECTOR / step.sizes[dim]
+    return idle + sum(1 / _uses(step, walk) for walk in strided)
+
+
+def _uses(step: Step, walk: Walk) -> int:
+    return math.prod(n for n, stride in zip(step.sizes, walk.strides, strict=True) if not stride)
+
+
+def with_operands_in_rows(step: Step, temporary: Callable[[int], int]) -> list[Step]:
+    """The step, after a copy of each operand that it would read many times with a stride."""
+    if not _is_large(step) or all(all(walk.strides) for walk in step.loads()):
+        return [step]
+    step = step.reordered(range(len(step.sizes)))
+    order, written = vector_order(step), {write.walk.operand for write in step.writes}
+    copies, moved = [], {}
+    for walk in step.loads():
+        is_strided = walk.strides[order[-1]] not in (0, 1)
+        if is_strided and _uses(step, walk) >= _FEWEST_USES and walk.operand not in written:
+            dims = [dim for dim in order if walk.strides[dim]]
+            sizes = tuple(step.sizes[dim] for dim in dims)
+            operand = temporary(math.prod(sizes) * ITEMSIZE[walk.dtype])
+            target = Walk(operand, walk.dtype, 0, contiguous_strides(sizes))
+            source = walk._replace(strides=tuple(walk.strides[dim] for dim in dims))
+            copies.append(copy_step(sizes, source, target))
+            along = dict(zip(dims, target.strides, strict=True))
+            moved[walk] = target._replace(strides=tuple(along.get(d, 0) for d in sorted(order)))
+    return [*copies, step.with_walks(lambda walk: moved.get(walk, walk))]
