@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes JSON, Markdown tables and a plot."""
+"""Runs the benchmarks, each section in a new process. Writes JSON, Markdown tables and a plot."""
 
 import argparse
 import json
@@ -6,46 +6,114 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import kernels, overhead, programs, report
+from benchmarks import fresh, kernels, memory, overhead, programs, report
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--sections", nargs="+", choices=report.SECTIONS, default=list(report.SECTIONS))
-parser.add_argument("--device", default="cpu")
-parser.add_argument("--sizes", nargs="+", choices=kernels.SIDES, default=list(kernels.SIDES))
-parser.add_argument("--programs", nargs="+", choices=programs.MAIN, default=list(programs.MAIN))
-parser.add_argument(
-    "--inductor",
-    choices=("none", "kernels", "all"),
-    default="kernels",
-    help="where torch.compile takes part; on whole programs it compiles for many minutes",
-)
-parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
-arguments = parser.parse_args()
-device, inductor = arguments.device, arguments.inductor
-
-MEASUREMENTS = {
-    "kernels": lambda: kernels.run(device, arguments.sizes, inductor != "none"),
-    "programs": lambda: {
-        name: programs.steady_state(name, device, inductor == "all") for name in arguments.programs
-    },
-    "variety": lambda: {
-        name: programs.steady_state(name, device, inductor == "all") for name in programs.VARIETY
-    },
-    "first_steps": lambda: {
-        name: programs.first_steps(name, device) for name in arguments.programs
-    },
-    "per_op": lambda: overhead.per_op(device),
-    "growth": lambda: overhead.growth(device),
+RACES = {
+    "models": programs.MODELS,
+    "arrays": programs.ARRAYS,
+    "programs": programs.MAIN,
+    "variety": programs.VARIETY,
 }
+PROGRAMS_OF = RACES | {"flushes": programs.TRAINING, "first_steps": programs.MAIN}
+OVERHEADS = {
+    name: getattr(overhead, name)
+    for name in ("chains", "new_shapes", "threads", "per_op", "growth")
+}
+MEMORY = {
+    "training_memory": memory.training,
+    "tensor_memory": memory.tensors,
+    "shape_memory": memory.shapes,
+}
+WITH_SECOND_FIGURE = {*RACES, "kernels", "chains", "new_shapes", "growth"}
 
-print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-arguments.out.mkdir(parents=True, exist_ok=True)
-results = {}
-for section in arguments.sections:
-    results[section] = MEASUREMENTS[section]()
-    text = report.SECTIONS[section](results[section])
-    print(text, flush=True)
-    (arguments.out / f"{section}.json").write_text(json.dumps(results[section], indent=1))
-    (arguments.out / f"{section}.md").write_text(text)
-if {"kernels", "programs"} <= results.keys():
-    report.plot(results, arguments.out / "speed.svg")
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+
+    def add_list(flag, choices, text, default=None):
+        text = f"{text}. From: {', '.join(choices)}"
+        parser.add_argument(
+            flag, nargs="+", choices=choices, default=default, metavar="NAME", help=text
+        )
+
+    add_list("--sections", report.SECTIONS, "default: all, or those that time the --programs")
+    add_list("--programs", programs.ALL, "default: all")
+    add_list("--sizes", kernels.SIDES, "of the kernel groups", list(kernels.SIDES))
+    add_list(
+        "--inductor",
+        ["none", "all", "kernels", *RACES],
+        "where torch.compile takes part, by default models, arrays and kernels. On whole programs "
+        "it compiles for minutes",
+        ["models", "arrays", "kernels"],
+    )
+    parser.add_argument(
+        "--allocator",
+        choices=["both", *fresh.ALLOCATORS],
+        default="both",
+        help="both: one that keeps freed memory, and the stock one as a second figure. "
+        "Memory and first steps are always measured with the stock one",
+    )
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--report", action="store_true", help="only report what is in --out")
+    given = parser.parse_args()
+    if given.sections is None and given.programs:
+        given.sections = [section for section in RACES if chosen_programs(section, given)]
+    for section in given.sections or ():
+        if section in PROGRAMS_OF and not chosen_programs(section, given):
+            parser.error(f"{section} has only these programs: {', '.join(PROGRAMS_OF[section])}")
+    return given
+
+
+def chosen_programs(section, given):
+    return [name for name in PROGRAMS_OF[section] if name in (given.programs or programs.ALL)]
+
+
+def job(section, given, with_rivals):
+    """A function and its arguments. The rivals are torch.compile and `fuse=False`."""
+    inductor = with_rivals and bool({section, "all"} & {*given.inductor})
+    if section in RACES:
+        unfused = with_rivals and section in ("programs", "variety")
+        names = chosen_programs(section, given)
+        return programs.steady_states, given.device, names, inductor, unfused
+    if section == "kernels":
+        return kernels.run, given.device, given.sizes, inductor, with_rivals
+    if section == "flushes":
+        return programs.flushes, given.device, chosen_programs(section, given)
+    return OVERHEADS[section], given.device
+
+
+def measure(section, given):
+    if section in MEMORY:
+        return MEMORY[section](given.device)
+    if section == "first_steps":
+        return programs.first_steps(given.device, chosen_programs(section, given))
+    allocator = "stock" if given.allocator == "stock" else "keeping"
+    results = fresh.call(*job(section, given, with_rivals=True), allocator=allocator)
+    if given.allocator == "both" and section in WITH_SECOND_FIGURE:
+        report.add_second_figure(results, fresh.call(*job(section, given, with_rivals=False)))
+    return results
+
+
+def main():
+    given, results = parse_arguments(), {}
+    if not given.report:
+        setting = f"{torch.get_num_threads()} threads, torch {torch.__version__}"
+        print(f"{given.device}, {setting}, allocator: {given.allocator}\n", flush=True)
+    given.out.mkdir(parents=True, exist_ok=True)
+    for section in given.sections or report.SECTIONS:
+        path = given.out / f"{section}.json"
+        if not given.report:
+            path.write_text(json.dumps(measure(section, given), indent=1))
+        if path.exists():
+            results[section] = json.loads(path.read_text())
+            text = report.SECTIONS[section](results[section])
+            print(f"## {section}\n\n{text}", flush=True)
+            path.with_suffix(".md").write_text(text)
+    if len(results) > 1:
+        print(f"## summary\n\n{report.summary(results)}")
+        (given.out / "summary.md").write_text(report.summary(results))
+        report.plot(results, given.out / "speed.svg")
+
+
+main()

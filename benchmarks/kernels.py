@@ -76,7 +76,7 @@ def copy_bandwidth(side):
     return 2 * source.nbytes / race(copy, tolerance=0)["native"]["seconds"]
 
 
-def run(device, sizes, with_inductor):
+def run(device, sizes, with_inductor, with_unfused=True):
     rows = []
     for size in sizes:
         side = SIDES[size]
@@ -85,8 +85,9 @@ def run(device, sizes, with_inductor):
             contestants = {
                 "native": contestant(function, kinds, side),
                 "fused": contestant(function, kinds, side, device),
-                "unfused": contestant(function, kinds, side, device, fuse=False),
             }
+            if with_unfused:
+                contestants["unfused"] = contestant(function, kinds, side, device, fuse=False)
             if with_inductor:
                 contestants["inductor"] = contestant(
                     torch.compile(function, dynamic=False), kinds, side

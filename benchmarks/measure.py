@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,11 +15,13 @@ import eagerbackend as eb
 
 @dataclass
 class Contestant:
-    """`step` runs one unit of work, on `device` if there is one."""
+    """`step` runs one unit of work, on `device` if there is one. With `reads`, it ends in a read
+    that needs all of that work."""
 
     step: Callable
     device: str | None = None
     options: dict = field(default_factory=dict)
+    reads: bool = False
 
     @contextlib.contextmanager
     def active(self):
@@ -31,8 +34,10 @@ class Contestant:
             started = time.perf_counter()
             for _ in range(times):
                 result = self.step()
-                if self.device:
+                if self.device and not self.reads:
                     eb.synchronize()
+            if self.device and self.reads:
+                eb.synchronize()
             return (time.perf_counter() - started) / times, result
 
 
@@ -41,25 +46,58 @@ def check(actual, expected, tolerance):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def race(contestants, *, tolerance, warm_up=3, rounds=7, seconds_a_turn=0.04):
-    """Each contestant's median seconds a step, and its spread: the quartiles' gap over that.
+def warm_up(contestants, tolerance, steps=3):
+    """Checks the first steps against those of "native", and returns its time for the last."""
+    for _ in range(steps):
+        seconds, expected = contestants["native"].run()
+        for name in [name for name in contestants if name != "native"]:
+            try:
+                check(contestants[name].run()[1], expected, tolerance)
+            except Exception as error:
+                if name != "inductor":
+                    raise
+                print(f"torch.compile is left out: {error!r:.300}", file=sys.stderr)
+                del contestants[name]
+    return seconds
 
-    The results of the first steps are checked against those of "native".
-    """
-    for _ in range(warm_up):
-        runs = {name: contestant.run() for name, contestant in contestants.items()}
-        for _, result in runs.values():
-            check(result, runs["native"][1], tolerance)
-    times = max(int(seconds_a_turn / runs["native"][0]) // 4, 1)
-    del runs, result
+
+def let_threads_rest():
+    time.sleep(0.02)  # the last contestant's threads stop spinning
+
+
+def race(contestants, *, tolerance, rounds=7, seconds_a_turn=0.04):
+    """Each contestant's median seconds a step, and its spread: the quartiles' gap over that."""
+    times = max(int(seconds_a_turn / warm_up(contestants, tolerance)) // 4, 1)
     samples = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, contestant in contestants.items():
-            time.sleep(0.02)  # the last contestant's threads stop spinning
+            let_threads_rest()
             if times > 1:
                 contestant.run()
             samples[name].append(contestant.run(times)[0])
     return {name: summarise(seconds) for name, seconds in samples.items()}
+
+
+def race_in_total(contestants, *, tolerance, rounds, times=1, drifts=False):
+    """Each contestant's mean seconds over the same steps, for work that differs from step to step.
+
+    A median would hide the rare step that is planned or compiled, so every step after the warm-up
+    counts. Each turn's result is checked, unless rounding builds up in the program (`drifts`).
+    """
+    warm_up(contestants, tolerance)
+    totals = dict.fromkeys(contestants, 0.0)
+    compiles = eb.stats().compiles
+    for _ in range(rounds):
+        results = {}
+        for name, contestant in contestants.items():
+            let_threads_rest()
+            seconds, results[name] = contestant.run(times)
+            totals[name] += seconds
+        if not drifts:
+            check(results["fused"], results["native"], tolerance)
+    if compiles := eb.stats().compiles - compiles:
+        print(f"{compiles} compiles were timed; a second run has them cached", file=sys.stderr)
+    return {name: {"seconds": total / rounds, "spread": None} for name, total in totals.items()}
 
 
 def summarise(seconds):

@@ -1,80 +1,122 @@
-"""Whole programs: steady-state time, and in fresh processes the first step and peak memory."""
+"""Whole programs: steady-state time, flushes, and in fresh processes the first step."""
 
-import json
-import os
-import re
-import subprocess
+import contextlib
 import sys
 import tempfile
-from pathlib import Path
 
 import torch
 
 import eagerbackend as eb
-from benchmarks import variety, workloads
-from benchmarks.measure import Contestant, race
+from benchmarks import arrays, fresh, models, variety, workloads
+from benchmarks.measure import Contestant, race, race_in_total, warm_up
 
 
 def programs_in(module):
     return {name[5:]: work for name, work in vars(module).items() if name.startswith("work_")}
 
 
-MAIN, VARIETY = programs_in(workloads), programs_in(variety)
+MODELS, ARRAYS, MAIN, VARIETY = map(programs_in, (models, arrays, workloads, variety))
+ALL = MODELS | ARRAYS | MAIN | VARIETY
+TRAINING = [name for name in ALL if name.endswith(("_train", "_rollout"))]
+
+# Programs whose lengths or mask counts change. The first two stop before a length comes again.
+CHANGING = {
+    "sentiment": {"rounds": 37},
+    "chat": {"rounds": 22},
+    "distilgpt2_generate": {"rounds": 9},
+    "mandelbrot": {"rounds": 20, "drifts": True},
+    "ising": {"rounds": 20, "drifts": True},
+    "bouncing_particles": {"rounds": 20, "drifts": True},
+}
+
+
+class Program(Contestant):
+    """Each has its own place in the random stream, so that taking turns changes no result."""
+
+    random_state = None
+
+    @contextlib.contextmanager
+    def active(self):
+        torch.set_rng_state(self.random_state)
+        with super().active():
+            yield
+        self.random_state = torch.get_rng_state()
+
+
+def compile_in_place(module):
+    """Methods such as `generate` would bypass the wrapper that `torch.compile` returns."""
+    module.compile()
+    return module
 
 
 def contestant(name, device=None, compiled=False, **options):
-    """Each has its own place in the random stream, so that taking turns changes no result."""
+    torch.manual_seed(0)
     with eb.backend(device):
-        work = (MAIN | VARIETY)[name]()
+        if compiled and name in MODELS:
+            step = MODELS[name](compile_in_place)
+        else:
+            step = torch.compile(ALL[name]()) if compiled else ALL[name]()
         eb.synchronize()
-    work = torch.compile(work) if compiled else work
-    state = torch.get_rng_state()
-
-    def step():
-        nonlocal state
-        torch.set_rng_state(state)
-        result = work()
-        state = torch.get_rng_state()
-        return result
-
-    return Contestant(step, device, options)
+    program = Program(step, device, options)
+    program.random_state = torch.get_rng_state()
+    return program
 
 
-def steady_state(name, device, with_inductor):
-    contestants = {
-        "native": contestant(name),
-        "fused": contestant(name, device),
-        "unfused": contestant(name, device, fuse=False),
-    }
+def steady_state(name, device, with_inductor, with_unfused):
+    print(f"{name}...", file=sys.stderr, flush=True)
+    contestants = {"native": contestant(name), "fused": contestant(name, device)}
+    if with_unfused:
+        contestants["unfused"] = contestant(name, device, fuse=False)
     if with_inductor:
+        from torch._inductor import config
+
+        config.fallback_random = True  # the same draws as native torch, so that it can be checked
+        torch.compiler.reset()  # programs share code, and with it a limit on recompiles
         contestants["inductor"] = contestant(name, compiled=True)
+    if name in CHANGING:
+        return race_in_total(contestants, tolerance=1e-3, **CHANGING[name])
     return race(contestants, tolerance=1e-3, rounds=9)
 
 
-def report_first_steps(name, device):
-    runner = contestant(name, device or None)
+def steady_states(device, names, with_inductor, with_unfused):
+    return {name: steady_state(name, device, with_inductor, with_unfused) for name in names}
+
+
+def flushes(device, names, steps=3):
+    """Counts for one step in the steady state. The flush that ends the step is among them."""
+    results = {}
+    for name in names:
+        ours = contestant(name, device)
+        warm_up({"native": contestant(name), "fused": ours}, tolerance=1e-3)
+        eb.reset_stats()
+        ours.run(steps)
+        stats = eb.stats()
+        results[name] = {
+            "flushes": sum(stats.flush_reasons.values()) / steps,
+            "launches": stats.launches / steps,
+            "fallbacks": sum(stats.fallback_ops.values()) / steps,
+            "reasons": {reason: n / steps for reason, n in stats.flush_reasons.items()},
+        }
+    return results
+
+
+def first_step(name, device):
+    runner = contestant(name, device)
     first, _ = runner.run()
     runner.run(4)
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-    print(json.dumps({"seconds": first, "peak_bytes": peak, "compiles": eb.stats().compiles}))
+    peak = fresh.resident("VmHWM")
+    return {"seconds": first, "peak_bytes": peak, "compiles": eb.stats().compiles}
 
 
-def in_fresh_process(name, device, **options):
-    variables = {f"EAGERBACKEND_{option.upper()}": value for option, value in options.items()}
-    command = [sys.executable, "-m", "benchmarks.programs", name, device]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+def first_steps(device, names):
+    def runs(name):
+        with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other:
+            ours = first_step, name, device
+            return {
+                "native": fresh.call(first_step, name, None),
+                "cold": fresh.call(*ours, cache_dir=cache),
+                "warm": fresh.call(*ours, cache_dir=cache),
+                "background": fresh.call(*ours, cache_dir=other, compile="background"),
+            }
 
-
-def first_steps(name, device):
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other:
-        return {
-            "native": in_fresh_process(name, ""),
-            "cold": in_fresh_process(name, device, cache_dir=cache),
-            "warm": in_fresh_process(name, device, cache_dir=cache),
-            "background": in_fresh_process(name, device, cache_dir=other, compile="background"),
-        }
-
-
-if __name__ == "__main__":
-    report_first_steps(*sys.argv[1:])
+    return {name: runs(name) for name in names}

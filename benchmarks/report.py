@@ -2,7 +2,12 @@
 
 import statistics
 
-CONTESTANTS = ("fused", "unfused", "inductor")
+COLUMNS = {
+    "fused": "Ours, speed-up",
+    "unfused": "`fuse=False`",
+    "inductor": "Inductor",
+    "stock fused": "Ours, stock allocator",
+}
 
 
 def table(header, rows):
@@ -10,7 +15,20 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"
 
 
-def speed_up(times, name, over="native"):
+def add_second_figure(results, stock):
+    """Puts the times under the stock allocator beside those of each race in `results`."""
+    if isinstance(results, list):
+        for row, other in zip(results, stock, strict=True):
+            add_second_figure(row["times"], other["times"])
+    elif "native" in results:
+        results |= {f"stock {name}": stock[name] for name in ("native", "fused")}
+    else:
+        for name in results:
+            add_second_figure(results[name], stock[name])
+
+
+def speed_up(times, name, over=None):
+    over = over or ("stock native" if name == "stock fused" else "native")
     return times[over]["seconds"] / times[name]["seconds"]
 
 
@@ -19,15 +37,30 @@ def duration(time):
     scale, unit = next(
         (s, u) for s, u in ((1e6, "us"), (1e3, "ms"), (1, "s")) if seconds * s < 999.5
     )
-    return f"{seconds * scale:.3g} {unit} ±{time['spread'] / 2:.0%}"
+    spread = "(mean)" if time["spread"] is None else f"±{time['spread'] / 2:.0%}"
+    return f"{seconds * scale:.3g} {unit} {spread}"
 
 
-def race_cells(times):
-    ratios = [f"{speed_up(times, n):.2f}x" if n in times else "-" for n in CONTESTANTS]
+def columns_of(races):
+    return [name for name in COLUMNS if any(name in times for times in races)]
+
+
+def race_header(columns):
+    return ["Native", "Ours", *(COLUMNS[name] for name in columns)]
+
+
+def race_cells(times, columns):
+    ratios = [f"{speed_up(times, n):.2f}x" if n in times else "-" for n in columns]
     return [duration(times["native"]), duration(times["fused"]), *ratios]
 
 
-RACE_HEADER = ["Native", "Ours", "Ours, speed-up", "`fuse=False`", "Inductor"]
+def mean_cells(races, columns):
+    def cell(name):
+        ratios = [speed_up(times, name) for times in races if name in times]
+        part = f" ({len(ratios)} of {len(races)})" if len(ratios) < len(races) else ""
+        return f"**{statistics.geometric_mean(ratios):.2f}x**{part}" if ratios else "-"
+
+    return ["", "", *map(cell, columns)]
 
 
 def mean_speed_up(rows, name):
@@ -35,24 +68,68 @@ def mean_speed_up(rows, name):
 
 
 def kernels(results):
-    rows = []
+    rows, columns = [], columns_of([row["times"] for row in results])
     for size in dict.fromkeys(row["size"] for row in results):
         own = [row for row in results if row["size"] == size]
         for row in own:
             rates = (
                 f"{row['bytes_per_second'] / 1e9:.3g} / {row['copy_bytes_per_second'] / 1e9:.3g}"
             )
-            rows.append([row["name"], size, *race_cells(row["times"]), rates])
-        means = [
-            f"**{mean_speed_up(own, n):.2f}x**" if n in own[0]["times"] else "-"
-            for n in CONTESTANTS
-        ]
-        rows.append(["**geometric mean**", size, "", "", *means, ""])
-    return table(["Group", "Elements", *RACE_HEADER, "GB/s, ours / copy"], rows)
+            rows.append([row["name"], size, *race_cells(row["times"], columns), rates])
+        means = mean_cells([row["times"] for row in own], columns)
+        rows.append(["**geometric mean**", size, *means, ""])
+    return table(["Group", "Elements", *race_header(columns), "GB/s, ours / copy"], rows)
 
 
 def programs(results):
-    return table(["Program", *RACE_HEADER], [[n, *race_cells(t)] for n, t in results.items()])
+    columns = columns_of(results.values())
+    rows = [[name, *race_cells(times, columns)] for name, times in results.items()]
+    if len(rows) > 1:
+        rows.append(["**geometric mean**", *mean_cells(results.values(), columns)])
+    return table(["Program", *race_header(columns)], rows)
+
+
+def flushes(results):
+    def commonest(reasons):
+        most = sorted(reasons, key=reasons.get, reverse=True)[:3]
+        return ", ".join(f"{reason} ({reasons[reason]:.0f})" for reason in most)
+
+    rows = [
+        [
+            name,
+            *(f"{counts[kind]:.0f}" for kind in ("flushes", "launches", "fallbacks")),
+            commonest(counts["reasons"]),
+        ]
+        for name, counts in results.items()
+    ]
+    return table(["One step of", "Flushes", "Launches", "Fallbacks", "Commonest causes"], rows)
+
+
+def threads(results):
+    rows = [
+        [name, *map(duration, times.values()), f"{speed_up(times, 'at once', 'in turn'):.2f}x"]
+        for name, times in results.items()
+    ]
+    return table(["Two one-core jobs", "In turn", "At once", "Speed-up"], rows)
+
+
+def over_native(results):
+    return results["ours"]["bytes"] / results["native"]["bytes"]
+
+
+def memory(title, unit, scale):
+    def render(results):
+        sizes = [f"{results[name]['bytes'] / scale:,.0f} {unit}" for name in ("native", "ours")]
+        row = [title, *sizes, f"{over_native(results):.2f}x"]
+        return table(["Resident memory", "Native", "Ours", "Ours, over native"], [row])
+
+    return render
+
+
+def shape_memory(results):
+    native, ours = results["native"]["levels"], results["ours"]["levels"]
+    rows = [[f"{int(n):,}", f"{native[n] / 1e6:.1f} MB", f"{ours[n] / 1e6:.1f} MB"] for n in ours]
+    return table(["Shapes seen", "Resident, native", "Resident, ours"], rows)
 
 
 def first_steps(results):
@@ -75,52 +152,92 @@ def per_op(times):
 
 
 def growth(results):
+    columns = columns_of([row["times"] for row in results])
     rows = [
         [
             f"{row['elements']:,}",
             row["ops"],
-            *race_cells(row["times"])[:3],
+            *race_cells(row["times"], columns),
             f"{row['peak_bytes'] / 1e6:.1f} MB",
         ]
         for row in results
     ]
-    return table(["Elements", "Ops", *RACE_HEADER[:3], "Our peak"], rows)
+    return table(["Elements", "Ops", *race_header(columns), "Our peak"], rows)
 
 
 SECTIONS = {
-    "kernels": kernels,
+    "models": programs,
+    "arrays": programs,
     "programs": programs,
     "variety": programs,
+    "flushes": flushes,
+    "chains": programs,
+    "new_shapes": programs,
+    "threads": threads,
+    "training_memory": memory("Growth of the peak, training with changing lengths", "MB", 1e6),
+    "tensor_memory": memory("A live four-element tensor", "bytes", 1),
+    "shape_memory": shape_memory,
+    "kernels": kernels,
     "first_steps": first_steps,
     "per_op": per_op,
     "growth": growth,
 }
 
 
+def summary(results):
+    """The headline figure of each section that has one."""
+    rows = []
+    for section, own in results.items():
+        if SECTIONS[section] is programs:
+            ratios = {name: speed_up(times, "fused") for name, times in own.items()}
+            slowest = min(ratios, key=ratios.get)
+            if len(ratios) > 1:
+                mean = statistics.geometric_mean(ratios.values())
+                rows.append([f"Speed: {section}, geometric mean of {len(ratios)}", f"{mean:.2f}x"])
+            label = f"{section}, the slowest ({slowest})" if len(ratios) > 1 else slowest
+            rows.append([f"Speed: {label}", f"{ratios[slowest]:.2f}x"])
+        elif section == "threads":
+            gain = speed_up(own["ours"], "at once", "in turn")
+            rows.append(["Speed: two one-core threads, over the same work in turn", f"{gain:.2f}x"])
+        elif section == "training_memory":
+            rows.append(["Memory: growth of the peak in training", f"{over_native(own):.2f}x"])
+        elif section == "tensor_memory":
+            rows.append(["Memory: a live four-element tensor", f"{over_native(own):.2f}x"])
+        elif section == "shape_memory":
+            levels = list(own["ours"]["levels"].values())
+            rise = (levels[-1] - levels[len(levels) // 2 - 1]) / 1e6
+            rows.append(["Memory: over the second half of the new shapes", f"{rise:+.1f} MB"])
+    return table(["Measure", "Ours; a ratio is to native eager"], rows)
+
+
 def plot(results, path):
+    titles = {"models": "Models", "arrays": "Array programs", "programs": "Everyday programs"}
+    panels = {title: results[section] for section, title in titles.items() if section in results}
+    if "kernels" in results:
+        size = results["kernels"][-1]["size"]
+        largest = {row["name"]: row["times"] for row in results["kernels"] if row["size"] == size}
+        panels[f"Kernel groups, {size} elements"] = largest
+    if not panels:
+        return
     import matplotlib
 
     matplotlib.use("svg")
     import matplotlib.pyplot as plt
 
-    largest = [r for r in results["kernels"] if r["size"] == results["kernels"][-1]["size"]]
-    panels = {
-        f"Kernel groups, {largest[0]['size']} elements": {r["name"]: r["times"] for r in largest},
-        "Programs": results["programs"],
-    }
     plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
-    for axis, (title, races) in zip(axes, panels.items(), strict=True):
+    height = (len(panels) + 1) // 2
+    figure, legend = plt.figure(figsize=(10, 3.5 * height), layout="constrained"), {}
+    for place, (title, races) in enumerate(panels.items(), 1):
+        axis = figure.add_subplot(height, min(len(panels), 2), place)
         shown = {"fused": "eagerbackend", "inductor": "torch.compile"}
         for shift, (name, label) in enumerate(shown.items()):
             bars = {i: speed_up(t, name) for i, t in enumerate(races.values()) if name in t}
-            if not bars:
-                continue
-            drawn = axis.barh([i + 0.4 * shift for i in bars], bars.values(), 0.4, label=label)
-            axis.bar_label(drawn, fmt="%.1fx", fontsize=8, padding=2)
+            if bars:
+                legend[label] = axis.barh([i + 0.4 * shift for i in bars], bars.values(), 0.4)
+                axis.bar_label(legend[label], fmt="%.2fx", fontsize=8, padding=2)
         axis.set_yticks([i + 0.2 for i in range(len(races))], races)
         axis.axvline(1, color="black", linewidth=0.8)
         axis.set(title=title, xlabel="speed-up over native eager", xmargin=0.12)
         axis.invert_yaxis()
-    axes[1].legend()
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=2)
     figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,38 @@
+"""Calls a function in a new process, as glibc's allocator is configured when a process starts."""
+
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# The stock allocator hands large blocks back to the system, so native torch pays for page faults
+# at each op. That is a cost of the allocator, which any user can remove.
+ALLOCATORS = {
+    "keeping": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)},
+    "stock": {},
+}
+
+
+def call(function, *arguments, allocator="stock", **options):
+    """Arguments and result travel as JSON. `options` are those of `eagerbackend.configure`."""
+    variables = {name: v for name, v in os.environ.items() if not name.startswith("MALLOC_")}
+    variables |= {f"EAGERBACKEND_{option.upper()}": value for option, value in options.items()}
+    with tempfile.NamedTemporaryFile("r") as reply:
+        request = json.dumps([function.__module__, function.__name__, arguments, reply.name])
+        command = [sys.executable, "-m", "benchmarks.fresh", request]
+        subprocess.run(command, env=variables | ALLOCATORS[allocator], check=True)
+        return json.load(reply)
+
+
+def resident(field="VmRSS"):
+    """Bytes of this process that are in memory. VmHWM is their peak."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+if __name__ == "__main__":
+    module, name, arguments, reply = json.loads(sys.argv[1])
+    Path(reply).write_text(json.dumps(getattr(importlib.import_module(module), name)(*arguments)))
