@@ -12,19 +12,7 @@ from eagerbackend._devices.device import Device
 from eagerbackend._devices.registry import DeviceLike
 from eagerbackend._frontend.routes import Mode
 from eagerbackend._interop import patches
-
-
-def current_mode() -> Mode | None:
-    return next((m for m in reversed(torch_internals.mode_stack()) if isinstance(m, Mode)), None)
-
-
-def replace_mode(new: Mode | None) -> None:
-    """Put `new` where our mode is on the thread's stack, or else on top."""
-    old, above = current_mode(), []
-    while old is not None and (mode := torch_internals.pop_mode()) is not old:
-        above.append(mode)
-    for mode in filter(None, [new, *reversed(above)]):
-        torch_internals.push_mode(mode)
+from eagerbackend._interop.mode_stack import current_device, current_mode, replace_mode, using
 
 
 def mode_for(device: DeviceLike | None) -> Mode | None:
@@ -39,8 +27,7 @@ def mode_for(device: DeviceLike | None) -> Mode | None:
 
 def get_backend() -> Device | None:
     """The calling thread's backend device, or None."""
-    mode = current_mode()
-    return mode.device if mode else None
+    return current_device()
 
 
 def given_or_current(device: DeviceLike | None) -> Device:
@@ -68,12 +55,8 @@ def set_backend(device: DeviceLike | None) -> None:
 @contextlib.contextmanager
 def backend(device: DeviceLike | None) -> Iterator[None]:
     """`set_backend` for a block or, as a decorator, for a function."""
-    previous = current_mode()
-    replace_mode(mode_for(device))
-    try:
+    with using(mode_for(device)):
         yield
-    finally:
-        replace_mode(previous)
 
 
 def _switch_off() -> None:

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from eagerbackend._api.backend import given_or_current
-from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
@@ -16,6 +15,7 @@ from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.copying import check_movable, copy_to, moved
 from eagerbackend._frontend.tensor import Tensor, device_of
 from eagerbackend._interop import patches
+from eagerbackend._interop.identity import become
 
 Movable = TypeVar("Movable", torch.Tensor, nn.Module)
 
@@ -72,21 +72,3 @@ def move_in_place(held: list[torch.Tensor], device: Device | None) -> None:
         for t, new, grad in list(zip(movers, map(copy, movers), grads, strict=True)):
             become(t, new)
             t.grad = grad
-
-
-def become(t: torch.Tensor, new: torch.Tensor) -> None:
-    if type(t) is Tensor and type(new) is Tensor:
-        t.data = new
-        return
-    state, was_parameter = dict(vars(t)), tensors.is_parameter(t)
-    state.pop("_is_param", None)
-    if was_parameter:
-        new = nn.Parameter(new, t.requires_grad)
-    vars(new.requires_grad_(t.requires_grad)).update(state)
-    torch_internals.exchange_identities(t, new)
-    if new.requires_grad:
-        new.register_hook(_refuse_stale_gradient)
-
-
-def _refuse_stale_gradient(grad: torch.Tensor) -> None:
-    raise RuntimeError("a module was moved between its forward pass and this backward pass")

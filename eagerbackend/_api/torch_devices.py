@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from eagerbackend._api import moving
 from eagerbackend._api.memory import empty_cache
 from eagerbackend._api.pending import synchronize
 from eagerbackend._core import nn_internals
@@ -19,6 +18,7 @@ from eagerbackend._devices import registry
 from eagerbackend._devices.registry import TORCH_TYPE, DeviceLike
 from eagerbackend._frontend import routes
 from eagerbackend._interop import iree_tensor, patches
+from eagerbackend._interop.identity import become
 from eagerbackend._interop.iree_tensor import NamedTensor
 
 # What torch calls where no subclass is at hand, or with subclasses switched off.
@@ -115,7 +115,7 @@ def _keeping_parameters(
         if not (changes_class and isinstance(tensor, nn.Parameter)):
             return converted
         grad = None if tensor.grad is None else convert(tensor.grad)
-        moving.become(tensor, converted)
+        become(tensor, converted)
         tensor.grad = grad
         return tensor
 

@@ -85,3 +85,30 @@ def run_backward_on_calling_thread() -> None:
             return original(*args, **kwargs)
 
     autograd._engine_run_backward = run
+
+
+def checkpoint_readers() -> list[tuple[Any, str]]:
+    """What `torch.load` calls for each format, however it was itself imported."""
+    return [(torch.serialization, "_load"), (torch.serialization, "_legacy_load")]
+
+
+def watch_restored_storages(notice: Callable[[Any], None]) -> None:
+    """Have `torch.load` call `notice` with each storage that it has put in its final place."""
+    choose = Private("torch.serialization")._get_restore_location
+
+    def choose_and_watch(map_location: Any) -> Any:
+        restore = choose(map_location)
+
+        def restore_and_notice(storage: Any, location: str) -> Any:
+            restored = restore(storage, location)
+            notice(getattr(restored, "_untyped_storage", restored))
+            return restored
+
+        return restore_and_notice
+
+    torch.serialization._get_restore_location = choose_and_watch
+
+
+def fix_factory_list() -> None:
+    """`set_default_device` lists the factories on first use, and must not find our wrappers."""
+    Private("torch.utils._device")._device_constructors()

@@ -30,6 +30,7 @@ bump_versions: Callable[[Any], None] = _C._increment_version
 profiled: Callable[[str], Any] = _C._profiler._RecordFunctionFast
 without_modes = _modes._disable_current_modes
 push_mode = _C._push_on_torch_dispatch_stack
+_stack_depth = _C._len_torch_dispatch_stack
 
 
 def pop_mode() -> Any:
@@ -37,7 +38,12 @@ def pop_mode() -> Any:
 
 
 def mode_stack() -> list[Any]:
-    return [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
+    return [_C._get_dispatch_stack_at(i) for i in range(_stack_depth())]
+
+
+def is_tracing() -> bool:
+    """Whether a mode that traces or fakes ops is on. Torch puts those below all other modes."""
+    return bool(_stack_depth() and _C._get_dispatch_stack_at(0).is_infra_mode())
 
 
 def _key_set(*names: str) -> Any:

@@ -12,7 +12,7 @@ from eagerbackend._core.torch_internals import TensorBase, without_modes
 from eagerbackend._frontend import composites, random_order
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.tensor import Tensor
-from eagerbackend._interop import forking
+from eagerbackend._interop import checkpoints, forking, mapped_files
 from eagerbackend._runtime import storage as storages
 
 
@@ -32,6 +32,8 @@ def install() -> object:
         setattr(owner, name, _without_modes(getattr(owner, name)))
     torch.get_rng_state = _in_turn(torch.get_rng_state)
     forking.install()
+    checkpoints.install()
+    mapped_files.install()
     return composites.override()
 
 

@@ -1,0 +1,80 @@
+"""Gives the backend the tensors that `torch.load` reads.
+
+Torch fills a storage and then points tensors at it, which looks like memory that others can write.
+So the file is read natively, and each storage that only tensors of the result use is taken over.
+"""
+
+import functools
+import gc
+import mmap
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._core.torch_internals import storage_of
+from eagerbackend._devices.device import Device
+from eagerbackend._frontend.foreign import is_ordinary
+from eagerbackend._interop import identity, mode_stack
+
+_thread = threading.local()
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+
+
+def install() -> None:
+    nn_internals.watch_restored_storages(_notice)
+    for owner, name in nn_internals.checkpoint_readers():
+        setattr(owner, name, _taking_over(getattr(owner, name)))
+
+
+def _notice(storage: Any) -> None:
+    if (restored := getattr(_thread, "restored", None)) is not None:
+        restored[id(storage)] = storage
+
+
+def _taking_over(read: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(read)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        device = mode_stack.current_device()
+        is_mapped = kwargs.get("overall_storage") is not None
+        writes_through = torch.serialization.get_default_mmap_options() == mmap.MAP_SHARED
+        if device is None or torch_internals.is_tracing() or (is_mapped and writes_through):
+            return read(*args, **kwargs)
+        restored: dict[int, Any] = {}
+        outer, _thread.restored = getattr(_thread, "restored", None), restored
+        try:
+            with mode_stack.using(None):
+                loaded = read(*args, **kwargs)
+                _take_over(loaded, restored, device)
+        finally:
+            _thread.restored = outer
+        return loaded
+
+    return wrapper
+
+
+def _take_over(loaded: Any, restored: dict[int, Any], device: Device) -> None:
+    users: dict[int, list[torch.Tensor]] = {}
+    for item in _reachable(loaded) if restored else ():
+        if type(item) in (torch.Tensor, nn.Parameter) and is_ordinary(item):
+            users.setdefault(id(storage_of(item)), []).append(item)
+        elif type(item) is torch.UntypedStorage:  # the caller can write to it directly
+            restored.pop(id(item), None)
+    for key, storage in restored.items():
+        if key in users and len(users[key]) == torch_internals.tensors_using(storage):
+            identity.take_over(storage, users[key], device)
+
+
+def _reachable(root: Any) -> Iterator[Any]:
+    seen, waiting = {id(root)}, [root]
+    while waiting:
+        item = waiting.pop()
+        yield item
+        for part in gc.get_referents(item):
+            if id(part) not in seen and not issubclass(type(part), _CODE):
+                seen.add(id(part))
+                waiting.append(part)

@@ -1,0 +1,40 @@
+"""Changes where a tensor lives, and keeps the object that modules and optimizers refer to."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from eagerbackend._core import torch_internals
+from eagerbackend._devices.device import Device
+from eagerbackend._frontend import tensor as tensors
+from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._runtime import storage as storages
+
+
+def become(t: torch.Tensor, new: torch.Tensor) -> None:
+    if type(t) is Tensor and type(new) is Tensor:
+        t.data = new
+        return
+    state, was_parameter = dict(vars(t)), tensors.is_parameter(t)
+    state.pop("_is_param", None)
+    if was_parameter:
+        new = nn.Parameter(new, t.requires_grad)
+    vars(new.requires_grad_(t.requires_grad)).update(state)
+    torch_internals.exchange_identities(t, new)
+    if new.requires_grad:
+        new.register_hook(_refuse_stale_gradient)
+
+
+def _refuse_stale_gradient(grad: torch.Tensor) -> None:
+    raise RuntimeError("a module was moved between its forward pass and this backward pass")
+
+
+def take_over(storage: Any, users: list[torch.Tensor], device: Device) -> None:
+    """Make `users`, which are all the tensors on a storage of torch's own, backend tensors."""
+    with contextlib.suppress(torch.OutOfMemoryError):  # it stays on the host until an op needs it
+        storages.adopt(storage, device)
+    for user in users:
+        with torch.inference_mode(user.is_inference()):
+            become(user, tensors.view_like(user, storage))
