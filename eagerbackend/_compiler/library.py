@@ -2,14 +2,16 @@
 
 import functools
 import os
+import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
 from eagerbackend._compiler import disk_cache, notices, workers
 from eagerbackend._core import options
+from eagerbackend._core.caller import users_frame
 from eagerbackend._core.kernel import Kernel, Target
 from eagerbackend._core.stats import counters
 
@@ -44,7 +46,27 @@ def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future
         _binaries.popitem(last=False)
     if missing:
         notices.watch_for_loops()
+    _warn_if_not_bundled(labels, target)  # last, as a warning can be an error
     return futures
+
+
+def _warn_if_not_bundled(kernels: Iterable[Kernel], target: Target) -> None:
+    """Even if the cache has them: it will not on the machine that the bundle is meant for."""
+    bundle = options.current.bundle
+    if bundle is None or bundle.has_warned or not bundle.fits(target):
+        return
+    if all(bundle.find(kernel) for kernel in kernels):
+        return
+    bundle.has_warned = True
+    outcome = "run on native torch" if _why_no_compiler(target) else "are compiled"
+    message = (
+        f"{bundle} lacks a kernel that this program needs, probably because the program or "
+        f"eagerbackend has changed since it was recorded. Such ops {outcome}, unless the kernel "
+        f"cache has them. Record it again with `{bundle.command}`"
+    )
+    frame = users_frame()
+    place = (frame.f_code.co_filename, frame.f_lineno) if frame else (str(bundle.path), 0)
+    warnings.warn_explicit(message, RuntimeWarning, *place)
 
 
 def _from_bundle(kernel: Kernel, target: Target) -> Future[bytes] | None:

@@ -10,6 +10,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import shlex
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -37,6 +38,7 @@ class Bundle:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.has_warned = False
         try:
             with zipfile.ZipFile(path) as archive:
                 manifest = json.loads(archive.read("manifest.json"))
@@ -55,7 +57,7 @@ class Bundle:
         if self._runtime != _runtime_version():
             raise ValueError(
                 f"the bundle is for version {self._runtime} of IREE's runtime, and "
-                f"{_runtime_version()} is installed"
+                f"{_runtime_version()} is installed. Record it again with `{self.command}`"
             )
 
     def _read(self, archive: zipfile.ZipFile, manifest: dict) -> None:
@@ -79,6 +81,13 @@ class Bundle:
     def find(self, kernel: Kernel) -> bytes | None:
         module, position = self._kernels.get(_name_of(kernel), (None, 0))
         return module and bytes([position]) + self._modules[module]
+
+    @property
+    def command(self) -> str:
+        """The command that records it again. A bundle does not know its script."""
+        backend, arch, _ = self.target
+        target = arch if backend == "cuda" or arch.startswith("x86-64-v") else backend
+        return f"eagerbackend bundle --target {target} -o {shlex.quote(str(self.path))} SCRIPT ARGS"
 
     def __str__(self) -> str:
         return f"the bundle {self.path} (for {self.target.backend}, {self.target.arch})"
