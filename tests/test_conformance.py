@@ -7,13 +7,16 @@ import torch
 
 import eagerbackend as eb
 from eagerbackend._ops import shaping
-from tests.conformance import check, samples
+from tests.conformance import check, databases, samples
 
 _draw = random.Random(0)
 SLICE = {
     name: {torch.float32, _draw.choice(samples.dtypes_of(samples.ENTRIES[name]) or [None])}
     for name in _draw.sample(sorted(samples.ENTRIES), 24)
 }
+for _database, _count in (("modules", 6), ("optimizers", 2)):
+    for _name in _draw.sample(sorted(databases.NAMES[_database]), _count):
+        SLICE[_name] = {torch.float32, _draw.choice(databases.ENTRIES[_name].dtypes)}
 
 
 @pytest.mark.parametrize("name", SLICE)
@@ -42,3 +45,24 @@ def test_kernels_and_fallbacks_are_told_apart():
         (True, []),
         (False, ["aten.i0.default"]),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "method"),
+    [("nn.BatchNorm1d", torch.nn.BatchNorm1d, "forward"), ("optim.SGD", torch.optim.SGD, "step")],
+)
+def test_wrong_state_is_found(name, owner, method, monkeypatch):
+    original = getattr(owner, method)
+
+    def spoil(self, *args):
+        result = original(self, *args)
+        is_module = isinstance(self, torch.nn.Module)
+        state = [dict(self.named_buffers())] if is_module else self.state.values()
+        for t in (t for group in state for t in group.values() if t is not None):
+            if eb.get_backend() and t.is_floating_point():
+                t.data.add_(0.01)
+        return result
+
+    monkeypatch.setattr(owner, method, spoil)
+    (result,) = check.check_entry(name, "cpu", [torch.float32], most_trials=6).values()
+    assert result["wrong"]

@@ -1,1 +1,1 @@
-"""PyTorch's own operator database, run on the backend. See docs/operators.md for the method."""
+"""PyTorch's own test databases, run on the backend. See docs/operators.md for the method."""

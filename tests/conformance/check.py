@@ -1,6 +1,7 @@
 """Runs one entry's trials on native torch and on the backend, and compares them."""
 
 import contextlib
+import functools
 import warnings
 
 import torch
@@ -10,8 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import eagerbackend as eb
 from eagerbackend._runtime.storage import cell_of
-from tests.conformance import known_differences, samples
-from tests.support import plain
+from tests.conformance import databases, known_differences, samples
 
 # Their values are whatever the memory held.
 _UNINITIALISED = ("empty", "new_empty", "resize_")
@@ -57,10 +57,11 @@ def _attempt(trial, device, mode=contextlib.nullcontext):
         return error, []
 
 
-def _tolerance(op, dtype):
+@functools.cache
+def _tolerance(name, dtype):
     """The default tolerances, or the widest that torch's own tests allow this op in this dtype."""
     rtol, atol = torch.testing._comparison.default_tolerances(dtype)
-    for item in op.decorators:
+    for item in databases.ENTRIES[name].decorators:
         applies = getattr(item, "device_type", None) in (None, "cpu")
         applies &= dtype in (getattr(item, "dtypes", None) or [dtype])
         for decorator in getattr(item, "decorators", [item]) if applies else ():
@@ -81,6 +82,16 @@ def _aliases(t, operands):
     ]
 
 
+def _identical(a, b):
+    """Most results are, and this is far quicker than `assert_close`."""
+    if (a.dtype, a.layout, b.layout) != (b.dtype, torch.strided, torch.strided):
+        return False
+    try:
+        return torch.equal(a, b)
+    except RuntimeError:  # it has no kernel for some dtypes
+        return False
+
+
 def _compare_tensor(op, ours, theirs, our_operands, their_operands):
     if theirs.layout is torch.strided and not theirs.is_nested and theirs.numel():
         assert ours.shape == theirs.shape, f"shape {ours.shape}, not {theirs.shape}"
@@ -88,13 +99,17 @@ def _compare_tensor(op, ours, theirs, our_operands, their_operands):
             f"strides {ours.stride()}, not {theirs.stride()}"
         )
         assert _aliases(ours, our_operands) == _aliases(theirs, their_operands), "aliasing differs"
-    if not op.name.startswith(_UNINITIALISED):
-        inexact = theirs.is_floating_point() or theirs.is_complex()
-        tolerance = _tolerance(op, theirs.dtype) if inexact else {}
-        try:
-            torch.testing.assert_close(plain(ours), theirs, equal_nan=True, **tolerance)
-        except AssertionError as error:
-            raise _ValuesDiffer(error) from None
+    if op.name.startswith(_UNINITIALISED):
+        return
+    ours = eb.to_torch(ours.detach())
+    if _identical(ours, theirs):
+        return
+    inexact = theirs.is_floating_point() or theirs.is_complex()
+    tolerance = _tolerance(op.name, theirs.dtype) if inexact else {}
+    try:
+        torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
+    except AssertionError as error:
+        raise _ValuesDiffer(error) from None
 
 
 def _compare(op, actual, expected):
@@ -113,16 +128,18 @@ def _compare(op, actual, expected):
 
 
 def _describe(trial):
+    if trial.label:
+        return f"{trial.label:.200}"
     shown = tree_map_only(torch.Tensor, lambda t: f"T{list(t.shape)}", trial.operands)
     return f"{shown!r:.200}"
 
 
 def check_entry(name, device, dtypes=None, most_trials=None):
     """For each dtype: how many trials ran, what fell back going forward, and what differed."""
-    op = samples.ENTRIES[name]
+    op = databases.ENTRIES[name]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        chosen = [dtype for dtype in samples.dtypes_of(op) if dtypes is None or dtype in dtypes]
+        chosen = [dtype for dtype in op.dtypes if dtypes is None or dtype in dtypes]
         natives = {dtype: _native_runs(op, dtype, most_trials) for dtype in chosen}
         # A first pass asks for the kernels without waiting, so that they are compiled in batches.
         with eb.configure(compile="background"):
@@ -140,7 +157,7 @@ def check_entry(name, device, dtypes=None, most_trials=None):
 
 
 def _native_runs(op, dtype, most_trials):
-    trials = list(samples.trials(op, dtype))
+    trials = list(op.trials(dtype))
     chosen = samples.spread(trials, most_trials or len(trials) or 1)
     return [(trial, _attempt(trial, None)) for trial in chosen]
 
@@ -153,7 +170,7 @@ def _start(natives, device):
         runs.append((trial, actual, expected))
         stats = eb.stats()
         rehearsal |= stats.compiles > 0 or "background" in str(stats.fallback_reasons)
-        if trial.kind == "forward":
+        if trial.kind in ("forward", "steps"):
             fallbacks |= stats.fallback_ops.keys()
             results = [t for t in tree_leaves(actual[0]) if isinstance(t, torch.Tensor)]
             recorded |= stats.compiled_ops > 0 or any(map(_is_pending, results))

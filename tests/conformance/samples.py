@@ -2,9 +2,11 @@
 
 import functools
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
@@ -15,6 +17,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 ENTRIES = {op.full_name: op for op in op_db}
 # Torch searches the stack for its own kind of test, at length, whenever samples are asked for.
 common_utils.extract_test_fn = core.extract_test_fn = lambda: None
+
+
+def _set_seed(seed=None):
+    """`torch.manual_seed` formats a stack trace for each absent accelerator, at every sample."""
+    seed = common_utils.SEED if seed is None else seed
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+
+
+common_utils.set_rng_seed = _set_seed
 
 
 def dtypes_of(op):
@@ -33,10 +46,11 @@ class Trial:
     kind: str
     run: Callable
     operands: tuple
+    label: str = ""
 
 
-def _seeded(make):
-    torch.manual_seed(0)
+def seeded(make):
+    torch.default_generator.manual_seed(0)
     return list(make())
 
 
@@ -48,7 +62,7 @@ def _plain_call(function):
     return lambda x, args, kwargs: function(x, *args, **kwargs)
 
 
-def _float_tensors(tree):
+def float_tensors(tree):
     tensors = (t for t in tree_leaves(tree) if isinstance(t, torch.Tensor))
     return [t for t in tensors if t.is_floating_point() or t.is_complex()]
 
@@ -59,18 +73,18 @@ def spread(items, count):
 
 def _with_gradients(op, process):
     def run(x, args, kwargs):
-        leaves = [t for t in _float_tensors((x, args, kwargs)) if t.requires_grad]
-        outputs = [t for t in _float_tensors(process(op(x, *args, **kwargs))) if t.requires_grad]
+        leaves = [t for t in float_tensors((x, args, kwargs)) if t.requires_grad]
+        outputs = [t for t in float_tensors(process(op(x, *args, **kwargs))) if t.requires_grad]
         outputs = [t for t in outputs if t.layout is torch.strided]
         if not outputs:
             return []
-        seeds = [_gradient_seed(t.shape, t.dtype) for t in outputs]
+        seeds = [gradient_seed(t.shape, t.dtype) for t in outputs]
         return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
 
     return run
 
 
-def _gradient_seed(shape, dtype):
+def gradient_seed(shape, dtype):
     values = [(7 * i % 11 - 4) / 8 for i in range(11)]
     count = math.prod(shape)
     return torch.tensor((values * (count // 11 + 1))[:count], dtype=dtype).view(shape)
@@ -162,7 +176,7 @@ def _is_dense(sample):
 
 
 def trials(op, dtype):
-    samples = _seeded(lambda: op.sample_inputs("cpu", dtype))
+    samples = seeded(lambda: op.sample_inputs("cpu", dtype))
     for sample in samples:
         yield Trial("forward", _plain_call(op), _operands(sample))
     for sample in spread([s for s in samples if _is_dense(s)], 4):
@@ -177,11 +191,11 @@ def trials(op, dtype):
             for out in _outs_for(op, sample):
                 yield Trial("out", functools.partial(_with_out, op), (*_operands(sample), out))
     if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu"):
-        for sample in _seeded(lambda: op.sample_inputs("cpu", dtype, requires_grad=True)):
+        for sample in seeded(lambda: op.sample_inputs("cpu", dtype, requires_grad=True)):
             run = _with_gradients(op, sample.output_process_fn_grad)
             yield Trial("backward", run, _operands(sample))
     if op.error_inputs_func is not None and dtype is _error_dtype(op):
-        for case in _seeded(lambda: op.error_inputs("cpu")):
+        for case in seeded(lambda: op.error_inputs("cpu")):
             yield Trial("error", _plain_call(op), _operands(case.sample_input))
 
 
