@@ -11,6 +11,8 @@ from eagerbackend._ir.value import Number, Shape, Value, broadcast_walk, constan
 
 # Lavapipe silently ends a shader's loops after 65,535 passes, and real GPUs have watchdogs.
 GPU_SERIAL_LIMIT = 4096
+# A GPU counts the points of a reduction in 32 bits, and its last stride goes past their end.
+GPU_MOST_REDUCED = 1 << 30
 _FIRST_TEMPORARY = NO_BUFFER - 1
 
 
@@ -93,6 +95,8 @@ class Trace:
             return constant(int(kind == "prod"), value.dtype).expand(kept)
         if count == 1:
             return value + 0 if kind == "sum" and value.dtype in FLOATS else value
+        if self.on_gpu and count > GPU_MOST_REDUCED:
+            return self._reduce_by_halves(kind, value, dims, kept)
         total = Value("reduce", value.dtype, value.shape, (value,), kind)
         draft = _step(value.shape, dims, memory(0, value.dtype, (), ()), total)
         order = _reading_order(draft)
@@ -102,6 +106,16 @@ class Trace:
         writes = (draft.writes[0]._replace(walk=walk),)
         self.steps.append(draft._replace(parts=parts, writes=writes).reordered(order))
         return (self.reduce(kind, stored, [0]) if parts > 1 else stored).squeeze([0])
+
+    def _reduce_by_halves(self, kind: str, value: Value, dims: Sequence[int], kept: Shape) -> Value:
+        dim = max(dims, key=value.shape.__getitem__)
+        size, half = value.shape[dim], value.shape[dim] // 2
+        both = self.temporary(value.dtype, (2, *kept))
+        for i, piece in enumerate(
+            (value.narrow(dim, 0, half), value.narrow(dim, half, size - half))
+        ):
+            self.write(both.narrow(0, i, 1), self.reduce(kind, piece, dims))
+        return self.reduce(kind, both, [0]).squeeze([0])
 
     def _partial_results(self, dtype: str, kept: Shape, order: list[int], parts: int) -> Value:
         stored = self.temporary(dtype, [parts, *(kept[dim] for dim in order)])

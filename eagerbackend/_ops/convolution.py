@@ -3,57 +3,81 @@
 (batch, group, output channel, input channel, place, tap, place, tap, ...).
 """
 
+import functools
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._ir.value import Value
 from eagerbackend._ops import windows
+from eagerbackend._ops.indexing import pick
 from eagerbackend._ops.matmul import contract
 from eagerbackend._ops.rule import Call, require, rule
 
 
 class _Convolution:
-    """The three linear maps among a convolution's input, weight and output."""
+    """The three linear maps among a convolution's input, weight and output.
+
+    A transposed convolution is an ordinary one with input and output exchanged.
+    """
 
     def __init__(
-        self, call: Call, x: Sequence[int], weight: Value, y: Sequence[int], settings: Sequence[Any]
+        self, call: Call, x: Value, weight: Value, y: Sequence[int], settings: Sequence[Any]
     ) -> None:
-        stride, padding, dilation, _, _, self._groups = settings
-        require(len(x) == weight.rank and 0 not in (*x, *y), "it is unbatched or empty")
-        self._call = call
-        self._along = windows.slides(x[2:], y[2:], weight.shape[2:], stride, padding, dilation)
+        stride, padding, dilation, transposed, _, self._groups = settings
+        require(x.rank == weight.rank and 0 not in (*x.shape, *y), "it is unbatched or empty")
+        inputs, outputs = (y[2:], x.shape[2:]) if transposed else (x.shape[2:], y[2:])
+        self._call, self._input, self._weight = call, x, weight
+        self._along = windows.slides(inputs, outputs, weight.shape[2:], stride, padding, dilation)
         self._taps = windows.tap_dims(2 * weight.rank, len(self._along))
         self._places = windows.place_dims(2 * weight.rank, len(self._along))
-        self._weight = self.grouped(weight, 0).unsqueeze(0, *self._places)
 
     def grouped(self, x: Value, dim: int = 1) -> Value:
         return x.unflatten(dim, (self._groups, x.shape[dim] // self._groups))
 
-    def _patches(self, x: Value) -> Value:
-        return self.grouped(windows.taps_of_outputs(self._call, x, self._along)).unsqueeze(2)
+    def _skips_padding(self) -> bool:
+        """Whether torch hands this float32 convolution to oneDNN, which leaves the padding out.
+
+        Its own kernels multiply by zero there, and an infinite factor tells the two apart.
+        """
+        shape, taps = self._input.shape, self._weight.shape[2:]
+        is_wide = len(taps) > 1 and min(taps[-2:]) > 3
+        return self._groups > 1 or is_wide or shape[0] > 1 or math.prod(shape[:4]) > 20480
+
+    def _counted_taps(self) -> Value | None:
+        call, along = self._call, self._along
+        if self._input.dtype != "f32" or not any(s.padding for s in along):
+            return None
+        counted = []
+        for s, position in zip(along, windows.inputs_of_taps(call, along), strict=True):
+            margin = 0 if self._skips_padding() else s.padding  # so that both share a kernel
+            counted.append(windows.within(call, position, -margin, s.inputs + margin))
+        return functools.reduce(operator.and_, counted)
+
+    def _over_patches(self, x: Value, factor: Value, dims: list[int]) -> Value:
+        patches = self.grouped(windows.taps_of_outputs(self._call, x, self._along)).unsqueeze(2)
+        return contract(self._call, patches, factor, dims, self._counted_taps())
 
     def to_output(self, x: Value) -> Value:
-        return contract(self._call, self._patches(x), self._weight, [3, *self._taps])
+        weight = self.grouped(self._weight, 0).unsqueeze(0, *self._places)
+        return self._over_patches(x, weight, [3, *self._taps])
 
     def to_input(self, y: Value) -> Value:
-        readers = self.grouped(windows.outputs_of_inputs(self._call, y, self._along)).unsqueeze(3)
-        return contract(self._call, readers, self._weight, [2, *self._taps])
+        outputs, taps, exists = windows.readers(self._call, self._along)
+        y = self.grouped(pick(self._call, y, outputs)).unsqueeze(3)
+        weight = self.grouped(pick(self._call, self._weight, taps), 0).unsqueeze(0)
+        return contract(self._call, y, weight, [2, *self._taps], exists)
 
     def to_weight(self, x: Value, y: Value) -> Value:
         y = self.grouped(y).unsqueeze(3, *self._taps)
-        return contract(self._call, self._patches(x), y, [0, *self._places])
-
-
-def _oriented(call: Call, x: Value, weight: Value, y: Sequence[int], settings: Any) -> _Convolution:
-    """A transposed convolution is an ordinary one with input and output exchanged."""
-    ends = (y, x.shape) if settings[3] else (x.shape, y)
-    return _Convolution(call, ends[0], weight, ends[1], settings)
+        return self._over_patches(x, y, [0, *self._places])
 
 
 @rule("convolution", gpu_only=True, exact_probe=True)
 def _convolution(call: Call, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
     result = call.result(0, call.shapes[0])
-    maps = _oriented(call, x, weight, result.shape, settings)
+    maps = _Convolution(call, x, weight, result.shape, settings)
     y = maps.to_input(x) if settings[3] else maps.to_output(x)
     if bias is not None:
         y = y + maps.grouped(bias.along(1, x.rank)).to(y.dtype)
@@ -66,7 +90,7 @@ def _convolution_backward(
     call: Call, grad: Value, x: Value, weight: Value, _: Any, *settings_and_mask: Any
 ) -> tuple[Value | None, ...]:
     *settings, wanted = settings_and_mask
-    maps, transposed = _oriented(call, x, weight, grad.shape, settings), settings[3]
+    maps, transposed = _Convolution(call, x, weight, grad.shape, settings), settings[3]
     results: list[Any] = [d and call.result(i, call.shapes[i]) for i, d in enumerate(call.dtypes)]
     if wanted[0]:
         call.write(

@@ -8,7 +8,7 @@ from typing import Any
 
 from eagerbackend._core import torch_version
 from eagerbackend._core.dtypes import ALL, FLOATS, HALVES, INTEGERS, ITEMSIZE, REALS, finite_range
-from eagerbackend._ir.value import Operand, Value, apply, broadcast_shapes, where
+from eagerbackend._ir.value import Operand, Value, apply, broadcast_shapes, broadcast_walk, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call, pointwise, require, require_dtype, rule
 
@@ -39,13 +39,25 @@ def _truncated_quotient(a: Value, b: Value) -> Value:
     return f.trunc(a / b) if a.is_float else f.integer_quotient(a, b)
 
 
+def _is_one_number(b: Value, dtype: str) -> bool:
+    """Whether torch takes this second operand of a half type's product or quotient in float32.
+
+    One that only repeats an element counts too, unless a conversion to `dtype` spreads it out.
+    """
+    if dtype not in HALVES:
+        return False
+    if b.op == "load" and b.dtype == dtype:
+        return not any(broadcast_walk(b, b.shape).strides)
+    return all(size == 1 for size in b.shape)
+
+
 @rule("div", pointwise=True)
 def _divide(call: Call, a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     dtype = call.dtype
     require_dtype(dtype, REALS)
     a = a.to(dtype)
     # By a single number, torch divides half types in float32; otherwise each step is rounded.
-    a, b = (a.widened(), b.to("f32")) if dtype in HALVES and not b.shape else (a, b.to(dtype))
+    a, b = (a.widened(), b.to("f32")) if _is_one_number(b, dtype) else (a, b.to(dtype))
     if rounding_mode is None:
         return a / b
     formula = f.floor_divide if rounding_mode == "floor" else _truncated_quotient
@@ -58,7 +70,7 @@ rule("floor_divide", pointwise=True)(functools.partial(_divide, rounding_mode="f
 @rule("mul", pointwise=True)
 def _multiply(call: Call, a: Value, b: Value) -> Value:
     a = a.to(call.dtype).widened()
-    return a * (b.to(call.dtype).widened() if b.shape else b.to(a.dtype))
+    return a * (b.to("f32") if _is_one_number(b, call.dtype) else b.to(call.dtype).widened())
 
 
 _POWERS: dict[float, Callable[[Value], Value]] = {
@@ -158,14 +170,6 @@ def _acosh(x: Value) -> Value:
 def _atan2(y: Value, x: Value) -> Value:
     slope = where(abs(y).eq(abs(x)), y.ne(0).to(y.dtype), abs(y) / abs(x))
     return f.copysign(where(f.signbit(x), math.pi - f.atan(slope), f.atan(slope)), y)
-
-
-def _hypot(a: Value, b: Value) -> Value:
-    limit = 2.0**50 if a.dtype == "f32" else 2.0**450
-    size = f.maximum(abs(a), abs(b))
-    scale = where(size > limit, 1 / limit**2, where(size < 1 / limit, a.like(limit**2), 1))
-    x, y = a * scale, b * scale
-    return where(f.isinf(a) | f.isinf(b), math.inf, f.sqrt(f.fma(x, x, y * y)) / scale)
 
 
 def _log_add(a: Value, b: Value, softened: Callable[[Value], Value]) -> Value:
@@ -284,7 +288,7 @@ pointwise("asinh", FLOATS, _asinh)
 pointwise("acosh", FLOATS, _acosh)
 pointwise("atanh", FLOATS, lambda x: f.copysign(f.log1p(2 * abs(x) / (1 - abs(x))) * 0.5, x))
 pointwise("sinc", FLOATS, lambda x: where(x.eq(0), 1, f.sin(x * math.pi) / (x * math.pi)))
-pointwise("hypot", FLOATS, _hypot)
+pointwise("hypot", FLOATS, f.hypot)
 pointwise("deg2rad", FLOATS, lambda x: x * (math.pi / 180))
 pointwise("rad2deg", FLOATS, lambda x: x * (180 / math.pi))
 pointwise("angle", FLOATS, lambda x: where(f.isnan(x), x, where(x < 0, x.like(math.pi), 0)))

@@ -46,10 +46,13 @@ _sequence = functools.partial(
 
 @_sequence("arange")
 def _arange(call: Call, *bounds: Number, **_: Any) -> Value:
-    start, _end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     work = call.accumulator(call.dtype) if call.dtype in FLOATS else "i64"
-    require(work != "i64" or start % 1 == step % 1 == 0, "its bounds are fractions")
-    kind = int if work == "i64" else float
+    whole, reach = start % 1 == step % 1 == 0, abs(start) + abs(end)
+    require(work != "i64" or whole, "its bounds are fractions")
+    if work == "f32" and whole and reach < 2**63:  # torch rounds only the results
+        work = "i32" if reach < 2**31 else "i64"
+    kind = float if work in FLOATS else int
     count = call.coordinate(call.shapes[0], 0).to(work)
     return count * call.number(kind(step), work) + call.number(kind(start), work)
 

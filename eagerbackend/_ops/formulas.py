@@ -62,6 +62,20 @@ def log_sigmoid(x: Value) -> Value:
     return minimum(x, 0) - log1p(exp(-abs(x)))
 
 
+def hypot(a: Value, b: Value) -> Value:
+    limit = 2.0**50 if a.dtype == "f32" else 2.0**450
+    size = maximum(abs(a), abs(b))
+    scale = where(size > limit, 1 / limit**2, where(size < 1 / limit, a.like(limit**2), 1))
+    x, y = a * scale, b * scale
+    return where(isinf(a) | isinf(b), math.inf, sqrt(fma(x, x, y * y)) / scale)
+
+
+def power_of_two_below(x: Value) -> tuple[Value, Value]:
+    """(p, 1 / p) for a float32 `x` >= 0. Both are normal numbers, whatever `x` is."""
+    exponent = clamp(x.bits() & (255 << 23), 1 << 23, 253 << 23)
+    return exponent.bitcast("f32"), ((254 << 23) - exponent).bitcast("f32")
+
+
 def integer_quotient(a: Value, b: Value) -> Value:
     """Rounds towards zero. x86 traps on a divisor of 0, and of -1 under the minimum."""
     if ITEMSIZE[a.dtype] < 4:

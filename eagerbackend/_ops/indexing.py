@@ -165,6 +165,12 @@ def _advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, V
     )
 
 
+def pick(call: Call, x: Value, indices: Sequence[Value]) -> Value:
+    """``x[..., *indices]``, each clamped to its dimension."""
+    x = x if x.op == "load" and not x.args else call.materialize(x)
+    return _moved(*_advanced(call, x, dict(enumerate(indices, x.rank - len(indices))))[:2])
+
+
 def _given(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool) -> dict[int, Value]:
     given = ((dim, index) for dim, index in enumerate(indices) if index is not None)
     return {dim: checked(call, index, x.shape[dim], wraps=wraps) for dim, index in given}
@@ -221,6 +227,7 @@ def _nll_loss(
         return losses.squeeze([dim]), weight.like(0)
     dims = range(x.rank)
     total, total_weight = (call.sum(terms, dims).squeeze(dims) for terms in (losses, weight))
+    total, total_weight = total.to(x.dtype), total_weight.to(x.dtype)
     return total / total_weight if reduction == MEAN else total, total_weight
 
 

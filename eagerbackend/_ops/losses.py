@@ -1,11 +1,11 @@
 """Losses that compare two tensors element by element."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from eagerbackend._core.dtypes import FLOATS
-from eagerbackend._ir.value import Operand, Value, where
+from eagerbackend._core.dtypes import FLOATS, widened
+from eagerbackend._ir.value import Operand, Value, constant, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.reductions import mean
 from eagerbackend._ops.rule import Call, require_dtype, rule
@@ -26,51 +26,74 @@ def _promoted(call: Call, *operands: Any) -> list[Any]:
     return [x.to(call.dtype) if isinstance(x, Value) else x for x in operands]
 
 
-def _weight_of_each(call: Call, x: Value, reduction: int) -> Value:
-    return call.number(1 / (max(math.prod(x.shape), 1) if reduction == MEAN else 1), x.dtype)
+def _averaged(x: Value, reduction: int) -> int:
+    """Over how many elements."""
+    return max(math.prod(x.shape), 1) if reduction == MEAN else 1
 
 
 def _register(name: str, loss: Callable[..., Value], slope: Callable[..., Value]) -> None:
-    """For ops of (input, target, reduction, *parameters). `slope` is the derivative of `loss`."""
+    """For ops of (input, target, reduction, *parameters).
+
+    `slope(share, input, target, *parameters)` is the derivative of `share * loss`. The share and
+    the parameters are not rounded to a half type: torch's kernels differ in whether they do that.
+    """
 
     @rule(name)
-    def forward(call: Call, x: Value, target: Value, reduction: int, *parameters: Any) -> Value:
+    def forward(call: Call, x: Value, target: Value, reduction: int, *parameters: Value) -> Value:
         call.doubt_nonpositive_scalars()
-        return _reduced(call, loss(*_promoted(call, x, target, *parameters)), reduction)
+        losses = loss(*_promoted(call, x, target), *_unrounded(call, parameters))
+        return _reduced(call, losses, reduction)
 
     @rule(f"{name}_backward")
     def backward(call: Call, grad: Value, x: Value, target: Value, *rest: Any) -> Value:
-        grad, x, target, *parameters = _promoted(call, grad, x, target, *rest[1:])
-        steepness = slope(x, target, *parameters)
-        work = steepness.dtype
-        return _weight_of_each(call, x.to(work), rest[0]) * steepness * grad.to(work)
+        grad, x, target = _promoted(call, grad, x, target)
+        share = call.number(1 / _averaged(x, rest[0]), widened(call.dtype))
+        steepness = slope(share, x, target, *_unrounded(call, rest[1:]))
+        return steepness * grad.to(steepness.dtype)
 
 
-def _smooth_l1(x: Value, y: Value, beta: Operand) -> Value:
-    z = abs(x - y)
+def _unrounded(call: Call, parameters: Sequence[Operand]) -> list[Value]:
+    work = widened(call.dtype)
+    return [x.to(work) if isinstance(x, Value) else constant(x, work) for x in parameters]
+
+
+def _smooth_l1(x: Value, y: Value, beta: Value) -> Value:
+    if x.dtype == "bf16":  # here torch does not round each step
+        x, y = x.widened(), y.widened()
+    z, beta = abs(x - y), beta.to(x.dtype)
     return where(z < beta, 0.5 * z * z / beta, z - 0.5 * beta)
 
 
-def _smooth_l1_slope(x: Value, y: Value, beta: Value) -> Value:
-    x, y, beta = x.widened(), y.widened(), beta.widened()
-    return where(x - y <= -beta, -1, where(x - y >= beta, 1, (x - y) / beta))
+def _smooth_l1_slope(share: Value, x: Value, y: Value, beta: Value) -> Value:
+    z = x.widened() - y.widened()
+    return share * where(z <= -beta, -1, where(z >= beta, 1, z / beta))
 
 
-def _huber(x: Value, y: Value, delta: Operand) -> Value:
+def _huber(x: Value, y: Value, delta: Value) -> Value:
     if x.dtype == "f16":  # here torch does not round each step
-        x, y, delta = x.widened(), y.widened(), x.like(delta).widened()
-    z = abs(x - y)
+        x, y = x.widened(), y.widened()
+    z, delta = abs(x - y), delta.to(x.dtype)
     return where(z < delta, 0.5 * z * z, delta * (z - 0.5 * delta))
 
 
-_register("mse_loss", lambda x, y: (x - y) * (x - y), lambda x, y: 2 * (x - y))
-_register("smooth_l1_loss", _smooth_l1, _smooth_l1_slope)
-_register("huber_loss", _huber, lambda x, y, delta: f.clamp(x - y, -delta, delta))
+def _huber_slope(share: Value, x: Value, y: Value, delta: Value) -> Value:
+    delta = delta.to(x.dtype)
+    return share.to(x.dtype) * f.clamp(x - y, -delta, delta)
+
+
+def _soft_margin_slope(share: Value, x: Value, y: Value) -> Value:
+    grown = f.exp(-x * y)
+    return y * grown * -share.to(x.dtype) / (1 + grown)
+
+
 _register(
-    "soft_margin_loss",
-    lambda x, y: f.log1p(f.exp(-x * y)),
-    lambda x, y: -y * f.exp(-x * y) / (1 + f.exp(-x * y)),
+    "mse_loss",
+    lambda x, y: (x - y) * (x - y),
+    lambda share, x, y: (2 * share).to(x.dtype) * (x - y),
 )
+_register("smooth_l1_loss", _smooth_l1, _smooth_l1_slope)
+_register("huber_loss", _huber, _huber_slope)
+_register("soft_margin_loss", lambda x, y: f.log1p(f.exp(-x * y)), _soft_margin_slope)
 
 
 def _weighted(value: Value, weight: Value | None) -> Value:
@@ -90,4 +113,5 @@ def _binary_cross_entropy(call: Call, *arguments: Any) -> Value:
 def _binary_cross_entropy_backward(call: Call, *arguments: Any) -> Value:
     grad, x, y, weight, reduction = _promoted(call, *arguments)
     gradient = grad * (x - y) / f.maximum((1 - x) * x, 1e-12)
-    return _weighted(gradient, weight) * _weight_of_each(call, x, reduction)
+    gradient = _weighted(gradient, weight).widened()
+    return gradient / call.number(_averaged(x, reduction), gradient.dtype)

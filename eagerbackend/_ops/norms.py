@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._ir.value import Value
+from eagerbackend._ir.step import contiguous_strides
+from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
-from eagerbackend._ops.reductions import centred_squares, count, mean
+from eagerbackend._ops.reductions import centred_squares, count, mean, wide_moments
 from eagerbackend._ops.rule import Call, require, rule
 
 Optional = Value | None
@@ -15,7 +16,8 @@ Gradients = tuple[Optional, Optional, Optional]
 def _moments(call: Call, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
     require(count(x, dims), "it normalises no elements")
     centre, squares = centred_squares(call, x, dims)
-    return centre.to(x.dtype), (squares / call.number(count(x, dims), squares.dtype)).to(x.dtype)
+    # Torch holds the squares' sum in this type too, so the two overflow together.
+    return centre.to(x.dtype), squares.to(x.dtype) / call.number(count(x, dims), x.dtype)
 
 
 def _inverse_deviation(variance: Value, eps: Value) -> Value:
@@ -132,10 +134,39 @@ def _per_channel(x: Value, *vectors: Optional) -> list[Any]:
     return [None if vector is None else vector.along(1, x.rank) for vector in vectors]
 
 
+def _is_dense(x: Value) -> bool:
+    """Whether an operand is contiguous, in the usual order or with its channels last."""
+    orders = [x, x.permute(0, *range(2, x.rank), 1)] if x.rank in (4, 5) else [x]
+    return any(
+        all(
+            size == 1 or stride == dense
+            for size, stride, dense in zip(
+                y.shape, y.attr.strides, contiguous_strides(y.shape), strict=True
+            )
+        )
+        for y in orders
+    )
+
+
+def _batch_statistics(
+    call: Call, x: Value, dims: Sequence[int], eps: Value
+) -> tuple[Value, Value, Value]:
+    """(mean, variance, inverse deviation). Torch takes those of a strided input in float64."""
+    if _is_dense(x):
+        centre, variance = _moments(call, x.widened(), dims)
+        return centre, variance, _inverse_deviation(variance, eps)
+    require(count(x, dims), "it normalises no elements")
+    centre, squares, unit = wide_moments(call, x, dims)
+    variance = squares / call.number(count(x, dims), squares.dtype)
+    deviation = f.hypot(f.sqrt(variance) * unit, f.sqrt(eps.to(unit.dtype)))
+    work = x.widened().dtype
+    return centre.to(work), (variance * unit * unit).to(work), (1 / deviation).to(work)
+
+
 @rule("native_batch_norm _native_batch_norm_legit.default")
 def _batch_norm(call: Call, x: Value, *arguments: Any) -> tuple[Value, Value, Value]:
     *vectors, training, momentum, eps = arguments
-    x = x.widened()
+    operand, x = x, x.widened()
     weight, bias, running_mean, running_variance = _per_channel(x, *vectors)
     if not training:
         scale = _affine(_inverse_deviation(running_variance.to(x.dtype), eps), weight)
@@ -143,15 +174,16 @@ def _batch_norm(call: Call, x: Value, *arguments: Any) -> tuple[Value, Value, Va
         return f.fma(x, scale, shift), call.result(1, [0]), call.result(2, [0])
 
     dims = [dim for dim in range(x.rank) if dim != 1]
-    centre, variance = _moments(call, x, dims)
+    centre, variance, rstd = _batch_statistics(call, operand, dims, eps)
     n, momentum = count(x, dims), momentum.to(x.dtype)
-    unbiased = variance * call.number(n, x.dtype) / call.number(n - 1, x.dtype)
+    unbiased = variance * (call.number(n, x.dtype) / call.number(n - 1, x.dtype))
     for running, seen in ((running_mean, centre), (running_variance, unbiased)):
         if running is not None:
             call.write(running, momentum * seen + (1 - momentum) * running.to(x.dtype))
     # Torch normalises with the statistics as it saves them, which may be in a half type.
     saved = call.dtypes[1] or x.dtype
-    centre, rstd = (v.to(saved).to(x.dtype) for v in (centre, _inverse_deviation(variance, eps)))
+    rstd = where(f.isinf(rstd), 0, rstd)  # torch's answer for no variance and no eps
+    centre, rstd = (v.to(saved).to(x.dtype) for v in (centre, rstd))
     return _affine((x - centre) * rstd, weight, bias), centre.squeeze(dims), rstd.squeeze(dims)
 
 

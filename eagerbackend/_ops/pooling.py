@@ -10,7 +10,8 @@ from eagerbackend._ir.step import contiguous_strides
 from eagerbackend._ir.value import Value, apply, constant, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import windows
-from eagerbackend._ops.rule import Call, require_dtype, rule
+from eagerbackend._ops.indexing import pick, take_along
+from eagerbackend._ops.rule import Call, require, require_dtype, rule
 from eagerbackend._ops.windows import Slide
 
 
@@ -24,16 +25,11 @@ def _slides(count: int, x: Value, outputs: Sequence[int], *settings: Sequence[in
 
 def _input_position(call: Call, along: list[Slide]) -> tuple[Value, Value]:
     """For each (output, tap, ...): the flat input position, and whether it is inside the input."""
-    shape = [size for s in along for size in (s.outputs, s.taps)]
     position, inside = constant(0, call.index_dtype), constant(True, "bool")
-    for i, (s, stride) in enumerate(
-        zip(along, contiguous_strides([s.inputs for s in along]), strict=True)
-    ):
-        steps = [0] * (2 * i) + [s.stride, s.dilation] + [0] * (len(shape) - 2 * i - 2)
-        own = call.positions(shape, steps, -s.padding)
-        fits = (own >= 0) & (own < call.number(s.inputs, own.dtype))
-        own = own * call.number(stride, own.dtype)
-        position, inside = position + own, inside & fits
+    strides = contiguous_strides([s.inputs for s in along])
+    for s, own, stride in zip(along, windows.inputs_of_taps(call, along), strides, strict=True):
+        position = position + own * call.number(stride, own.dtype)
+        inside = inside & windows.within(call, own, 0, s.inputs)
     return position, inside
 
 
@@ -51,12 +47,13 @@ def _max_pool(count: int, call: Call, x: Value, *settings: Any) -> tuple[Value, 
 
 def _max_pool_backward(count: int, call: Call, grad: Value, x: Value, *settings: Any) -> Value:
     along = _slides(count, x, grad.shape, *settings[:4])
-    grads = windows.outputs_of_inputs(call, grad, along).widened()
-    winners = windows.outputs_of_inputs(call, settings[-1], along).to(call.index_dtype)
+    outputs, _, exists = windows.readers(call, along)
+    grads = pick(call, grad, outputs).widened()
+    winners = pick(call, settings[-1], outputs).to(call.index_dtype)
     dims = windows.tap_dims(grads.rank, count)
     own = call.positions(x.shape[-count:], contiguous_strides(x.shape[-count:]))
     own = own.unsqueeze(*range(1, 2 * count, 2))
-    return call.sum(where(winners.eq(own), grads, 0), dims).squeeze(dims)
+    return call.sum(where(exists & winners.eq(own), grads, 0), dims).squeeze(dims)
 
 
 def _divisor(call: Call, along: list[Slide], padding_counts: bool, override: int | None) -> Value:
@@ -82,27 +79,57 @@ def _average_pool(count: int, call: Call, x: Value, *settings: Any) -> Value:
 def _average_pool_backward(count: int, call: Call, grad: Value, x: Value, *settings: Any) -> Value:
     along = _slides(count, x, grad.shape, *settings[:3], [1])
     divisor = _divisor(call, along, *settings[4:])
-    shares = windows.outputs_of_inputs(call, grad.to(divisor.dtype) / divisor, along)
+    outputs, _, exists = windows.readers(call, along)
+    shares = where(exists, pick(call, grad.to(divisor.dtype) / divisor, outputs), 0)
     dims = windows.tap_dims(shares.rank, count)
     return call.sum(shares, dims).squeeze(dims)
 
 
-def _adaptive_means(call: Call, x: Value, shape: Sequence[int], *, backward: bool) -> Value:
-    """One dimension at a time: each output is the mean of a run of inputs."""
-    require_dtype(x.dtype, FLOATS)
-    x = x.widened()
-    for dim in (dim for dim in range(x.rank) if x.shape[dim] != shape[dim]):
-        x = x.unsqueeze(dim + backward)
-        pair = (x.shape[dim], shape[dim]) if backward else (shape[dim], x.shape[dim + 1])
-        box = (*pair, *[1] * (x.rank - dim - 2))
-        output, position = call.coordinate(box, 0), call.coordinate(box, 1)
-        outputs, inputs = (call.number(size, output.dtype) for size in pair)
-        start = apply("quotient", output * inputs, outputs)
-        end = apply("quotient", (output + 1) * inputs + outputs - 1, outputs)
-        shares = where((position >= start) & (position < end), x / (end - start).to(x.dtype), 0)
-        summed = [dim if backward else dim + 1]
-        x = call.sum(shares, summed).squeeze(summed).to(x.dtype)
+def _runs(call: Call, count: int, length: int) -> tuple[Value, Value]:
+    """The starts and ends of `count` even runs that cover `length` places, rounded outwards."""
+    work = call.index_dtype if (count + 1) * (length + 1) < 2**31 else "i64"
+    runs, places = call.number(count, work), call.number(length, work)
+    before = call.coordinate([count], 0).to(work) * places
+    start = apply("quotient", before, runs)
+    end = apply("quotient", before + places + runs - 1, runs)
+    return start.to(call.index_dtype), end.to(call.index_dtype)
+
+
+def _run_sums(call: Call, x: Value, shape: Sequence[int]) -> Value:
+    """One dimension at a time, each result is the sum of its run of `x`."""
+    # Shrinking first keeps what lies in between no larger than the input or the result.
+    for dim in sorted(range(x.rank), key=lambda dim: shape[dim] > x.shape[dim]):
+        count, length = shape[dim], x.shape[dim]
+        if count == length:
+            continue
+        longest = length // count if length % count == 0 else min(length // count + 2, length)
+        start, end = (edge.along(dim, x.rank + 1) for edge in _runs(call, count, length))
+        position = start + call.coordinate([longest], 0).along(dim + 1, x.rank + 1)
+        x = x if x.op == "load" else call.materialize(x)
+        terms = take_along(call, x.unsqueeze(dim), dim + 1, position)
+        x = call.sum(where(position < end, terms, 0), [dim + 1]).squeeze([dim + 1])
     return x
+
+
+def _over_run_lengths(call: Call, y: Value, inputs: Sequence[int]) -> Value:
+    y = y.widened()
+    for dim in (dim for dim in range(y.rank) if y.shape[dim] != inputs[dim]):
+        start, end = _runs(call, y.shape[dim], inputs[dim])
+        y = y / (end - start).to(y.dtype).along(dim, y.rank)
+    return y
+
+
+def _adaptive_pool(call: Call, x: Value, _: Any) -> Value:
+    require_dtype(x.dtype, FLOATS)
+    require(0 not in x.shape, "its input is empty")
+    return _over_run_lengths(call, _run_sums(call, x, call.shapes[0]), x.shape)
+
+
+def _adaptive_pool_backward(call: Call, grad: Value, x: Value) -> Value:
+    """The outputs whose runs hold an input are that input's run of the outputs."""
+    require_dtype(x.dtype, FLOATS)
+    require(0 not in grad.shape, "its gradient is empty")
+    return _run_sums(call, _over_run_lengths(call, grad, x.shape), x.shape)
 
 
 _pool = functools.partial(rule, gpu_only=True, exact_probe=True)
@@ -111,9 +138,5 @@ for _count in (2, 3):
     _pool(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))
     _pool(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
     _pool(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
-    _pool(f"_adaptive_avg_pool{_count}d")(
-        lambda call, x, _: _adaptive_means(call, x, call.shapes[0], backward=False)
-    )
-    _pool(f"_adaptive_avg_pool{_count}d_backward")(
-        lambda call, grad, x: _adaptive_means(call, grad, x.shape, backward=True)
-    )
+    _pool(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
+    _pool(f"_adaptive_avg_pool{_count}d_backward")(_adaptive_pool_backward)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._core.dtypes import FLOATS, finite_range
+from eagerbackend._core.dtypes import FLOATS, finite_range, widened
 from eagerbackend._ir.step import contiguous_strides
 from eagerbackend._ir.value import Value, apply, where
 from eagerbackend._ops import formulas as f
@@ -25,15 +25,36 @@ def mean(call: Call, x: Value, dims: Sequence[int]) -> Value:
 
 def centred_squares(call: Call, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
     """(mean, sum of squared deviations), in two passes so that nothing cancels."""
-    centre = mean(call, x, dims)
+    if call.accumulator(x.dtype) == "f64":
+        centre = mean(call, x, dims)
+    else:  # torch's mean, a running one or in float64, holds where a plain sum overflows
+        n = call.number(count(x, dims), "f32")
+        _, shrink = f.power_of_two_below(n + n)
+        centre = call.sum(x.widened() * shrink, dims) / (n * shrink)
     deviation = x.to(centre.dtype) - centre
     return centre, call.sum(deviation * deviation, dims)
+
+
+def wide_moments(call: Call, x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
+    """(mean, squares, unit), as good as from float64. The deviations are measured in `unit`."""
+    if call.accumulator(x.dtype) == "f64":
+        centre, squares = centred_squares(call, x, dims)
+        return centre, squares, squares.like(1)
+    x = x.widened()
+    unit, scale = f.power_of_two_below(call.extreme("max", abs(x), dims))
+    centre = mean(call, x * scale, dims)
+    deviation = x * scale - centre
+    # The mean is rounded, which matters if the values are close together. This is by how much.
+    drift = mean(call, deviation, dims)
+    excess = drift * drift * call.number(count(x, dims), x.dtype)
+    return centre * unit, f.maximum(call.sum(deviation * deviation, dims) - excess, 0), unit
 
 
 def first_position_of(call: Call, x: Value, best: Value, dims: Sequence[int]) -> Value:
     """The flat position among `dims` of the first element that equals `best` or is NaN."""
     strides = dict(zip(dims, contiguous_strides([x.shape[d] for d in dims]), strict=True))
     positions = call.positions(x.shape, [strides.get(dim, 0) for dim in range(x.rank)])
+    require(count(x, dims) < finite_range(positions.dtype)[1], "its positions need over 32 bits")
     positions = positions.to("i32") if count(x, dims) < 2**31 else positions
     x = x.to(best.dtype)
     missing = finite_range(positions.dtype)[1]
@@ -63,7 +84,8 @@ def _nansum(call: Call, x: Value, *args: Any, **_: Any) -> Value:
 @rule("mean")
 def _mean(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     dims = dims_of(x, dim)
-    total = call.sum(x.to(call.dtype), dims).to(x.to(call.dtype).widened().dtype)
+    work = widened(call.dtype)  # unlike a sum, it does not round its input to a half `dtype`
+    total = call.sum(x.to(work), dims).to(work)
     if count(x, dims) == 0:  # a GPU's driver may fold a constant 0 over anything to 0
         total = total.like(math.nan).expand(total.shape)
     return _shaped(total / call.number(count(x, dims), total.dtype), dims, keepdim)
@@ -122,11 +144,12 @@ def _count_nonzero(call: Call, x: Value, dim: Dims = None) -> Value:
     return _sum(call, x.ne(0), dim)
 
 
-def _variance_and_mean(
+def _spread_and_mean(
     call: Call,
     x: Value,
     dim: Dims = None,
     *,
+    root: bool,
     correction: float | None = None,
     keepdim: bool = False,
 ) -> tuple[Value, Value]:
@@ -134,21 +157,20 @@ def _variance_and_mean(
     dims = dims_of(x, dim)
     freedom = count(x, dims) - (1 if correction is None else correction)
     require(freedom > 0 and count(x, dims), "torch warns that there are no degrees of freedom")
-    centre, squares = centred_squares(call, x, dims)
-    variance = squares / call.number(float(freedom), squares.dtype)
-    return _shaped(variance, dims, keepdim), _shaped(centre, dims, keepdim)
+    centre, squares, unit = wide_moments(call, x, dims)
+    variance = squares / call.number(freedom, squares.dtype)
+    spread = (f.sqrt(variance) if root else variance * unit) * unit
+    return _shaped(spread, dims, keepdim), _shaped(centre, dims, keepdim)
 
 
-def _deviation_and_mean(*args: Any, **kwargs: Any) -> tuple[Value, Value]:
-    variance, centre = _variance_and_mean(*args, **kwargs)
-    return f.sqrt(variance), centre
+def _spread(*args: Any, **kwargs: Any) -> Value:
+    return _spread_and_mean(*args, **kwargs)[0]
 
 
 _moment = functools.partial(rule, constants={"correction": None})
-_moment("var_mean")(_variance_and_mean)
-_moment("std_mean")(_deviation_and_mean)
-_moment("var")(lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0])
-_moment("std")(lambda *args, **kwargs: _deviation_and_mean(*args, **kwargs)[0])
+for _name in ("var", "std"):
+    _moment(f"{_name}_mean")(functools.partial(_spread_and_mean, root=_name == "std"))
+    _moment(_name)(functools.partial(_spread, root=_name == "std"))
 
 
 @rule("linalg_vector_norm", constants={"ord": None})

@@ -127,7 +127,8 @@ def pointwise(
         def promoted(arg: Any) -> Any:
             if not isinstance(arg, Value):
                 return arg
-            return arg.to(work) if exact_scalars and not arg.shape else arg.to(common).to(work)
+            exact = exact_scalars and arg.op == "argument"  # a 0-d tensor is promoted like any
+            return arg.to(work) if exact else arg.to(common).to(work)
 
         operands = [call] * with_call + [promoted(arg) for arg in args]
         result = formula(*operands, **{name: promoted(arg) for name, arg in kwargs.items()})

@@ -1,9 +1,12 @@
 """Sliding windows as strided views, which convolution and pooling reduce over."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from eagerbackend._ir.value import Number, Value
+from eagerbackend._ir.value import Number, Value, apply
+from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call
 
 
@@ -17,6 +20,10 @@ class Slide(NamedTuple):
     padding: int
     dilation: int
 
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
 
 def slides(inputs: Sequence[int], outputs: Sequence[int], *settings: Sequence[int]) -> list[Slide]:
     """`settings` are taps, stride, padding and dilation; one number stands for every dimension."""
@@ -24,47 +31,78 @@ def slides(inputs: Sequence[int], outputs: Sequence[int], *settings: Sequence[in
     return list(map(Slide, inputs, outputs, *columns))
 
 
-def _embedded(
-    call: Call, x: Value, places: Sequence[tuple[int, int, int]], filler: Number
-) -> Value:
-    """`x` inside a larger array. A place is (length, start, step), for each last dimension."""
-    first = x.rank - len(places)
-    shape = (*x.shape[:first], *(length for length, _, _ in places))
+def _padded(call: Call, x: Value, along: Sequence[Slide], filler: Number) -> Value:
+    first = x.rank - len(along)
+    lengths = (max((s.outputs - 1) * s.stride + s.span, s.inputs + s.padding) for s in along)
+    shape = (*x.shape[:first], *lengths)
     if shape == x.shape and x.op == "load":
         return x
     larger = inside = call.temporary(x.dtype, shape)
     call.write(larger, x.like(filler))
-    for dim, (_, start, step) in enumerate(places, first):
-        inside = inside.narrow(dim, start, x.shape[dim], step)
+    for dim, s in enumerate(along, first):
+        inside = inside.narrow(dim, s.padding, s.inputs)
     call.write(inside, x)
     return larger
 
 
 def taps_of_outputs(call: Call, x: Value, along: Sequence[Slide], filler: Number = 0) -> Value:
     """Each last dimension of the input `x` becomes (output, tap)."""
-    reach = [(s.outputs - 1) * s.stride + (s.taps - 1) * s.dilation + 1 for s in along]
-    places = [
-        (max(r, s.inputs + s.padding), s.padding, 1) for r, s in zip(reach, along, strict=True)
-    ]
-    x = _embedded(call, x, places, filler)
+    x = _padded(call, x, along, filler)
     for dim, s in reversed(list(enumerate(along, x.rank - len(along)))):
         x = x.windows(dim, 0, (s.outputs, s.taps), (s.stride, s.dilation))
     return x
 
 
-def outputs_of_inputs(call: Call, y: Value, along: Sequence[Slide], filler: Number = 0) -> Value:
-    """Each last dimension of the output `y` becomes (input, tap): the window that reads that input
-    with that tap, or `filler` if none does."""
-    leads = [(s.taps - 1) * s.dilation for s in along]
-    places = [
-        (lead + max(s.inputs + s.padding, (s.outputs - 1) * s.stride + 1), lead, s.stride)
-        for lead, s in zip(leads, along, strict=True)
-    ]
-    first = y.rank - len(along)
-    y = _embedded(call, y, places, filler)
-    for i, s in reversed(list(enumerate(along))):
-        y = y.windows(first + i, s.padding + leads[i], (s.inputs, s.taps), (1, -s.dilation))
-    return y
+def _as_pair(x: Value, pair: int, count: int) -> Value:
+    """A matrix, as one of `count` pairs of dimensions."""
+    return x.unsqueeze(*(dim for dim in range(2 * count) if dim // 2 != pair))
+
+
+def inputs_of_taps(call: Call, along: Sequence[Slide]) -> list[Value]:
+    """For each (output, tap, ...): the input's coordinates, which may lie in the padding."""
+    own = (call.positions((s.outputs, s.taps), (s.stride, s.dilation), -s.padding) for s in along)
+    return [_as_pair(position, i, len(along)) for i, position in enumerate(own)]
+
+
+def within(call: Call, position: Value, start: int, stop: int) -> Value:
+    low, high = (call.number(n, position.dtype) for n in (start, stop))
+    return (position >= low) & (position < high)
+
+
+class Readers(NamedTuple):
+    """For each (input, candidate, ...): an output, and its tap, that read the input if `exists`."""
+
+    outputs: list[Value]
+    taps: list[Value]
+    exists: Value
+
+
+def readers(call: Call, along: Sequence[Slide]) -> Readers:
+    outputs, taps, exists = (
+        [_as_pair(x, i, len(along)) for i, x in enumerate(column)]
+        for column in zip(*(_readers_along(call, s) for s in along), strict=True)
+    )
+    return Readers(outputs, taps, functools.reduce(operator.and_, exists))
+
+
+def _readers_along(call: Call, s: Slide) -> tuple[Value, Value, Value]:
+    """The candidates are the windows that span an input, or the taps if those are fewer."""
+    spanning = min((s.span + s.stride - 1) // s.stride, s.outputs)
+    shape = s.inputs, min(spanning, s.taps)
+    place, candidate = call.positions(shape, (1, 0), s.padding), call.coordinate(shape, 1)
+    stride, dilation, last = (
+        call.number(n, place.dtype) for n in (s.stride, s.dilation, s.outputs - 1)
+    )
+    if spanning <= s.taps:
+        output = f.minimum(apply("quotient", place, stride), last) - candidate
+        tap = place - output * stride
+        tap = tap if s.dilation == 1 else apply("quotient", tap, dilation)
+    else:
+        output, tap = apply("quotient", place - candidate * dilation, stride), candidate
+    exists = within(call, output, 0, s.outputs) & (tap < call.number(s.taps, tap.dtype))
+    if s.dilation != 1:
+        exists = exists & place.eq(output * stride + tap * dilation)
+    return output, tap, exists
 
 
 def tap_dims(rank: int, count: int) -> list[int]:

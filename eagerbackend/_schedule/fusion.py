@@ -11,6 +11,11 @@ from eagerbackend._ir.step import Axis, Step, Walk, cut_axes, divide_each_other
 _MOST_REDUCTIONS = 8
 _MOST_CHANNELS = 4
 
+# Lavapipe silently ends all loops of a thread once they have made 65,535 passes between them.
+# These ops are loops, which make at most so many passes in 32 bits and in 64.
+_PASSES = {"fmod": (280, 2100), "gcd": (50, 96), "integer_pow": (34, 66)}
+_MOST_PASSES = 1 << 15
+
 Footprint = dict[int, set[Walk | None]]
 
 
@@ -22,6 +27,9 @@ class Group:
         self.sizes, self.reduced, self.parts = step.sizes, step.reduced, step.parts
         self.irregular = step.is_irregular
         self.reductions = int(any(step.reduced))
+        self.passes = sum(
+            _PASSES[node.op][node.dtype.endswith("64")] for node in step.nodes if node.op in _PASSES
+        )
         self.needs: dict[Group, None] = {}
         self.written = {write.walk.operand for write in step.writes}
         self.inputs = {walk.operand for walk in step.loads()}
@@ -51,6 +59,7 @@ class Group:
         self.steps |= later.steps
         self.parts = max(self.parts, later.parts)
         self.reductions += later.reductions
+        self.passes += later.passes
         self.inputs = self.inputs | (later.inputs - self.written)
         self.written |= later.written
         for operand, walks in later.footprint.items():
@@ -186,7 +195,9 @@ def _join(first: Group, second: Group) -> Group | None:
     """One group in place of two, if each point needs only what that same point computed."""
     if first.irregular or second.irregular:
         return None
-    if first.reductions + second.reductions > _MOST_REDUCTIONS:
+    reductions, passes = first.reductions + second.reductions, first.passes + second.passes
+    # A reduction would repeat a loop for each element. Beside a loop, fusing saves little anyway.
+    if reductions > _MOST_REDUCTIONS or passes > (0 if reductions else _MOST_PASSES):
         return None
     axes = _common_axes(first, second)
     if axes is None:
