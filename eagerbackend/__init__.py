@@ -2,6 +2,7 @@
 
 from eagerbackend import parallel
 from eagerbackend._api.backend import backend, get_backend, set_backend
+from eagerbackend._api.backend import follow_environment as _follow_environment
 from eagerbackend._api.memory import empty_cache, memory_info, reset_peak_memory
 from eagerbackend._api.moving import to, to_torch
 from eagerbackend._api.pending import explain, synchronize
@@ -35,3 +36,5 @@ __all__ = [
     "to",
     "to_torch",
 ]
+
+_follow_environment()

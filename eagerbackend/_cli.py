@@ -1,6 +1,7 @@
 """The ``eagerbackend`` command."""
 
 import argparse
+import atexit
 import os
 import runpy
 import sys
@@ -14,6 +15,7 @@ from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import bundle, options
 from eagerbackend._devices import registry
 from eagerbackend._devices.bundling import RehearsalDevice, targets
+from eagerbackend._interop import inheritance, reports
 
 
 class _Refusal(Exception):
@@ -25,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True)
 
     run = commands.add_parser("run", help="run an unmodified script on the backend")
-    run.add_argument("--device", default="cpu")
+    run.add_argument("--device", default=os.environ.get(options.DEVICE_VARIABLE) or "cpu")
     run.add_argument("--bundle", help="take kernels from this file")
     run.add_argument("--stats", action="store_true", help="print the statistics at the end")
     run.add_argument("--strict", action="store_true", help="raise in place of any fallback")
@@ -68,17 +70,28 @@ def _execute(given: argparse.Namespace) -> None:
 
 
 def _run(given: argparse.Namespace) -> None:
-    chosen = {name: getattr(given, name) for name in ("bundle", "strict", "verify")}
+    flags = {name: getattr(given, name) for name in ("bundle", "strict", "verify")}
+    chosen = {name: value for name, value in flags.items() if value}
     try:
-        eb.configure(**{name: value for name, value in chosen.items() if value})
-        eb.set_backend(given.device)
+        eb.configure(**chosen)
+        eb.set_backend(given.device, process_wide=True)
     except (ValueError, eb.DeviceError) as error:
         raise _Refusal(error) from None
-    try:
-        _execute(given)
-    finally:
-        if given.stats:
-            print(eb.stats(), file=sys.stderr)
+    for name, value in chosen.items():  # for child processes
+        os.environ[options.variable_of(name)] = "1" if value is True else os.path.abspath(value)
+    # At exit, since Python first waits for the threads and processes that the script left running.
+    atexit.register(_summarise, reports.start_collecting(), os.getpid(), given.stats)
+    _execute(given)
+
+
+def _summarise(folder: Path, process: int, with_stats: bool) -> None:
+    if process != os.getpid():
+        return
+    has_seen_ops, total = reports.collect(folder)
+    if with_stats:
+        print(total, file=sys.stderr)
+    if not has_seen_ops:
+        print("eagerbackend: warning: no torch op was seen on the backend", file=sys.stderr)
 
 
 def _bundle(given: argparse.Namespace) -> None:
@@ -91,7 +104,9 @@ def _bundle(given: argparse.Namespace) -> None:
         raise _Refusal(error) from None
     registry.substitute(device)
     eb.configure(bundle=None, fast_path=False)  # the bundle must serve a machine without it
+    eb.set_backend(None, process_wide=True)  # a child's kernels could not be recorded
     eb.set_backend(device)
+    inheritance.offer_to_threads(device)
     try:
         _execute(given)
     except SystemExit as stop:

@@ -124,6 +124,15 @@ def test_reading_one_entry_twice(device, tmp_path):
             assert type(file.get_tensor("w")) is torch.Tensor
 
 
+def test_parameters_rebuilt_from_their_class():
+    eb.set_backend("cpu")
+    old = nn.Linear(2, 2).weight
+    empty = type(old)(old.to("meta"), requires_grad=True, **vars(old))
+    frozen = type(old)(torch.ones(2, 2), requires_grad=False)
+    assert empty.is_meta and isinstance(frozen, nn.Parameter) and not frozen.requires_grad
+    assert_owned("cpu", frozen)
+
+
 def test_default_device_still_reaches_asarray():
     eb.set_backend("cpu")
     with torch.device("meta"):

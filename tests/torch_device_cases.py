@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import eagerbackend as eb
@@ -154,3 +155,67 @@ def test_registering_again(place):
     with pytest.raises(ValueError, match="twice"):
         eb.register_torch_devices(["cpu", "cpu:0"])
     assert eb.parallel.get_device(place) is eb.parallel.get_device(NAMES[place.index])
+
+
+def test_accelerator_memory_calls(place):
+    accelerator = torch.accelerator
+    accelerator.reset_peak_memory_stats(place)
+    before = accelerator.memory_allocated(place)
+    x = torch.ones(1 << 20, device=place) + 1
+    eb.reset_stats()
+    accelerator.synchronize(place)
+    assert eb.stats().launches > 0
+    assert accelerator.memory_reserved(place) >= accelerator.memory_allocated(place)
+    assert torch.iree.memory_allocated(device=place) >= before + x.nbytes
+    del x
+    accelerator.empty_cache()
+    assert accelerator.memory_allocated(place) <= before < accelerator.max_memory_allocated(place)
+    free, total = accelerator.get_memory_info(place)
+    assert 0 < free <= total
+    with pytest.raises(eb.DeviceError, match="iree:99"):
+        accelerator.synchronize(99)
+
+
+def test_the_current_device_and_its_stream(place):
+    accelerator = torch.accelerator
+    with accelerator.device_index(place.index):
+        assert accelerator.current_device_index() == torch.iree.current_device() == place.index
+        made = torch.ones(2, device="iree"), torch.tensor([1], device="iree")
+        moved = torch.ones(2).to(accelerator.current_accelerator()), nn.Linear(2, 2).to("iree").bias
+        assert_on(place, *made, *moved)
+        stream = accelerator.current_stream()
+    assert stream.device == place and torch.ones(1).to("iree").device.index == 0
+    start, end = (torch.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    with torch.Stream():
+        y = made[0] * 2
+    y.record_stream(stream)
+    stream.synchronize()
+    assert eb.explain(y).startswith("Nothing is pending")
+    end.record()
+    assert start.elapsed_time(end) > 0
+
+
+def test_generators(place):
+    generator, native = torch.Generator(place).manual_seed(1), torch.Generator().manual_seed(1)
+    assert generator.device == place and torch.Generator(device="iree").device.type == "iree"
+    assert all(isinstance(g, torch.Generator) for g in (generator, native, torch.default_generator))
+    twins = copy.deepcopy(generator), generator.clone_state(), generator
+    expected = torch.rand(3, generator=native), torch.randperm(5, generator=native)
+    for twin in twins:
+        assert twin.device == place
+        options = {"device": place, "generator": twin}
+        assert_same((torch.rand(3, **options), torch.randperm(5, **options)), expected)
+
+
+def test_tracers(place):
+    net, x = nn.Linear(4, 2).to(place), torch.ones(3, 4, device=place)
+    graphs = [
+        make_fx(net)(x),
+        torch.export.export(net, (x,)).module(),
+        torch.compile(net, backend="aot_eager", fullgraph=True),
+        torch.jit.trace(net, x),
+    ]
+    for graph in graphs:
+        assert_on(place, y := graph(x * 2))
+        assert_same(y, net(x * 2))

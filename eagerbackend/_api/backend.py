@@ -1,4 +1,4 @@
-"""Switching the calling thread's backend."""
+"""Switching the backend of the calling thread, or of the whole process."""
 
 import atexit
 import contextlib
@@ -11,7 +11,7 @@ from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.registry import DeviceLike
 from eagerbackend._frontend.routes import Mode
-from eagerbackend._interop import patches
+from eagerbackend._interop import inheritance, patches, reports
 from eagerbackend._interop.mode_stack import current_device, current_mode, replace_mode, using
 
 
@@ -44,12 +44,30 @@ def check_outside_other_modes() -> None:
         )
 
 
-def set_backend(device: DeviceLike | None) -> None:
-    """Run this thread's torch code on `device` from here on. None switches the backend off."""
+def set_backend(device: DeviceLike | None, *, process_wide: bool = False) -> None:
+    """Run this thread's torch code on `device` from here on. None switches the backend off.
+
+    With `process_wide`, threads and Python processes that start later do so too. The workers of
+    data loaders, and children that are only forked, stay on native torch.
+    """
     mode = mode_for(device)
     if mode is not None or current_mode() is not None:
         check_outside_other_modes()
-        replace_mode(mode)
+    if process_wide:
+        inheritance.offer_to_threads(mode.device if mode else None)
+        inheritance.offer_to_children(mode.device if mode else None)
+        if mode is not None:
+            mode = inheritance.shared_mode
+            reports.report_at_exit()
+    replace_mode(mode)
+
+
+def follow_environment() -> None:
+    if name := os.environ.get(options.DEVICE_VARIABLE):
+        try:
+            set_backend(name, process_wide=True)
+        except DeviceError as error:
+            raise DeviceError(f"{options.DEVICE_VARIABLE}: {error}") from None
 
 
 @contextlib.contextmanager
@@ -59,12 +77,5 @@ def backend(device: DeviceLike | None) -> Iterator[None]:
         yield
 
 
-def _switch_off() -> None:
-    for mode in torch_internals.mode_stack():
-        if isinstance(mode, Mode):
-            mode.device = None
-    replace_mode(None)
-
-
-os.register_at_fork(after_in_child=_switch_off)  # data loader workers stay on native torch
-atexit.register(_switch_off)
+os.register_at_fork(after_in_child=inheritance.switch_off)
+atexit.register(inheritance.switch_off)

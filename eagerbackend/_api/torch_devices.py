@@ -1,16 +1,13 @@
 """Registers backend devices with torch, as the device type ``iree``."""
 
-import contextlib
 import functools
-import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from eagerbackend._api.memory import empty_cache
-from eagerbackend._api.pending import synchronize
+from eagerbackend._api import accelerator
 from eagerbackend._core import nn_internals
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.torch_internals import storage_of
@@ -59,7 +56,8 @@ def _install() -> object:
     if (owner := nn_internals.spare_device_type_owner()) is not None:
         raise DeviceError(f"torch has one spare device type, and {owner!r} has taken it")
     patches.install()
-    nn_internals.claim_spare_device_type(TORCH_TYPE, _device_module())
+    nn_internals.claim_spare_device_type(TORCH_TYPE, accelerator.device_module())
+    accelerator.install()
     routes.dispatch_named = iree_tensor.dispatch
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     for op in _BELOW_PYTHON:
@@ -73,26 +71,6 @@ def _install() -> object:
     nn_internals.wrap_module_conversion(_keeping_parameters)
     nn_internals.run_backward_on_calling_thread()  # torch has a thread for ordinal 0 alone
     return fallbacks, kernels
-
-
-def _device_module() -> types.ModuleType:
-    """What torch expects of ``torch.iree``. Random numbers come from the CPU's generator."""
-    module = types.ModuleType(f"torch.{TORCH_TYPE}")
-    vars(module).update(
-        is_available=lambda: True,
-        is_initialized=lambda: True,
-        _is_in_bad_fork=lambda: False,
-        device_count=lambda: len(registry.torch_devices),
-        current_device=lambda: 0,
-        device=lambda device: contextlib.nullcontext(),
-        synchronize=lambda device=None: synchronize(),
-        empty_cache=empty_cache,
-        manual_seed_all=lambda seed: None,
-        get_rng_state=lambda device=None: torch.get_rng_state(),
-        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
-        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
-    )
-    return module
 
 
 def _restore_storage(storage: Any, location: str) -> Any:

@@ -1,6 +1,8 @@
 """Torch's private APIs for modules, optimizers, autograd's engine and device registration."""
 
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,3 +114,100 @@ def watch_restored_storages(notice: Callable[[Any], None]) -> None:
 def fix_factory_list() -> None:
     """`set_default_device` lists the factories on first use, and must not find our wrappers."""
     Private("torch.utils._device")._device_constructors()
+
+
+def data_loader_parts() -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """What starts a data loader's workers, and what each of them runs."""
+    starter = Private("torch.utils.data.dataloader")._MultiProcessingDataLoaderIter
+    return (starter, "__init__"), (Private("torch.utils.data._utils").worker, "_worker_loop")
+
+
+def serve_accelerator_calls(calls: dict[str, Callable[..., Any]]) -> None:
+    """Answer `torch.accelerator`, whose C++ side a Python backend cannot implement."""
+    for name, call in calls.items():
+        setattr(torch._C, f"_accelerator_{name}", call)
+
+
+def stream_on(device: torch.device) -> torch.Stream:
+    spare = int(_C._autograd.DeviceType.PrivateUse1)
+    return torch.Stream(stream_id=0, device_index=device.index, device_type=spare)
+
+
+# Tracers call `untyped_storage` and `data_ptr` to find aliases, and keep neither.
+INSPECTING_MODULES = (
+    "torch._dynamo.", "torch._export.", "torch._higher_order_ops.", "torch._subclasses.",
+    "torch.export.", "torch.fx.", "torch.onnx.",
+)  # fmt: skip
+# The rest are (module, class or "", function). These take tensors to code that reads memory itself.
+GENERATED_CODE_CALLS = (
+    ("torch._inductor.output_code", "CompiledFxGraph", "__call__"),
+    ("torch.export.pt2_archive._package", "AOTICompiledModel", "__call__"),
+)
+CODE_GENERATOR = "torch._inductor.compile_fx", "", "_compile_fx_inner"
+# These run ops from C++, and then read the results' memory.
+CPP_GRAPH_PASSES = (
+    ("torch.onnx._internal.torchscript_exporter.utils", "", "_export"),
+    ("torch.jit._trace", "", "_trace_impl"),
+    ("torch.jit", "", "trace_module"),
+    ("torch.jit", "", "_get_trace_graph"),
+    ("torch._C", "Graph", "__repr__"),
+    ("torch._C", "Graph", "str"),
+    ("torch._C", "Node", "__repr__"),
+)
+
+
+def trace_convolutions() -> torch.library.Library:
+    """TorchScript records only the op inside `convolution`, which Python dispatch hides from it.
+
+    The override lasts as long as the returned object.
+    """
+
+    def convolution(*args: Any) -> torch.Tensor:
+        cudnn = torch.backends.cudnn
+        is_exact = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        flags = cudnn.benchmark, is_exact, cudnn.enabled, cudnn.conv.fp32_precision == "tf32"
+        return Private("torch")._convolution(*args, *flags)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+        library.impl("convolution", convolution, "Tracer")
+    return library
+
+
+def plain_type_adapters(kinds: tuple[type, ...]) -> dict[str, Callable[[Any], None]]:
+    """For each module that tells plain tensors by their class, what makes it accept `kinds`."""
+
+    def proxies(module: Any) -> None:
+        module.HANDLED_TYPES += kinds
+
+    def fakes(module: Any) -> None:
+        convert = module.FakeTensorConverter.from_real_tensor
+
+        def from_real_tensor(self: Any, fake_mode: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
+            fake = convert(self, fake_mode, t, *args, **kwargs)
+            if type(t) in kinds and isinstance(t, torch.nn.Parameter):
+                fake._is_param = True
+            return fake
+
+        module.FakeTensorConverter.from_real_tensor = from_real_tensor
+
+    def dynamo(module: Any) -> None:
+        wrap, infer = module.VariableBuilder._wrap, module.infer_subclass_type
+
+        def wrap_value(self: Any, value: Any) -> Any:
+            return self.wrap_tensor(value) if type(value) in kinds else wrap(self, value)
+
+        module.VariableBuilder._wrap = wrap_value
+        module.infer_subclass_type = lambda value: None if type(value) in kinds else infer(value)
+        module.config.traceable_tensor_subclasses.update(kinds)
+
+    def skip_package(module: Any) -> None:
+        module.SKIP_DIRS.append(f"{Path(__file__).parents[1]}/")
+        module._recompile_re()
+
+    return {
+        "torch._dynamo.trace_rules": skip_package,
+        "torch.fx.experimental.proxy_tensor": proxies,
+        "torch._subclasses.fake_tensor": fakes,
+        "torch._dynamo.variables.builder": dynamo,
+    }

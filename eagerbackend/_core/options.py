@@ -8,6 +8,9 @@ from typing import Any
 
 from eagerbackend._core.bundle import Bundle
 
+# The process-wide backend. It is no option, as setting it does more than note a value.
+DEVICE_VARIABLE = "EAGERBACKEND_DEVICE"
+
 _SWITCHES = {"1": True, "true": True, "on": True, "yes": True}
 _SWITCHES |= {"0": False, "false": False, "off": False, "no": False}
 
@@ -75,8 +78,12 @@ def _parse(name: str, value: object, source: str) -> Any:
         raise ValueError(f"{source}={value!r} is not valid: {error}") from None
 
 
+def variable_of(name: str) -> str:
+    return f"EAGERBACKEND_{name.upper()}"
+
+
 def _from_environment() -> Options:
-    variables = {name: f"EAGERBACKEND_{name.upper()}" for name in _PARSERS}
+    variables = {name: variable_of(name) for name in _PARSERS}
     given = {name: variable for name, variable in variables.items() if os.environ.get(variable)}
     return Options(**{name: _parse(name, os.environ[v], v) for name, v in given.items()})
 

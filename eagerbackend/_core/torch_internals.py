@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ _Key = _C.DispatchKey
 _CPU = torch.device("cpu")
 
 Op = torch._ops.OpOverload
+HigherOrderOp = torch._ops.HigherOrderOperator
 DispatchMode = _modes.TorchDispatchMode
 TensorBase: Any = _C.TensorBase
 no_torch_function = _C._disabled_torch_function_impl
@@ -44,6 +46,11 @@ def mode_stack() -> list[Any]:
 def is_tracing() -> bool:
     """Whether a mode that traces or fakes ops is on. Torch puts those below all other modes."""
     return bool(_stack_depth() and _C._get_dispatch_stack_at(0).is_infra_mode())
+
+
+def is_recording_reads() -> bool:
+    """Whether a tracer, TorchScript's included, wants to know when a value goes to Python."""
+    return _C._is_tracing() or is_tracing()
 
 
 def _key_set(*names: str) -> Any:
@@ -147,6 +154,11 @@ def tensors_using(storage: Any) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
+def is_only_handle(tensor: torch.Tensor) -> bool:
+    """Whether no C++ code holds the tensor, beside its Python object."""
+    return bool(tensor._use_count() == 1)
+
+
 def copy_lazy_signs(source: torch.Tensor, target: torch.Tensor) -> None:
     _C._set_conj(target, source.is_conj())
     _C._set_neg(target, source.is_neg())
@@ -177,3 +189,47 @@ def set_layout(shell: torch.Tensor, storage: Any, model: torch.Tensor) -> None:
     """`set_` for a tensor that has no data, and no kernels for its device."""
     with _ForceKeys(_INCLUDED.add(_Key.Meta), _EXCLUDED):
         shell.set_(storage, model.storage_offset(), model.shape, model.stride())
+
+
+def override_method(kind: type, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Replace a method of one of torch's C types, which refuse `setattr`, by ``wrap(method)``."""
+    (attributes,) = gc.get_referents(vars(kind))
+    attributes[name] = wrap(attributes[name])
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+
+def pass_higher_order_ops(kinds: tuple[type, ...]) -> None:
+    """Have `cond` and its kin run their ordinary kernels on tensors of these classes."""
+    operator: Any = HigherOrderOp
+    dispatch, keys_of = operator.dispatch, Private("torch._ops")._compute_keyset
+    below_python = _C._dispatch_keyset_full_after(_Key.Python)
+
+    def go_on(op: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(type(t) not in kinds for t in op._get_overloaded_args(args, kwargs)):
+            return NotImplemented
+        keys = keys_of(args, kwargs, op.non_fallthrough_keys) & below_python
+        return dispatch(op, keys.highestPriorityTypeId(), *args, **kwargs)
+
+    def dispatch_with_rule(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kinds[0] not in op.python_key_table:  # such ops are defined at any time
+            op.python_key_table.update(dict.fromkeys(kinds, functools.partial(go_on, op)))
+        return dispatch(op, key, *args, **kwargs)
+
+    hide_from_dynamo(go_on)
+    operator.dispatch = dispatch_with_rule
+
+
+def is_stand_in(kind: type) -> bool:
+    """Whether tensors of this class are a tracer's, and have no values."""
+    return issubclass(kind, Private("torch._subclasses.fake_tensor").FakeTensor)
+
+
+def put_function_mode(mode: Any, *, on: bool) -> None:
+    """Add or remove a function mode, below those that `with` blocks are going to pop."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    stack = [other for other in reversed(stack) if other is not mode]
+    if on:  # `set_default_device` insists on the bottom
+        default_device = Private("torch.utils._device").DeviceContext
+        stack.insert(bool(stack) and isinstance(stack[0], default_device), mode)
+    for one in stack:
+        _C._push_on_torch_function_stack(one)

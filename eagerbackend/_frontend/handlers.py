@@ -142,15 +142,7 @@ def clone(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) ->
     if place is not None and cuda_exchange.is_direct(tensor.device_of(source), place):
         staged = recorded(schema, args, kwargs | {"device": source.device}, default)
         return cuda_exchange.to_native(staged, place)
-    if source.dtype is torch.uint8 and source.shape == _generator_state_shape():
-        # A generator reads its state straight from memory, so the copy cannot be left pending.
-        return uncounted(schema, args, kwargs, default)
     return recorded(schema, args, kwargs, default)
-
-
-@functools.cache
-def _generator_state_shape() -> torch.Size:
-    return torch.get_rng_state().shape
 
 
 def sequence(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:

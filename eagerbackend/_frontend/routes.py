@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from eagerbackend._core import torch_internals
-from eagerbackend._core.torch_internals import Op
+from eagerbackend._core.torch_internals import Op, is_tracing
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import composites, fallback, fast_path, handlers, tensor
 from eagerbackend._frontend.fast_path import Kind, Shortcut
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
+from eagerbackend._frontend.stepping_aside import call_on_plain, call_with_numbers, lacks_tensor
 from eagerbackend._frontend.tensor import Tensor
 
 Route = Callable[[Args, Kwargs, Device | None], Any]
@@ -38,6 +39,8 @@ _COMPOSED_ON_GPU = {"diagonal_backward", "select_backward", "slice_backward", "d
 class Mode(torch_internals.DispatchMode):
     """Sends a thread's ops to `device`. With none it is as good as absent."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, device: Device | None) -> None:
         super().__init__()
         self.device = device
@@ -46,9 +49,15 @@ class Mode(torch_internals.DispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch's way of hiding a mode imports dynamo, which takes seconds
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or `torch.compile` would skip every frame
+
     def __torch_dispatch__(
         self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if is_tracing() or isinstance(func, torch_internals.HigherOrderOp):
+            return func(*args, **(kwargs or {}))  # tracers come after us, and must see the call
         if types != _ONLY_OURS and (types or self.device is None):
             if any(kind is not Tensor and _has_own_dispatch(kind) for kind in types):
                 return NotImplemented
@@ -59,12 +68,21 @@ class Mode(torch_internals.DispatchMode):
         if fast_path.is_undecided:
             fast_path.consider(Mode)
         route = _routes.get(id(func)) or _add_route(func)
-        return route(args, kwargs or {}, self.device)
+        try:
+            return route(args, kwargs or {}, self.device)
+        except RuntimeError as error:
+            if types or not lacks_tensor(error):
+                raise
+        return call_with_numbers(func, *args, **(kwargs or {}))
 
 
 dispatch_named: Any = None  # set when torch devices are registered
 _ONLY_OURS = (Tensor,)
 _routes: dict[int, Route] = {}  # by id, since an op's own hash is slow; its route keeps it alive
+
+
+def has_seen_ops() -> bool:
+    return bool(_routes)
 
 
 def _has_own_dispatch(kind: Any) -> bool:
@@ -174,6 +192,8 @@ _ABSENT = Mode(None)
 
 
 def _subclass_dispatch(cls: type, func: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    if is_tracing() or (types != _ONLY_OURS and any(map(torch_internals.is_stand_in, types))):
+        return call_on_plain(func, args, kwargs or {})  # the tracer has declined our class
     return _ABSENT.__torch_dispatch__(func, types, args, kwargs)
 
 

@@ -2,13 +2,14 @@
 
 import copy
 import gc
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
@@ -32,6 +33,20 @@ def _reading(name: str) -> Callable[..., Any]:
     return method
 
 
+def _scalar(name: str, read: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """A tracer has to see the read, or it would take the value for a constant."""
+    untraced = read or _reading(name)
+
+    def method(self: torch.Tensor) -> Any:
+        if not torch_internals.is_recording_reads():
+            return untraced(self)
+        storages.settle(self)
+        return getattr(torch_internals.TensorBase, name)(self)
+
+    torch_internals.hide_from_dynamo(method)
+    return method
+
+
 def _lending(name: str) -> Callable[..., Any]:
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         plain = _plain_like(self, storages.lend(self))
@@ -47,7 +62,11 @@ def _lending(name: str) -> Callable[..., Any]:
 
 def _sharing(name: str, *, resizable: bool = False) -> Callable[..., Any]:
     def method(self: torch.Tensor) -> Any:
-        storages.share(self, resizable=resizable)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.startswith(nn_internals.INSPECTING_MODULES):
+            storages.settle(self)
+        else:
+            storages.share(self, resizable=resizable)
         return getattr(torch.Tensor, name)(self)
 
     return method
@@ -64,10 +83,17 @@ class Tensor(torch.Tensor):
     __torch_function__ = torch_internals.no_torch_function
     _construct: Callable[[torch.Tensor, Any], "Tensor"]
 
-    def __new__(cls, t: torch.Tensor, device: Any = None) -> "Tensor":
-        return Tensor._construct(t, device)
+    def __new__(cls, t: torch.Tensor, device: Any = None, **state: Any) -> Any:
+        if not state:
+            return Tensor._construct(t, device)
+        # Loaders rebuild a parameter as ``type(old)(values, requires_grad=..., **vars(old))``.
+        if device is not None or not state.keys() & {"requires_grad", "_is_param"}:
+            raise TypeError(f"Tensor() got an unexpected keyword argument {next(iter(state))!r}")
+        parameter = torch.nn.Parameter(t, state.pop("requires_grad", True))
+        vars(parameter).update({k: v for k, v in state.items() if k != "_is_param"})
+        return parameter
 
-    def __init__(self, t: torch.Tensor, device: Any = None) -> None:
+    def __init__(self, t: torch.Tensor, device: Any = None, **state: Any) -> None:
         pass
 
     @property
@@ -77,13 +103,17 @@ class Tensor(torch.Tensor):
 
     tolist = _reading("tolist")
     # Torch calls these with dispatch off, as in torch.tensor([t0, t1]).
-    item = storages.item
-    __bool__, __int__, __index__ = map(_reading, ("__bool__", "__int__", "__index__"))
-    __float__, __complex__ = map(_reading, ("__float__", "__complex__"))
+    item = _scalar("item", storages.item)
+    __bool__, __int__, __index__ = map(_scalar, ("__bool__", "__int__", "__index__"))
+    __float__, __complex__ = map(_scalar, ("__float__", "__complex__"))
     numpy, __dlpack__ = _lending("numpy"), _lending("__dlpack__")
     apply_, map_, map2_ = map(_lending, ("apply_", "map_", "map2_"))
     data_ptr, const_data_ptr = _sharing("data_ptr"), _sharing("const_data_ptr")
     untyped_storage = _sharing("untyped_storage", resizable=True)
+
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: Any = None) -> Any:
+        """A compiled backward pass that expects a plain gradient can take this one."""
+        return self if kind is torch.Tensor else None
 
     def is_shared(self) -> bool:
         return bool(storage_of(self).is_shared())

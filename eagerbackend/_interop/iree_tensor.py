@@ -26,6 +26,7 @@ from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.copying import copy_to
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors
 from eagerbackend._frontend.tensor import Tensor, device_of, unnamed
+from eagerbackend._interop import current_device
 from eagerbackend._runtime import storage as storages
 
 _aten = torch.ops.aten
@@ -99,6 +100,8 @@ def dispatch(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     if composite := torch_internals.composite_kernel(op, implicit=True):
         with redispatching(None):
             return composite(*args, **kwargs)
+    if op is _aten.record_stream.default:  # a device has one stream
+        return None
     if op is _aten._copy_from.default:
         op, args = _aten.copy_.default, (args[1], args[0])
     schema = _schema(op)
@@ -143,7 +146,7 @@ def _run(op: Op, args: Args, kwargs: Kwargs, device: Device | None) -> Any:
     if asked is None or asked.type not in ("cpu", registry.TORCH_TYPE):
         with redispatching(routes.Mode(device)):
             return op(*args, **kwargs)
-    target = None if asked.type == "cpu" else registry.resolve(asked)
+    target = None if asked.type == "cpu" else registry.resolve(current_device.with_index(asked))
     kwargs = kwargs | {"device": _CPU, "pin_memory": None}
     if op is _aten._to_copy.default and _only_moves(args[0], kwargs, target):
         return copy_to(args[0], target)

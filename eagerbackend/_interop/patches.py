@@ -1,4 +1,4 @@
-"""Every change that the package makes to torch. They are installed on first use, not on import."""
+"""Installs every change that the package makes to torch: on first use, not on import."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,15 @@ from eagerbackend._core.torch_internals import TensorBase, without_modes
 from eagerbackend._frontend import composites, random_order
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.tensor import Tensor
-from eagerbackend._interop import checkpoints, forking, mapped_files
+from eagerbackend._interop import (
+    checkpoints,
+    forking,
+    generators,
+    inheritance,
+    lazy_modules,
+    mapped_files,
+    tracers,
+)
 from eagerbackend._runtime import storage as storages
 
 
@@ -34,7 +42,10 @@ def install() -> object:
     forking.install()
     checkpoints.install()
     mapped_files.install()
-    return composites.override()
+    lazy_modules.install()
+    generators.accept_backend_states()
+    inheritance.keep_loader_workers_native()
+    return composites.override(), tracers.install()
 
 
 def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:

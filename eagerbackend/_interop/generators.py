@@ -1,0 +1,68 @@
+"""Torch's random generators: their state in a backend tensor, and ``Generator("iree")``."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from eagerbackend._core import torch_internals
+from eagerbackend._core.nn_internals import map_nested_tensors
+from eagerbackend._devices import registry
+from eagerbackend._frontend.tensor import Tensor, unnamed
+from eagerbackend._interop import current_device
+from eagerbackend._runtime import storage as storages
+
+_Native: Any = torch.Generator
+
+
+def accept_backend_states() -> None:
+    for name in ("set_state", "__setstate__"):
+        torch_internals.override_method(_Native, name, _with_plain_state)
+
+
+def _with_plain_state(restore: Callable[..., Any]) -> Callable[..., Any]:
+    """A generator reads its state straight from memory."""
+
+    def plain(t: torch.Tensor) -> torch.Tensor:
+        return storages.peek(unnamed(t)) if isinstance(t, Tensor) else t
+
+    @functools.wraps(restore)
+    def wrapper(self: torch.Generator, state: Any, /) -> Any:
+        return restore(self, map_nested_tensors(plain, state))
+
+    torch_internals.hide_from_dynamo(wrapper)
+    return wrapper
+
+
+class _AnyGenerator(type(_Native)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return type.__instancecheck__(_Native if cls is Generator else cls, instance)
+
+
+class Generator(_Native, metaclass=_AnyGenerator):
+    """Stands in for `torch.Generator`. One for ``iree`` is the CPU's kind under another name."""
+
+    __module__ = "torch"
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        place = current_device.with_index(torch.device(device))
+        if place.type != registry.TORCH_TYPE:
+            return _Native.__new__(_Native if cls is Generator else cls, place)
+        registry.resolve(place)
+        generator = _Native.__new__(cls, "cpu")
+        generator._place = place
+        return generator
+
+    def __init__(self, device: Any = "cpu") -> None:
+        pass
+
+    @property
+    def device(self) -> torch.device:
+        return getattr(self, "_place", None) or super().device
+
+    def clone_state(self) -> Any:
+        return type(self)(self.device).set_state(self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.device,), super().__reduce__()[2]

@@ -1,0 +1,120 @@
+"""Hands a process-wide backend on to new threads and child processes, but not to data loaders."""
+
+import functools
+import multiprocessing.spawn
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._core.options import DEVICE_VARIABLE
+from eagerbackend._devices.device import Device
+from eagerbackend._frontend.routes import Mode
+from eagerbackend._interop import mode_stack
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+_thread = threading.local()
+# All threads that inherit have this one, so that a later choice reaches them too.
+shared_mode = Mode(None)
+
+
+def offer_to_threads(device: Device | None) -> None:
+    if device is not None:
+        _install()
+    shared_mode.device = device
+
+
+def offer_to_children(device: Device | None) -> None:
+    """Through the environment, which reaches any Python that this process starts."""
+    path = [part for part in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if part != _STARTUP]
+    path = path if any(path) else []
+    if device is None:
+        os.environ.pop(DEVICE_VARIABLE, None)
+    else:
+        os.environ[DEVICE_VARIABLE] = str(device)
+        path.insert(0, _STARTUP)
+    if path:
+        os.environ["PYTHONPATH"] = os.pathsep.join(path)
+
+
+def switch_off() -> None:
+    for mode in (shared_mode, *torch_internals.mode_stack()):
+        if isinstance(mode, Mode):
+            mode.device = None
+    mode_stack.replace_mode(None)
+
+
+def keep_loader_workers_native() -> None:
+    for (owner, name), wrap in zip(
+        nn_internals.data_loader_parts(), (_starting_workers, _as_worker), strict=True
+    ):
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
+@functools.cache
+def _install() -> None:
+    thread: Any = threading.Thread  # subclasses replace `run`, so the step before it is wrapped
+    thread._bootstrap_inner = _inheriting(thread._bootstrap_inner)
+    spawn: Any = multiprocessing.spawn
+    spawn.get_preparation_data = _with_choice(spawn.get_preparation_data)
+
+
+def _inheriting(bootstrap: Callable[[Any], None]) -> Callable[[Any], None]:
+    @functools.wraps(bootstrap)
+    def wrapper(thread: threading.Thread) -> None:
+        with mode_stack.using(shared_mode if shared_mode.device else None):
+            bootstrap(thread)
+
+    return wrapper
+
+
+def _starting_workers(start: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(start)
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        _thread.is_starting_workers = True
+        try:
+            start(*args, **kwargs)
+        finally:
+            _thread.is_starting_workers = False
+
+    return wrapper
+
+
+def _as_worker(loop: Callable[..., None]) -> Callable[..., None]:
+    """A spawned worker has run the script's top level again, which may have set a backend."""
+
+    @functools.wraps(loop)
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        switch_off()
+        offer_to_children(None)
+        loop(*args, **kwargs)
+
+    return wrapper
+
+
+class _Code:
+    """Runs when it is unpickled, which is before the child has the parent's `sys.path`."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (self._source, {})
+
+
+def _with_choice(describe: Callable[[str], dict[str, Any]]) -> Callable[[str], dict[str, Any]]:
+    """The environment cannot tell a worker from other children, and a fork server's is old."""
+
+    @functools.wraps(describe)
+    def wrapper(name: str) -> dict[str, Any]:
+        device = os.environ.get(DEVICE_VARIABLE)
+        source = f"import os, sys; os.environ.pop({DEVICE_VARIABLE!r}, None)"
+        if device and not getattr(_thread, "is_starting_workers", False):
+            source += f"; sys.path[:] = {list(map(str, sys.path))!r}; import eagerbackend"
+            source += f"; eagerbackend.set_backend({device!r}, process_wide=True)"
+        return describe(name) | {"eagerbackend": _Code(source)}
+
+    return wrapper
