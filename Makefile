@@ -24,12 +24,15 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
+	-$(BIN)/eagerbackend warmup
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 
 conformance: $(READY)
+	-$(BIN)/eagerbackend warmup
 	$(BIN)/python -m tests.conformance --device $(DEVICE) --write-table $(ARGS)
 
 soak: $(READY)
+	-$(BIN)/eagerbackend warmup
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 install-check:

@@ -14,7 +14,7 @@ from eagerbackend._compiler import disk_cache, extension, library
 from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import bundle, options
 from eagerbackend._devices import registry
-from eagerbackend._devices.bundling import RehearsalDevice, targets
+from eagerbackend._devices.bundling import BundlingDevice, targets
 from eagerbackend._interop import inheritance, reports
 
 
@@ -45,6 +45,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("arguments", nargs=argparse.REMAINDER)
 
     commands.add_parser("info", help="show versions and devices").set_defaults(command=_info)
+    warmup = commands.add_parser("warmup", help="build the C++ fast path ahead of time")
+    warmup.set_defaults(command=_warmup)
     cache = commands.add_parser("cache", help="show or clear the kernel cache")
     cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     cache.set_defaults(command=_cache)
@@ -99,7 +101,7 @@ def _bundle(given: argparse.Namespace) -> None:
     if not os.access(output.parent, os.W_OK) or output.is_dir():
         raise _Refusal(f"{output} cannot be written")
     try:
-        device = RehearsalDevice(given.target)
+        device = BundlingDevice(given.target)
     except eb.DeviceError as error:
         raise _Refusal(error) from None
     registry.substitute(device)
@@ -113,9 +115,9 @@ def _bundle(given: argparse.Namespace) -> None:
         if stop.code:
             raise
     eb.synchronize()
-    assert device._rehearsed is not None
+    assert device._collected is not None
     try:
-        futures = library.request(device._rehearsed, device._target)
+        futures = library.request(device._collected, device._target)
         binaries = {kernel: future.result() for kernel, future in futures.items()}
         bundle.write(output, device._target, binaries)
     except (CompileError, OSError) as error:
@@ -143,6 +145,14 @@ def _info(given: argparse.Namespace) -> None:
             print(f"  optional types: {', '.join(device._target.features) or 'none'}")
     for problem in registry.survey_gpus()[1]:
         print(f"not available, {problem}")
+
+
+def _warmup(given: argparse.Namespace) -> None:
+    try:
+        extension.wait_until_built()
+    except extension.BuildError as error:
+        raise _Refusal(f"the C++ fast path was not built: {error}") from None
+    print(f"C++ fast path: {extension.library_path()}")
 
 
 def _cache(given: argparse.Namespace) -> None:

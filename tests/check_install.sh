@@ -23,6 +23,7 @@ fi
 pip install --no-compile -c "$root/constraints.txt" "$package"
 
 cp "$root/examples/demo.py" .
+env/bin/eagerbackend warmup
 env/bin/eagerbackend info
 env/bin/python demo.py
 env/bin/python - <<'END'
@@ -32,9 +33,7 @@ from eagerbackend._core import cpp
 assert pathlib.Path(eb.__file__).is_relative_to(pathlib.Path.cwd())
 assert pathlib.Path(eb.__file__).with_name("py.typed").exists()
 assert eb.memory_info("vulkan").driver_total > 0
-x = eb.Tensor(torch.zeros(1))
-for _ in range(600):
-    x = x.detach()
-assert cpp.fast_path is not None
+eb.Tensor(torch.zeros(1)).detach()
+assert cpp.module is not None
 print("The installation works.")
 END

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 
@@ -14,18 +15,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import torch
 
 import eagerbackend as eb
+from eagerbackend._compiler import extension
 from eagerbackend._core import cpp, options
-from eagerbackend._frontend import fast_path
 from tests.support import DEVICES, require_device
 
 
 @pytest.fixture(autouse=True, scope="session")
 def fast_path_from_the_start():
-    x = eb.Tensor(torch.zeros(1))
-    while fast_path.is_undecided and options.current.fast_path:
-        x.detach()
-    if os.environ.get("CI") and options.current.fast_path:
-        assert cpp.fast_path is not None
+    if options.current.fast_path:
+        with contextlib.suppress(*() if os.environ.get("CI") else [extension.BuildError]):
+            extension.wait_until_built()
+        eb.Tensor(torch.zeros(1)).detach()
+        assert cpp.module is not None or not extension.is_built()
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +48,12 @@ def put(request, device):
     """Moves a tensor or module to the device, with or without the mode on."""
     with eb.backend(device if request.param == "mode" else None):
         yield lambda x: eb.to(x, device)
+
+
+@pytest.fixture
+def cold(tmp_path):
+    with eb.configure(cache_dir=tmp_path):
+        yield tmp_path
 
 
 @pytest.fixture

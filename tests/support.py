@@ -1,6 +1,9 @@
 """Helpers that several test files share."""
 
+import contextlib
+import itertools
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -62,7 +65,6 @@ def check_kernel(function, *operands, device="cpu", **tolerances):
 # Why an op may run natively in a program that does nothing unusual.
 _BY_DESIGN = {
     "there is no rule for it",
-    "torch's own CPU kernel is at least as fast",
     "torch's own rounding is kept",
     "random numbers are drawn by torch",
 }
@@ -73,6 +75,25 @@ def assert_no_kernel_was_refused(*more_reasons):
     reasons = eb.stats().fallback_reasons
     refused = {op: why for op, why in reasons.items() if why not in {*_BY_DESIGN, *more_reasons}}
     assert not refused, refused
+
+
+_lengths = itertools.count(11)
+
+
+def never_seen(x):
+    """A chain whose kernel no other test has asked for. It gives ``1 - abs(x)``."""
+    for _ in range(next(_lengths)):
+        x = x.abs().neg_()
+    return x.add_(1)
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
 
 
 def run_python(*arguments, code=None, timeout=300, check=True, **environment):

@@ -248,7 +248,7 @@ def test_public_signatures():
     parallel = functions.pop("parallel")
     functions |= {name: getattr(parallel, name) for name in parallel.__all__}
     assert {n: " ".join(inspect.signature(f).parameters) for n, f in functions.items()} == {
-        "Tensor": "t device",
+        "Tensor": "t device state",
         "backend": "device",
         "configure": "options",
         "device_of": "t",
@@ -259,7 +259,7 @@ def test_public_signatures():
         "memory_info": "device",
         "reset_peak_memory": "",
         "reset_stats": "",
-        "set_backend": "device",
+        "set_backend": "device process_wide",
         "stats": "",
         "synchronize": "tensors",
         "to": "x device",

@@ -3,6 +3,7 @@
 The rest of the suite runs with it, except for `test_properties`, which also tries without.
 """
 
+import shlex
 import shutil
 import signal
 import sys
@@ -18,19 +19,20 @@ from eagerbackend._frontend.routes import Mode
 from tests.support import assert_identical, assert_same, run_python
 
 MANY_CALLS = """
-import logging
+import logging, time
 logging.basicConfig(level=logging.INFO)
 from eagerbackend._core import cpp
 x = eb.Tensor(torch.zeros(2))
-for _ in range(600):
+for _ in range(1500):
     x = x.detach()
-print((x + 1).tolist(), cpp.fast_path is not None)
+    time.sleep(0.001)
+print((x + 1).tolist(), cpp.module is not None)
 """
 
 
 @pytest.fixture
 def loaded():
-    if cpp.fast_path is None:
+    if cpp.module is None:
         pytest.skip("the fast path is off, or there is no C++ compiler")
 
 
@@ -152,13 +154,38 @@ def test_a_damaged_library_is_not_loaded(loaded, tmp_path):
     assert run_python(code=MANY_CALLS, **absent).stdout == "[1.0, 1.0] False\n"
 
 
-def test_a_background_build_holds_nothing_up_and_ends_with_the_program(tmp_path):
-    done = run_python(
-        code=MANY_CALLS + "import time; time.sleep(0.5)",
-        TORCH_EXTENSIONS_DIR=tmp_path,
-        EAGERBACKEND_COMPILE="background",
-        CXX="sh -c 'sleep 600'",
-        timeout=120,
-    )
-    assert done.stdout == "[1.0, 1.0] False\n"
-    assert [path.name for path in tmp_path.glob("*/*")] == ["lock"]
+def test_no_program_waits_for_the_build_and_it_outlives_the_program(loaded, tmp_path):
+    go, compiler = tmp_path / "go", tmp_path / "compiler.py"
+    compiler.write_text(f"""if True:
+        import os, sys, time
+        while not os.path.exists({str(go)!r}):
+            time.sleep(0.05)
+        built = open({str(extension.library_path())!r}, "rb").read()
+        open(sys.argv[-1], "wb").write(built)
+    """)
+    slow = {"TORCH_EXTENSIONS_DIR": tmp_path, "CXX": shlex.join([sys.executable, str(compiler)])}
+    try:
+        assert run_python(code=MANY_CALLS, timeout=120, **slow).stdout == "[1.0, 1.0] False\n"
+    finally:
+        go.touch()
+    assert run_python(code=MANY_CALLS, **slow).stdout == "[1.0, 1.0] True\n"
+
+
+def test_the_module_takes_over_pending_work_and_shared_memory(loaded, device):
+    code = f"""
+        from eagerbackend._core import cpp
+        eb.set_backend("{device}")
+        x, shared = torch.ones(3, 3), torch.zeros(3)
+        idle, array = x * 5, shared.numpy()
+        eb.synchronize()
+        before = x @ x + torch.ones(3)
+        x[0].add_(1)
+        assert cpp.module is None
+        eb.configure(fast_path=True)
+        after = (x + before).sum(1)
+        assert cpp.module is not None and not eb.stats().library_calls
+        shared.add_(1)
+        print(after.tolist(), array.tolist(), idle.sub_(x)[:, 0].tolist())
+    """
+    done = run_python(code=code, EAGERBACKEND_FAST_PATH=0)
+    assert done.stdout == "[18.0, 15.0, 15.0] [1.0, 1.0, 1.0] [3.0, 4.0, 4.0]\n"

@@ -1,7 +1,6 @@
 """Injected faults. Each ends in a right answer or a clear exception, with other tensors intact."""
 
 import contextlib
-import itertools
 import os
 import signal
 import sys
@@ -14,23 +13,9 @@ import torch
 
 import eagerbackend as eb
 from eagerbackend._compiler import disk_cache, notices, workers
-from eagerbackend._runtime import flush
-from tests.support import assert_same, run_python
-
-_lengths = itertools.count(11)
-
-
-def never_seen(x):
-    """A chain whose kernel no other test has asked for."""
-    for _ in range(next(_lengths)):
-        x = x.abs().neg_()
-    return x.add_(1)
-
-
-@pytest.fixture
-def cold(tmp_path):
-    with eb.configure(cache_dir=tmp_path):
-        yield tmp_path
+from eagerbackend._devices.pool import Pool
+from eagerbackend._runtime import executor
+from tests.support import assert_same, never_seen, run_python
 
 
 @pytest.mark.parametrize(
@@ -126,18 +111,33 @@ def test_ctrl_c_during_a_compile_leaves_the_work_pending(cold, monkeypatch):
     assert eb.stats().compiles == 1 and not eb.stats().fallback_ops
 
 
-def test_idle_buffers_are_given_up_before_memory_runs_out(device, monkeypatch):
-    pool = eb.device_of(eb.Tensor(torch.ones(1000), device))._pool
-    new_block = pool._new_block
-
+def test_idle_buffers_are_given_up_before_memory_runs_out():
     def tight(capacity):
-        if pool.cached:
+        if pool.usage().cached:
             raise MemoryError
-        return new_block(capacity)
+        return bytearray(capacity), 0
 
-    assert pool.cached > 0
-    monkeypatch.setattr(pool, "_new_block", tight)
-    assert eb.Tensor(torch.ones(777_777), device)[-1].item() == 1
+    pool = Pool("tight", tight, 1 << 30)
+    pool.allocate(1000)
+    assert pool.usage().cached > 0
+    assert len(pool.allocate(777_777).block) >= 777_777
+
+
+def test_idle_memory_is_given_up_at_the_limit_of_the_address_space():
+    code = """
+        import resource
+        from benchmarks.fresh import resident
+        x = eb.Tensor(torch.ones(1 << 10))
+        fill = lambda mebibytes: (x.expand(mebibytes << 8, -1) + 1)[-1, -1].item()
+        fill(4), fill(4), eb.empty_cache()
+        resource.setrlimit(resource.RLIMIT_AS, (resident("VmSize") + (900 << 20),) * 2)
+        print(fill(500), fill(600), fill(700))
+        try:
+            fill(1000)
+        except torch.OutOfMemoryError:
+            print(fill(100))
+    """
+    assert run_python(code=code).stdout.split() == ["2.0"] * 4
 
 
 def test_out_of_memory_spoils_only_what_depends_on_it():
@@ -162,8 +162,9 @@ def test_a_full_device(device, monkeypatch):
     def full(capacity):
         raise MemoryError
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, eb.configure(fast_path=False):
         patch.setattr(eb.device_of(x)._pool, "_new_block", full)
+        patch.setattr(eb.device_of(x)._pool, "arena", None)
         with pytest.raises(torch.OutOfMemoryError, match=device):
             eb.Tensor(torch.ones(1000), device)
         with pytest.raises(torch.OutOfMemoryError):
@@ -172,7 +173,7 @@ def test_a_full_device(device, monkeypatch):
 
 
 def test_ctrl_c_during_a_flush_applies_a_write_once(monkeypatch):
-    x, launch = eb.Tensor(torch.zeros(4)), flush._launch
+    x, launch = eb.Tensor(torch.zeros(4)), executor._launch
 
     def interrupted(*arguments):
         launch(*arguments)
@@ -180,7 +181,7 @@ def test_ctrl_c_during_a_flush_applies_a_write_once(monkeypatch):
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with eb.configure(fast_path=False), pytest.raises(KeyboardInterrupt):
-        monkeypatch.setattr(flush, "_launch", interrupted)
+        monkeypatch.setattr(executor, "_launch", interrupted)
         eb.synchronize(x.add_(1))
     monkeypatch.undo()
     signal.signal(signal.SIGINT, handler)

@@ -1,10 +1,13 @@
 """What becomes one kernel, what is stored, and what stays pending."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
 
 import eagerbackend as eb
+from eagerbackend._frontend.tensor import all_alive
 from tests.support import assert_same, check_kernel, run_python
 
 
@@ -69,11 +72,27 @@ def test_loops_stop_compiling(body, device):
 def test_an_unread_loop_is_cut_at_the_same_place_each_time(device):
     x, y = (eb.Tensor(torch.rand(8), device) for _ in "xy")
     compiles = []
-    for i in range(1000):
+    for i in range(5000):
         x, y = (x * 0.5 + y).cos() - i, (y - x).abs().sqrt()  # 7 ops, which divides no budget
         compiles.append(eb.stats().compiles)
-    assert compiles[-1] == compiles[200]
+    assert compiles[-1] == compiles[2500]
     assert eb.stats().launches > 20
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_nothing_waits_for_the_garbage_collector(device, fast_path):
+    """A dead result that seemed alive would be stored, by another kernel."""
+    with eb.backend(device), eb.configure(fast_path=fast_path):
+        x = torch.ones(5, 17 + fast_path)
+        gc.collect()
+        gc.disable()
+        try:
+            before = len(all_alive())
+            torch.cat([x @ x.t() + 1, x], 1).softmax(0).sort().values.add_(1).tolist()
+            eb.to({"x": [x * 2]}, "cpu:1")
+            assert len(all_alive()) == before
+        finally:
+            gc.enable()
 
 
 def test_a_read_leaves_unrelated_work_pending(device):

@@ -11,6 +11,7 @@ import transformers
 
 import eagerbackend as eb
 from eagerbackend._core import options
+from eagerbackend._core.caches import Cache
 from eagerbackend._devices import registry
 from eagerbackend._frontend import record
 from tests import resident_models
@@ -117,7 +118,7 @@ def test_a_read_fetches_only_its_view(gpu):
 def test_a_type_that_the_device_lacks_falls_back(gpu, monkeypatch):
     device = registry.resolve(gpu)
     monkeypatch.setattr(device, "_target", device._target._replace(features=("i64", "i8")))
-    monkeypatch.setattr(record, "_signatures", {})
+    monkeypatch.setattr(record, "_signatures", Cache(100))
     monkeypatch.setattr(options.current, "fast_path", False)
     x = torch.rand(5, dtype=torch.float64)
     assert_same(eb.Tensor(x, gpu).exp(), x.exp())

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import eagerbackend as eb
 from eagerbackend._frontend.overlap import overlaps_itself
-from eagerbackend._ir.pending import Layout
+from eagerbackend._ir.recipe import Layout
 from tests.support import assert_identical, long_strides
 
 LONG_RUN = int(os.environ.get("PROPERTY_EXAMPLES", 0))

@@ -1,5 +1,7 @@
 """Updates in place that take one pass, and rolls, pads and joins that take none."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 import eagerbackend as eb
 from eagerbackend._ops import shaping
-from eagerbackend._runtime import programs
+from eagerbackend._runtime import executor
 from eagerbackend._schedule import double_buffering
 from tests.support import assert_identical, check_kernel, long_strides
 from tests.test_properties import SETTINGS
@@ -16,15 +18,16 @@ from tests.test_properties import SETTINGS
 
 def large_launches(function, *operands):
     """How many launches `function` makes that cover half of the first operand or more."""
-    found, planned = [], programs.program_for
+    found, execute = [], executor.execute
 
-    def note(*arguments):
-        program = planned(*arguments)
-        found.extend(torch.Size(one.geometry.sizes).numel() for one in program.plan.launches)
-        return program
+    def note(run, *arguments):
+        for plan, outputs in filter(None, run.plans):
+            for launch in plan.launches:
+                found.append(math.prod(launch.sizes(outputs)))
+        execute(run, *arguments)
 
     with pytest.MonkeyPatch.context() as patch, eb.configure(fast_path=False):
-        patch.setattr("eagerbackend._runtime.flush.program_for", note)
+        patch.setattr(executor, "execute", note)
         check_kernel(function, *operands, rtol=0, atol=0)
     return sum(2 * points >= operands[0].numel() for points in found)
 
@@ -107,7 +110,8 @@ def test_a_growing_cache_is_left_to_torch():
     cache = eb.Tensor(torch.rand(100, 512))
     for _ in range(5):
         cache = torch.cat([cache, cache[:1]])
-    assert eb.stats().fallback_ops == {"aten.cat.default": 5}
+    eb.synchronize()
+    assert eb.stats().library_calls == {"aten.cat.default": 5}
 
 
 def inside(x, n):

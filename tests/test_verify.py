@@ -8,6 +8,7 @@ from torch import nn
 
 import eagerbackend as eb
 from eagerbackend._core import cpp, options
+from eagerbackend._core.caches import Cache
 from eagerbackend._frontend import record, routes
 from eagerbackend._ops import RULES
 from eagerbackend._ops.formulas import exp
@@ -18,8 +19,8 @@ def wrong_sigmoid(monkeypatch):
     wrong = dataclasses.replace(RULES["sigmoid"], lower=lambda call, x: 1 / (1.001 + exp(-x)))
     monkeypatch.setitem(RULES, "sigmoid", wrong)
     monkeypatch.setattr(routes, "_routes", {})
-    monkeypatch.setattr(record, "_signatures", {})
-    monkeypatch.setattr(cpp, "fast_path", None)  # it must not learn the wrong rule
+    monkeypatch.setattr(record, "_signatures", Cache(100))
+    monkeypatch.setattr(cpp, "module", None)  # it must not learn the wrong rule
     monkeypatch.setattr(options.current, "fast_path", False)
 
 

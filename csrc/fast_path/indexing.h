@@ -20,16 +20,15 @@ inline bool is_unobserved() {
   const auto keys = c10::impl::tls_local_dispatch_key_set();
   return usual.isSupersetOf(keys.included_) && !keys.excluded_.has(Key::Python) &&
          !at::impl::torch_function_mode_enabled() && flag(package.options, NAME("fast_path")) &&
-         mode_device();
+         only_mode();
 }
 
 // Undefined unless it is a backend tensor that autograd does not follow.
 inline at::Tensor untracked(py::handle object) {
   if (!package.tensor_type.is(py::type::handle_of(object))) return {};
-  at::Tensor tensor = unpack(object);
-  const bool is_plain = is_ordinary(tensor) && !tensor.is_neg() && !tensor.is_conj();
-  return is_plain && !tensor.requires_grad() && !tensor._fw_grad(0).defined() ? tensor
-                                                                              : at::Tensor();
+  const at::Tensor& tensor = unpack(object);
+  const bool is_followed = tensor.requires_grad() || tensor._fw_grad(0).defined();
+  return is_ordinary(tensor) && !is_followed ? tensor : at::Tensor();
 }
 
 class View {
@@ -41,7 +40,9 @@ class View {
     if ((tensor.is_view() ? tensor._base() : tensor).storage_offset() != 0) return false;
     source_ = &tensor;
     offset_ = tensor.storage_offset();
-    const auto parts = PyTuple_CheckExact(key) ? items(key) : std::span(&key, 1);
+    const auto parts = PyTuple_CheckExact(key)
+                           ? std::span(PySequence_Fast_ITEMS(key), PyTuple_GET_SIZE(key))
+                           : std::span(&key, 1);
     const auto count = [&](PyObject* part) { return std::count(parts.begin(), parts.end(), part); };
     const int64_t unnamed = tensor.dim() - std::ssize(parts) + count(Py_None) + count(Py_Ellipsis);
     if (unnamed < 0 || count(Py_Ellipsis) > 1) return false;
@@ -146,11 +147,11 @@ inline py::object assign(const at::Tensor& tensor, const View& view, py::handle 
   // A bundle holds the kernels for torch's own calls, so that it also serves without this module.
   if (!get(package.options, NAME("bundle")).is_none()) return {};
   if (fills_alike(value, tensor.scalar_type())) {
-    return call(get(view.make(), NAME("fill_")), value);
+    return get(view.make(), NAME("fill_"))(value);
   }
   const at::Tensor source = untracked(value);
   if (!source.defined() || !view.has_shape_of(source)) return {};
-  if (!view.is(source)) return call(get(view.make(), NAME("copy_")), value);
+  if (!view.is(source)) return get(view.make(), NAME("copy_"))(value);
   tensor.unsafeGetTensorImpl()->bump_version();  // the last step of `x[key] += y`
   return py::none();
 }

@@ -1,10 +1,9 @@
-// Starts one kernel on the CPU. The twin of `ParameterBlock` and of `_runtime/cpu.py`.
+// Starts kernels on the CPU, from a `SizedPlan` of `_runtime/programs.py`.
 #pragma once
 
 #include <atomic>
-#include <cmath>
 
-#include "package.h"
+#include "tables.h"
 
 namespace at {
 int get_num_threads();
@@ -14,10 +13,18 @@ namespace eagerbackend {
 
 using Function = void (*)(void*);
 
+// Of torch's OpenMP. Null if its threads cannot be used.
+inline void (*start_team)(Function, void*, unsigned, unsigned);
+inline int (*thread_number)();
+
+inline int thread_count() { return start_team ? at::get_num_threads() : 1; }
+
 // Deals a launch's groups out in order, so that a thread works on the rows that its cache still
 // holds from the last launch, or from torch's last op. One that is done early helps the others.
 class Team {
  public:
+  static constexpr size_t kEnd = 4, kNext = 5;  // words of the schedule
+
   Team(Function function, std::span<int64_t> block, int threads)
       : function_(function),
         threads_(threads),
@@ -31,12 +38,12 @@ class Team {
     }
   }
 
-  void run() { package.parallel(&work, this, threads_, 0); }
+  void run() { start_team(&work, this, threads_, 0); }
 
  private:
   static void work(void* address) {
     Team& team = *static_cast<Team*>(address);
-    const int own = package.thread_number();
+    const int own = thread_number();
     for (int i = 0; i < team.threads_; ++i) {
       int64_t* share = &team.blocks_[(own + i) % team.threads_ * team.pitch_];
       if (std::atomic_ref(share[kNext]).load(std::memory_order_relaxed) < share[kEnd])
@@ -44,64 +51,81 @@ class Team {
     }
   }
 
-  static constexpr size_t kEnd = 4, kNext = 5;  // words of the schedule
-  static constexpr size_t kLine = 8;            // keeps the counters in cache lines of their own
+  static constexpr size_t kLine = 8;  // keeps the counters in cache lines of their own
   Function function_;
   int threads_;
   size_t pitch_;
   c10::SmallVector<int64_t, 256> blocks_;
 };
 
-// From a `DirectLaunch`: a function, and a parameter block that lacks its bases and scalars.
 class Launch {
  public:
-  Launch(py::handle launch, py::handle direct)
-      : label_("iree::" + std::string(py::str(launch.attr("label")))),
+  Launch(py::handle launch, Function function)
+      : label_("iree::" + launch.attr("label").cast<std::string>()),
+        words_(integers(launch.attr("words"))),
         operands_(integers(launch.attr("operands"))),
-        slots_(integers(launch.attr("scalars"))),
-        words_(integers(direct.attr("words"))),
-        function_(reinterpret_cast<Function>(integer(direct.attr("function")))),
-        is_threaded_(py::bool_(direct.attr("is_threaded"))) {
-    for (py::handle dtype : launch.attr("kernel").attr("scalars"))
-      dtypes_.push_back(py::str(dtype));
-  }
-
-  size_t size() const { return words_.size() + operands_.size() + slots_.size(); }
-
-  // False if a scalar needs Python's conversion.
-  bool write(int64_t* block, std::span<int64_t> addresses, std::span<PyObject*> scalars) const {
-    block = std::copy(words_.begin(), words_.end(), block);
-    for (int64_t operand : operands_) *block++ = addresses[operand];
-    for (size_t i = 0; i < slots_.size(); ++i) {
-      if (!convert(scalars[slots_[i]], dtypes_[i], *block++)) return false;
+        scalars_(integers(launch.attr("scalars"))),
+        function_(function) {
+    for (py::handle dtype : launch.attr("kernel").attr("scalars")) {
+      const auto name = dtype.cast<std::string>();
+      float_bits_.push_back(name == "f64" ? 64 : name == "f32" ? 32 : 0);
     }
-    return true;
   }
 
-  void start(int64_t* block) const {
+  // `numbers` are the ops' scalars and the plan's constants.
+  void start(const int64_t* outputs, const Words& addresses, c10::ArrayRef<Number> numbers,
+             int threads) const {
+    c10::SmallVector<int64_t, 256> block(outputs + words_[0], outputs + words_[1]);
+    for (int64_t operand : operands_) block.push_back(addresses[operand]);
+    for (size_t i = 0; i < scalars_.size(); ++i) {
+      const size_t source = scalars_[i], count = numbers.size();
+      const Number number = source < count ? numbers[source] : Number::of(outputs[source - count]);
+      block.push_back(float_bits_[i] == 64   ? std::bit_cast<int64_t>(number.real)
+                      : float_bits_[i] == 32 ? std::bit_cast<uint32_t>(float(number.real))
+                                             : number.whole);
+    }
     RECORD_FUNCTION(label_, c10::ArrayRef<const c10::IValue>());
-    is_threaded_ ? Team(function_, {block, size()}, at::get_num_threads()).run() : function_(block);
+    block[Team::kEnd] > 1 ? Team(function_, block, threads).run() : function_(block.data());
   }
 
  private:
-  static bool convert(PyObject* scalar, const std::string& dtype, int64_t& word) {
-    if (dtype[0] == 'f') {
-      const double value = PyFloat_AsDouble(scalar);
-      word = dtype == "f64" ? std::bit_cast<int64_t>(value) : std::bit_cast<uint32_t>(float(value));
-    } else if (PyFloat_Check(scalar)) {
-      if (!(std::fabs(PyFloat_AS_DOUBLE(scalar)) < 0x1p63)) return false;
-      word = static_cast<int64_t>(PyFloat_AS_DOUBLE(scalar));
-    } else {
-      word = PyLong_AsLongLong(scalar);
-    }
-    return PyErr_Occurred() == nullptr || (PyErr_Clear(), false);
+  std::string label_;
+  std::vector<int64_t> words_, operands_, scalars_;
+  std::vector<int> float_bits_;
+  Function function_;
+};
+
+struct Plan {
+  explicit Plan(py::handle plan)
+      : object(borrow(plan)),
+        stored_cells(integers(plan.attr("stored_cells"))),
+        scratch_count(integer(plan.attr("scratch_count"))) {
+    for (py::handle constant : plan.attr("constants")) constants.push_back(Number::of(constant));
   }
 
-  std::string label_;
-  std::vector<int64_t> operands_, slots_, words_;
-  std::vector<std::string> dtypes_;
-  Function function_;
-  bool is_threaded_;
+  // Whether its kernels are loaded, and are C functions.
+  bool is_ready() {
+    if (launchers_) return true;
+    const py::object found = get(object, NAME("launchers"));
+    if (found.is_none()) return false;
+    WithoutCollection quiet;
+    launches.clear();
+    for (py::handle launcher : found) {
+      const auto function = reinterpret_cast<Function>(integer(launcher.attr("function")));
+      if (function == nullptr) return false;
+      launches.emplace_back(object.attr("launches")[py::int_(launches.size())], function);
+    }
+    return launchers_ = found, true;
+  }
+
+  py::object object;
+  std::vector<int64_t> stored_cells;
+  int64_t scratch_count;
+  std::vector<Number> constants;
+  std::vector<Launch> launches;
+
+ private:
+  py::object launchers_;  // they keep the code loaded
 };
 
 }  // namespace eagerbackend

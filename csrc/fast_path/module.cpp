@@ -1,226 +1,15 @@
-// The fast path: takes the common calls at torch's Python dispatch key, before they are converted
-// to Python objects. It decides nothing itself. Python chooses each op's route and binds each
-// signature; any other call goes on to `__torch_dispatch__`, as it would without this module.
-#include "fallback.h"
-#include "flush.h"
+// The fast path: a queue, a matcher and an executor that work on C++ structs. It decides nothing.
+// Python chooses each op's route, binds each signature and plans each program, and writes those
+// decisions down as tables that this module reads.
+#include <pthread.h>
+
+#include "dispatch.h"
 #include "indexing.h"
-#include "item.h"
-#include "record.h"
+
+PYBIND11_DECLARE_HOLDER_TYPE(T, eagerbackend::Ref<T>, true)
 
 namespace eagerbackend {
 namespace {
-
-using torch::jit::Stack;
-
-// The same as `Kind` in `_dispatch/fast_path.py`.
-enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn };
-
-struct Route {
-  c10::SafeKernelFunction python;
-  Kind kind;
-  c10::DispatchKey composite;  // the key of torch's own code for a composed op
-  py::object schema, name;
-  py::object reason_on_host;                        // why host devices run it natively, or None
-  std::vector<int64_t> written;                     // positions of arguments
-  std::optional<std::vector<Constants>> constants;  // if it has a rule
-};
-
-// What Python made of a signature: a binding, or else the reason why it runs natively.
-struct Verdict {
-  std::optional<Binding> binding;
-  py::object reason;
-};
-
-constexpr size_t kMostSignatures = 8192;
-// Both are guarded by the GIL, and never freed.
-auto& routes = *new std::unordered_map<const c10::FunctionSchema*, Route>;
-auto& verdicts = *new Cache<Verdict>;
-
-// The call that this thread has handed to Python, in the hope of learning its binding.
-struct Lesson {
-  const Route* route = nullptr;
-  Key key;
-};
-thread_local Lesson* lesson = nullptr;
-
-class Listening {
- public:
-  explicit Listening(Lesson& inner) : outer_(std::exchange(lesson, &inner)) {}
-  Listening(const Listening&) = delete;
-  ~Listening() { lesson = outer_; }
-
- private:
-  Lesson* outer_;
-};
-
-class Call {
- public:
-  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, const Route& route)
-      : op_(op),
-        keys_(keys),
-        stack_(stack),
-        route_(route),
-        arguments_(torch::jit::last(*stack, op.schema().arguments().size())) {}
-
-  // False if Python has to take the call, which is then untouched.
-  bool run(Lesson& to_learn) {
-    py::object default_device = mode_device();
-    if (!default_device || !flag(package.options, NAME("fast_path"))) return false;
-    if (route_.kind == Kind::kPassed) return run_natively(op_, keys_, stack_), true;
-    if (route_.kind == Kind::kView) return view();
-    if (!operands_.collect(arguments_, default_device)) return false;
-    if (route_.kind == Kind::kComposed) return operands_.device.is(default_device) && compose();
-    if (route_.kind == Kind::kFresh) return !default_device.is_none() && is_on_host() && lift();
-    if (route_.kind == Kind::kAllocation) return is_on_host() && allocate();
-    if (!route_.reason_on_host.is_none() && is_on_host()) return fall_back(route_.reason_on_host);
-    return route_.constants && record(to_learn);
-  }
-
- private:
-  bool is_on_host() const { return flag(operands_.device, NAME("_is_host")); }
-  size_t result_count() const { return op_.schema().returns().size(); }
-
-  bool view() {
-    const at::Tensor& base = arguments_[0].toTensor();
-    const bool ours = is_ours(base);
-    if (!ours && has_python_dispatch(base)) return false;
-    run_natively(op_, keys_, stack_);
-    if (!ours) return true;
-    for_each_tensor(torch::jit::last(*stack_, result_count()), [](const at::Tensor& result) {
-      if (!has_python_dispatch(result)) make_ours(result);
-    });
-    return true;
-  }
-
-  bool compose() {
-    py::gil_scoped_release unlocked;
-    c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set().included_,
-                                          package.excluded_but_python);
-    std::vector<c10::IValue> written;
-    for (int64_t position : route_.written) written.push_back(arguments_[position]);
-    op_.callBoxedForDispatchKey(route_.composite, *stack_);
-    for_each_tensor(written, [](const at::Tensor& tensor) {
-      if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-    });
-    return true;
-  }
-
-  bool lift() {
-    const at::Tensor& fresh = arguments_[0].toTensor();
-    const c10::Storage& storage = fresh.storage();
-    if (!storage.resizable() || storage.use_count() > 1 || has_python_dispatch(fresh)) return false;
-    at::Tensor twin = at::detail::make_tensor<c10::TensorImpl>(
-        c10::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), fresh.dtype());
-    twin.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides(),
-                                                      fresh.storage_offset());
-    adopt(storage, operands_.device);
-    make_ours(twin);
-    stack_->back() = std::move(twin);
-    return true;
-  }
-
-  bool allocate() {
-    const auto is_pinning = [](const c10::IValue& value) {
-      return value.isBool() && value.toBool();
-    };
-    if (std::any_of(arguments_.begin(), arguments_.end(), is_pinning)) return false;
-    InsideDispatch state;
-    run_natively(op_, keys_, stack_);
-    adopt_results(stack_, result_count(), operands_);
-    return true;
-  }
-
-  bool fall_back(py::handle reason) {
-    if (flag(package.options, NAME("strict"))) return false;
-    InsideDispatch state;
-    if (route_.kind == Kind::kDrawn) call(package.wait_for_turn);
-    for (int64_t position : route_.written) operands_.mark_written(arguments_[position]);
-    {
-      Attached attached(operands_);
-      py::gil_scoped_release unlocked;
-      run_natively(op_, keys_, stack_);
-    }
-    count_fallback(route_.name, reason);
-    adopt_results(stack_, result_count(), operands_);
-    return true;
-  }
-
-  bool record(Lesson& to_learn) {
-    Signature signature;
-    if (!signature.describe(op_.schema(), *route_.constants, arguments_, operands_.device)) {
-      return false;
-    }
-    const std::shared_ptr<Verdict> known = verdicts.find(signature.key);
-    if (!known) return to_learn = {&route_, signature.key}, false;
-    return known->binding ? known->binding->record(operands_, arguments_, stack_)
-                          : fall_back(known->reason);
-  }
-
-  const c10::OperatorHandle& op_;
-  c10::DispatchKeySet keys_;
-  Stack* stack_;
-  const Route& route_;
-  Arguments arguments_;
-  Operands operands_;
-};
-
-void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  py::gil_scoped_acquire gil;
-  const Route& route = routes.at(&op.schema());
-  Lesson to_learn;
-  Listening listening(to_learn);
-  if (!Call(op, keys, stack, route).run(to_learn)) route.python.callBoxed(op, keys, stack);
-}
-
-void teach(py::handle schema, py::object verdict) {
-  if (lesson == nullptr || lesson->route == nullptr || !lesson->route->schema.is(schema)) return;
-  lesson->route = nullptr;
-  const auto known = std::make_shared<Verdict>();
-  if (PyUnicode_Check(verdict.ptr())) {
-    known->reason = verdict;
-  } else {
-    known->binding.emplace(verdict);
-  }
-  verdicts.add(lesson->key, known, kMostSignatures);
-}
-
-std::vector<Constants> constants_from(py::handle arguments) {
-  std::vector<Constants> all;
-  for (py::handle values : arguments) {
-    Constants& constants = all.emplace_back();
-    if (values.is_none()) continue;
-    constants.emplace();
-    for (py::handle value : values) constants->push_back(PyFloat_AsDouble(value.ptr()));
-  }
-  return all;
-}
-
-c10::DispatchKey composite_key(const c10::OperatorHandle& op) {
-  using Key = c10::DispatchKey;
-  for (Key key : {Key::CompositeImplicitAutograd, Key::CompositeExplicitAutograd}) {
-    if (op.hasKernelForDispatchKey(key)) return key;
-  }
-  return Key::CompositeExplicitAutogradNonFunctional;
-}
-
-void take_over(py::handle schema, const char* name, const char* overload, int kind,
-               py::handle reason_on_host, py::handle written, py::handle constants) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  const c10::OperatorHandle op = dispatcher.findSchemaOrThrow(name, overload);
-  Route route{op.getComputedKernelForDispatchKey(c10::DispatchKey::Python),
-              Kind(kind),
-              composite_key(op),
-              py::reinterpret_borrow<py::object>(schema),
-              schema.attr("name"),
-              py::reinterpret_borrow<py::object>(reason_on_host),
-              integers(written)};
-  if (!constants.is_none()) route.constants = constants_from(constants);
-  if (!routes.emplace(&op.schema(), std::move(route)).second) return;
-  // A plain function, like the kernel it replaces: a thread that is dispatching sees either one.
-  new auto(dispatcher.registerImpl(op.operator_name(), c10::DispatchKey::Python,
-                                   c10::KernelFunction::makeFromBoxedFunction<&intercept>(),
-                                   std::nullopt, nullptr, "eagerbackend"));
-}
 
 // Torch asks each operand of a subclass for `__torch_function__`, and would intern that name anew.
 PyObject* attribute_by_text(PyObject* self, char* text) {
@@ -236,32 +25,184 @@ void connect(py::dict given) {
 #define KEEP(name) .name = keep(#name)
 #define NUMBER(name) .name = number(#name)
 #define KEYS(name) .name = c10::DispatchKeySet(c10::DispatchKeySet::RAW, number(#name))
-#define FUNCTION(name) .name = reinterpret_cast<decltype(Package::name)>(number(#name))
   // clang-format off
   package = {
-      KEEP(tensor_type), KEEP(mode_type), KEEP(cell_type), KEEP(segment_type),
-      KEEP(buffer_type), KEEP(adopted_buffer_type), KEEP(no_kernel),
-      KEEP(options), KEEP(counters), KEEP(queue), KEEP(acquire), KEEP(release),
-      KEEP(prepare), KEEP(submit), KEEP(enforce_budgets), KEEP(flush), KEEP(attach),
-      KEEP(swap_memory), KEEP(wrap), KEEP(count_fallback), KEEP(flush_now), KEEP(wait_for_turn),
-      NUMBER(segment_ops), NUMBER(total_ops), NUMBER(dead_bytes), NUMBER(small_bytes),
-      KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),
-      FUNCTION(parallel), FUNCTION(thread_number)};
+      KEEP(tensor_type), KEEP(mode_type), KEEP(binding_type), KEEP(slot_type), KEEP(options),
+      KEEP(counters), KEEP(native_is_fast), KEEP(flush), KEEP(enforce_budgets), KEEP(wrap),
+      KEEP(count_fallback), KEEP(wait_for_turn), KEEP(take_cell),
+      NUMBER(snapshot_bytes), NUMBER(segment_ops), NUMBER(total_ops), NUMBER(segments),
+      NUMBER(dead_bytes), KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),
+      .lock_depth = reinterpret_cast<const int*>(number("lock_depth"))};
   // clang-format on
   auto* tensor_type = reinterpret_cast<PyTypeObject*>(package.tensor_type.ptr());
   tensor_type->tp_getattr = &attribute_by_text;
   indexing::take_over(tensor_type);
+  const auto unlock = [] { Arena::mutex.unlock(); };
+  pthread_atfork([] { Arena::mutex.lock(); }, unlock, unlock);
+}
+
+void use_threads(int64_t start, int64_t number) {
+  start_team = reinterpret_cast<decltype(start_team)>(start);
+  thread_number = reinterpret_cast<decltype(thread_number)>(number);
+}
+
+// A buffer that Python made is passed back as it came.
+py::object buffer_of(const Cell& cell) {
+  if (!cell.buffer) return py::none();
+  const bool is_pythons = cell.buffer->python_owner() && cell.buffer->arena == nullptr;
+  return is_pythons ? borrow(cell.buffer->python_owner()) : py::cast(cell.buffer);
+}
+
+char* address_of(py::handle buffer) { return reinterpret_cast<char*>(integer(buffer.attr("address"))); }
+
+void set_buffer(Cell& cell, py::object buffer) {
+  if (buffer.is_none()) {
+    cell.buffer = {};
+  } else if (py::isinstance<Buffer>(buffer)) {
+    cell.buffer = buffer.cast<Buffer*>();
+  } else {
+    cell.buffer = new Buffer{0, address_of(buffer), 0, nullptr, buffer.release().ptr(), &release_anywhere};
+  }
+}
+
+void define_memory(py::module_& module) {
+  py::class_<Buffer, Ref<Buffer>>(module, "Buffer")
+      .def_property_readonly("address", [](Buffer& self) { return reinterpret_cast<int64_t>(self.address); })
+      .def_property_readonly("block", [](Buffer& self) -> py::object {
+        return self.python_owner() ? py::object(self.python_owner().attr("block")) : py::none();
+      });
+  py::class_<Arena>(module, "Arena")
+      .def("allocate", [](Arena& self, py::handle nbytes) { return self.allocate(integer(nbytes)); })
+      .def("adopt",
+           [](Arena& self, py::object buffer, int64_t nbytes) {
+             char* address = address_of(buffer);
+             return self.adopt(address, nbytes, buffer.release().ptr(), &release_anywhere);
+           })
+      .def("usage", &Arena::usage)
+      .def("reset_peak", &Arena::reset_peak)
+      .def("free_idle", &Arena::free_idle);
+}
+
+py::object segment_of(const Use& use) {
+  return use.segment ? py::cast(use.segment->shared_from_this()) : py::none();
+}
+
+void define_cell(py::module_& module) {
+  owner_type = reinterpret_cast<PyTypeObject*>(py::class_<Owner>(module, "Owner").ptr());
+  py::class_<Cell, Ref<Cell>> cell(module, "Cell");
+  cell.def_readwrite("nbytes", &Cell::nbytes)
+      .def_readwrite("attached", &Cell::attached)
+      .def_readwrite("pins", &Cell::pins)
+      .def_property("buffer", &buffer_of, &set_buffer)
+      .def_property("device", [](Cell& self) { return self.device->object; },
+                    [](Cell& self, py::handle device) { self.device = Device::of(device); })
+      .def_property_readonly("is_alive", [](Cell& self) { return self.is_alive.load(); })
+      .def_property_readonly("writer", [](Cell& self) { return segment_of(self.writer); })
+      .def_property_readonly("readers", [](Cell& self) {
+        WithoutCollection quiet;
+        return tuple_of(self.readers, segment_of);
+      });
+  for (auto [name, field] : {std::pair("loans", &Cell::loans), std::pair("error", &Cell::error)}) {
+    cell.def_property(
+        name, [field](Cell& self) { return py::handle(self.*field ? self.*field : Py_None); },
+        [field](Cell& self, py::object value) {
+          release_anywhere(std::exchange(self.*field, value.is_none() ? nullptr : value.release().ptr()));
+        });
+  }
+}
+
+py::object cast_cell(const Ref<Cell>& cell) { return py::cast(cell); }
+py::object cast_integer(int64_t value) { return py::int_(value); }
+
+py::tuple batch(const Segment& segment, size_t count) {
+  py::list ops;
+  count = std::min(count, segment.ops.size());
+  for (size_t op = 0; op < count; ++op) {
+    ops.append(py::make_tuple(segment.ops[op].keep_recipe, tuple_of(segment.slots_of(op), cast_integer),
+                              tuple_of(segment.inputs_of(op), cast_integer),
+                              tuple_of(segment.scalars_of(op), std::mem_fn(&Number::to_python))));
+  }
+  const std::vector<int64_t> alive = segment.alive(count);
+  return py::make_tuple(ops, tuple_of(std::span(segment.cells).first(alive.size()), cast_cell),
+                        tuple_of(alive, [](int64_t flag) { return py::bool_(flag != 0); }));
+}
+
+c10::StorageImpl& unpack_storage(py::handle storage) {
+  return *reinterpret_cast<c10::StorageImpl*>(integer(get(storage, NAME("_cdata"))));
+}
+
+Ref<Cell> find_cell(Queue&, py::handle storage) {
+  c10::StorageImpl& own = unpack_storage(storage);
+  if (cell_of(own) == nullptr && cell_attribute(own)) package.take_cell(storage);
+  return cell_of(own);
+}
+
+Ref<Cell> give_cell(Queue&, py::handle storage, py::handle device) {
+  Ref<Cell> cell(new Cell(Device::of(device), unpack_storage(storage).nbytes(), true));
+  storage.attr("_cell") = std::make_unique<Owner>(cell);
+  return cell;
+}
+
+std::shared_ptr<Segment> append(Queue& self, py::handle device, py::handle recipe, py::handle given,
+                                py::handle inputs, py::handle numbers) {
+  std::vector<Cell*> cells;
+  std::vector<Number> scalars;
+  for (py::handle cell : given) cells.push_back(cell.cast<Cell*>());
+  for (py::handle number : numbers) scalars.push_back(Number::of(number));
+  return *self.append(Device::of(device), Recipe::of(recipe), {cells, integers(inputs), scalars}).place;
+}
+
+// Python calls these under its lock, which also holds collections back.
+void define_queue(py::module_& module) {
+  py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
+      .def_readonly("is_queued", &Segment::is_queued)
+      .def_readwrite("is_running", &Segment::is_running)
+      .def_property_readonly("device", [](Segment& self) { return self.device->object; })
+      .def_property_readonly("op_count", [](Segment& self) { return self.ops.size(); })
+      .def("recipes", [](Segment& self) { return tuple_of(self.ops, std::mem_fn(&Segment::Op::keep_recipe)); })
+      .def("cells", [](Segment& self) { return tuple_of(self.cells, cast_cell); })
+      .def("batch", &batch);
+  py::class_<Queue>(module, "Queue")
+      .def_readonly("op_count", &Queue::op_count)
+      .def_readwrite("new_bytes", &Queue::new_bytes)
+      .def_property_readonly("segment_count", [](Queue& self) { return self.segments.size(); })
+      .def("segments",
+           [](Queue& self) {
+             WithoutCollection quiet;
+             return tuple_of(self.segments, [](auto& segment) { return py::cast(segment); });
+           })
+      .def("cell_of", &find_cell)
+      .def("give_cell", &give_cell)
+      .def("new_cell",
+           [](Queue&, py::handle device, int64_t nbytes, bool is_alive) {
+             return Ref<Cell>(new Cell(Device::of(device), nbytes, is_alive));
+           })
+      .def("append", &append)
+      .def("retire",
+           [](Queue& self, Segment& segment, size_t count) {
+             std::vector<int64_t> rest(segment.ops.size() - count);
+             std::iota(rest.begin(), rest.end(), count);
+             self.retire(segment, rest);
+           })
+      .def("run_known", [](Queue&, Segment& segment, size_t count, py::handle reason) {
+        return run_known(segment, count, reason);
+      })
+      .def("remember", [](Queue&, Segment& segment, size_t count, py::handle alive, py::handle program) {
+        remember(segment, count, alive, program);
+      });
+  module.attr("queue") = py::cast(&queue, py::return_value_policy::reference);
 }
 
 }  // namespace
 }  // namespace eagerbackend
 
 PYBIND11_MODULE(eagerbackend_fast_path, module) {
+  using namespace eagerbackend;
+  define_memory(module), define_cell(module), define_queue(module);
   module.def("connect", &eagerbackend::connect);
-  module.def("take_over", &eagerbackend::take_over);
-  module.def("teach", &eagerbackend::teach);
-  module.def("run_known", &eagerbackend::run_known);
-  module.def("learn_program", &eagerbackend::learn_program);
-  module.def("item", &eagerbackend::item);
-  module.def("forget_programs", [] { eagerbackend::programs.clear(); });
+  module.def("use_threads", &use_threads);
+  module.def("take_over", &take_over);
+  module.def("remember_signature", &Miss::resolve);
+  module.def("peek", &peek);
+  module.def("item", &item);
 }

@@ -1,84 +1,124 @@
-// The tensors of a call, and whether the call is one that the fast path can take.
+// The tensors of a call, and ways to get at their values on the host.
 #pragma once
 
-#include "package.h"
+#include "executor.h"
 
 namespace eagerbackend {
 
-using Arguments = c10::ArrayRef<c10::IValue>;
-
-inline bool is_ordinary(const at::TensorBase& tensor) {
-  return tensor.is_cpu() && tensor.layout() == c10::kStrided && !tensor.is_nested() &&
-         !tensor.is_quantized() && !tensor._is_zerotensor();
-}
+using Values = c10::ArrayRef<c10::IValue>;
 
 inline bool is_number(const at::TensorBase& tensor) {
   return tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
-inline bool has_python_dispatch(const at::TensorBase& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
-}
-
-inline bool is_ours(const at::TensorBase& tensor) {
-  PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
-  return object != nullptr && package.tensor_type.is(py::type::handle_of(object));
-}
-
 template <typename Visit>
-void for_each_tensor(Arguments values, const Visit& visit) {
+void for_each_tensor(Values values, const Visit& visit) {
   for (const c10::IValue& value : values) {
-    if (value.isTensor() && value.toTensor().defined()) {
-      visit(value.toTensor());
+    if (value.isTensor()) {
+      if (value.toTensor().defined()) visit(value.toTensor());
     } else if (value.isList()) {
       for_each_tensor(value.toListRef(), visit);
     }
   }
 }
 
-// A plain tensor has neither a `storage` nor a `cell`.
+// A plain tensor has no cell.
 struct Operand {
-  at::Tensor tensor;
-  py::object storage, cell;
+  const at::Tensor* tensor;
+  Cell* cell = nullptr;
   bool is_written = false;
+
+  bool is_foreign() const { return cell == nullptr || cell->is_on_loan(); }
 };
 
 struct Operands {
-  c10::SmallVector<Operand, 6> all;
-  py::object device;  // theirs, or else the mode's
+  c10::SmallVector<Operand, 8> all;
+  Device* device = nullptr;  // theirs, or else the mode's
 
   // False for other subclasses, unusual tensors and other or mixed devices, which Python sorts out.
-  bool collect(Arguments arguments, py::handle default_device) {
-    bool usual = std::none_of(arguments.begin(), arguments.end(), [](const c10::IValue& value) {
+  bool collect(Values arguments, py::handle mode) {
+    bool usual = std::ranges::none_of(arguments, [](const c10::IValue& value) {
       return value.isDevice() && !value.toDevice().is_cpu();
     });
     for_each_tensor(arguments, [&](const at::Tensor& tensor) {
       usual = usual && (is_number(tensor) || add(tensor));
     });
-    if (!device) device = py::reinterpret_borrow<py::object>(default_device);
-    return usual && !device.is_none();
+    if (device == nullptr && !mode.is_none()) device = Device::of(get(mode, NAME("device")));
+    return usual && device != nullptr;
   }
 
-  void mark_written(Arguments values) {
-    for_each_tensor(values, [&](const at::Tensor& tensor) {
-      for (Operand& one : all) one.is_written = one.is_written || one.tensor.is_same(tensor);
-    });
+  bool add(const at::Tensor& tensor) {
+    if (!is_ordinary(tensor)) return false;
+    Operand& operand = all.emplace_back(Operand{&tensor});
+    if (!has_python_dispatch(tensor)) return true;
+    if (!is_ours(tensor) || !(operand.cell = cell_of(storage_of(tensor)))) return false;
+    if (device == nullptr) device = operand.cell->device;
+    return device == operand.cell->device;
+  }
+
+  // Runs what is pending on them, and attaches them. False if that is for Python to do.
+  bool bring_to_host(py::handle reason) const {
+    if (!device->is_host) return false;
+    while (Segment* segment = obstacle()) flush(*segment, reason);
+    const auto has_values = [&](const Operand& one) {
+      const Cell* cell = one.cell;
+      return !cell || (!cell->error && cell->device == device && (cell->attached || cell->buffer));
+    };
+    if (!may_act() || !std::ranges::all_of(all, has_values)) return false;
+    for (const Operand& one : all) {
+      if (one.cell) attach(*one.tensor, *one.cell);
+    }
+    return true;
   }
 
  private:
-  bool add(const at::Tensor& tensor) {
-    if (!is_ordinary(tensor) || tensor.is_neg() || tensor.is_conj()) return false;
-    Operand& operand = all.emplace_back(Operand{tensor, {}, {}});
-    if (!has_python_dispatch(tensor)) return true;
-    if (!is_ours(tensor)) return false;
-    operand.storage = own(THPStorage_Wrap(tensor.storage()));
-    PyObject* cell = PyObject_GetAttr(operand.storage.ptr(), NAME("_cell").text);
-    if (cell == nullptr) return PyErr_Clear(), false;
-    operand.cell = own(cell);
-    py::object place = get(operand.cell, NAME("device"));
-    if (!device) device = place;
-    return device.is(place);
+  Segment* obstacle() const {
+    for (const Operand& one : all) {
+      if (one.cell == nullptr) continue;
+      if (one.cell->writer.segment) return one.cell->writer.segment;
+      if (one.is_written && !one.cell->readers.empty()) return one.cell->readers[0].segment;
+    }
+    return nullptr;
   }
 };
+
+// The cell of a backend tensor whose values can be read on the host now, or else null.
+inline Cell* readable(const at::Tensor& tensor) {
+  Operands operands;
+  if (!may_act() || !operands.add(tensor) || operands.device == nullptr) return nullptr;
+  Cell* cell = operands.all[0].cell;
+  const int64_t end = tensor.storage_offset() + span_of(tensor.sizes(), tensor.strides());
+  if (!operands.bring_to_host(NAME("read").text)) return nullptr;
+  return std::cmp_less_equal(end * tensor.element_size(), storage_of(tensor).nbytes()) ? cell : nullptr;
+}
+
+inline void count_read(const at::Tensor& tensor) {
+  count_in(package.counters, NAME("bytes_to_host").text, tensor.nbytes());
+}
+
+// These two return None where `_runtime/storage.py` has to do the work.
+inline py::object peek(py::handle object) {
+  const at::Tensor& tensor = unpack(object);
+  const Cell* cell = readable(tensor);
+  if (cell == nullptr || !cell->buffer || cell->is_on_loan()) return py::none();
+  count_read(tensor);
+  c10::DataPtr memory(cell->buffer->address, new Ref<Buffer>(cell->buffer),
+                      [](void* kept) { delete static_cast<Ref<Buffer>*>(kept); }, c10::kCPU);
+  return own(THPVariable_Wrap(plain_tensor(std::move(memory), cell->nbytes, tensor.scalar_type(),
+                                           tensor.sizes(), tensor.strides(), tensor.storage_offset())));
+}
+
+inline py::object item(py::handle object) {
+  const at::Tensor& tensor = unpack(object);
+  const c10::ScalarType dtype = tensor.scalar_type();
+  const bool is_common = dtype == c10::kFloat || dtype == c10::kDouble || dtype == c10::kLong;
+  if (!(is_common || dtype == c10::kBool) || tensor.numel() != 1 || !readable(tensor)) return py::none();
+  count_read(tensor);
+  const void* place = tensor.const_data_ptr();
+  if (dtype == c10::kFloat) return py::float_(*static_cast<const float*>(place));
+  if (dtype == c10::kDouble) return py::float_(*static_cast<const double*>(place));
+  if (dtype == c10::kLong) return py::int_(*static_cast<const int64_t*>(place));
+  return py::bool_(*static_cast<const uint8_t*>(place) != 0);
+}
 
 }  // namespace eagerbackend

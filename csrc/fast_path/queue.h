@@ -1,121 +1,186 @@
-// Adds ops to the package's queue, and retires them. The twin of `Queue` in `_graph/pending.py`.
+// Pending ops, in independent segments. `_runtime/queue.py` describes the interface.
 #pragma once
 
-#include "package.h"
+#include <list>
+
+#include "library.h"
 
 namespace eagerbackend {
 
-inline bool has_key(py::handle dict, py::handle key) {
-  return !dict.is_none() && PyDict_Contains(dict.ptr(), key.ptr()) > 0;
-}
+// A segment's `wiring` has the serial number of each op's recipe, and the slots of its cells. It is
+// hashed as it grows, so that running the segment takes one lookup.
+struct Segment : std::enable_shared_from_this<Segment> {
+  // Each count is the total up to the end of this op.
+  struct Op {
+    const Recipe* recipe;
+    py::object keep_recipe;
+    uint32_t wiring, inputs, scalars, cells;
+    uint64_t hash;
+  };
 
-inline void add_key(py::handle dict, py::handle key) {
-  if (PyDict_SetItem(dict.ptr(), key.ptr(), Py_None) < 0) throw py::error_already_set();
-}
+  std::span<const int64_t> slots_of(size_t op) const {
+    return part(wiring, op, &Op::wiring).subspan(1);
+  }
+  std::span<const int64_t> inputs_of(size_t op) const { return part(inputs, op, &Op::inputs); }
+  std::span<const Number> scalars_of(size_t op) const { return part(scalars, op, &Op::scalars); }
 
-inline bool remove_key(py::handle dict, py::handle key) {
-  return has_key(dict, key) && PyDict_DelItem(dict.ptr(), key.ptr()) == 0;
-}
+  c10::SmallVector<Cell*, 8> cells_of(size_t op) const {
+    c10::SmallVector<Cell*, 8> found;
+    for (int64_t slot : slots_of(op)) found.push_back(cells[slot].get());
+    return found;
+  }
 
-// A `PendingOp`.
-struct Op {
-  explicit Op(py::handle op) : Op(items(op)) {}
-  explicit Op(std::span<PyObject*> op)
-      : recipe(op[0]), cells(items(op[1])), offsets(op[2]), scalars(items(op[3])) {}
-
-  py::handle recipe;
-  std::span<PyObject*> cells;
-  py::handle offsets;
-  std::span<PyObject*> scalars;
-};
-
-namespace queue {
-
-inline py::object merge(py::object a, py::object b) {
-  if (a.is_none() || a.is(b)) return b;
-  if (items(get(a, NAME("ops"))).size() < items(get(b, NAME("ops"))).size()) std::swap(a, b);
-  const py::object into = get(a, NAME("ops")), moving = get(b, NAME("ops"));
-  for (py::handle op : items(moving)) {
-    for (py::handle cell : Op(op).cells) {
-      if (get(cell, NAME("writer")).is(b)) set(cell, NAME("writer"), a);
-      if (py::object readers = get(cell, NAME("readers")); remove_key(readers, b)) {
-        add_key(readers, a);
+  // For each cell of the first `count` ops, whether it is needed after them.
+  std::vector<int64_t> alive(size_t count) const {
+    std::vector<int64_t> flags(ops[count - 1].cells);
+    for (size_t slot = 0; slot < flags.size(); ++slot) flags[slot] = cells[slot]->is_alive;
+    for (size_t op = count; op < ops.size(); ++op) {
+      for (size_t slot : slots_of(op)) {
+        if (slot < flags.size()) flags[slot] = true;
       }
     }
-    append(into, op);
+    return flags;
   }
-  remove_key(get(package.queue, NAME("segments")), b);
-  return a;
-}
 
-inline py::object another_reader(py::handle cell, py::handle segment) {
-  const py::object readers = get(cell, NAME("readers"));
-  PyObject* reader;
-  for (Py_ssize_t i = 0; !readers.is_none() && PyDict_Next(readers.ptr(), &i, &reader, nullptr);) {
-    if (reader != segment.ptr()) return py::reinterpret_borrow<py::object>(reader);
+  void forget(Cell& cell) const {
+    if (cell.writer.segment == this) cell.writer = {};
+    const auto found = std::ranges::find(cell.readers, this, &Use::segment);
+    if (found != cell.readers.end()) cell.readers.erase(found);
   }
-  return {};
-}
 
-inline void note_reader(py::handle cell, py::handle segment) {
-  py::object readers = get(cell, NAME("readers"));
-  if (has_key(readers, segment)) return;
-  if (readers.is_none()) set(cell, NAME("readers"), readers = py::dict());
-  add_key(readers, segment);
-  add_to(package.queue, NAME("newly_held"), integer(get(cell, NAME("nbytes"))));
-}
+  Device* device;
+  bool is_queued = true, is_running = false;
+  bool needs_python = false;  // it has met an obstacle
+  std::vector<Op> ops;
+  std::vector<int64_t> wiring, inputs;
+  std::vector<Number> scalars;
+  std::vector<Ref<Cell>> cells;
+  std::list<std::shared_ptr<Segment>>::iterator place;
 
-// Runs no Python code, so Ctrl-C cannot leave the queue half changed.
-inline py::object add(py::handle device, py::handle pending) {
-  const Op op(pending);
-  const py::object mutated = get(op.recipe, NAME("mutated"));
-  py::object segment = py::none();
-  for (py::handle cell : op.cells) {
-    if (py::object writer = get(cell, NAME("writer")); !writer.is_none()) {
-      segment = merge(segment, writer);
+ private:
+  template <typename T>
+  std::span<const T> part(const std::vector<T>& all, size_t op, uint32_t Op::* end) const {
+    return {all.data() + (op ? ops[op - 1].*end : 0), all.data() + ops[op].*end};
+  }
+};
+
+class Queue {
+ public:
+  // No segment that the op has to follow may be running.
+  Segment& append(Device* device, const Recipe& recipe, const Arguments& given) {
+    Segment* segment = nullptr;
+    for (Cell* cell : given.cells) {
+      if (cell->writer.segment) segment = merge(segment, cell->writer.segment);
+    }
+    for (int64_t operand : recipe.mutated) {
+      while (Segment* other = another_reader(*given.cells[operand], segment)) {
+        segment = merge(segment, other);
+      }
+    }
+    if (segment == nullptr) segment = open(device);
+    ++op_count;
+    return add(*segment, recipe, given), *segment;
+  }
+
+  // Takes a segment out, and queues those of its ops that are in `rest` anew.
+  void retire(Segment& segment, std::span<const int64_t> rest, bool needs_python = false) {
+    for (const Ref<Cell>& cell : segment.cells) {
+      if (!cell) continue;
+      if (cell->writer.segment == &segment && cell->buffer) new_bytes += cell->nbytes;
+      segment.forget(*cell.get());
+    }
+    op_count -= segment.ops.size();
+    for (int64_t op : rest) {
+      const auto cells = segment.cells_of(op);
+      const Arguments given{cells, segment.inputs_of(op), segment.scalars_of(op)};
+      append(segment.device, *segment.ops[op].recipe, given).needs_python |= needs_python;
+    }
+    close(segment);
+  }
+
+  bool is_over_budget(const Segment& segment) const {
+    return std::ssize(segment.ops) >= package.segment_ops || op_count > package.total_ops ||
+           std::ssize(segments) > package.segments || new_bytes > package.dead_bytes;
+  }
+
+  std::list<std::shared_ptr<Segment>> segments;  // oldest first
+  int64_t op_count = 0, new_bytes = 0;
+
+ private:
+  static constexpr size_t kMostSpares = 16;
+
+  static Segment* another_reader(const Cell& cell, const Segment* segment) {
+    for (const Use& use : cell.readers) {
+      if (use.segment != segment) return use.segment;
+    }
+    return nullptr;
+  }
+
+  void add(Segment& segment, const Recipe& recipe, const Arguments& given) {
+    uint64_t hash = mix(segment.ops.empty() ? 0 : segment.ops.back().hash, recipe.serial);
+    segment.wiring.push_back(recipe.serial);
+    for (size_t operand = 0; operand < given.cells.size(); ++operand) {
+      const bool is_written = operand + recipe.created >= given.cells.size() ||
+                              std::ranges::count(recipe.mutated, operand) > 0;
+      segment.wiring.push_back(slot_for(segment, *given.cells[operand], is_written));
+      hash = mix(hash, segment.wiring.back());
+    }
+    segment.inputs.insert(segment.inputs.end(), given.inputs.begin(), given.inputs.end());
+    segment.scalars.insert(segment.scalars.end(), given.scalars.begin(), given.scalars.end());
+    segment.ops.push_back({&recipe, borrow(recipe.object), uint32_t(segment.wiring.size()),
+                           uint32_t(segment.inputs.size()), uint32_t(segment.scalars.size()),
+                           uint32_t(segment.cells.size()), hash});
+  }
+
+  int64_t slot_for(Segment& segment, Cell& cell, bool is_written) {
+    if (cell.writer.segment == &segment) return cell.writer.slot;
+    auto use = std::ranges::find(cell.readers, &segment, &Use::segment);
+    if (use == cell.readers.end()) {
+      use = &cell.readers.emplace_back(Use{&segment, std::ssize(segment.cells)});
+      segment.cells.emplace_back(&cell);
+      if (!std::exchange(cell.is_counted, true) && !is_written) new_bytes += cell.nbytes;
+    }
+    const int64_t slot = use->slot;
+    if (is_written) cell.writer = *use, cell.readers.erase(use);
+    return slot;
+  }
+
+  Segment* merge(Segment* a, Segment* b) {
+    if (a == nullptr || a == b) return b;
+    if (a->ops.size() < b->ops.size()) std::swap(a, b);
+    for (const Ref<Cell>& cell : b->cells) b->forget(*cell.get());
+    for (size_t op = 0; op < b->ops.size(); ++op) {
+      const auto cells = b->cells_of(op);
+      add(*a, *b->ops[op].recipe, {cells, b->inputs_of(op), b->scalars_of(op)});
+    }
+    a->needs_python |= b->needs_python;
+    return close(*b), a;
+  }
+
+  Segment* open(Device* device) {
+    if (spares_.empty()) spares_.push_back(std::make_shared<Segment>());
+    segments.splice(segments.end(), spares_, spares_.begin());
+    Segment& segment = *segments.back();
+    segment.place = std::prev(segments.end());
+    segment.device = device, segment.is_queued = true, segment.needs_python = false;
+    return &segment;
+  }
+
+  // What its cells and recipes free has no finalizers of the package's.
+  void close(Segment& segment) {
+    segment.is_queued = segment.is_running = false;
+    std::list<std::shared_ptr<Segment>> closed;
+    closed.splice(closed.end(), segments, segment.place);
+    segment.wiring.clear(), segment.inputs.clear(), segment.scalars.clear();
+    segment.cells.clear(), segment.ops.clear();
+    if (closed.front().use_count() == 1 && spares_.size() < kMostSpares) {
+      spares_.splice(spares_.begin(), closed);
     }
   }
-  for (py::handle operand : items(mutated)) {
-    while (py::object other = another_reader(op.cells[integer(operand)], segment)) {
-      segment = merge(segment, other);
-    }
-  }
-  if (segment.is_none()) {
-    segment = blank(package.segment_type);
-    set(segment, NAME("device"), device);
-    set(segment, NAME("ops"), py::list());
-    add_key(get(package.queue, NAME("segments")), segment);
-  }
-  const size_t created = PyDict_GET_SIZE(get(op.recipe, NAME("created")).ptr());
-  for (py::handle cell : op.cells.last(created)) set(cell, NAME("writer"), segment);
-  for (py::handle cell : op.cells) {
-    if (get(cell, NAME("writer")).is_none()) note_reader(cell, segment);
-  }
-  for (py::handle operand : items(mutated))
-    set(op.cells[integer(operand)], NAME("writer"), segment);
-  append(get(segment, NAME("ops")), pending);
-  add_to(package.queue, NAME("op_count"), 1);
-  return segment;
-}
 
-// Forgets the first `count` of the segment's `ops`, and queues the rest anew.
-inline void retire(py::handle segment, py::handle ops, std::span<PyObject*> cells, size_t count) {
-  for (py::handle cell : cells) {
-    if (get(cell, NAME("writer")).is(segment)) set(cell, NAME("writer"), py::none());
-    remove_key(get(cell, NAME("readers")), segment);
-  }
-  remove_key(get(package.queue, NAME("segments")), segment);
-  add_to(package.queue, NAME("op_count"), -static_cast<int64_t>(items(ops).size()));
-  set(segment, NAME("ops"), py::list());
-  const py::object device = get(segment, NAME("device"));
-  for (py::handle op : items(ops).subspan(count)) add(device, op);
-}
+  std::list<std::shared_ptr<Segment>> spares_;  // they keep the room that their lists have
+};
 
-inline bool is_over_budget(py::handle segment) {
-  return std::ssize(items(get(segment, NAME("ops")))) >= package.segment_ops ||
-         integer(get(package.queue, NAME("op_count"))) > package.total_ops ||
-         integer(get(package.queue, NAME("newly_held"))) > package.dead_bytes;
-}
+inline Queue& queue = *new Queue;
 
-}  // namespace queue
 }  // namespace eagerbackend

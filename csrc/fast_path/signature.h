@@ -1,99 +1,88 @@
-// A key for all that decides a call's binding. It may be finer than Python's key, never coarser.
+// Takes a call apart as `_frontend/signature.py` does. Its key may be finer, but never coarser.
 #pragma once
 
 #include <c10/core/DefaultDtype.h>
 
-#include "key.h"
 #include "operands.h"
 
 namespace eagerbackend {
 
-// For an argument that can be a run-time scalar, the values that are constants instead.
-using Constants = std::optional<std::vector<double>>;
+// What the schema makes of a number that is given for an argument.
+struct Role {
+  bool is_size = false, is_scalar = false;
+  std::vector<double> constants;  // the values for which it is no scalar after all
+};
 
-// A Python number, as dispatch would hand it to Python. None if `value` is not one.
-inline c10::IValue as_number(const c10::IValue& value) {
-  if (value.isInt() || value.isDouble() || value.isBool()) return value;
+// A Python number, as dispatch would hand it to Python.
+inline std::optional<Number> as_number(const c10::IValue& value) {
+  if (value.isInt()) return Number::of(value.toInt());
+  if (value.isDouble()) return Number::of(value.toDouble());
+  if (value.isBool()) return Number::of(value.toBool());
   if (!value.isTensor() || !value.toTensor().defined() || !is_number(value.toTensor())) return {};
   const void* data = value.toTensor().const_data_ptr();
-  switch (value.toTensor().scalar_type()) {
-    case c10::kLong:
-      return *static_cast<const int64_t*>(data);
-    case c10::kDouble:
-      return *static_cast<const double*>(data);
-    case c10::kBool:
-      return *static_cast<const bool*>(data);
-    default:
-      return {};
-  }
-}
-
-inline double as_double(const c10::IValue& number) {
-  if (number.isDouble()) return number.toDouble();
-  return number.isInt() ? static_cast<double>(number.toInt()) : number.toBool();
+  const c10::ScalarType dtype = value.toTensor().scalar_type();
+  if (dtype == c10::kLong) return Number::of(*static_cast<const int64_t*>(data));
+  if (dtype == c10::kDouble) return Number::of(*static_cast<const double*>(data));
+  if (dtype == c10::kBool) return Number::of(*static_cast<const bool*>(data));
+  return {};
 }
 
 class Signature {
  public:
   // False if an argument is of a kind that has no place in a key.
-  bool describe(const c10::FunctionSchema& schema, const std::vector<Constants>& constants,
-                Arguments arguments, py::handle device) {
-    add(reinterpret_cast<int64_t>(&schema), reinterpret_cast<int64_t>(device.ptr()));
-    add(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
+  bool describe(const c10::FunctionSchema& schema, const std::vector<Role>& roles, Values arguments,
+                const Device* device) {
+    add(reinterpret_cast<int64_t>(&schema), reinterpret_cast<int64_t>(device));
+    add(c10::get_default_dtype_as_scalartype());
     for (size_t i = 0; i < arguments.size(); ++i) {
-      const c10::IValue number = as_number(arguments[i]);
-      if (number.isNone() || !constants[i] || contains(*constants[i], as_double(number))) {
-        if (!describe(number.isNone() ? arguments[i] : number)) return false;
-        continue;
+      const Role& role = roles[i];
+      const auto number = role.is_scalar ? as_number(arguments[i]) : std::nullopt;
+      if (number && std::ranges::count(role.constants, number->real) == 0) {
+        // Dispatch leaves out an argument that has its default value.
+        const auto& fallback = schema.arguments()[i].default_value();
+        add(kScalar + 16 * number->kind + 64 * (fallback && *fallback == arguments[i]));
+      } else if (!describe(arguments[i], role.is_size)) {
+        return false;
       }
-      // Dispatch leaves out an argument that has its default value.
-      const auto& fallback = schema.arguments()[i].default_value();
-      add(kScalar, number.isInt() + 2 * number.isDouble(), fallback && *fallback == arguments[i]);
     }
     return true;
   }
 
-  Key key;
+  Words key, inputs;
 
  private:
-  enum Tag { kNone, kScalar, kInt, kDouble, kBool, kComplex, kTensor, kList, kString, kCpu };
+  enum Tag { kNone, kScalar, kSize, kConstant, kComplex, kTensor, kList, kString, kCpu };
 
-  static bool contains(const std::vector<double>& values, double value) {
-    return std::find(values.begin(), values.end(), value) != values.end();
+  template <typename... Word>
+  bool add(Word... words) {
+    return (key.push_back(static_cast<int64_t>(words)), ...), true;
   }
 
-  template <typename... Words>
-  bool add(Words... words) {
-    key.add(words...);
-    return true;
-  }
-
-  bool describe(const c10::IValue& value) {
-    if (value.isTensor()) return describe(value.toTensor());
+  bool describe(const c10::IValue& value, bool is_size) {
+    if (value.isTensor() && !value.toTensor().defined()) return add(kNone);
+    if (value.isTensor() && !is_number(value.toTensor())) {
+      const c10::IntArrayRef sizes = value.toTensor().sizes(), strides = value.toTensor().strides();
+      inputs.append(sizes.begin(), sizes.end());
+      inputs.append(strides.begin(), strides.end());
+      return add(kTensor + 16 * int(value.toTensor().scalar_type()) + (sizes.size() << 16));
+    }
     if (value.isNone()) return add(kNone);
-    if (value.isInt()) return add(kInt, value.toInt());
-    if (value.isDouble()) return add(kDouble, std::bit_cast<int64_t>(value.toDouble()));
-    if (value.isBool()) return add(kBool, value.toBool());
-    if (value.isComplexDouble()) return add(kComplex);  // never bound, whatever its value
+    if (is_size && value.isInt()) return inputs.push_back(value.toInt()), add(kSize);
+    if (const auto number = as_number(value)) {
+      const bool is_float = number->kind == Number::kFloat;
+      add(kConstant + 16 * number->kind, is_float ? std::bit_cast<int64_t>(number->real) : number->whole);
+      return !is_size;
+    }
+    // These are never bound, whatever their values.
+    if (value.isComplexDouble() || (value.isTensor() && value.toTensor().is_complex())) return add(kComplex);
     if (value.isDevice()) return add(kCpu);
     if (value.isString()) {
-      const std::string& text = value.toStringRef();
-      add(kString, text.size());
-      key.add_all(text);
-      return true;
+      add(kString, value.toStringRef().size());
+      return key.append(value.toStringRef().begin(), value.toStringRef().end()), true;
     }
     if (!value.isList()) return false;
-    const Arguments items = value.toListRef();
-    add(kList, items.size());
-    return std::all_of(items.begin(), items.end(), [&](auto& item) { return describe(item); });
-  }
-
-  bool describe(const at::Tensor& tensor) {
-    if (!tensor.defined()) return add(kNone);
-    add(kTensor, has_python_dispatch(tensor), tensor.scalar_type(), tensor.dim());
-    key.add_all(tensor.sizes());
-    key.add_all(tensor.strides());
-    return !is_number(tensor) || (tensor.is_complex() && add(kComplex));
+    add(kList, value.toListRef().size());
+    return std::ranges::all_of(value.toListRef(), [&](auto& item) { return describe(item, is_size); });
   }
 };
 

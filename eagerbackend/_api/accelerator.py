@@ -130,8 +130,8 @@ def _free_and_total(index: int) -> tuple[int, int]:
 
 
 def _reset_peak(index: int) -> None:
-    allocated = _settled_memory(index).allocated
-    _device(index)._pool.peak = allocated
+    _synchronize(index)
+    _device(index)._pool.reset_peak()
 
 
 def _after_pending_work(wait: Callable[[Any], None]) -> Callable[[Any], None]:

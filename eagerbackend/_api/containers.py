@@ -41,7 +41,10 @@ def map_contents(change: Callable[[Any], Any], root: Any) -> Any:
         done[id(x)] = x, result
         return result
 
-    return visit(root)
+    try:
+        return visit(root)
+    finally:
+        done.clear()  # `visit` refers to itself, and would keep the tensors alive
 
 
 def _open(x: Any) -> tuple[list[Any], _Rebuild] | None:

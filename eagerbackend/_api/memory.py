@@ -6,7 +6,6 @@ from eagerbackend._api.backend import given_or_current
 from eagerbackend._devices import registry
 from eagerbackend._devices.registry import DeviceLike
 from eagerbackend._runtime.budgets import drop_unwanted
-from eagerbackend._runtime.state import lock
 
 
 @dataclass(frozen=True)
@@ -27,20 +26,18 @@ def memory_info(device: DeviceLike | None = None) -> MemoryInfo:
     """
     chosen = given_or_current(device)
     drop_unwanted()
-    pool = chosen._pool
-    return MemoryInfo(pool.allocated, pool.peak, pool.cached, *chosen._driver_memory())
+    return MemoryInfo(*chosen._pool.usage(), *chosen._driver_memory())
 
 
 def empty_cache() -> None:
     """Free the buffers that every device keeps for reuse."""
-    with lock:
-        drop_unwanted()
-        for device in registry.opened():
-            device._pool.trim(0)
+    drop_unwanted()
+    for device in registry.opened():
+        device._pool.free_idle()
 
 
 def reset_peak_memory() -> None:
     """Start `peak` anew on every device, from what is allocated now."""
     drop_unwanted()
     for device in registry.opened():
-        device._pool.peak = device._pool.allocated
+        device._pool.reset_peak()

@@ -20,7 +20,7 @@ from eagerbackend._frontend.copying import check_movable, copy_to, moved
 from eagerbackend._frontend.tensor import Tensor, device_of
 from eagerbackend._interop import lazy_modules, patches
 from eagerbackend._interop.identity import become
-from eagerbackend._runtime.transfer import span
+from eagerbackend._runtime.storage import byte_offset, layout_of
 
 Movable = TypeVar("Movable")
 
@@ -85,17 +85,13 @@ def _overlapping(candidates: list[torch.Tensor]) -> list[torch.Tensor]:
     """Those that may share elements, as tied weights do. Slices of a data set are copied alone."""
     found: dict[int, torch.Tensor] = {}
     furthest: dict[int, tuple[int, torch.Tensor]] = {}  # for each storage, an end and its tensor
-    for t in sorted(candidates, key=_start):
+    for t in sorted(candidates, key=byte_offset):
         end, earlier = furthest.get(id(storage_of(t)), (0, t))
-        if _start(t) < end:
+        if byte_offset(t) < end:
             found |= {id(earlier): earlier, id(t): t}
-        if (own_end := _start(t) + span(t.shape, t.stride()) * t.itemsize) > end:
+        if (own_end := byte_offset(t) + layout_of(t).nbytes) > end:
             furthest[id(storage_of(t))] = own_end, t
     return list(found.values())
-
-
-def _start(t: torch.Tensor) -> int:
-    return int(t.storage_offset()) * t.itemsize
 
 
 def _copier(

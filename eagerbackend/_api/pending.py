@@ -1,52 +1,60 @@
 """Waiting for pending work, and looking at it."""
 
+import itertools
+
 import torch
 
 from eagerbackend._compiler import workers
+from eagerbackend._core.sizes import substitution
 from eagerbackend._frontend.tensor import Tensor, unnamed
-from eagerbackend._ir.pending import Cell
+from eagerbackend._ir.recipe import Op
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime.flush import flush_all
-from eagerbackend._runtime.programs import plan_for
-from eagerbackend._runtime.state import lock
-from eagerbackend._schedule.plan import bind
+from eagerbackend._runtime.flush import flush_all, prepare
 
 
-def _cell(t: object, caller: str) -> Cell | None:
+def _unwrapped(t: object, caller: str) -> torch.Tensor | None:
     if not isinstance(t, torch.Tensor):
         raise TypeError(f"{caller} takes tensors, not {type(t).__name__}")
-    return storages.cell_of(unnamed(t)) if isinstance(t, Tensor) else None
+    return unnamed(t) if isinstance(t, Tensor) else None
 
 
 def synchronize(*tensors: torch.Tensor) -> None:
     """Compute these tensors, or all pending work, and wait. Never needed for correctness."""
     if not tensors:
         flush_all("synchronize")
-    with lock:
-        for cell in filter(None, [_cell(t, "synchronize") for t in tensors]):
-            storages.compute(cell, "synchronize")
+    for t in [_unwrapped(t, "synchronize") for t in tensors]:
+        if t is not None:
+            storages.compute(t, "synchronize")
 
 
 def explain(t: torch.Tensor) -> str:
     """The pending ops behind `t`, and the torch dialect and linalg of the kernels they will be."""
-    with lock:
-        cell = _cell(t, "explain")
-        if cell is None or cell.writer is None:
-            return "Nothing is pending: " + ("it is computed." if cell else "it is a plain tensor.")
-        ops, device = list(cell.writer.ops), cell.device
-        binding = bind(ops)
-        plan = plan_for(device, ops, binding)
-    lines = [f"{len(plan.live_ops)} pending ops on {device}:"]
-    for recipe, cells, _, scalars in (ops[position] for position in plan.live_ops):
-        names = [
-            f"t{binding.cells[one]}: {str(layout.dtype).removeprefix('torch.')}{list(layout.shape)}"
-            for one, layout in zip(cells, recipe.layouts, strict=True)
-        ]
-        written = ", ".join(names[operand] for operand in (*recipe.mutated, *recipe.created))
-        read = [*names[: len(names) - len(recipe.created)], *map(repr, scalars)]
-        lines.append(f"  {written} = {recipe.name}({', '.join(read)})")
-    for number, launch in enumerate(plan.launches, 1):
-        lines.append(f"\nKernel {number}: {launch.label}, over {list(launch.geometry.sizes)}")
-        (answer,) = workers.submit("explain", [launch.kernel], device._target)
-        lines.append(answer.result().decode())
+    ours = _unwrapped(t, "explain")
+    cell = None if ours is None else storages.cell_of(ours)
+    run = prepare(segment) if cell and (segment := cell.writer) else None
+    if run is None:
+        return "Nothing is pending: " + ("it is computed." if cell else "it is a plain tensor.")
+    live = sorted(position for task in run.program for position in task.ops)
+    lines = [f"{len(live)} pending ops on {run.device}:", *(_line(run.ops[p]) for p in live)]
+    numbers = itertools.count(1)
+    for task, planned in zip(run.program, run.plans, strict=True):
+        if planned is None:
+            lines.append(f"\nLibrary call: {run.ops[task.ops[0]].recipe.name}")
+            continue
+        for launch in planned[0].launches:
+            sizes = launch.sizes(planned[1])
+            lines.append(f"\nKernel {next(numbers)}: {launch.label}, over {sizes}")
+            (answer,) = workers.submit("explain", [launch.kernel], run.device._target)
+            lines.append(answer.result().decode())
     return "\n".join(lines)
+
+
+def _line(op: Op) -> str:
+    recipe, actual = op.recipe, substitution(op.inputs)
+    names = [
+        f"t{slot}: {str(layout.dtype).removeprefix('torch.')}{[*map(actual, layout.shape)]}"
+        for slot, layout in zip(op.slots, recipe.layouts, strict=True)
+    ]
+    written = ", ".join(names[operand] for operand in recipe.written)
+    read = [*names[: len(names) - len(recipe.created)], *map(repr, op.scalars)]
+    return f"  {written} = {recipe.name}({', '.join(read)})"

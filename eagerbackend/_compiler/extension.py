@@ -1,33 +1,29 @@
 """Builds the C++ fast path, once for each version of it, of torch and of Python.
 
 `torch.utils.cpp_extension` is not used: it cannot build in the background, and its lock outlives a
-killed process. The library ends in its own SHA-256, which the loader ignores and `load` checks.
+killed process.
 """
 
-import atexit
 import contextlib
-import fcntl
 import functools
 import hashlib
 import importlib.util
 import os
 import shlex
-import shutil
-import signal
 import subprocess
+import sys
 import sysconfig
-import threading
-from concurrent.futures import Future
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
 from eagerbackend._core import cpp
+from eagerbackend._core.leaks import never_free
 
 _NAME = "eagerbackend_fast_path"
 _SOURCES = cpp.SOURCES / "fast_path"
-_TIME_LIMIT_SECONDS = 600
+_BACKGROUND_NICENESS = 5
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
@@ -54,6 +50,11 @@ def is_built() -> bool:
     return is_ours and hashlib.sha256(content[:-_DIGEST_SIZE]).digest() == content[-_DIGEST_SIZE:]
 
 
+def wait_until_built() -> None:
+    if not is_built():
+        Build(in_background=False).wait()
+
+
 def load() -> ModuleType:
     spec = importlib.util.spec_from_file_location(_NAME, library_path())
     assert spec is not None and spec.loader is not None
@@ -65,74 +66,43 @@ def load() -> ModuleType:
     return module
 
 
-def start_build(*, in_spare_time: bool) -> Future[None]:
-    done: Future[None] = Future()
+class Build:
+    """It goes on after the program ends, so that short runs also come by the module."""
 
-    def build() -> None:
+    def __init__(self, *, in_background: bool) -> None:
+        root = Path(torch.__file__).parent
+        command = [
+            *(sys.executable, "-P", str(Path(__file__).with_name("build_main.py"))),
+            str(library_path()),
+            *shlex.split(os.environ.get("CXX", "c++")),
+            *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"),
+            *("-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")),
+            *(str(_SOURCES / "module.cpp"), f"-L{root / 'lib'}"),
+            *("-lc10", "-ltorch_cpu", "-ltorch_python"),
+        ]
         try:
-            _build_once(in_spare_time)
-        except (BuildError, OSError, subprocess.TimeoutExpired) as error:
-            done.set_exception(BuildError(str(error)))
-        else:
-            done.set_result(None)
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+                process_group=0 if in_background else None,
+            )
+        except OSError as error:
+            raise BuildError(str(error)) from None
+        if in_background:
+            never_free(self._process)  # it would warn of a process that is still running
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PGRP, self._process.pid, _BACKGROUND_NICENESS)
 
-    threading.Thread(target=build, name="eagerbackend", daemon=True).start()
-    return done
+    def wait(self) -> None:
+        printed = self._process.communicate()[1]
+        if not is_built():
+            raise BuildError(printed.strip() or "the build was stopped")
 
-
-def _build_once(in_spare_time: bool) -> None:
-    """Of several processes, one builds and the others wait for it."""
-    folder = library_path().parent
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
-        if is_built():
-            return
-        scratch = folder / "scratch"
-        shutil.rmtree(scratch, ignore_errors=True)  # from a process that was killed
-        scratch.mkdir()
-        try:
-            built = _compile(scratch, in_spare_time)
-            content = built.read_bytes()
-            built.write_bytes(content + hashlib.sha256(content).digest())
-            built.replace(library_path())
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _compile(scratch: Path, in_spare_time: bool) -> Path:
-    root, output = Path(torch.__file__).parent, scratch / f"{os.getpid()}.so"
-    command = [
-        *(["nice", "-n", "19"] if in_spare_time else []),
-        *shlex.split(os.environ.get("CXX", "c++")),
-        *("-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"),
-        *("-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")),
-        *(str(_SOURCES / "module.cpp"), "-o", str(output), f"-L{root / 'lib'}"),
-        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
-    ]
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=os.environ | {"TMPDIR": str(scratch)},
-        process_group=0,
-    ) as compiler:
-        stop = functools.partial(_stop, compiler, os.getpid(), scratch)
-        atexit.register(stop)
-        try:
-            printed = compiler.communicate(timeout=_TIME_LIMIT_SECONDS)[0].decode(errors="replace")
-        finally:
-            atexit.unregister(stop)
-            stop()
-    if compiler.returncode:
-        errors = [line for line in printed.splitlines() if "error" in line]
-        raise BuildError(f"the C++ compiler failed ({(errors or [printed.strip()])[0][-200:]})")
-    return output
-
-
-def _stop(compiler: subprocess.Popen[bytes], parent: int, scratch: Path) -> None:
-    if os.getpid() == parent and compiler.poll() is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(compiler.pid, signal.SIGKILL)
-        shutil.rmtree(scratch, ignore_errors=True)
+    def is_done(self) -> bool:
+        """Raises `BuildError` if it failed."""
+        if self._process.returncode is None and self._process.poll() is not None:
+            self.wait()
+        return self._process.returncode is not None

@@ -3,17 +3,20 @@ loop keeps causing them."""
 
 import concurrent.futures
 import sys
+import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any
 
 from eagerbackend._core.caller import users_frame
+from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.kernel import Kernel, Target
 from eagerbackend._core.stats import log
 
 PATIENCE_SECONDS = 0.5
+_POLL_SECONDS = 0.05
 _TOO_MANY = 40
 _MOST_REMEMBERED = 1024
 _ASPECTS = {
@@ -59,18 +62,21 @@ def watch_for_loops() -> None:
         warnings.warn_explicit(message, RuntimeWarning, *place)
 
 
-def _kernels_done(done: int, total: int) -> str:
-    return f"compiling, {done} of {total} kernels done"
-
-
-def wait(jobs: Collection[Future[Any]], status: Callable[[int, int], str] = _kernels_done) -> None:
+def wait(jobs: Collection[Future[Any]]) -> None:
     """Only a terminal is shown progress."""
-    shown = False
+    shown, next_word = False, time.monotonic() + PATIENCE_SECONDS
     try:
-        while waiting := concurrent.futures.wait(jobs, PATIENCE_SECONDS).not_done:
-            if sys.stderr is not None and sys.stderr.isatty():
-                shown, text = True, status(len(jobs) - len(waiting), len(jobs))
+        while waiting := _unfinished(jobs):
+            if time.monotonic() > next_word and sys.stderr is not None and sys.stderr.isatty():
+                shown, next_word = True, time.monotonic() + PATIENCE_SECONDS
+                text = f"compiling, {len(jobs) - waiting} of {len(jobs)} kernels done"
                 print(f"\reagerbackend: {text}", end="", file=sys.stderr, flush=True)
     finally:
         if shown:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _unfinished(jobs: Collection[Future[Any]]) -> int:
+    """After a short wait, since Ctrl-C inside one could leave a future locked."""
+    with uninterrupted:
+        return len(concurrent.futures.wait(jobs, _POLL_SECONDS).not_done)

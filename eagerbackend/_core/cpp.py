@@ -6,4 +6,4 @@ from typing import Any
 _PACKAGE = Path(__file__).parents[1]
 SOURCES = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").exists() else _PACKAGE.parent / "csrc"
 
-fast_path: Any = None
+module: Any = None

@@ -163,7 +163,7 @@ def trace_convolutions() -> torch.library.Library:
     """
 
     def convolution(*args: Any) -> torch.Tensor:
-        cudnn = torch.backends.cudnn
+        cudnn: Any = torch.backends.cudnn
         is_exact = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
         flags = cudnn.benchmark, is_exact, cudnn.enabled, cudnn.conv.fp32_precision == "tf32"
         return Private("torch")._convolution(*args, *flags)

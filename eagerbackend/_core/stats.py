@@ -21,11 +21,14 @@ class Stats:
     compile_seconds: float = 0.0
     fallback_reasons: dict[str, str] = field(default_factory=dict)
     flush_reasons: dict[str, int] = field(default_factory=dict)
+    library_calls: dict[str, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         fallbacks = sorted(self.fallback_ops.items(), key=lambda item: -item[1])
         rows = [
             ("compiled ops", f"{self.compiled_ops:,}", ""),
+            ("library calls", f"{sum(self.library_calls.values()):,}", ""),
+            *((f"  {op}", f"{n:,}", "") for op, n in self.library_calls.items()),
             ("fallback ops", f"{sum(self.fallback_ops.values()):,}", ""),
             *((f"  {op}", f"{n:,}", self.fallback_reasons[op]) for op, n in fallbacks),
             ("flushes", f"{sum(self.flush_reasons.values()):,}", ""),
@@ -48,6 +51,10 @@ def count_fallback(op: str, reason: str) -> None:
     if counters.fallback_reasons.get(op) != reason:
         counters.fallback_reasons[op] = reason
         log.debug("%s runs on native torch: %s", op, reason)
+
+
+def count_library_call(op: str) -> None:
+    counters.library_calls[op] = counters.library_calls.get(op, 0) + 1
 
 
 def stats() -> Stats:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from eagerbackend._core import torch_version
+from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.torch_version import Private
 
 torch_version.warn_if_untested()
@@ -78,9 +79,22 @@ def key_sets() -> dict[str, int]:
     }
 
 
-def native() -> Any:
+class _Native:
+    __slots__ = ("_keys",)
+
+    def __enter__(self) -> None:
+        uninterrupted.__enter__()  # a signal handler's ops would bypass the backend
+        self._keys = _ForceKeys(_INCLUDED, _EXCLUDED)
+        self._keys.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._keys.__exit__(*exception)
+        uninterrupted.__exit__()
+
+
+def native() -> _Native:
     """A block in which torch runs its own kernels, with no autograd, mode or subclass between."""
-    return _ForceKeys(_INCLUDED, _EXCLUDED)
+    return _Native()
 
 
 @contextmanager
@@ -156,7 +170,7 @@ def tensors_using(storage: Any) -> int:
 
 def is_only_handle(tensor: torch.Tensor) -> bool:
     """Whether no C++ code holds the tensor, beside its Python object."""
-    return bool(tensor._use_count() == 1)
+    return bool(TensorBase._use_count(tensor) == 1)
 
 
 def copy_lazy_signs(source: torch.Tensor, target: torch.Tensor) -> None:
@@ -179,6 +193,17 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def hooks_of(tensor: torch.Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def result_settings() -> list[tuple[Any, str]]:
+    """The setters of the process-wide settings that decide what torch's kernels compute."""
+    names = """_set_default_dtype _set_default_tensor_type _set_float32_matmul_precision
+        _set_fp32_precision_setter""".split()
+    return [(torch._C, name) for name in names]
 
 
 def is_in_backward() -> bool:

@@ -1,10 +1,9 @@
 """A stand-in for a device that need not be present, on which a script's kernels are collected."""
 
-from typing import Any
-
 from eagerbackend._core.errors import DeviceError
-from eagerbackend._core.kernel import Geometry, Target
+from eagerbackend._core.kernel import Kernel, Target
 from eagerbackend._devices import cpu, cuda, vulkan
+from eagerbackend._devices.device import Launcher
 from eagerbackend._devices.gpu import GpuDevice
 from eagerbackend._devices.host import HostDevice
 
@@ -24,7 +23,7 @@ def targets() -> dict[str, Target]:
     }
 
 
-class RehearsalDevice(HostDevice):
+class BundlingDevice(HostDevice):
     """It plans as its target would and notes each kernel; native torch computes the values."""
 
     _is_hardware = True
@@ -37,10 +36,7 @@ class RehearsalDevice(HostDevice):
         self._target, self._is_host = target, not target.is_gpu
         limits = {"vulkan": vulkan.MOST_BUFFERS, "cuda": cuda.MOST_BUFFERS}
         self._most_buffers = limits.get(target.backend, self._most_buffers)
-        self._rehearsed = {}
+        self._collected = {}
 
-    def _load(self, binary: bytes) -> Any:
-        raise DeviceError("a rehearsal runs no kernel")
-
-    def _starter(self, executable: Any, parameters: Any, groups: int, geometry: Geometry) -> Any:
-        raise DeviceError("a rehearsal runs no kernel")
+    def _load(self, binary: bytes, kernel: Kernel) -> Launcher:
+        raise DeviceError("no kernel runs while a bundle is recorded")

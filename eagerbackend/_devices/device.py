@@ -2,30 +2,23 @@
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel, Target
+from eagerbackend._core.kernel import DYNAMIC, SCHEDULE_WORDS, Geometry, Kernel, Target
 from eagerbackend._devices.pool import Buffer, Pool
 
 _WORD_FORMATS = {"f32": "f4x", "f64": "d", "i32": "q", "i64": "q"}
 
 
-class DirectLaunch(NamedTuple):
-    """A launch that is a plain C call: ``function(block)``, on one thread or on torch's."""
-
-    function: int
-    is_threaded: bool
-    words: Sequence[int]  # the parameter block, up to its bases
-
-
 class Launcher(NamedTuple):
-    """`start` takes buffers, the byte offset into each, and scalars. It returns when done."""
+    """A loaded kernel. `start` takes the words of `Device._words`, buffers and scalars, and
+    returns when done. If the kernel is a C function of its parameter block, `function` is that."""
 
-    start: Callable[[Sequence[Buffer], Sequence[int], Sequence[Any]], None]
-    direct: DirectLaunch | None = None
+    start: Callable[[Sequence[int], Sequence[Buffer], Sequence[Any]], None]
+    function: int = 0
 
 
 class Device(ABC):
@@ -37,8 +30,8 @@ class Device(ABC):
     _most_buffers: int
     _largest_buffer: int
     _is_hardware = False
-    _launches_directly = False
-    _rehearsed: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
+    _collected: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
+    _native: object = None  # the C++ module's form of this device
     name: str
 
     def __init__(self, kind: str, index: int) -> None:
@@ -68,32 +61,36 @@ class Device(ABC):
         return None, None
 
     @abstractmethod
-    def _load(self, binary: bytes) -> Any: ...
+    def _load(self, binary: bytes, kernel: Kernel) -> Launcher: ...
 
     @abstractmethod
-    def _launcher(self, executable: Any, kernel: Kernel, geometry: Geometry) -> Launcher: ...
+    def _schedule(self, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
+        """The first schedule words of a launch. The sizes may be traced."""
+
+    def _words(self, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
+        """A launch's parameter block, up to its bases."""
+        schedule = self._schedule(kernel, geometry, threads)
+        return [*schedule, *[0] * (SCHEDULE_WORDS - len(schedule)), *geometry.words(kernel)]
 
 
 class ParameterBlock:
-    """Packs the words that `_core.kernel` describes; those known in advance are packed once."""
+    """Packs the words that `_core.kernel` describes."""
 
-    def __init__(self, kernel: Kernel, geometry: Geometry, schedule: Sequence[int]) -> None:
-        words = [*schedule, *[0] * (SCHEDULE_WORDS - len(schedule)), *geometry.words(kernel)]
-        self.fixed_words = words
-        self._fixed = struct.pack(f"<{len(words)}q", *words)
+    def __init__(self, kernel: Kernel) -> None:
+        accesses = sum(1 + access.strides.count(DYNAMIC) for access in kernel.accesses)
+        words = SCHEDULE_WORDS + 1 + len(kernel.reduced) + accesses + len(kernel.buffers)
         self._dtypes = kernel.scalars
-        scalars = "".join(_WORD_FORMATS[dtype] for dtype in kernel.scalars)
-        layout = struct.Struct(f"<{len(self._fixed)}s{len(kernel.buffers)}q{scalars}")
+        layout = struct.Struct(f"<{words}q" + "".join(map(_WORD_FORMATS.__getitem__, self._dtypes)))
         self._pack_into = layout.pack_into
         self.size = layout.size
 
-    def write(self, memory: Any, bases: Iterable[int], scalars: Sequence[Any]) -> None:
-        bases = tuple(bases)
+    def write(
+        self, memory: Any, words: Sequence[int], bases: Sequence[int], scalars: Sequence[Any]
+    ) -> None:
         try:
-            self._pack_into(memory, 0, self._fixed, *bases, *scalars)
+            self._pack_into(memory, 0, *words, *bases, *scalars)
         except (OverflowError, struct.error):
-            converted = map(_convert, scalars, self._dtypes)
-            self._pack_into(memory, 0, self._fixed, *bases, *converted)
+            self._pack_into(memory, 0, *words, *bases, *map(_convert, scalars, self._dtypes))
 
 
 def _convert(value: Any, dtype: str) -> Any:

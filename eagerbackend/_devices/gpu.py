@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from eagerbackend._core.errors import DeviceError
+from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Geometry, Kernel
+from eagerbackend._core.lock import lock
 from eagerbackend._devices import iree_vm, spinners
 from eagerbackend._devices.device import Device, Launcher, ParameterBlock
 from eagerbackend._devices.pool import Buffer, Pool
@@ -43,6 +46,7 @@ class GpuDevice(Device):
     def __init__(self, kind: str, index: int) -> None:
         super().__init__(kind, index)
         self._process: int | None = None
+        self._turn = threading.RLock()  # there is one queue, and one staging buffer
         # IREE's Vulkan allocator keeps what is freed and reuses little of it, so freeing idle
         # blocks to make room for other sizes would only make the process grow.
         self._pool = Pool(str(self), self._new_block, POOL_LIMIT, follows_peak=False)
@@ -62,7 +66,9 @@ class GpuDevice(Device):
             )
         self._make_current()
         if self._process is None:
-            self._start()
+            with lock:
+                if self._process is None:
+                    self._start()
 
     def _start(self) -> None:
         before = spinners.threads()
@@ -76,15 +82,18 @@ class GpuDevice(Device):
         self._driver = iree_vm.Driver(hal_device)
         self._staging = _Mapped(hal_device.allocator, _STAGING_BYTES)
         self._staged_parameters = _Mapped(hal_device.allocator, _PARAMETER_BYTES)
+        self._parameters = self._allocate(_PARAMETER_BYTES)
         self._process = os.getpid()
-        self._parameters, _ = self._new_block(_PARAMETER_BYTES)
 
     def _new_block(self, capacity: int) -> tuple[Any, int]:
         self._enter()
+        return self._allocate(capacity), 0
+
+    def _allocate(self, capacity: int) -> Any:
         rt = iree_vm.runtime()
         try:
             allocate = self._driver.device.allocator.allocate_buffer
-            return allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, capacity), 0
+            return allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, capacity)
         except (RuntimeError, ValueError, IndexError) as error:
             if any(word in str(error) for word in ("RESOURCE_EXHAUSTED", "OUT_OF_", "too large")):
                 raise MemoryError from error
@@ -92,11 +101,11 @@ class GpuDevice(Device):
 
     def _copy(self, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
         self._enter()
-        device = self._driver.device
-        commands = iree_vm.runtime().HalCommandBuffer(device)
-        commands.copy(source, target, start, offset, nbytes, end=True)
-        done = device.create_semaphore(0)
-        with self._spinners.needed():
+        with uninterrupted, self._turn, self._spinners.needed():
+            device = self._driver.device
+            commands = iree_vm.runtime().HalCommandBuffer(device)
+            commands.copy(source, target, start, offset, nbytes, end=True)
+            done = device.create_semaphore(0)
             device.queue_execute(commands, [], [(done, 1)])
             done.wait(1)
 
@@ -104,34 +113,37 @@ class GpuDevice(Device):
         self._enter()
         for start in range(0, nbytes, _STAGING_BYTES):
             count = min(_STAGING_BYTES, nbytes - start)
-            ctypes.memmove(self._staging.address, address + start, count)
-            self._copy(self._staging.buffer, 0, buffer.block, offset + start, count)
+            with uninterrupted, self._turn:
+                ctypes.memmove(self._staging.address, address + start, count)
+                self._copy(self._staging.buffer, 0, buffer.block, offset + start, count)
 
     def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+        self._enter()
         for start in range(0, nbytes, _STAGING_BYTES):
             count = min(_STAGING_BYTES, nbytes - start)
-            self._copy(buffer.block, offset + start, self._staging.buffer, 0, count)
-            ctypes.memmove(address + start, self._staging.address, count)
+            with uninterrupted, self._turn:
+                self._copy(buffer.block, offset + start, self._staging.buffer, 0, count)
+                ctypes.memmove(address + start, self._staging.address, count)
 
-    def _load(self, binary: bytes) -> iree_vm.Entry:
-        self._enter()
-        with self._spinners.needed():
-            return self._driver.load(binary)
-
-    def _launcher(self, executable: iree_vm.Entry, kernel: Kernel, geometry: Geometry) -> Launcher:
+    def _schedule(self, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
         kept = (n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced)
-        threads = math.prod(kept) * geometry.parts
-        groups = -(-threads // GPU_WORKGROUP)
-        block = ParameterBlock(kernel, geometry, [threads])
-        integers = min(groups, GPU_GRID_WIDTH), -(-groups // GPU_GRID_WIDTH), block.size
+        return [math.prod(kept) * geometry.parts]
 
-        def launch(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Any) -> None:
+    def _load(self, binary: bytes, kernel: Kernel) -> Launcher:
+        self._enter()
+        with uninterrupted, self._turn, self._spinners.needed():
+            entry = self._driver.load(binary)
+        block, bases = ParameterBlock(kernel), [0] * len(kernel.buffers)
+
+        def start(words: Sequence[int], buffers: Sequence[Buffer], scalars: Any) -> None:
             self._enter()
+            groups = -(-words[0] // GPU_WORKGROUP)
+            integers = min(groups, GPU_GRID_WIDTH), -(-groups // GPU_GRID_WIDTH), block.size
             staged = self._staged_parameters
-            block.write(staged.array, offsets, scalars)
             bound = [staged.buffer, self._parameters, *(buffer.block for buffer in buffers)]
             inputs, outputs = iree_vm.arguments(integers, bound), iree_vm.arguments([], [])
-            with self._spinners.needed():
-                executable.context.invoke(executable.function, inputs, outputs)
+            with self._turn, self._spinners.needed():
+                block.write(staged.array, words, bases, scalars)
+                entry.context.invoke(entry.function, inputs, outputs)
 
-        return Launcher(launch)
+        return Launcher(start)

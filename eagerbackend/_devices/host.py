@@ -5,21 +5,22 @@ import ctypes
 import itertools
 import math
 import mmap
-import operator
 import os
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from eagerbackend._core.kernel import DYNAMIC, TRANSPOSE_TILE, Geometry, Kernel, cost_of
-from eagerbackend._devices.device import Device, DirectLaunch, Launcher, ParameterBlock
+from eagerbackend._core.sizes import larger, smaller
+from eagerbackend._devices.device import Device, Launcher, ParameterBlock
 from eagerbackend._devices.pool import Buffer, Pool
 
 _HUGE_PAGE = 2 << 20
 _PHYSICAL_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-_address = operator.attrgetter("address")
+_THREADED_WORK = 1 << 18
+_TILE_ELEMENTS = 1 << 14
+_GROUPS_WORD = 4
 _colours = itertools.cycle(range(0, 16 * 4352, 4352))
 
 
@@ -38,12 +39,17 @@ def _new_block(capacity: int) -> tuple[Any, int]:
     return region, start + -start % _HUGE_PAGE + next(_colours)
 
 
-class Starter(NamedTuple):
-    """A call that runs a launch; and if a plain C call would do as well, its `DirectLaunch`."""
+def launcher(kernel: Kernel, run: Callable[[Any, int], None], function: int = 0) -> Launcher:
+    """`run` takes a ctypes array, the parameter block, and the number of groups."""
+    block = ParameterBlock(kernel)
+    memory_type = ctypes.c_char * block.size
 
-    start: Callable[[], object]
-    function: int = 0
-    is_threaded: bool = False
+    def start(words: Sequence[int], buffers: Sequence[Buffer], scalars: Sequence[Any]) -> None:
+        memory = memory_type()
+        block.write(memory, words, [buffer.address for buffer in buffers], scalars)
+        run(memory, words[_GROUPS_WORD])
+
+    return Launcher(start, function)
 
 
 class HostDevice(Device):
@@ -61,49 +67,27 @@ class HostDevice(Device):
     def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
         ctypes.memmove(address, buffer.address + offset, nbytes)
 
-    def _launcher(self, executable: Any, kernel: Kernel, geometry: Geometry) -> Launcher:
-        tiling, groups = _tiling(kernel, geometry)
-        block = ParameterBlock(kernel, geometry, [*tiling, groups])
-        memory = ctypes.create_string_buffer(block.size)
-        start, function, is_threaded = self._starter(executable, memory, groups, geometry)
-
-        def launch(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Any) -> None:
-            block.write(memory, map(operator.add, map(_address, buffers), offsets), scalars)
-            start()
-
-        return Launcher(
-            launch, DirectLaunch(function, is_threaded, block.fixed_words) if function else None
-        )
-
-    @abstractmethod
-    def _starter(
-        self, executable: Any, parameters: Any, groups: int, geometry: Geometry
-    ) -> Starter:
-        """How to run `groups` shares of a kernel on a ctypes array, its parameter block."""
-
-
-_THREADED_WORK = 1 << 18
-_TILE_ELEMENTS = 1 << 14
+    def _schedule(self, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
+        """Those of `CpuLoopNest`, and the number of groups that share the tiles."""
+        kept = [n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced]
+        *outer, rows, columns = [1, 1, *kept]
+        points = math.prod(geometry.sizes)
+        per_tile = larger(_TILE_ELEMENTS * math.prod(kept) * geometry.parts // points, 1)
+        if any(access.is_transposed for access in kernel.accesses):
+            width, per_tile = TRANSPOSE_TILE, TRANSPOSE_TILE**2
+        elif kernel.reduced[-1]:
+            width = smaller(columns, per_tile)
+        elif any(access.strides[-1] == DYNAMIC for access in kernel.accesses) and rows > 1:
+            width = 64  # square enough that a transposed operand uses each cache line it fetches
+        else:
+            width = smaller(columns, larger(per_tile // 64, 4) * 64)
+        height = larger(per_tile // width, 1)
+        tiles = geometry.parts * math.prod(outer) * _shares(rows, height) * _shares(columns, width)
+        cost = 2 * len(kernel.stores) + sum(map(cost_of, kernel.nodes))
+        is_threaded = smaller(smaller(points * cost // _THREADED_WORK, threads - 1), 1)
+        per_group = _shares(tiles, larger(4 * threads * is_threaded, 1))
+        return [height, width, per_group, tiles, _shares(tiles, per_group)]
 
 
-def _tiling(kernel: Kernel, geometry: Geometry) -> tuple[list[int], int]:
-    """The first schedule words of `CpuLoopNest`, and the number of groups that share the tiles."""
-    kept = [n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced]
-    *outer, rows, columns = [1, 1, *kept]
-    points = math.prod(geometry.sizes)
-    per_tile = max(_TILE_ELEMENTS * math.prod(kept) * geometry.parts // points, 1)
-    if any(access.is_transposed for access in kernel.accesses):
-        width, per_tile = TRANSPOSE_TILE, TRANSPOSE_TILE**2
-    elif kernel.reduced[-1]:
-        width = min(columns, per_tile)
-    elif rows > 1 and any(access.strides[-1] == DYNAMIC for access in kernel.accesses):
-        width = 64  # square enough that a transposed operand uses each cache line it fetches
-    else:
-        width = min(columns, max(per_tile // 64, 4) * 64)
-    height = max(per_tile // width, 1)
-    tiles = geometry.parts * math.prod(outer) * -(-rows // height) * -(-columns // width)
-    threads = torch.get_num_threads()
-    cost = 2 * len(kernel.stores) + sum(map(cost_of, kernel.nodes))
-    threaded = threads > 1 and points * cost >= _THREADED_WORK
-    per_group = -(-tiles // (4 * threads)) if threaded else tiles
-    return [height, width, per_group, tiles], -(-tiles // per_group)
+def _shares(total: int, each: int) -> int:
+    return (total + each - 1) // each

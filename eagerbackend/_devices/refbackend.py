@@ -3,8 +3,9 @@
 import ctypes
 from typing import Any
 
-from eagerbackend._core.kernel import Geometry, Target
-from eagerbackend._devices.host import HostDevice, Starter
+from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._devices.device import Launcher
+from eagerbackend._devices.host import HostDevice, launcher
 
 
 class ReferenceDevice(HostDevice):
@@ -12,22 +13,18 @@ class ReferenceDevice(HostDevice):
         super().__init__("refbackend", index)
         self._target = Target("refbackend", "llvm-dialect")
 
-    def _load(self, binary: bytes) -> Any:
+    def _load(self, binary: bytes, kernel: Kernel) -> Launcher:
         from torch_mlir import execution_engine, ir
 
         with ir.Context():
-            return execution_engine.ExecutionEngine(ir.Module.parse(binary.decode()), opt_level=1)
-
-    def _starter(
-        self, executable: Any, parameters: Any, groups: int, geometry: Geometry
-    ) -> Starter:
+            engine = execution_engine.ExecutionEngine(ir.Module.parse(binary.decode()), opt_level=1)
         # The engine's entry points take an array of pointers to their arguments.
-        kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(executable.raw_lookup("kernel"))
+        function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.raw_lookup("kernel"))
 
-        def start(_keep_loaded: object = executable) -> None:
+        def run(parameters: Any, groups: int, _keep_loaded: object = engine) -> None:
             for group in range(groups):
                 values = (ctypes.c_int64 * 2)(ctypes.addressof(parameters), group)
                 first = ctypes.addressof(values)
-                kernel((ctypes.c_void_p * 2)(first, first + 8))
+                function((ctypes.c_void_p * 2)(first, first + 8))
 
-        return Starter(start)
+        return launcher(kernel, run)

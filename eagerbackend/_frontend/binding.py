@@ -1,68 +1,73 @@
-"""Works out, once for each signature of an op, everything that recording a call needs."""
+"""Works out everything that recording a call needs, once for all calls that are like it."""
 
 import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
+from eagerbackend._core.caches import Variants
 from eagerbackend._core.dtypes import FLOATS, INTEGERS, TORCH_NAMES, finite_range
 from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.sizes import Formula, Guards, hint
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import gpu_limits
 from eagerbackend._frontend.overlap import overlaps_itself
 from eagerbackend._frontend.schema import Args, Kwargs, Schema
-from eagerbackend._frontend.template import NUMBER_DTYPES, Template
+from eagerbackend._frontend.signature import NUMBER_DTYPES
+from eagerbackend._frontend.stand_ins import StandIns
+from eagerbackend._frontend.template import Rejected, Template
 from eagerbackend._ir import trace
-from eagerbackend._ir.pending import Layout, Recipe
+from eagerbackend._ir.recipe import Layout, LibraryCall, Recipe
 from eagerbackend._ir.value import Value
+from eagerbackend._ops.library import WITH_OUT
 from eagerbackend._ops.rule import Call, require
-from eagerbackend._runtime.transfer import nbytes_of
 
 DTYPES = {getattr(torch, name): short for short, name in TORCH_NAMES.items()}
+NATIVE_IS_FAST = "torch's own CPU kernel is at least as fast"
 
 
-class NothingToCompute(NoKernel):
-    """Every result is empty, so the op is no more than an allocation."""
-
-
-class NeedsResize(NoKernel):
+class NeedsResize(Exception):
     """An ``out=`` tensor is empty, and has to take this layout first."""
 
     def __init__(self, operand: int, layout: Layout) -> None:
         self.operand, self.layout = operand, layout
 
 
+class Refusal(NamedTuple):
+    """The call runs natively, at once. With no reason, its results are empty."""
+
+    reason: str | None
+
+
 @dataclass(slots=True)
 class Binding:
-    """`returned` gives the operand behind each result. Scalars outside `low` to `high` may be ones
-    that torch rejects, so `check_scalars` asks it."""
+    """Its formula gives the sizes and then the strides of each new result.
+
+    `returned` gives the operand behind each result. Scalars outside `low` to `high` may be ones
+    that torch rejects, so `check_scalars` asks it.
+    """
 
     recipe: Recipe
-    results: list[tuple[Any, ...]]
     returned: list[int | None]
     guard: Recipe | None
     dtype: str  # that its scalars are converted to
     low: float
     high: float
+    takes_infinity: bool
     template: Template
+    stand_ins: StandIns
     pointwise: bool
-    extents: list[int]  # the bytes that each input spans
-    is_simple: bool  # it neither writes to an operand nor can fail on its data
-
-    @property
-    def takes_infinity(self) -> bool:
-        return self.dtype in FLOATS and self.low < 0
+    harmless: Variants[bool] = field(default_factory=Variants)  # operands that share a storage
 
     def check_scalars(self, scalars: Sequence[Any]) -> None:
-        """For a call with a scalar outside `low` to `high`."""
         unusual = [x for x in scalars if not self.low <= x <= self.high]
-        if self.takes_infinity and all(map(math.isinf, unusual)):
+        if not unusual or (self.takes_infinity and all(map(math.isinf, unusual))):
             return
-        self.template.probe(scalars)
+        self.template.probe(self.stand_ins, scalars)
         # What torch does with an integer that does not fit differs from op to op.
         low, high = finite_range(
             "i64" if self.dtype in FLOATS or self.dtype == "bool" else self.dtype
@@ -71,19 +76,21 @@ class Binding:
         require(fits, "a scalar is outside the range of its dtype")
 
 
-def _short_dtype(dtype: torch.dtype) -> str:
-    require(dtype in DTYPES, f"there is no kernel for {str(dtype).removeprefix('torch.')}")
-    return DTYPES[dtype]
-
-
-def bind(schema: Schema, args: Args, kwargs: Kwargs, scalars: list[Any], device: Device) -> Binding:
-    template = Template(schema, args, kwargs)
-    _check_options(template)
-    binding = _Builder(template, scalars, not device._is_host).build(scalars)
-    if not device._is_host:
-        for recipe in filter(None, (binding.recipe, binding.guard)):
-            gpu_limits.check_recipe(device, recipe)
-    return binding
+def bind(
+    schema: Schema, args: Args, kwargs: Kwargs, scalars: Sequence[Any], device: Device
+) -> tuple[Formula, Binding | Refusal]:
+    """What to do with the call, and with any other that passes the formula's guards."""
+    guards = Guards()
+    template = Template(schema, args, kwargs, guards)
+    try:
+        _check_options(template)
+        binding = _Builder(template, scalars, guards, device).build()
+    except Rejected:
+        raise  # it stands for no other call: another scalar value may be acceptable
+    except NoKernel as why:
+        return guards.formula([]), Refusal(str(why) or None)
+    created = (binding.recipe.layouts[operand] for operand in binding.recipe.created)
+    return guards.formula([n for x in created for n in (*x.shape, *x.strides)]), binding
 
 
 def _check_options(template: Template) -> None:
@@ -94,114 +101,180 @@ def _check_options(template: Template) -> None:
     require(not given.get("pin_memory"), "its result is pinned")
 
 
+def _short_dtype(dtype: torch.dtype) -> str:
+    require(dtype in DTYPES, f"there is no kernel for {str(dtype).removeprefix('torch.')}")
+    return DTYPES[dtype]
+
+
 class _Builder:
-    def __init__(self, template: Template, scalars: list[Any], on_gpu: bool) -> None:
-        self.template, self.schema = template, template.schema
+    def __init__(
+        self, template: Template, scalars: Sequence[Any], guards: Guards, device: Device
+    ) -> None:
+        self.template, self.schema, self.scalars = template, template.schema, scalars
+        self.guards, self.device = guards, device
         self.layouts = list(template.layouts)
-        self.inputs = [self._memory(operand) for operand in range(len(self.layouts))]
-        self.probed, common = template.probe(scalars)
-        if not any(result is not None and result.numel() for result in self.probed):
-            raise NothingToCompute
-        dtypes = [None if result is None else _short_dtype(result.dtype) for result in self.probed]
-        shapes = [() if result is None else tuple(result.shape) for result in self.probed]
-        self.call = Call(dtypes, shapes, _short_dtype(common), self.result, on_gpu=on_gpu)
-        self.outputs: dict[int, Value] = {}
-        made = (position for position, dtype in enumerate(dtypes) if dtype)
-        fresh = {position: len(self.inputs) + i for i, position in enumerate(made)}
+        args, self.kwargs = template.fill(self.layouts, template.inputs, scalars)
+        self.args = self.schema.with_defaults(args)
+        self.is_library_call = self._is_left_to_torch()
+        if not self.is_library_call:
+            self.inputs = [self._memory(operand) for operand in range(len(self.layouts))]
+        self._probe()
+        first = len(self.layouts)
+        made = (position for position, result in enumerate(self.probed) if result is not None)
+        fresh = {position: first + i for i, position in enumerate(made)}
         self.operands = dict(enumerate(template.targets)) or fresh
         self.layouts += [] if template.targets else [Layout(None, (), ())] * len(fresh)
+        self.created = range(first, len(self.layouts))
+
+    def _is_left_to_torch(self) -> bool:
+        rule, is_host = self.schema.rule, self.device._is_host
+        if rule is not None and not (is_host and rule.gpu_only):
+            return False
+        require(is_host, "there is no rule for it")
+        has_dtypes = all(layout.dtype in DTYPES for layout in self.layouts)
+        if rule and rule.pays_on_host and has_dtypes and rule.pays_on_host(*self.args):
+            return False
+        require(self.schema.is_library_call, NATIVE_IS_FAST)
+        return True
+
+    def _probe(self) -> None:
+        template, rule, shape_rule = self.template, self.schema.rule, self.schema.shape_rule
+        exact = bool(rule and rule.exact_probe) or (self.is_library_call and bool(shape_rule))
+        self.stand_ins = StandIns(
+            self.layouts, template.shape_arguments(), exact=exact, indexes=not rule or rule.gpu_only
+        )
+        self.probed, self.common = template.probe(self.stand_ins, self.scalars)
+        is_empty = not any(result is not None and result.numel() for result in self.probed)
+        shapes = None
+        if exact and shape_rule and not is_empty:
+            kwargs = {name: x for name, x in self.kwargs.items() if name not in self.schema.outs}
+            shapes = shape_rule.formula(self.probed, *self.args, **kwargs)
+        if exact and shapes is None:
+            [*map(int, template.inputs)]  # the call stands only for itself
+        require(not is_empty, "")
+        self.shapes: list[tuple[int, ...]] = []
+        for position, result in enumerate(self.probed):
+            if result is None or not (exact or self.is_library_call):
+                self.shapes.append(())
+            elif exact:
+                self.shapes.append(tuple(shapes[position] if shapes else result.shape))
+            else:
+                self.shapes.append(self.stand_ins.real_shape(result))
 
     def _memory(self, operand: int) -> Value:
         dtype, shape, strides = self.layouts[operand]
         return trace.memory(operand, _short_dtype(dtype), shape, strides)
 
-    def result(self, position: int, shape: Sequence[int]) -> Value:
-        if position not in self.outputs:
-            operand, probed, shape = self.operands[position], self.probed[position], tuple(shape)
-            layout = Layout(probed.dtype, shape, self.template.stand_ins.strides_for(shape, probed))
-            if self.template.targets:
-                self._check_target(operand, layout)
-            else:
-                self.layouts[operand] = layout
-            self.outputs[position] = self._memory(operand)
-        return self.outputs[position]
+    def _place(self, position: int, shape: Sequence[int]) -> int:
+        """Give a result its layout, and return its operand."""
+        operand, probed, shape = self.operands[position], self.probed[position], tuple(shape)
 
-    def _check_target(self, operand: int, wanted: Layout) -> None:
+        def layout() -> Layout:
+            return Layout(probed.dtype, shape, self.stand_ins.strides_for(shape, probed))
+
+        if not self.template.targets:
+            self.layouts[operand] = layout()
+            return operand
         target = self.layouts[operand]
         assert self.schema.rule is not None
-        exact = target.dtype == wanted.dtype
+        exact = target.dtype == probed.dtype
         require(exact or self.schema.rule.pointwise, "the dtype of `out` changes the computation")
-        if target.shape != wanted.shape:
+        if target.shape != shape:
             require(0 in target.shape and self.schema.outs, "out is resized")
-            raise NeedsResize(operand, wanted)
+            raise NeedsResize(operand, layout().with_sizes(hint))
+        return operand
 
-    def build(self, scalars: list[Any]) -> Binding:
-        call, template, schema = self.call, self.template, self.schema
+    def build(self) -> Binding:
+        template, rule = self.template, self.schema.rule
+        call = None if self.is_library_call else self._lowered()
+        recipe = self._recipe(call) if call else self._library_recipe()
+        guard = self._guard(call) if call else None
+        if not self.device._is_host:
+            for one in filter(None, (recipe, guard)):
+                gpu_limits.check_recipe(self.device, one)
+        dtypes = (DTYPES.get(result.dtype) for result in self.probed if result is not None)
+        dtype = next((d for d in dtypes if d not in (None, "bool")), None)
+        dtype = dtype or DTYPES.get(self.common, "f32")
+        low, high = finite_range(dtype)
+        if call and call.scalars_must_be_positive:
+            low = math.ulp(0.0) if dtype in FLOATS else 1
+        returned = [self.operands.get(position) for position in range(len(self.probed))]
+        return Binding(
+            recipe, returned, guard, dtype, low, high, dtype in FLOATS and low < 0, template,
+            self.stand_ins, bool(rule and rule.pointwise),
+        )  # fmt: skip
+
+    def _library_recipe(self) -> Recipe:
+        template, schema = self.template, self.schema
+        for position in self.operands:
+            self._place(position, self.shapes[position])
+        sizes = [n for layout in self.layouts for n in (*layout.shape, *layout.strides)]
+        arguments = [template.given.get(a.name, a.default_value) for a in schema.arguments]
+        name, overload = schema.full_name
+        if has_out := schema.base in WITH_OUT and not overload:
+            overload = "out"
+        formula = self.guards.formula(sizes, guarded=False)
+        return Recipe(
+            schema.name, (), self.layouts, (), self.created, {}, (), template.run_natively,
+            LibraryCall(name, overload, has_out, arguments, list(self.operands), formula),
+        )  # fmt: skip
+
+    def _lowered(self) -> Call:
+        template, schema = self.template, self.schema
         assert schema.rule is not None
-        symbols = [trace.argument(i, NUMBER_DTYPES[type(x)]) for i, x in enumerate(scalars)]
-        args, kwargs = template.fill(self.inputs, symbols)
+        result = functools.cache(lambda position, shape: self._memory(self._place(position, shape)))
+        call = Call(
+            [None if one is None else _short_dtype(one.dtype) for one in self.probed],
+            self.shapes,
+            _short_dtype(self.common),
+            lambda position, shape: result(position, tuple(shape)),
+            on_gpu=not self.device._is_host,
+        )
+        symbols = [trace.argument(i, NUMBER_DTYPES[type(x)]) for i, x in enumerate(self.scalars)]
+        args, kwargs = template.fill(self.inputs, template.inputs, symbols)
         kwargs = {name: value for name, value in kwargs.items() if name not in schema.outs}
         values = schema.rule.lower(call, *schema.with_defaults(args), **kwargs)
         for position, value in enumerate(values if isinstance(values, tuple) else [values]):
             dtype = call.dtypes[position]
-            if dtype is not None and value is not (target := self.result(position, value.shape)):
+            if dtype is not None and value is not (target := call.result(position, value.shape)):
                 call.write(target, value.to(dtype))
+        return call
 
+    def _recipe(self, call: Call) -> Recipe:
         written = {write.walk.operand for step in call.steps for write in step.writes}
         mutated = sorted(written & set(range(len(self.inputs))))
         for operand in mutated:
             require(not overlaps_itself(self.layouts[operand]), "its target overlaps itself")
-        created = {
-            operand: nbytes_of(layout)
-            for operand, layout in enumerate(self.layouts)
-            if operand >= len(self.inputs)
-        }
-        recipe = Recipe(
-            schema.name, call.steps, self.layouts, mutated, created, call.temporaries, call.sizes,
-            template.run_natively,
+        return Recipe(
+            self.schema.name, call.steps, self.layouts, mutated, self.created, call.temporaries,
+            call.sizes, self.template.run_natively,
         )  # fmt: skip
-        results = [(*self.layouts[operand], nbytes) for operand, nbytes in created.items()]
-        returned = [self.operands.get(position) for position in range(len(call.dtypes))]
-        guard, scalar_type = self._guard(), self._scalar_type()
-        simple = guard is None and not mutated
-        pointwise, extents = schema.rule.pointwise, [*map(nbytes_of, template.layouts)]
-        return Binding(
-            recipe, results, returned, guard, *scalar_type, template, pointwise, extents, simple
-        )
 
-    def _scalar_type(self) -> tuple[str, float, float]:
-        call = self.call
-        dtype = next((d for d in call.dtypes if d not in (None, "bool")), None) or call.common
-        low, high = finite_range(dtype)
-        if call.scalars_must_be_positive:
-            low = math.ulp(0.0) if dtype in FLOATS else 1
-        return dtype, low, high
-
-    def _guard(self) -> Recipe | None:
+    def _guard(self, call: Call) -> Recipe | None:
         """A recipe on the same inputs whose one result is nonzero if the op must raise."""
-        checks = [c for c in self.call.forbidden if _reads_memory(c) and 0 not in c.shape]
+        checks = [c for c in call.forbidden if _reads_memory(c) and 0 not in c.shape]
         if not checks:
             return None
-        guard = trace.Trace(on_gpu=self.call.on_gpu)
+        guard = trace.Trace(on_gpu=call.on_gpu)
         flags = (guard.reduce("max", c.to("i32"), range(c.rank)).permute() for c in checks)
-        count = len(self.inputs)
+        count, template = len(self.inputs), self.template
         guard.write(trace.memory(count, "i32", (), ()), functools.reduce(operator.or_, flags))
         layouts = [*self.layouts[:count], Layout(torch.int32, (), ())]
 
-        template = self.template
-
-        def without_a_kernel(tensors: list[Any], scalars: Sequence[Any]) -> list[torch.Tensor]:
+        def without_a_kernel(tensors: Sequence[Any], *numbers: Any) -> list[torch.Tensor]:
             raised = torch.zeros((), dtype=torch.int32, device="cpu")
             try:
-                template.run_natively([tensor.clone() for tensor in tensors[:count]], scalars)
+                template.run_natively([tensor.clone() for tensor in tensors[:count]], *numbers)
             except (RuntimeError, IndexError):
                 raised += 1
             return [raised]
 
-        return Recipe(
-            self.schema.name, guard.steps, layouts, (), {count: 4}, guard.temporaries,
-            self.call.sizes, without_a_kernel, is_aten_call=False,
+        recipe = Recipe(
+            self.schema.name, guard.steps, layouts, (), [count], guard.temporaries, call.sizes,
+            without_a_kernel, is_aten_call=False,
         )  # fmt: skip
+        recipe.read = frozenset(range(count))  # without a kernel, it does
+        return recipe
 
 
 def _reads_memory(value: Value) -> bool:

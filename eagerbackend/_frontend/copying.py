@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from eagerbackend._core.torch_internals import forbid_data_access, make_wrapper, native, storage_of
+from eagerbackend._core.lock import lock
+from eagerbackend._core.torch_internals import native
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import cuda_exchange
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.tensor import Tensor, device_of
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime import transfer
-from eagerbackend._runtime.state import lock
 
 
 def check_movable(t: object) -> None:
@@ -38,15 +38,15 @@ def copy_to(t: torch.Tensor, device: Device | None) -> torch.Tensor:
         dense = source.stride() == strides and not (source.is_conj() or source.is_neg())
         if not dense or (source.data_ptr() % 64 if direct else not source.is_cpu):
             source = source.to(source.device if direct else "cpu", copy=True)
-    result: torch.Tensor = make_wrapper(Tensor, t.shape, strides, 0, None, t.dtype)
-    forbid_data_access(result)
-    cell = storages.give_cell(storage_of(result), device, source.nbytes)
-    with lock, native():
-        cell.buffer = device._pool.allocate(cell.nbytes)
+    with native():
+        buffer = device._pool.allocate(source.nbytes)
         if direct:
-            cuda_exchange.copy_in(device, source, cell.buffer)
+            cuda_exchange.copy_in(device, source, buffer)
         else:
-            transfer.upload(device, cell.buffer, 0, source.data_ptr(), cell.nbytes)
+            transfer.upload(device, buffer, 0, source.data_ptr(), source.nbytes)
+    with lock:
+        result = tensors.pending(device, t.dtype, t.shape, strides)
+        storages.cell_of(result).buffer = buffer  # type: ignore[union-attr]
     return result
 
 

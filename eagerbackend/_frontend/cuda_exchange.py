@@ -13,7 +13,6 @@ from eagerbackend._devices.cuda import CudaDevice
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.pool import Buffer
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime.state import lock
 
 
 def is_direct(device: Device | None, place: torch.device) -> bool:
@@ -37,15 +36,12 @@ def copy_in(device: Any, dense: torch.Tensor, buffer: Buffer) -> None:
 
 def to_native(dense: torch.Tensor, place: torch.device) -> torch.Tensor:
     """`dense` is a new backend tensor, which starts at the start of its storage."""
+    storages.compute(dense, "read")
     cell = storages.cell_of(dense)
     assert cell is not None
-    with lock:
-        storages.compute(cell, "read")
-        with native():
-            if cell.buffer is None or not dense.numel():  # a fallback left it on the host
-                return storages.peek(dense).to(place)
-            result = torch.empty_strided(
-                dense.shape, dense.stride(), dtype=dense.dtype, device=place
-            )
-            cell.device._copy(cell.buffer.block, 0, _wrapped(cell.device, result), 0, result.nbytes)
+    with native():
+        if cell.buffer is None or not dense.numel():  # a fallback left it on the host
+            return storages.peek(dense).to(place)
+        result = torch.empty_strided(dense.shape, dense.stride(), dtype=dense.dtype, device=place)
+        cell.device._copy(cell.buffer.block, 0, _wrapped(cell.device, result), 0, result.nbytes)
     return result

@@ -1,20 +1,25 @@
 """Runs an op on native torch. Attached storages let its kernels use our tensors as they are."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from eagerbackend._core import options, torch_internals
 from eagerbackend._core.errors import UnsupportedOpError
-from eagerbackend._core.stats import count_fallback
+from eagerbackend._core.interrupts import uninterrupted
+from eagerbackend._core.lock import lock
+from eagerbackend._core.stats import count_fallback, count_library_call
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import placement
-from eagerbackend._frontend.foreign import is_ordinary
+from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
+from eagerbackend._frontend.signature import is_ordinary
 from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._runtime import queue
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime.state import lock
 
 RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
 LAYOUT_ONLY = ("rand_like", "randn_like", "randint_like")
@@ -29,20 +34,14 @@ def run(
     device = placement.device_for(schema, ours, default)
     if not ours and not all(is_ordinary(tensor) for _, tensor in tensors):
         reason = None  # none of our business
-    if reason is not None and options.current.strict and not schema.is_random:
+    if reason not in (None, NATIVE_IS_FAST) and options.current.strict and not schema.is_random:
         _refuse(schema, args, kwargs, reason)
 
-    _attach(schema, ours)
-    try:
-        with native():
-            results = call(schema, args, kwargs)
-    finally:
-        with lock:
-            for name, _, storage, cell in ours:
-                cell.loans -= 1
-                if name in schema.written:
-                    cell.nbytes = storage.nbytes()
-    if reason is not None:
+    with _attached(schema, ours), native():
+        results = call(schema, args, kwargs)
+    if reason == NATIVE_IS_FAST:
+        count_library_call(schema.name)
+    elif reason is not None:
         count_fallback(schema.name, reason)
     returned, operands = tensors_in(results), [tensor for _, tensor in tensors]
     return map_tensors(lambda result: wrap(result, returned, operands, device), results)
@@ -58,17 +57,34 @@ def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
     return schema.op.overloadpacket(*args, **kwargs)
 
 
-def _attach(schema: Schema, operands: list[placement.Operand]) -> None:
-    """They count as on loan meanwhile, so that another thread's op cannot detach them."""
-    with lock:
-        for name, _, storage, cell in operands:
-            if name in schema.written:
-                resizable = name in schema.outs or schema.base in RESIZING
-                storages.attach_for_writing(storage, cell, "fallback", resizable=resizable)
-            elif not cell.attached and not (name == "self" and schema.base in LAYOUT_ONLY):
-                storages.attach(storage, cell, "fallback")
-        for operand in operands:
-            operand[3].loans += 1
+@contextlib.contextmanager
+def _attached(schema: Schema, operands: list[placement.Operand]) -> Iterator[None]:
+    """They are pinned meanwhile, so that another thread's op cannot detach them."""
+    used = [x for x in operands if not (x.name == "self" and schema.base in LAYOUT_ONLY)]
+    written = [x.storage for x in used if x.name in schema.written]
+    with contextlib.ExitStack() as stack:
+        with storages.idle("fallback", [x.storage for x in used], written):
+            for name, tensor, storage, _ in used:
+                writes = name in schema.written
+                if name in schema.outs or (writes and schema.is_random):
+                    storages.will_overwrite(tensor)
+                resizable = name in schema.outs or (writes and schema.base in RESIZING)
+                storages.attach(storage, writable=writes, resizable=resizable)
+            stack.enter_context(uninterrupted)
+            _pin(used, 1)
+        try:
+            yield
+        finally:
+            with lock:
+                _pin(used, -1)
+
+
+def _pin(operands: list[placement.Operand], change: int) -> None:
+    for operand in operands:
+        cell = queue.current.cell_of(operand.storage)
+        assert cell is not None
+        cell.pins += change
+        cell.nbytes = operand.storage.nbytes()
 
 
 def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:
@@ -101,7 +117,7 @@ def wrap(
                     storages.share(operand)
         return result
     storage = storage_of(result)
-    if not hasattr(storage, "_cell"):
+    if not storages.has_cell(storage):
         users = torch_internals.tensors_using(storage)
         if users > 1 and users > sum(is_ordinary(r) and storage_of(r) is storage for r in returned):
             return result  # a view of plain memory stays plain

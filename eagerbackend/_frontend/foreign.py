@@ -4,86 +4,123 @@ Someone else may write to such memory at any moment, so it is never read late. A
 copied when the op is recorded, and the op can stay pending; otherwise the op runs at once.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.interrupts import uninterrupted
+from eagerbackend._core.lock import lock
 from eagerbackend._core.torch_internals import address_of, storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._devices.pool import BorrowedBuffer
-from eagerbackend._frontend.binding import Binding
-from eagerbackend._ir.pending import Cell
+from eagerbackend._devices.pool import Buffer
+from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._ir.recipe import Recipe
+from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime import transfer
+from eagerbackend._runtime.flush import flush_until, raise_if_lost
+from eagerbackend._runtime.queue import Cell, Segment
 
 SNAPSHOT_BYTES = 256 << 10
+SHARED_WRITE = "write to shared memory"
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether a plain tensor is a dense array in host memory."""
-    return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
-    )
+def is_foreign(tensor: torch.Tensor) -> bool:
+    cell = storages.cell_of(tensor) if type(tensor) is Tensor else None
+    return cell is None or bool(cell.loans)
 
 
-def check_is_ordinary(tensor: torch.Tensor) -> None:
-    if not is_ordinary(tensor):
-        raise NoKernel("an operand is not a dense CPU tensor")
+class Operands:
+    """The cells of an op, and its tensors' offsets in them. Foreign memory gets cells of its own.
 
+    It is made under the lock.
+    """
 
-class Outsiders:
-    """Gives cells, for the length of one op, to its outside operands."""
-
-    def __init__(self, device: Device, binding: Binding, tensors: list[Any], cells: list[Any]):
+    def __init__(
+        self,
+        device: Device,
+        recipe: Recipe,
+        tensors: Sequence[torch.Tensor],
+        results: Sequence[torch.Tensor],
+    ) -> None:
         self.reason_to_hurry: str | None = None
-        self._device, self._extents, self._tensors = device, binding.extents, tensors
-        self._written: list[tuple[Cell, int]] = []
-        self._keep_alive: list[torch.Tensor] = []
-        for operand in binding.recipe.mutated:
-            if cells[operand] is None or cells[operand].loans:
-                cell = self._new_cell(start := self._start(operand), self._extents[operand], True)
-                cell.owner = lambda: tensors
-                self._written.append((cell, start))
-                self.reason_to_hurry = "write to shared memory"
+        self.cells: list[Cell] = []
+        self.offsets: list[int] = []
+        self._device = device
+        self._written = [tensors[operand] for operand in recipe.mutated] + list(results)
+        self._shared: list[tuple[Cell, int]] = []  # foreign memory that is written, and its address
+        own = [self._own_cell(t, operand in recipe.mutated) for operand, t in enumerate(tensors)]
+        for operand in recipe.mutated:
+            if own[operand] is None:
+                self._share(tensors[operand])
+        for operand, (tensor, cell) in enumerate(zip(tensors, own, strict=True)):
+            offset = int(tensor.storage_offset())
+            if cell is None and (operand in recipe.read or operand in recipe.mutated):
+                cell, offset = self._foreign_cell(tensor)
+            self.cells.append(cell or queue.current.new_cell(device, 0, False))
+            self.offsets.append(offset)
+        self.cells += filter(None, map(storages.cell_of, results))
 
-    def cell_for(self, operand: int, own: Cell | None) -> tuple[Cell, int]:
-        """The cell, and the operand's offset in it."""
-        nbytes = self._extents[operand]
-        if own is None or own.loans:
-            start = self._start(operand)
-        else:  # it follows the others from another device
-            self._keep_alive.append(storages.peek(self._tensors[operand]))
-            start = address_of(self._keep_alive[-1])
-        for cell, origin in self._written:
+    def _own_cell(self, tensor: torch.Tensor, is_written: bool) -> Cell | None:
+        """Another thread's native op may be using a storage, which then has to stay attached."""
+        cell = None if is_foreign(tensor) else storages.cell_of(tensor)
+        return None if cell and cell.pins and (is_written or cell.buffer is None) else cell
+
+    def _share(self, tensor: torch.Tensor) -> None:
+        if storages.has_cell(storage_of(tensor)):
+            storages.attach(storage_of(tensor), writable=True)
+        address, nbytes = _extent(tensor)
+        self._shared.append((self._new_cell(tensor, nbytes, True, True), address))
+        self.reason_to_hurry = SHARED_WRITE
+
+    def _foreign_cell(self, tensor: torch.Tensor) -> tuple[Cell, int]:
+        start, nbytes = _extent(tensor)
+        for cell, origin in self._shared:
             if start < origin + cell.nbytes and origin < start + nbytes:
-                if start < origin or start + nbytes > origin + cell.nbytes:
+                offset, misaligned = divmod(start - origin, tensor.itemsize)
+                if misaligned or start < origin or start + nbytes > origin + cell.nbytes:
                     raise NoKernel("its target overlaps another operand")
-                return cell, start - origin
+                return cell, offset
         large = nbytes > SNAPSHOT_BYTES
         if large and self._device._is_host:
-            self.reason_to_hurry = "large plain input"
-        return self._new_cell(start, nbytes, large), 0
+            self.reason_to_hurry = self.reason_to_hurry or "large plain input"
+        return self._new_cell(tensor, nbytes, large, False), 0
 
-    def _start(self, operand: int) -> int:
-        tensor, nbytes = self._tensors[operand], self._extents[operand]
-        storage = storage_of(tensor)
-        if nbytes and tensor.storage_offset() * tensor.itemsize + nbytes > storage.nbytes():
-            raise NoKernel("an operand reaches past its storage")
-        return address_of(tensor)
-
-    def _new_cell(self, address: int, nbytes: int, in_place: bool) -> Cell:
-        device, cell = self._device, Cell(self._device, nbytes)
+    def _new_cell(self, tensor: torch.Tensor, nbytes: int, in_place: bool, is_alive: bool) -> Cell:
+        device = self._device
+        cell = queue.current.new_cell(device, nbytes, is_alive)
         if in_place and device._is_host:
-            cell.buffer = BorrowedBuffer(device._pool, None, address, nbytes)
+            cell.buffer = Buffer(storage_of(tensor), address_of(tensor))
         else:
             cell.buffer = device._pool.allocate(nbytes)
-            transfer.upload(device, cell.buffer, 0, address, nbytes)
+            transfer.upload(device, cell.buffer, 0, address_of(tensor), nbytes)
         return cell
 
-    def write_back(self) -> None:
-        if not self._device._is_host:
-            for cell, address in self._written:
-                transfer.download_to(self._device, cell.buffer, 0, address, cell.nbytes)
+    def _written_cells(self) -> list[Cell]:
+        shared = [cell for cell, _ in self._shared]
+        return shared + list(filter(None, map(storages.cell_of, self._written)))
+
+    def _writer(self) -> Segment | None:
+        with lock:
+            return next(filter(None, (cell.writer for cell in self._written_cells())), None)
+
+    def run_now(self, reason: str) -> None:
+        """The op must not stay pending, so after Ctrl-C it runs without waiting for its kernel."""
+        try:
+            flush_until(self._writer, reason)
+        finally:
+            with uninterrupted:
+                flush_until(self._writer, reason, wait=False)
+                for cell, address in self._shared:
+                    if not self._device._is_host and cell.error is None:
+                        transfer.download_to(self._device, cell.buffer, 0, address, cell.nbytes)
+        for cell in self._written_cells():
+            raise_if_lost(cell)
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """Its address, and the bytes that it spans."""
+    nbytes = storages.layout_of(tensor).nbytes
+    if nbytes and storages.byte_offset(tensor) + nbytes > storage_of(tensor).nbytes():
+        raise NoKernel("an operand reaches past its storage")
+    return address_of(tensor), nbytes

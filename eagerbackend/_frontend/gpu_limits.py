@@ -5,9 +5,8 @@ from collections.abc import Iterable
 
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._devices.device import Device
-from eagerbackend._devices.pool import size_class
-from eagerbackend._ir.pending import Recipe
-from eagerbackend._runtime.transfer import nbytes_of
+from eagerbackend._devices.pool import largest_within
+from eagerbackend._ir.recipe import Recipe
 
 # The optional device type that holds each dtype.
 _HELD_IN = {"f64": "f64", "i64": "i64", "i16": "i16", "f16": "i16", "bf16": "i16"}
@@ -28,9 +27,10 @@ def check_recipe(device: Device, recipe: Recipe) -> None:
         needed.add("i64")
     if missing := sorted(needed - set(device._target.features)):
         raise NoKernel(f"{device} has no {_TYPE_NAMES[missing[0]]}")
-    check_fits(device, [*map(nbytes_of, recipe.layouts), *recipe.temporaries.values()])
+    check_fits(device, [*(x.nbytes for x in recipe.layouts), *recipe.temporaries.values()])
 
 
 def check_fits(device: Device, sizes: Iterable[int]) -> None:
-    if size_class(max(sizes, default=0)) > device._largest_buffer:
+    limit = largest_within(device._largest_buffer)
+    if any(size > limit for size in sizes):
         raise NoKernel(f"a kernel on {device} cannot address over {device._largest_buffer:,} bytes")

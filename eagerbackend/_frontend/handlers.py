@@ -2,25 +2,22 @@
 mode's device."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from eagerbackend._core import cpp, options, torch_internals
+from eagerbackend._core import options, torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import cuda_exchange, fallback, placement, random_order, record, tensor
-from eagerbackend._frontend.binding import NeedsResize, NothingToCompute
-from eagerbackend._frontend.foreign import is_ordinary
+from eagerbackend._frontend.binding import NATIVE_IS_FAST, NeedsResize
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
+from eagerbackend._frontend.signature import is_ordinary
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime.state import lock
 
-NATIVE_IS_FAST = "torch's own CPU kernel is at least as fast"
 TORCH_DRAWS = "random numbers are drawn by torch"
 
 
@@ -30,10 +27,8 @@ def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None)
     except NeedsResize as refusal:
         record.resize_out(refusal, args, kwargs)
         return recorded(schema, args, kwargs, default)
-    except NothingToCompute:
-        reason = None
     except NoKernel as refusal:
-        reason = str(refusal)
+        reason = str(refusal) or None
     return fallback.run(schema, args, kwargs, default, reason)
 
 
@@ -78,22 +73,19 @@ def read(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> 
         return schema.call(*args, **kwargs)
 
 
-def only_on_gpu(
-    route: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
-) -> Any:
+def recorded_on_gpu(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
     if registry.has_open_gpu and not placement.choose(schema, args, kwargs, default)._is_host:
-        return route(schema, args, kwargs, default)
-    return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
-
-
-def where_it_pays(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    assert schema.rule is not None and schema.rule.pays_on_host is not None
-    device = placement.choose(schema, args, kwargs, default)
-    if not device._is_host or schema.rule.pays_on_host(*args):
         return recorded(schema, args, kwargs, default)
-    if cpp.fast_path is not None:
-        cpp.fast_path.teach(schema, NATIVE_IS_FAST)
     return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
+
+
+def count_up(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """A counter, such as an optimizer's, is read at once, so it stays a number on the host."""
+    operands = tensors_in(args)
+    cells = [storages.cell_of(t) for t in operands if type(t) is Tensor]
+    is_on_host = all(cell and cell.attached and not cell.readers for cell in cells)
+    is_counter = is_on_host and not any(t.dim() for t in operands)
+    return (uncounted if is_counter else recorded)(schema, args, kwargs, default)
 
 
 def lift_fresh(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -127,8 +119,6 @@ def copy(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> 
     target, source = args[:2]
     if schema.in_place and type(target) is not Tensor:
         return read(schema, args, kwargs, default)
-    if any(isinstance(t, torch.Tensor) and t.is_neg() for t in (target, source)):
-        return fallback.run(schema, args, kwargs, default, "an operand is lazily negated")
     if type(source) is Tensor and tensor.device_of(source) is not tensor.device_of(target):
         args = (target, storages.peek(source), *args[2:])
     return recorded(schema, args, kwargs, default)
@@ -136,8 +126,6 @@ def copy(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> 
 
 def clone(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
     source = args[0]
-    if source.is_neg():
-        return fallback.run(schema, args, kwargs, default, "an operand is lazily negated")
     place = kwargs.get("device")
     if place is not None and cuda_exchange.is_direct(tensor.device_of(source), place):
         staged = recorded(schema, args, kwargs | {"device": source.device}, default)
@@ -146,12 +134,12 @@ def clone(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) ->
 
 
 def sequence(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    """New bounds make a new signature, so it runs alone and leaves other ops their cached plan."""
+    """Other bounds than integers are part of the signature. Such a sequence runs alone, and leaves
+    other ops their programs."""
     whole = schema.base == "arange" and all(type(x) in (int, float) and x % 1 == 0 for x in args)
     if not (whole or options.current.strict):
         return fallback.run(schema, args, kwargs, default, "torch's own rounding is kept")
     result = recorded(schema, args, kwargs, default)
-    if (cell := storages.cell_of(result)) is not None:
-        with lock:
-            storages.compute(cell, "new sequence")
+    if not (whole and all(type(x) is int for x in args)):
+        storages.compute(result, "new sequence")
     return result

@@ -11,6 +11,7 @@ from eagerbackend._core.torch_internals import Op, is_tracing
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import composites, fallback, fast_path, handlers, tensor
+from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.fast_path import Kind, Shortcut
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._frontend.stepping_aside import call_on_plain, call_with_numbers, lacks_tensor
@@ -31,9 +32,10 @@ _ALLOCATIONS = set(
 _SPECIAL = {"arange": handlers.sequence, "linspace": handlers.sequence, "set": handlers.set_}
 _COPIES = {"copy": handlers.copy, "clone": handlers.clone, "_to_copy": handlers.clone}
 # Torch computes these from other aten ops that have kernels, so its own code is run.
-_COMPOSED = {"binary_cross_entropy_with_logits"}
-# The same, where that only pays because a fallback would be a round trip.
-_COMPOSED_ON_GPU = {"diagonal_backward", "select_backward", "slice_backward", "diag_embed"}
+_COMPOSED = set(
+    """binary_cross_entropy_with_logits diagonal_backward select_backward slice_backward
+    diag_embed""".split()
+)
 
 
 class Mode(torch_internals.DispatchMode):
@@ -109,7 +111,7 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if base in _VIEWS and not schema.outs:
         return handlers.view, Shortcut(Kind.VIEW) if schema.returns_tensors else None
     if base in _SPECIAL and not schema.outs:
-        return _SPECIAL[base], None
+        return _SPECIAL[base], _recorded(schema) if base == "arange" else None
     if base in _COPIES and not schema.outs:
         return _COPIES[base], _recorded(schema)
     if base == "lift_fresh":
@@ -118,23 +120,19 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
         return handlers.allocate, Shortcut(Kind.ALLOCATION)
     if base in ("resize", "resize_as"):
         return handlers.uncounted, None
-    if base in _COMPOSED_ON_GPU and not schema.outs:
-        composite = torch_internals.composite_kernel(op, implicit=False)
-        assert composite is not None
-        handler = functools.partial(handlers.only_on_gpu, functools.partial(_composed, composite))
-        return handler, _native_on_host(schema, handlers.NATIVE_IS_FAST)
     if base == "ldexp" and (composite := torch_internals.composite_kernel(op, implicit=False)):
         return functools.partial(_ldexp, composite), None
-    if base.startswith("_foreach_") or base in _COMPOSED:
+    if base.startswith("_foreach_") or (base in _COMPOSED and not schema.outs):
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
             return _composition(schema, composite)
-    if schema.rule is not None and schema.rule.pays_on_host is not None:
-        return handlers.where_it_pays, _recorded(schema)
-    if schema.rule is not None and schema.rule.gpu_only:
-        shortcut = _native_on_host(schema, handlers.NATIVE_IS_FAST)._replace(is_recorded=True)
-        return functools.partial(handlers.only_on_gpu, handlers.recorded), shortcut
-    if schema.rule is not None:
+    rule = schema.rule
+    if rule is not None and rule.gpu_only and not (rule.pays_on_host or schema.is_library_call):
+        shortcut = _native_on_host(schema, NATIVE_IS_FAST)._replace(is_recorded=True)
+        return handlers.recorded_on_gpu, shortcut
+    if base == "add" and schema.in_place:
+        return handlers.count_up, _recorded(schema)._replace(kind=Kind.COUNTING)
+    if rule is not None or schema.is_library_call:
         return handlers.recorded, _recorded(schema)
     if not schema.returns_tensors and not schema.written:
         return handlers.read, None

@@ -8,6 +8,8 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import Op, TensorBase
 from eagerbackend._ops import RULES
+from eagerbackend._ops.library import LIBRARY_CALLS
+from eagerbackend._ops.shapes import SHAPES
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -17,6 +19,7 @@ _UNDECLARED_WRITES = dict.fromkeys(
     ("aten::native_batch_norm", "aten::batch_norm_update_stats"), ("running_mean", "running_var")
 )
 _MAY_BE_A_NUMBER = ("Tensor", "number", "float")
+SHAPE_ARGUMENTS = ("size", "normalized_shape")
 
 
 class Schema:
@@ -45,8 +48,12 @@ class Schema:
             self.base = self.base.replace("__i", "__") if self.base[:2] == "__" else self.base[:-1]
         overload = schema.overload_name or "default"
         self.rule = RULES.get(f"{self.base}.{overload}") or RULES.get(self.base)
+        self.shape_rule = SHAPES.get(self.base)
+        self.is_library_call = self.base in LIBRARY_CALLS and overload == "default" and not declared
         if "names" in self.names or "imname" in self.text:  # named tensors
-            self.rule = None
+            self.rule, self.is_library_call = None, False
+        sizes = self.shape_rule.sizes if self.shape_rule else SHAPE_ARGUMENTS
+        self.sizes = set(sizes).intersection(self.names)  # the arguments that are inputs
         constants = self.rule.constants if self.rule else {}
         # For each argument that can be a run-time scalar, the values that are constants instead.
         self.scalars = {
@@ -55,6 +62,10 @@ class Schema:
             if str(argument.type).removeprefix("Optional[").startswith(_MAY_BE_A_NUMBER)
             and constants.get(argument.name, ()) is not None
         }
+
+    def is_scalar(self, name: str, number: float) -> bool:
+        """Whether it is passed to the kernel, as opposed to being part of it."""
+        return name in self.scalars and number not in self.scalars[name]  # type: ignore[operator]
 
     def named(self, args: Args, kwargs: Kwargs) -> Iterable[tuple[str, Any]]:
         positional = zip(self.names, args)  # noqa: B905 - the keyword is slow, and this is hot

@@ -2,71 +2,105 @@
 
 Running the op on them validates the call and gives the dtypes and stride order of its results.
 Meta kernels would not do: they are slower, accept calls that CPU kernels reject, and order strides
-differently.
+differently. What the stand-ins keep of the real layouts is guarded, so that they stand for all
+calls that pass those guards.
 """
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._ir.pending import Layout
-from eagerbackend._ops.rule import Rule
-from eagerbackend._runtime.transfer import span
+from eagerbackend._core.sizes import hint, hints
+from eagerbackend._ir.recipe import Layout
 
 _SMALL = 4096
 
 
 class StandIns:
-    """Sizes above 1 are replaced by their rank among all of them, which keeps every comparison."""
+    """Sizes above 1 are replaced by their rank among all of them, which keeps every comparison.
 
-    def __init__(self, layouts: Sequence[Layout], shapes: Iterable[Sequence[int]], rule: Rule):
+    With `exact`, or if they are small, the stand-ins have the real sizes.
+    """
+
+    def __init__(
+        self,
+        layouts: Sequence[Layout],
+        shapes: Iterable[Sequence[int]],
+        *,
+        exact: bool,
+        indexes: bool,
+    ) -> None:
         shapes = [*shapes, *(layout.shape for layout in layouts)]
-        largest = max(
-            [math.prod(s) for s in shapes] + [span(x.shape, x.strides) for x in layouts], default=0
-        )
-        sizes = sorted({size for shape in shapes for size in shape if size > 1})
-        self._indexing = rule.gpu_only
-        self._sizes = {}
-        if not rule.exact_probe and largest * math.prod(sizes[-3:]) > _SMALL**2:
-            self._sizes = {size: min(size, rank + 3) for rank, size in enumerate(sizes)}
+        self._real = {hint(size): size for shape in shapes for size in shape if size > 1}
+        self._indexes = indexes
+        is_index = (not layout.dtype.is_floating_point for layout in layouts)
+        if (indexes and any(is_index)) or any(map(_has_tied_strides, layouts)):
+            sorted(self._real.values())  # torch compares their sizes too
 
-    def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(self._sizes.get(size, size) for size in shape)
+        actual = [layout.with_sizes(hint) for layout in layouts]
+        largest = max([math.prod(hints(s)) for s in shapes] + [x.span for x in actual], default=0)
+        sizes = sorted(self._real)
+        self._small = {size: min(size, rank + 3) for rank, size in enumerate(sizes)}
+        self._layouts = [self._shrunk(layout) for layout in layouts]
+        if exact or largest * math.prod(sizes[-3:]) <= _SMALL**2:
+            self._layouts, self._small = actual, {}
 
-    def tensor(self, layout: Layout) -> torch.Tensor:
-        shape = self.shape(layout.shape)
-        strides = _shrunk_strides(layout, shape) if self._sizes else layout.strides
-        # Zero is a valid index, and one a valid divisor.
-        value = 0 if self._indexing and not layout.dtype.is_floating_point else 1
-        memory = torch.full((span(shape, strides),), value, dtype=layout.dtype, device="cpu")
-        return memory.as_strided(shape, strides)
+    def size(self, size: int) -> int:
+        return self._small.get(size, size)
+
+    def tensors(self) -> list[torch.Tensor]:
+        found = []
+        for layout in self._layouts:
+            # Zero is a valid index, and one a valid divisor.
+            value = 0 if self._indexes and not layout.dtype.is_floating_point else 1
+            memory = torch.full((layout.span,), value, dtype=layout.dtype, device="cpu")
+            found.append(memory.as_strided(*layout[1:]))
+        return found
+
+    def real_shape(self, result: torch.Tensor) -> tuple[int, ...]:
+        """For a result whose sizes are all those of operands."""
+        real = {0: 0, 1: 1} | {self.size(value): size for value, size in self._real.items()}
+        if not real.keys() >= set(result.shape):
+            raise NoKernel("its result has an unusual shape")
+        return tuple(real[size] for size in result.shape)
 
     def strides_for(self, shape: Sequence[int], result: torch.Tensor) -> tuple[int, ...]:
         """The strides of a result of `shape`, where the stand-ins gave `result`."""
-        if self.shape(shape) != result.shape or result.storage_offset():
-            raise NoKernel("its result has an unusual shape")
         small = result.stride()
-        if not self._sizes:
-            return small
-        return tuple(
-            math.prod(max(n, 1) for n, other in zip(shape, small, strict=True) if other < stride)
-            for stride in small
-        )
+        pairs = zip(result.shape, small, _dense_strides(result.shape, small), strict=True)
+        is_dense = not result.numel() or all(size == 1 or a == b for size, a, b in pairs)
+        fits = tuple(map(self.size, hints(shape))) == result.shape
+        if not (fits and is_dense) or result.storage_offset():
+            raise NoKernel("its result has an unusual layout")
+        return _dense_strides(shape, small)
+
+    def _shrunk(self, layout: Layout) -> Layout:
+        """With strides in the same order, that leave gaps where the real ones do."""
+        shape = tuple(map(self.size, hints(layout.shape)))
+        shrunk = {0: 0}
+        real_end = small_end = 1
+        for stride in sorted(set(layout.strides) - {0}):
+            next_up = max(shrunk.values()) + 1
+            shrunk[stride] = (
+                next_up if stride < real_end else max(small_end + (stride > real_end), next_up)
+            )
+            for real, small, own in zip(layout.shape, shape, layout.strides, strict=True):
+                if own is stride and real > 1:
+                    real_end = max(real_end, stride * real)
+                    small_end = max(small_end, shrunk[stride] * small)
+        return Layout(layout.dtype, shape, tuple(shrunk[stride] for stride in layout.strides))
 
 
-def _shrunk_strides(layout: Layout, shape: Sequence[int]) -> tuple[int, ...]:
-    """Strides in the same order, that leave gaps where the real ones do."""
-    shrunk = {0: 0}
-    real_end = small_end = 1
-    for stride in sorted(set(layout.strides) - {0}):
-        next_up = max(shrunk.values()) + 1
-        shrunk[stride] = (
-            next_up if stride < real_end else max(small_end + (stride > real_end), next_up)
-        )
-        for real, small, own in zip(layout.shape, shape, layout.strides, strict=True):
-            if own == stride and real > 1:
-                real_end = max(real_end, stride * real)
-                small_end = max(small_end, shrunk[stride] * small)
-    return tuple(shrunk[stride] for stride in layout.strides)
+def _has_tied_strides(layout: Layout) -> bool:
+    long = [hint(s) for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1 and s]
+    return len(set(long)) < len(long)
+
+
+def _dense_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(
+        math.prod(max(n, 1) for n, other in zip(shape, order, strict=True) if other < stride)
+        for stride in order
+    )

@@ -1,6 +1,6 @@
 """An aten call that can be made again on other operands: on stand-ins, or for real."""
 
-import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,91 +8,106 @@ import torch
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
+from eagerbackend._core.sizes import Guards, hint
+from eagerbackend._frontend.schema import SHAPE_ARGUMENTS, Args, Kwargs, Schema, tensors_in
+from eagerbackend._frontend.signature import NUMBER_DTYPES
 from eagerbackend._frontend.stand_ins import StandIns
-from eagerbackend._ir.pending import Layout
+from eagerbackend._ir.recipe import Layout
 from eagerbackend._ops.rule import require
-
-NUMBER_DTYPES = {bool: "bool", int: "i64", float: "f64"}
-_SHAPE_ARGUMENTS = ("size", "normalized_shape")
 
 
 class Rejected(NoKernel):
     """Native torch raised for the stand-ins. The real call runs natively, to raise in its words."""
 
 
-class _TensorSlot(NamedTuple):
+class Slot(NamedTuple):
+    """Stands for one of a call's tensors, inputs or scalars: `source` is 0, 1 or 2."""
+
+    source: int
     position: int
 
 
-class _ScalarSlot(NamedTuple):
-    position: int
+_TENSOR, _INPUT, _SCALAR = range(3)
+
+
+def _filled(value: Any, sources: Sequence[Sequence[Any]]) -> Any:
+    if isinstance(value, Slot):
+        return sources[value.source][value.position]
+    return [_filled(item, sources) for item in value] if isinstance(value, list) else value
 
 
 class Template:
-    """A call with its tensors and run-time scalars taken out, in the order that `record` sees."""
+    """A call with its tensors, sizes and run-time scalars taken out, in the order of `describe`.
 
-    def __init__(self, schema: Schema, args: Args, kwargs: Kwargs) -> None:
-        self.schema = schema
+    `layouts` and `inputs` are traced by `guards`.
+    """
+
+    def __init__(self, schema: Schema, args: Args, kwargs: Kwargs, guards: Guards) -> None:
+        self.schema, self._guards = schema, guards
         self.layouts: list[Layout] = []
+        self.inputs: list[Any] = []
         self.scalar_arguments: list[int] = []  # their positions in the schema
         self.given = {name: self._slotted(name, x) for name, x in schema.named(args, kwargs)}
         self._positional = len(args)
+        self._defined: list[bool] = []  # which results the probe gave
         self.targets: list[int] = [0] if schema.in_place else []
         self.targets += [self.given[name].position for name in schema.outs]
 
     def _slotted(self, name: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            self.layouts.append(Layout(value.dtype, tuple(value.shape), value.stride()))
-            return _TensorSlot(len(self.layouts) - 1)
+            shape, strides = (tuple(map(self._input, x)) for x in (value.shape, value.stride()))
+            self.layouts.append(Layout(value.dtype, shape, strides))
+            return Slot(_TENSOR, len(self.layouts) - 1)
         if isinstance(value, list | tuple):
-            return [self._slotted("", item) for item in value]
-        constants = self.schema.scalars.get(name)
-        if type(value) in NUMBER_DTYPES and constants is not None and value not in constants:
+            return [self._slotted(name if name in self.schema.sizes else "", x) for x in value]
+        if type(value) is int and name in self.schema.sizes:
+            self._input(value)
+            return Slot(_INPUT, len(self.inputs) - 1)
+        if type(value) in NUMBER_DTYPES and self.schema.is_scalar(name, value):
             self.scalar_arguments.append(self.schema.names.index(name))
-            return _ScalarSlot(len(self.scalar_arguments) - 1)
+            return Slot(_SCALAR, len(self.scalar_arguments) - 1)
         return value
 
-    def fill(self, tensors: Sequence[Any], scalars: Sequence[Any], **more: Any) -> tuple[Any, Any]:
-        def filled(value: Any) -> Any:
-            if isinstance(value, _TensorSlot | _ScalarSlot):
-                return (tensors if isinstance(value, _TensorSlot) else scalars)[value.position]
-            return [filled(item) for item in value] if isinstance(value, list) else value
+    def _input(self, value: int) -> Any:
+        self.inputs.append(self._guards.input(value))
+        return self.inputs[-1]
 
-        items = [(name, filled(value)) for name, value in (self.given | more).items()]
+    def fill(self, *sources: Sequence[Any]) -> tuple[Any, Any]:
+        """The arguments, for some tensors, inputs and scalars."""
+        items = [(name, _filled(value, sources)) for name, value in self.given.items()]
         args = tuple(value for _, value in items[: self._positional])
         return args, dict(items[self._positional :])
 
-    def run_natively(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> list[torch.Tensor]:
+    def run_natively(self, *sources: Sequence[Any]) -> list[torch.Tensor]:
         """Run the op on plain tensors, and return the results that it allocates."""
-        args, kwargs = self.fill(tensors, scalars)
+        args, kwargs = self.fill(*sources)
         results = self.schema.call(*args, **kwargs)
-        return [] if self.targets else tensors_in(results)
+        returned = results if isinstance(results, tuple) else [results]
+        return [] if self.targets else list(itertools.compress(returned, self._defined))
 
-    @functools.cached_property
-    def stand_ins(self) -> StandIns:
-        assert self.schema.rule is not None
-        shapes = [self.given[name] for name in _SHAPE_ARGUMENTS if name in self.given]
-        return StandIns(self.layouts, shapes, self.schema.rule)
+    def shape_arguments(self) -> list[list[Any]]:
+        shapes = (self.given[name] for name in SHAPE_ARGUMENTS if name in self.given)
+        return [[self.inputs[slot.position] for slot in shape] for shape in shapes]
 
-    def probe(self, scalars: Sequence[Any]) -> tuple[list[Any], torch.dtype]:
+    def probe(self, stand_ins: StandIns, scalars: Sequence[Any]) -> tuple[list[Any], torch.dtype]:
         """The results of the op's functional form on stand-ins, and the operands' common dtype."""
-        schema, stand_ins = self.schema, self.stand_ins
-        shapes = {n: stand_ins.shape(self.given[n]) for n in _SHAPE_ARGUMENTS if n in self.given}
         with torch_internals.native():
-            args, kwargs = self.fill([stand_ins.tensor(x) for x in self.layouts], scalars, **shapes)
+            inputs = [stand_ins.size(hint(size)) for size in self.inputs]
+            args, kwargs = self.fill(stand_ins.tensors(), inputs, scalars)
             try:
                 if self.targets:
                     results = self._probe_with_targets(args, kwargs)
                 else:
-                    results = schema.call(*args, **kwargs)
+                    results = self.schema.call(*args, **kwargs)
             except Exception as error:
                 raise Rejected(f"native torch rejects a call like it ({error})") from None
             operands: Any = [
                 x for x in args[:2] if isinstance(x, torch.Tensor | bool | int | float)
             ]
             common = torch.result_type(*(operands * 2)[:2]) if operands else torch.float64
-        return list(results) if isinstance(results, tuple) else [results], common
+        returned = list(results) if isinstance(results, tuple) else [results]
+        self._defined = [result is not None for result in returned]
+        return returned, common
 
     def _probe_with_targets(self, args: Args, kwargs: Kwargs) -> Any:
         schema = self.schema

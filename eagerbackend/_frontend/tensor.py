@@ -3,20 +3,20 @@
 import copy
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
-from eagerbackend._ir.pending import Layout
+from eagerbackend._ir.recipe import Layout
+from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime import transfer
-from eagerbackend._runtime.state import lock
 
 
 def _plain_like(tensor: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
@@ -171,6 +171,15 @@ class Tensor(torch.Tensor):
         return twin
 
 
+def pending(device: Device, dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """A new tensor that has no values yet."""
+    tensor: Tensor = torch_internals.make_wrapper(Tensor, shape, strides, 0, None, dtype)
+    torch_internals.forbid_data_access(tensor)
+    with lock:
+        queue.current.give_cell(storage_of(tensor), device)
+    return tensor
+
+
 def all_alive() -> list[Tensor]:
     """Slow, but it spares every op the upkeep of a registry."""
     return [item for item in gc.get_objects() if type(item) is Tensor]
@@ -191,15 +200,17 @@ def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
 def view_like(model: torch.Tensor, storage: Any) -> torch.Tensor:
     """A tensor on another storage, with the layout of `model`."""
     plain = storages.view_like(model, storage)
-    return make_subclass(Tensor, plain) if hasattr(storage, "_cell") else plain
+    return make_subclass(Tensor, plain) if storages.has_cell(storage) else plain
 
 
 def device_of(t: torch.Tensor) -> Device | None:
     """The backend device that a tensor lives on, or None for a plain one."""
     if not isinstance(t, torch.Tensor):
         raise TypeError(f"device_of takes a tensor, not {type(t).__name__}")
-    storage = storage_of(t) if isinstance(t, Tensor) else None
-    cell = getattr(getattr(storage, "_inner", storage), "_cell", None)
+    if not isinstance(t, Tensor):
+        return None
+    storage = storage_of(t)
+    cell = queue.current.cell_of(getattr(storage, "_inner", storage))
     return cell.device if cell else None
 
 
@@ -229,9 +240,7 @@ class DeviceArray:
         self.shape = tuple(tensor.shape)
         self.dtype = tensor.dtype
         self.device = device_of(tensor)
-        if (cell := storages.cell_of(tensor)) is not None:
-            with lock:
-                storages.compute(cell, "read")
+        storages.compute(tensor, "read")
 
     def to_host(self) -> np.ndarray:
         """A numpy copy of the values."""

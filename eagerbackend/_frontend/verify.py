@@ -11,8 +11,8 @@ from eagerbackend._core import torch_internals
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.errors import ParityError
 from eagerbackend._frontend.binding import Binding
+from eagerbackend._frontend.signature import Signature
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime import transfer
 
 # The defaults of torch.testing.assert_close, as (relative, absolute).
 _TOLERANCES = {
@@ -23,15 +23,13 @@ _TOLERANCES = {
 }
 
 
-def prepare(
-    binding: Binding, tensors: list[Any], scalars: list[Any]
-) -> Callable[[list[Any]], None]:
+def prepare(binding: Binding, tensors: list[Any], call: Signature) -> Callable[[list[Any]], None]:
     """Run the op natively on copies. The returned function takes our operands, results included."""
     recipe = binding.recipe
     inputs = [_strided_copy(tensor) for tensor in tensors]
     with torch_internals.native():
         expected = [*map(_strided_copy, inputs)]
-        expected += recipe.run_natively(expected, scalars)
+        expected += recipe.run_natively(expected, call.sizes, call.scalars)
 
     def check(ours: list[Any]) -> None:
         for operand in (*recipe.mutated, *recipe.created):
@@ -39,7 +37,7 @@ def prepare(
             with torch_internals.native():
                 wrong = _mismatches(actual, expected[operand])
                 if wrong.any() and not _as_accurate(
-                    binding, inputs, scalars, operand, actual, expected
+                    binding, inputs, call, operand, actual, expected
                 ):
                     raise ParityError(
                         _report(recipe.name, inputs, actual, expected[operand], wrong)
@@ -51,7 +49,7 @@ def prepare(
 def _strided_copy(tensor: torch.Tensor) -> torch.Tensor:
     source = storages.peek(tensor)
     with torch_internals.native():
-        whole = source.as_strided((transfer.span(source.shape, source.stride()),), (1,))
+        whole = source.as_strided((storages.layout_of(source).span,), (1,))
         return whole.clone().as_strided(source.shape, source.stride())
 
 
@@ -65,7 +63,7 @@ def _mismatches(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 def _as_accurate(
     binding: Binding,
     inputs: list[torch.Tensor],
-    scalars: list[Any],
+    call: Signature,
     operand: int,
     actual: torch.Tensor,
     expected: list[torch.Tensor],
@@ -75,7 +73,7 @@ def _as_accurate(
         return False
     exact = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
     try:
-        exact += binding.recipe.run_natively(exact, scalars)
+        exact += binding.recipe.run_natively(exact, call.sizes, call.scalars)
     except RuntimeError:
         return False
     truth = exact[operand].double()

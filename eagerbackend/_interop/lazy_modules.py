@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import storage_of
@@ -19,7 +18,7 @@ def send_to(lazy: torch.Tensor, device: Device | None) -> None:
 
 
 def install() -> None:
-    mixin: Any = UninitializedTensorMixin
+    mixin: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
     materialize = mixin.materialize
 
     @functools.wraps(materialize)

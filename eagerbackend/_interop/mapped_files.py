@@ -20,6 +20,7 @@ from eagerbackend._core.torch_internals import native, storage_of
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._interop import identity, mode_stack
+from eagerbackend._interop.on_import import when_imported
 from eagerbackend._runtime import storage as storages
 
 
@@ -60,6 +61,7 @@ def install() -> None:
     storage.__getitem__ = _slicing(storage.__getitem__)
     nn_internals.fix_factory_list()
     torch.asarray = _from_slice(torch.asarray)
+    when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(torch.asarray))
     torch.frombuffer = _from_bytes(torch.frombuffer)
 
 

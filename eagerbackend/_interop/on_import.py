@@ -20,7 +20,8 @@ class _Watcher:
         if name != self._name or not self._is_waiting:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        specs = (finder.find_spec(name, path, target) for finder in later)
+        spec: Any = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec.loader, self._notify)
         return spec

@@ -22,6 +22,7 @@ from eagerbackend._interop import (
     tracers,
 )
 from eagerbackend._runtime import storage as storages
+from eagerbackend._runtime.flush import run_all
 
 
 @functools.cache
@@ -39,6 +40,8 @@ def install() -> object:
     for owner, name in nn_internals.distributed_bookkeeping():
         setattr(owner, name, _without_modes(getattr(owner, name)))
     torch.get_rng_state = _in_turn(torch.get_rng_state)
+    for owner, name in torch_internals.result_settings():
+        setattr(owner, name, _after_pending_work(getattr(owner, name)))
     forking.install()
     checkpoints.install()
     mapped_files.install()
@@ -75,6 +78,17 @@ def _without_modes(function: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with without_modes():
             return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _after_pending_work(change: Callable[..., Any]) -> Callable[..., Any]:
+    """A recorded op that torch computes later must meet the settings that it was called under."""
+
+    @functools.wraps(change)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        run_all("a setting changed")
+        return change(*args, **kwargs)
 
     return wrapper
 

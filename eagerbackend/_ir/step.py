@@ -27,6 +27,20 @@ class Write(NamedTuple):
     accumulate: bool = False
 
 
+class Interval(NamedTuple):
+    """A `range` whose ends may be traced sizes."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def holds(self, position: int) -> bool:
+        return self.start <= position < self.stop
+
+
 class Axis(NamedTuple):
     """A dimension of a new box: one move along it is `multiple` moves along `source` of the old."""
 

@@ -50,11 +50,11 @@ def _arange(call: Call, *bounds: Number, **_: Any) -> Value:
     work = call.accumulator(call.dtype) if call.dtype in FLOATS else "i64"
     whole, reach = start % 1 == step % 1 == 0, abs(start) + abs(end)
     require(work != "i64" or whole, "its bounds are fractions")
-    if work == "f32" and whole and reach < 2**63:  # torch rounds only the results
+    if work == "f32" and whole and reach < 2**62:  # torch rounds only the results
         work = "i32" if reach < 2**31 else "i64"
-    kind = float if work in FLOATS else int
+    start, step = (int(x) if type(x) is float and work not in FLOATS else x for x in (start, step))
     count = call.coordinate(call.shapes[0], 0).to(work)
-    return count * call.number(kind(step), work) + call.number(kind(start), work)
+    return count * call.number(step, work) + call.number(start, work)
 
 
 @_sequence("linspace.default linspace.out")

@@ -21,14 +21,14 @@ _LONGEST_SCAN = 1024
 
 
 def _joins_few(pieces: Sequence[Any], dim: int = 0) -> bool:
-    sizes = [piece.numel() for piece in pieces[: _FEW + 1]]
+    sizes = [math.prod(piece.shape) for piece in pieces[: _FEW + 1]]
     appends = len(sizes) == 2 and sizes[0] != sizes[1]  # as to a growing cache
-    return len(sizes) <= _FEW and sum(sizes) >= FEWEST_ELEMENTS and not appends
+    return len(sizes) <= _FEW and not appends and sum(sizes) >= FEWEST_ELEMENTS
 
 
 def _moves_little(x: Any, distances: Sequence[int], *_: Any) -> bool:
     is_short = len(distances) <= 6 and all(abs(distance) <= _FEW for distance in distances)
-    return bool(x.numel() >= FEWEST_ELEMENTS) and is_short
+    return is_short and math.prod(x.shape) >= FEWEST_ELEMENTS
 
 
 class _Run(NamedTuple):

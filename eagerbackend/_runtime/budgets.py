@@ -1,24 +1,64 @@
 """Keeps pending work, and the memory that it holds, within limits."""
 
-from eagerbackend._ir import pending
-from eagerbackend._ir.pending import Segment, cells_of
+from eagerbackend._core.lock import lock
+from eagerbackend._runtime import queue
 from eagerbackend._runtime.flush import flush
-from eagerbackend._runtime.state import lock, queue
+from eagerbackend._runtime.queue import Segment
+from eagerbackend._schedule.tasks import cut_point
+
+SEGMENT_OPS = 8192
+TOTAL_OPS = 16384
+SEGMENTS = 1024
+DEAD_BYTES = 32 << 20
 
 
-def enforce_budgets(segment: Segment) -> None:
-    if len(segment.ops) >= pending.SEGMENT_OPS:
-        flush(segment, "op budget", pending.cut_point(segment.ops))
-    if queue.newly_held > pending.DEAD_BYTES:
-        for hoarder in queue.hoarders():
-            flush(hoarder, "memory budget")
-    if queue.op_count > pending.TOTAL_OPS:
-        while queue.op_count > pending.TOTAL_OPS // 2:
-            flush(next(iter(queue.segments)), "op budget")
+def enforce(segment: Segment) -> None:
+    """After an op has joined `segment`."""
+    if segment.op_count >= SEGMENT_OPS:
+        with lock:
+            fingerprints = [recipe.fingerprint for recipe in segment.recipes()]
+        if len(fingerprints) >= SEGMENT_OPS:
+            flush(segment, "op budget", cut_point(fingerprints))
+    if queue.current.new_bytes > DEAD_BYTES:
+        for hoarder, count in _hoarders().items():
+            flush(hoarder, "memory budget", count)
+    if queue.current.op_count > TOTAL_OPS or queue.current.segment_count > SEGMENTS:
+        for oldest in queue.current.segments():
+            ops, segments = queue.current.op_count, queue.current.segment_count
+            if ops > TOTAL_OPS // 2 or segments > SEGMENTS // 2:
+                flush(oldest, "op budget")
+
+
+def _hoarders() -> dict[Segment, int]:
+    """The segments that keep too much memory of dead tensors, and how many of their ops to run."""
+    with lock:
+        queue.current.new_bytes = 0
+        dead = {
+            cell: segment
+            for segment in queue.current.segments()
+            if not segment.is_running
+            for cell in segment.cells()
+            if not cell.is_alive and cell.buffer is not None
+        }
+        sizes = [cell.nbytes for cell in dead]
+        # An op or two on large temporaries is the usual start of a fused group.
+        if sum(sizes) <= max(DEAD_BYTES, 2 * max(sizes, default=0)):
+            return {}
+        return {segment: _up_to_last_call(segment) for segment in dead.values()}
+
+
+def _up_to_last_call(segment: Segment) -> int:
+    """A cut after a recent library call leaves clusters whole, and so needs no new kernels."""
+    recent = segment.recipes()[::-1][:64]
+    after = next((i for i, recipe in enumerate(recent) if recipe.is_library_call), 0)
+    return segment.op_count - after
 
 
 def drop_unwanted() -> None:
     """Release what only the ops of dead tensors still hold."""
     with lock:
-        for segment in queue.unwanted():
-            queue.retire(segment, cells_of(segment.ops), len(segment.ops))
+        for segment in queue.current.segments():
+            written = () if segment.is_running else segment.cells()
+            is_wanted = any(cell.is_alive and cell.writer is segment for cell in written)
+            if not is_wanted and not segment.is_running:
+                queue.current.retire(segment, segment.op_count)

@@ -1,96 +1,106 @@
-"""Runs pending segments."""
+"""Runs pending segments. A segment is planned and compiled first, and only then claimed, so that
+Ctrl-C leaves it pending, and another thread or a signal handler can run it meanwhile."""
 
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Callable
 
-import torch
-
-from eagerbackend._core import cpp, options
-from eagerbackend._core.errors import NoKernel, UnsupportedOpError
-from eagerbackend._core.interrupts import InterruptsDeferred
+from eagerbackend._core import options
+from eagerbackend._core.errors import UnsupportedOpError
+from eagerbackend._core.interrupts import uninterrupted
+from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
-from eagerbackend._core.torch_internals import profiled
-from eagerbackend._devices.device import Device
-from eagerbackend._ir.pending import Cell, PendingOp, Segment, cells_of
-from eagerbackend._runtime import replay
-from eagerbackend._runtime.programs import Program, program_for, request_kernels
-from eagerbackend._runtime.state import lock, queue
-from eagerbackend._schedule.plan import Binding, bind
+from eagerbackend._devices import openmp
+from eagerbackend._ir.recipe import Op
+from eagerbackend._runtime import executor, loading, queue
+from eagerbackend._runtime.executor import Run
+from eagerbackend._runtime.programs import plan_for, program_for
+from eagerbackend._runtime.queue import Cell, Segment
 
-_failures: list[BaseException] = []  # the latest, for `flush_all` to report
-
-
-def flush(segment: Segment, reason: str, count: int | None = None) -> None:
-    """Run the segment, or its first `count` ops. If this raises, they are still pending."""
-    count = len(segment.ops) if count is None else count
-    if not _ran_in_cpp(segment, count, reason):
-        _run(segment, *_planned(segment, count), reason)
+ALL_OPS = 1 << 30
+_POLL_SECONDS = 2e-4
 
 
-def _planned(
-    segment: Segment, count: int
-) -> tuple[Sequence[PendingOp], Binding, Program, dict[Cell, None]]:
-    ops, later = segment.ops[:count], cells_of(segment.ops[count:])
-    binding = bind(ops, later)
-    program = program_for(segment.device, ops, binding)
-    if _suits_cpp(segment) and (launches := program.direct_launches()) is not None:
-        cpp.fast_path.learn_program(segment, count, binding.alive, program, launches)
-    return ops, binding, program, later
+def flush(segment: Segment, reason: str, count: int = ALL_OPS, *, wait: bool = True) -> None:
+    """Run the segment, or its first `count` ops, or wait a little for the thread that runs it.
+
+    Its ops may also have moved to another segment, so callers look again. Without `wait`, ops whose
+    kernels are not at hand run natively.
+    """
+    if not queue.current.run_known(segment, count, reason) and (run := prepare(segment, count)):
+        _finish(segment, run, reason, wait)
 
 
-def _suits_cpp(segment: Segment) -> bool:
-    is_on = cpp.fast_path is not None and options.current.fast_path
-    return is_on and segment.device._launches_directly
+def flush_until(obstacle: Callable[[], Segment | None], reason: str, *, wait: bool = True) -> None:
+    while segment := obstacle():
+        flush(segment, reason, wait=wait)
 
 
-def _ran_in_cpp(segment: Segment, count: int, reason: str) -> bool:
-    return _suits_cpp(segment) and cpp.fast_path.run_known(segment, count, reason)
+def prepare(segment: Segment, count: int = ALL_OPS) -> Run | None:
+    """None if the segment is gone, or is running."""
+    with lock:
+        batch = segment.batch(count) if segment.is_queued and not segment.is_running else None
+        device = segment.device
+    if batch is None:
+        time.sleep(_POLL_SECONDS if segment.is_running else 0)
+        return None
+    ops, cells, alive = [*map(Op._make, batch[0])], *batch[1:]
+    program, threads = program_for(device, ops, alive), openmp.thread_count()
+    plans = [plan_for(device, ops, task, threads) if task.plans else None for task in program]
+    return Run(device, ops, cells, alive, program, plans)
 
 
-def _run(
-    segment: Segment,
-    ops: Sequence[PendingOp],
-    binding: Binding,
-    program: Program,
-    later: dict[Cell, None],
-    reason: str,
-) -> None:
-    device = segment.device
-    cells = [*binding.cells, *later]
-    if program.aten_calls:
-        counters.flush_reasons[reason] = counters.flush_reasons.get(reason, 0) + 1
-    try:
-        if device._rehearsed is not None:
-            device._rehearsed |= {one.kernel: one.label for one in program.plan.launches}
-            raise NoKernel("a bundle is being recorded")
-        _load(program, ops)
-        buffers = _allocate(device, program, cells)
-    except (NoKernel, torch.OutOfMemoryError, _LostInput) as obstacle:
-        why = str(obstacle) if isinstance(obstacle, NoKernel) else None
-        with InterruptsDeferred():
-            _one_by_one(device, ops, program, later, why)
-            queue.retire(segment, cells, len(ops))
-        return
-    if program.plan.mutates:  # running it a second time would be wrong
-        with InterruptsDeferred():
-            _launch(program, binding, buffers)
-            queue.retire(segment, cells, len(ops))
-    else:
-        _launch(program, binding, buffers)
-        queue.retire(segment, cells, len(ops))
+def _finish(segment: Segment, run: Run, reason: str, wait: bool) -> None:
+    missing, count = {}, len(run.ops)
+    if cold := run.cold_plans():
+        missing = loading.load(run.device, cold, wait=wait and options.current.waits_for_kernels)
+    if missing and wait and options.current.strict and run.device._collected is None:
+        plan, why = missing.popitem()
+        raise UnsupportedOpError._for_op(cold[plan], why)
+    with uninterrupted:
+        with lock:
+            if not segment.is_queued or segment.is_running:
+                return
+            queue.current.remember(segment, count, run.alive, run.program)
+        if not missing and queue.current.run_known(segment, count, reason):
+            return
+        with lock:
+            if not segment.is_queued or segment.is_running:
+                return
+            segment.is_running = True
+            if segment.op_count > count:  # ops that joined since may need its inputs
+                run = run._replace(alive=segment.batch(count)[2])
+        try:
+            executor.execute(run, missing)
+        finally:
+            with lock:
+                queue.current.retire(segment, count)
+        if any(task.aten_calls for task in run.program):
+            counters.flush_reasons[reason] = counters.flush_reasons.get(reason, 0) + 1
 
 
-def flush_now(segment: Segment, reason: str) -> None:
-    """Run a segment whose last op must not stay pending: that op is dropped if this raises."""
-    last = segment.ops[-1]
-    try:
-        flush(segment, reason)
-    except BaseException:
-        if segment.ops:
-            queue.withdraw_last(segment)
-        raise
-    for operand in (*last[0].mutated, *last[0].created):
-        raise_if_lost(last[1][operand])
+def run_all(reason: str) -> None:
+    """Until nothing that was pending is. All are planned first, to be compiled together."""
+    unknown = [
+        s for s in queue.current.segments() if not queue.current.run_known(s, ALL_OPS, reason)
+    ]
+    runs = {segment: run for segment in unknown if (run := prepare(segment))}
+    for device in {run.device for run in runs.values()} if len(runs) > 1 else ():
+        own = (run for run in runs.values() if run.device is device)
+        loading.request(device, [plan for run in own for plan in run.cold_plans()])
+    while runs:  # each is let go at once, since it holds its cells
+        segment = next(iter(runs))
+        _finish(segment, runs.pop(segment), reason, True)
+    for segment in queue.current.segments():
+        while segment.is_queued:
+            flush(segment, reason)
+
+
+def flush_all(reason: str) -> None:
+    """`run_all`, which raises if one of the ops failed."""
+    executor.failures.clear()
+    run_all(reason)
+    if executor.failures:
+        raise _copy_of(executor.failures.pop())
 
 
 def raise_if_lost(cell: Cell) -> None:
@@ -101,114 +111,3 @@ def raise_if_lost(cell: Cell) -> None:
 def _copy_of(error: BaseException) -> BaseException:
     """The stored one must not gain a traceback, which would keep tensors alive."""
     return type(error)(*error.args)
-
-
-def _load(program: Program, ops: Sequence[PendingOp]) -> None:
-    if program.launchers is not None:
-        return
-    current = options.current
-    try:
-        program.load(wait=current.waits_for_kernels)
-    except NoKernel as why:
-        if current.strict:
-            name = ops[program.plan.live_ops[-1]][0].name
-            raise UnsupportedOpError._for_op(name, str(why)) from None
-        raise
-
-
-class _LostInput(Exception):
-    """An earlier failure left a cell without a value."""
-
-
-def _allocate(device: Device, program: Program, cells: Sequence[Cell]) -> list[Any]:
-    """All memory is taken before the first launch, so that a failure leaves nothing half done."""
-    allocate = device._pool.allocate
-    buffers: list[Any] = [None] * program.plan.cell_count
-    for number in program.plan.stored_cells:
-        cell = cells[number]
-        if cell.buffer is None:
-            if cell.error is not None:
-                raise _LostInput from cell.error
-            cell.buffer = allocate(cell.nbytes)
-        buffers[number] = cell.buffer
-    return buffers + [allocate(nbytes) for nbytes in program.plan.scratch]
-
-
-def _launch(program: Program, binding: Binding, buffers: list[Any]) -> None:
-    assert program.launchers is not None
-    bases = binding.bases + [0] * len(program.plan.scratch)
-    scalars = binding.scalars + program.plan.sizes
-    for launcher, operands, slots, label in program.launchers:
-        with profiled(label):
-            launcher.start(operands(buffers), operands(bases), slots(scalars))
-    counters.launches += len(program.launchers)
-    counters.cache_hits += len(program.launchers) - program.misses
-    program.misses = 0
-    counters.compiled_ops += program.aten_calls
-
-
-def _one_by_one(
-    device: Device,
-    ops: Sequence[PendingOp],
-    program: Program,
-    later: dict[Cell, None],
-    native_because: str | None,
-) -> None:
-    """The slow way round an obstacle. An op that fails spoils only what it writes."""
-    live = [ops[position] for position in program.plan.live_ops]
-    last_use = {cell: position for position, op in enumerate(live) for cell in op[1]}
-    for position, op in enumerate(live):
-        try:
-            if native_because is None:
-                _run_alone(device, op)
-            else:
-                replay.run(device, op, native_because)
-        except Exception as error:
-            _spoil(op, error)
-        for cell in op[1]:
-            finished = last_use[cell] == position and cell not in later
-            if finished and cell.writer is not None and cell.owner() is None:
-                cell.buffer = None
-
-
-def _run_alone(device: Device, op: PendingOp) -> None:
-    binding = bind([op], op[1])
-    program = program_for(device, [op], binding)
-    try:
-        if program.launchers is None:
-            program.load(wait=True)
-    except NoKernel as why:
-        replay.run(device, op, str(why))
-    else:
-        _launch(program, binding, _allocate(device, program, list(binding.cells)))
-
-
-def _spoil(op: PendingOp, error: Exception) -> None:
-    recipe, cells = op[:2]
-    inherited = next((cell.error for cell in cells if cell.error is not None), None)
-    failure = inherited or type(error)(f"{recipe.name} failed: {error}")
-    _failures[:] = [failure]
-    for operand in (*recipe.mutated, *recipe.created):
-        cells[operand].buffer = None
-        cells[operand].error = failure
-
-
-def flush_all(reason: str) -> None:
-    """Segments whose kernels are not loaded go last, so that those can be compiled together."""
-    with lock:
-        _failures.clear()
-        cold: dict[Device, list[Program]] = {}
-        for segment in list(queue.segments):
-            if _ran_in_cpp(segment, len(segment.ops), reason):
-                continue
-            ops, binding, program, _ = _planned(segment, len(segment.ops))
-            if program.launchers is None and segment.device._rehearsed is None:
-                cold.setdefault(segment.device, []).append(program)
-            else:
-                _run(segment, ops, binding, program, {}, reason)
-        for device, programs in cold.items():
-            request_kernels(device, programs)
-        while queue.segments:
-            flush(next(iter(queue.segments)), reason)
-        if _failures:
-            raise _copy_of(_failures.pop())

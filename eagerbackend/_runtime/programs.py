@@ -1,111 +1,142 @@
-"""Plans with their kernels loaded, cached so that a repeated group costs no analysis."""
+"""The tables that say how to run recorded ops. Both executors, Python's and C++'s, only read them.
 
-import operator
-import os
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Any
+A `Program` follows from the structure of a run of ops, whatever their sizes. Each of its clusters
+has a `SizedPlan` for each range of sizes that has come up.
+"""
 
-from eagerbackend._compiler import library, notices
-from eagerbackend._compiler.workers import CompileError
-from eagerbackend._core import cpp
-from eagerbackend._core.errors import NoKernel
-from eagerbackend._core.kernel import Kernel
-from eagerbackend._core.leaks import never_free
-from eagerbackend._core.stats import counters
-from eagerbackend._devices.device import Device, DirectLaunch, Launcher
-from eagerbackend._ir.pending import PendingOp
-from eagerbackend._schedule.launch import Launch
-from eagerbackend._schedule.plan import Binding, Plan, make_plan
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-MOST_PROGRAMS = 1024
-MOST_LOADED_KERNELS = 2048
+from eagerbackend._core.caches import Cache, Variants
+from eagerbackend._core.kernel import SCHEDULE_WORDS, Kernel
+from eagerbackend._core.lock import lock
+from eagerbackend._core.sizes import Guards
+from eagerbackend._devices.device import Device, Launcher
+from eagerbackend._ir.recipe import Op
+from eagerbackend._schedule import tasks
+from eagerbackend._schedule.plan import Plan, make_plan
 
-Picker = Callable[[list[Any]], Sequence[Any]]
-_Loaded = tuple[Launcher, Picker, Picker, str]  # picks operands and scalars; a name for profiles
+MOST_PLANNED_OPS = 1 << 17
+MOST_CLUSTERED_OPS = 1 << 15
+_LEAST_WEIGHT = 16
 
 
-def _picker(positions: tuple[int, ...]) -> Picker:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+class Launch(NamedTuple):
+    """`words` is a range of the formula's outputs. `operands` number the cluster's cells and then
+    the scratch buffers. `scalars` number the ops' scalars, the plan's constants and the outputs."""
+
+    kernel: Kernel
+    label: str
+    words: tuple[int, int]
+    operands: tuple[int, ...]
+    scalars: tuple[int, ...]
+
+    def sizes(self, outputs: list[int]) -> list[int]:
+        return outputs[self.words[0] + SCHEDULE_WORDS + 1 :][: len(self.kernel.reduced)]
 
 
-class Program:
-    def __init__(self, device: Device, plan: Plan, aten_calls: int) -> None:
-        self.plan = plan
-        self.aten_calls = aten_calls
-        self.launchers: list[_Loaded] | None = None
-        self.misses = 0  # launches of its next run that are no cache hits
-        self._device = device
+class SizedPlan:
+    """Its formula takes the number of threads and the inputs of each op. The first outputs are the
+    bytes of each scratch buffer."""
 
-    def load(self, *, wait: bool) -> None:
-        """Make `launchers`, or raise `NoKernel`."""
-        device, launches = self._device, self.plan.launches
-        binaries = request_kernels(device, [self])
-        if not all(binary.done() for binary in binaries.values()):
-            if not wait:
-                raise NoKernel("its kernel is compiling in the background")
-            started = time.perf_counter()
-            notices.wait(binaries.values())
-            counters.compile_seconds += time.perf_counter() - started
-        self.launchers = [self._launcher(launch, binaries[launch.kernel]) for launch in launches]
-        self.misses = sum(library.was_just_compiled(binary) for binary in binaries.values())
+    __slots__ = ("constants", "launchers", "launches", "scratch_count", "stored_cells")
 
-    def direct_launches(self) -> list[DirectLaunch] | None:
-        """For the fast path, if the program has run before and needs no driver."""
-        if self.launchers is None or self.misses:
-            return None
-        launches = [launcher.direct for launcher, *_ in self.launchers if launcher.direct]
-        return launches if len(launches) == len(self.launchers) else None
-
-    def _launcher(self, launch: Launch, binary: Future[bytes]) -> _Loaded:
-        key = self._device, launch.kernel
-        if key not in _loaded:
-            try:
-                _remember(_loaded, key, self._device._load(binary.result()), MOST_LOADED_KERNELS)
-            except CompileError as error:
-                raise NoKernel(str(error)) from None
-        launcher = self._device._launcher(_loaded[key], launch.kernel, launch.geometry)
-        return launcher, _picker(launch.operands), _picker(launch.scalars), f"iree::{launch.label}"
+    def __init__(self, plan: Plan, launches: list[Launch], constants: list[float]) -> None:
+        self.launches, self.constants = launches, constants
+        self.stored_cells, self.scratch_count = plan.stored_cells, len(plan.scratch)
+        self.launchers: list[Launcher] | None = None  # once its kernels are loaded
 
 
-_programs: OrderedDict[tuple[Device, tuple[Any, ...]], Program] = OrderedDict()
-_loaded: OrderedDict[tuple[Device, Kernel], Any] = OrderedDict()
+class Task(NamedTuple):
+    """A `tasks.Task`, with its cluster's plans. A library call has none."""
+
+    ops: tuple[int, ...]
+    slots: tuple[int, ...]
+    wanted: tuple[bool, ...]
+    released: tuple[int, ...]
+    aten_calls: int
+    plans: Variants[SizedPlan] | None
 
 
-def _forget_launchers() -> None:
-    """They use threads that a forked child does not have, and freeing them could wait for those."""
-    never_free([*_programs.values(), *_loaded.values()])
-    _programs.clear()
-    if cpp.fast_path is not None:
-        cpp.fast_path.forget_programs()
+Program = list[Task]
+
+_programs = Cache[Program](MOST_PLANNED_OPS)
+_clusters = Cache[Variants[SizedPlan]](MOST_CLUSTERED_OPS)
 
 
-os.register_at_fork(after_in_child=_forget_launchers)
-
-
-def _remember(cache: OrderedDict[Any, Any], key: Any, value: Any, limit: int) -> None:
-    cache[key] = value
-    if len(cache) > limit:
-        cache.popitem(last=False)
-
-
-def request_kernels(device: Device, programs: Sequence[Program]) -> dict[Kernel, Future[bytes]]:
-    labels = {one.kernel: one.label for program in programs for one in program.plan.launches}
-    return library.request(labels, device._target)
-
-
-def plan_for(device: Device, ops: Sequence[PendingOp], binding: Binding) -> Plan:
-    return make_plan(ops, binding, on_gpu=not device._is_host, most_buffers=device._most_buffers)
-
-
-def program_for(device: Device, ops: Sequence[PendingOp], binding: Binding) -> Program:
-    program = _programs.get((device, binding.key))
+def program_for(device: Device, ops: Sequence[Op], alive: tuple[bool, ...]) -> Program:
+    key = device, alive, *[op[:2] for op in ops]
+    with lock:
+        program = _programs.get(key)
     if program is None:
-        plan = plan_for(device, ops, binding)
-        program = Program(device, plan, sum(ops[i][0].is_aten_call for i in plan.live_ops))
-        _remember(_programs, (device, binding.key), program, MOST_PROGRAMS)
+        divided = tasks.divide(ops, alive)
+        with lock:
+            program = [_with_plans(device, ops, task) for task in divided]
+            _programs.add(key, program, max(len(ops), _LEAST_WEIGHT))
     return program
+
+
+def _with_plans(device: Device, ops: Sequence[Op], task: tasks.Task) -> Task:
+    if ops[task.ops[0]].recipe.is_library_call:
+        return Task(*task, 1, None)
+    own = _renumbered(ops, task)
+    key = device, task.wanted, *[op[:2] for op in own]
+    plans = _clusters.get(key) or _clusters.add(key, Variants(), max(len(own), _LEAST_WEIGHT))
+    return Task(*task, sum(op.recipe.is_aten_call for op in own), plans)
+
+
+def _renumbered(ops: Sequence[Op], task: tasks.Task | Task) -> list[Op]:
+    local = {slot: number for number, slot in enumerate(task.slots)}
+    chosen = map(ops.__getitem__, task.ops)
+    return [Op(op[0], tuple([local[slot] for slot in op[1]]), op[2], op[3]) for op in chosen]
+
+
+def plan_for(
+    device: Device, ops: Sequence[Op], task: Task, threads: int
+) -> tuple[SizedPlan, list[int]]:
+    """The plan for a cluster at the sizes of `ops`, and the outputs of its formula."""
+    assert task.plans is not None
+    inputs = threads, *itertools.chain.from_iterable([ops[p].inputs for p in task.ops])
+    while True:
+        with lock:
+            if found := task.plans.find(inputs):
+                return found
+        guards = Guards()
+        traced_threads = guards.free(threads)
+        traced = [_traced(guards, op) for op in _renumbered(ops, task)]
+        plan, outputs = _sized(device, traced, task.wanted, traced_threads)
+        formula = guards.formula(outputs)
+        assert formula.evaluate(inputs) is not None
+        with lock:
+            task.plans.add(formula, plan)
+
+
+def _traced(guards: Guards, op: Op) -> Op:
+    first_offset = len(op.inputs) - len(op.slots) + len(op.recipe.created)
+    sizes = [guards.input(value) for value in op.inputs[:first_offset]]
+    offsets = [guards.input(value, "offset") for value in op.inputs[first_offset:]]
+    return op._replace(inputs=(*sizes, *offsets))
+
+
+def _sized(
+    device: Device, ops: Sequence[Op], wanted: Sequence[bool], threads: int
+) -> tuple[SizedPlan, list[Any]]:
+    plan = make_plan(ops, wanted, on_gpu=not device._is_host, most_buffers=device._most_buffers)
+    constants = [number for number in plan.numbers if type(number) is float]
+    outputs = list(plan.scratch)
+    given = sum(len(op.scalars) for op in ops)
+    sources, next_constant = list(range(given)), itertools.count(given)
+    for number in plan.numbers:
+        if type(number) is float:
+            sources.append(next(next_constant))
+        else:
+            sources.append(given + len(constants) + len(outputs))
+            outputs.append(number)
+    launches = []
+    for kernel, geometry, operands, scalars, label in plan.launches:
+        start = len(outputs)
+        outputs += device._words(kernel, geometry, threads)
+        own = tuple(sources[scalar] for scalar in scalars)
+        launches.append(Launch(kernel, label, (start, len(outputs)), operands, own))
+    return SizedPlan(plan, launches, constants), outputs

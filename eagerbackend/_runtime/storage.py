@@ -7,22 +7,24 @@ memory is the device buffer itself; on a GPU it is a copy. While an attached sto
 (to numpy, say), its host memory is the only truth, and no op on it is left pending.
 """
 
+import contextlib
 import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from eagerbackend._core import cpp, torch_internals
+from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import borrowed_storage, storage_of, swap_memory
 from eagerbackend._devices.device import Device
-from eagerbackend._devices.pool import AdoptedBuffer
-from eagerbackend._ir.pending import Cell, Layout
-from eagerbackend._runtime import transfer
-from eagerbackend._runtime.flush import flush, raise_if_lost
-from eagerbackend._runtime.state import lock
+from eagerbackend._ir.recipe import Layout
+from eagerbackend._runtime import queue, transfer
+from eagerbackend._runtime.flush import flush, flush_until, raise_if_lost
+from eagerbackend._runtime.queue import Cell, Segment
 
-# A result this small stays readable on the host, and reaches the device when a kernel needs it.
+# On a GPU, a native result this small stays on the host until a kernel needs it.
 SMALL_BYTES = 64 << 10
 
 
@@ -30,23 +32,27 @@ def byte_offset(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
 
 
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+
 def cell_of(tensor: torch.Tensor) -> Cell | None:
-    return getattr(storage_of(tensor), "_cell", None)
+    return queue.current.cell_of(storage_of(tensor))
 
 
-def give_cell(storage: Any, device: Device, nbytes: int) -> Cell:
-    cell = storage._cell = Cell(device, nbytes, weakref.ref(storage))
-    return cell
+def has_cell(storage: Any) -> bool:
+    return queue.current.cell_of(storage) is not None
 
 
-def adopt(storage: Any, device: Device, *, has_values: bool = True) -> Cell:
+def adopt(storage: Any, device: Device, *, has_values: bool = True) -> None:
     """Make a storage that torch allocated, and that nothing else uses, live on `device`."""
-    cell = give_cell(storage, device, storage.nbytes())
-    cell.attached = True
-    if cell.nbytes > SMALL_BYTES:
-        with lock:
-            to_device(storage, cell) if has_values or device._is_host else detach(storage, cell)
-    return cell
+    with lock:
+        cell = queue.current.give_cell(storage, device)
+        cell.attached = True
+        if device._is_host or (cell.nbytes > SMALL_BYTES and has_values):
+            to_device(storage, cell)
+        elif cell.nbytes > SMALL_BYTES:
+            detach(storage, cell)
 
 
 def to_device(storage: Any, cell: Cell) -> None:
@@ -55,8 +61,8 @@ def to_device(storage: Any, cell: Cell) -> None:
     cell.nbytes = storage.nbytes()
     if device._is_host:  # pending ops must be able to keep the memory after the storage dies
         owner = borrowed_storage(address, cell.nbytes)
-        cell.buffer = AdoptedBuffer(device._pool, owner, address, cell.nbytes)
         swap_memory(storage, owner)
+        cell.buffer = device._pool.adopt(owner)
         return
     buffer = device._pool.allocate(cell.nbytes)
     transfer.upload(device, buffer, 0, address, cell.nbytes)
@@ -70,95 +76,106 @@ def detach(storage: Any, cell: Cell) -> None:
     swap_memory(storage, borrowed_storage(0, cell.nbytes))
 
 
-def compute(cell: Cell, reason: str) -> None:
-    if cell.writer is not None:
-        flush(cell.writer, reason)
+def _in_the_way(read: Sequence[Any], written: Sequence[Any]) -> Segment | None:
+    for storage in (*read, *written):
+        if (cell := queue.current.cell_of(storage)) and cell.writer:
+            return cell.writer
+    for storage in written:
+        if (cell := queue.current.cell_of(storage)) and cell.readers:
+            return cell.readers[0]
+    return None
+
+
+@contextlib.contextmanager
+def idle(reason: str, read: Sequence[Any] = (), written: Sequence[Any] = ()) -> Iterator[None]:
+    """Holds the lock, once no op is left to write these storages, or to read the `written`."""
+    while True:
+        with lock:
+            if (segment := _in_the_way(read, written)) is None:
+                yield
+                return
+        flush(segment, reason)
+
+
+def compute(tensor: torch.Tensor, reason: str) -> None:
+    flush_until(lambda: _in_the_way([storage_of(tensor)], ()), reason)
+    if (cell := cell_of(tensor)) is not None:
+        raise_if_lost(cell)
+
+
+def attach(storage: Any, *, writable: bool = False, resizable: bool = False) -> Cell:
+    """For a storage that is `idle`."""
+    cell = queue.current.cell_of(storage)
+    assert cell is not None
     raise_if_lost(cell)
-
-
-def attach(storage: Any, cell: Cell, reason: str) -> None:
-    if cell.attached:
-        return
-    compute(cell, reason)
     device = cell.device
-    if cell.buffer is None:  # never written
-        memory = torch.UntypedStorage(cell.nbytes, device="cpu")
-    elif device._is_host:
-        memory = borrowed_storage(cell.buffer.address, cell.nbytes)
-    else:
-        memory = transfer.download(device, cell.buffer, 0, cell.nbytes)
-    swap_memory(storage, memory)
-    cell.attached = True
-
-
-def attach_for_writing(storage: Any, cell: Cell, reason: str, *, resizable: bool = False) -> None:
-    attach(storage, cell, reason)
-    while cell.readers:
-        flush(next(iter(cell.readers)), reason)
-    if not cell.device._is_host:
+    if not cell.attached:
+        if cell.buffer is None:  # never written
+            memory = torch.UntypedStorage(cell.nbytes, device="cpu")
+        elif device._is_host:
+            memory = borrowed_storage(cell.buffer.address, cell.nbytes)
+        else:
+            memory = transfer.download(device, cell.buffer, 0, cell.nbytes)
+        swap_memory(storage, memory)
+        cell.attached = True
+    if writable and not device._is_host:
         cell.buffer = None
-    elif resizable and cell.buffer is not None and not cell.loans:
+    elif resizable and cell.buffer is not None and not (cell.loans or cell.pins):
         _return_to_torch(storage, cell)
+    return cell
 
 
 def _return_to_torch(storage: Any, cell: Cell) -> None:
     """Let the storage own its memory, since torch cannot resize what it only borrows."""
-    if isinstance(cell.buffer, AdoptedBuffer):
-        memory = cell.buffer.block
-    else:
+    memory = cell.buffer.block
+    if not torch.is_storage(memory) or memory.nbytes() != cell.nbytes:
         memory = torch.UntypedStorage(cell.nbytes, device="cpu")
         cell.device._download(cell.buffer, 0, memory.data_ptr(), cell.nbytes)
     swap_memory(storage, memory)
     cell.buffer = None
 
 
-def rehome(storage: Any, cell: Cell, device: Device) -> None:
+def will_overwrite(tensor: torch.Tensor) -> None:
+    """A storage that a failure left without values gets new ones, if the tensor is all of it."""
+    if (cell := cell_of(tensor)) is not None and layout_of(tensor).fills(cell.nbytes):
+        cell.error = None
+
+
+def rehome(tensor: torch.Tensor, device: Device) -> None:
     """Move a storage, with every view of it, to another device."""
-    attach_for_writing(storage, cell, "move", resizable=True)
-    if cell.buffer is None:
-        cell.device = device
+    with idle("move", written=[storage := storage_of(tensor)]):
+        cell = attach(storage, writable=True, resizable=True)
+        if cell.buffer is None:
+            cell.device = device
 
 
 def settle(tensor: torch.Tensor) -> None:
     """Attach the tensor's storage, for torch code that is about to read it directly."""
-    storage = storage_of(tensor)
-    if (cell := getattr(storage, "_cell", None)) is not None:
-        with lock:
-            attach(storage, cell, "read")
+    if has_cell(storage := storage_of(tensor)):
+        with idle("read", [storage]):
+            attach(storage)
 
 
 def take_in(tensor: torch.Tensor, device: Device) -> None:
     """For a backend tensor that was pointed at a plain storage, which others may write to."""
-    storage = storage_of(tensor)
-    if not hasattr(storage, "_cell"):
-        cell = give_cell(storage, device, storage.nbytes())
-        cell.attached, cell.loans = True, 1
+    with lock:
+        if not has_cell(storage := storage_of(tensor)):
+            cell = queue.current.give_cell(storage, device)
+            cell.attached, cell.loans = True, [None]
 
 
 def share(tensor: torch.Tensor, *, resizable: bool = False) -> None:
     """Put the tensor's memory on loan for good: its address is about to be known outside."""
-    storage = storage_of(tensor)
-    if (cell := getattr(storage, "_cell", None)) is not None:
-        with lock:
-            attach_for_writing(storage, cell, "read", resizable=resizable)
-            cell.loans += 1
-
-
-class _Loan:
-    def __init__(self, storage: Any, cell: Cell) -> None:
-        self._storage, self._cell = storage, cell
-        cell.loans += 1
-
-    def __del__(self) -> None:
-        self._cell.loans -= 1
+    if has_cell(storage := storage_of(tensor)):
+        with idle("read", written=[storage]):
+            attach(storage, writable=True, resizable=resizable).loans = [None]
 
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor on the same memory, which is on loan for as long as that tensor's storage."""
-    storage = storage_of(tensor)
-    if (cell := getattr(storage, "_cell", None)) is not None:
-        with lock:
-            attach_for_writing(storage, cell, "read")
+    if has_cell(storage := storage_of(tensor)):
+        with idle("read", written=[storage]):
+            cell = attach(storage, writable=True)
             storage = storage if storage.is_shared() else _loan_storage(storage, cell)
     return view_like(tensor, storage)
 
@@ -168,44 +185,43 @@ def _loan_storage(storage: Any, cell: Cell) -> Any:
     lent = getattr(storage, "_lent", lambda: None)()
     if lent is None or lent.data_ptr() != storage.data_ptr():
         lent = borrowed_storage(storage.data_ptr(), storage.nbytes())
-        lent._loan, storage._lent = _Loan(storage, cell), weakref.ref(lent)
+        loans = cell.loans = cell.loans or []
+        loans.append(weakref.ref(lent, loans.remove))  # no Python runs when it ends
+        lent._keep_alive, storage._lent = storage, loans[-1]
     return lent
 
 
 def peek(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor with the current values, to read at once. It may share their memory."""
+    if cpp.module is not None and (plain := cpp.module.peek(tensor)) is not None:
+        return plain
     storage = storage_of(tensor)
-    offset = byte_offset(tensor)
-    cell = getattr(storage, "_cell", None)
-    if cell is None:
+    if not has_cell(storage):
         return view_like(tensor, storage)
-    with lock:
-        compute(cell, "read")
+    with idle("read", [storage]):
+        cell = queue.current.cell_of(storage)
+        assert cell is not None
+        raise_if_lost(cell)
         if cell.device._is_host:
             counters.bytes_to_host += tensor.nbytes
         elif not cell.attached and cell.buffer is not None:
-            nbytes = transfer.span(tensor.shape, tensor.stride()) * tensor.itemsize
-            return view_like(tensor, transfer.download(cell.device, cell.buffer, offset, nbytes), 0)
-        attach(storage, cell, "read")
+            place = byte_offset(tensor), layout_of(tensor).nbytes
+            return view_like(tensor, transfer.download(cell.device, cell.buffer, *place), 0)
+        attach(storage)
+        if not cell.device._is_host and not cell.loans:  # another thread's op would free the copy
+            with torch_internals.native():
+                return view_like(tensor, storage).clone()
         memory = borrowed_storage(storage.data_ptr(), storage.nbytes())
         memory._keep_alive = storage, cell.buffer
     return view_like(tensor, memory)
 
 
 def item(tensor: torch.Tensor) -> Any:
-    """`peek(tensor).item()`, without the plain tensor where it can, as optimizers call it."""
-    if cpp.fast_path is not None and (value := cpp.fast_path.item(tensor)) is not None:
+    if cpp.module is not None and (value := cpp.module.item(tensor)) is not None:
         return value
-    storage = storage_of(tensor)
-    cell = getattr(storage, "_cell", None)
-    with lock:
-        if cell is not None and cell.device._is_host:
-            attach(storage, cell, "read")
-            counters.bytes_to_host += tensor.itemsize
-        else:
-            tensor = peek(tensor)
-        with torch_internals.native():
-            return torch_internals.TensorBase.item(tensor)
+    plain = peek(tensor)
+    with torch_internals.native():
+        return plain.item()
 
 
 torch_internals.hide_from_dynamo(item)
@@ -220,20 +236,18 @@ def copy_out(tensor: torch.Tensor) -> torch.Tensor:
 
 def copy_with_storage(tensor: torch.Tensor, copies: dict[int, Any]) -> torch.Tensor:
     """A plain copy with the same layout. Through `copies`, views of one storage stay so."""
-    settle(tensor)
     storage = storage_of(tensor)
     if id(storage) not in copies:
-        with torch_internals.native():
+        with idle("read", [storage]), torch_internals.native():
+            if has_cell(storage):
+                attach(storage)
             copies[id(storage)] = storage.clone()
     return view_like(tensor, copies[id(storage)])
 
 
 def view_like(tensor: torch.Tensor, storage: Any, offset: int | None = None) -> torch.Tensor:
-    plain = transfer.view_of(
-        storage,
-        Layout(tensor.dtype, tensor.shape, tensor.stride()),
-        byte_offset(tensor) if offset is None else offset,
-    )
+    offset = byte_offset(tensor) if offset is None else offset
+    plain = transfer.view_of(storage, layout_of(tensor), offset)
     if tensor.is_neg() or tensor.is_conj():
         torch_internals.copy_lazy_signs(tensor, plain)
     return plain

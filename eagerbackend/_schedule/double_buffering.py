@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from eagerbackend._core.dtypes import ITEMSIZE
-from eagerbackend._ir.step import Step, Walk, copy_step
+from eagerbackend._ir.step import Interval, Step, Walk, copy_step
 
 FEWEST_POINTS = 1 << 15
 _COPIED_EXACTLY = ("f32", "f64", "i8", "u8", "i16", "i32", "i64")
@@ -20,15 +20,15 @@ Area = tuple[tuple[int, ...], Walk]
 
 def alternate(steps: Sequence[Step], spare: Callable[[int], int]) -> Iterator[tuple[int, Step]]:
     """Each new step, with the position it comes from. `spare(nbytes)` is a new temporary."""
-    turns: dict[int, range] = {}
+    turns: dict[int, Interval] = {}
     spares: dict[int, tuple[int, int]] = {}  # its operand, and the offset at which it starts
     for operand, positions in _self_updates(steps).items():
         if len(positions) < 2 or (touched := _touched(steps, operand)) is None:
             continue
-        dense = [p for p in positions if 4 * math.prod(steps[p].sizes) >= 3 * len(touched)]
+        dense = [p for p in positions if 4 * math.prod(steps[p].sizes) >= 3 * touched.length]
         if pairs := dense[: len(dense) // 2 * 2]:
             itemsize = ITEMSIZE[steps[pairs[0]].writes[0].walk.dtype]
-            spares[operand] = spare(len(touched) * itemsize), touched.start
+            spares[operand] = spare(touched.length * itemsize), touched.start
             turns |= dict.fromkeys(pairs, touched)
 
     away: set[int] = set()
@@ -55,14 +55,17 @@ def _self_updates(steps: Sequence[Step]) -> dict[int, list[int]]:
     found = defaultdict(list)
     sources: dict[int, set[Walk]] = {}  # what an operand was computed from, point by point
     for position, step in enumerate(steps):
-        if math.prod(step.sizes) < FEWEST_POINTS or any(step.reduced) or step.is_irregular:
+        if any(step.reduced) or step.is_irregular:
             continue
         target, read = step.writes[0].walk, {walk for walk in step.loads() if all(walk.strides)}
         read = read.union(
             *(sources.get(w.operand, ()) for w in read if w.operand != target.operand)
         )
-        if not any(walk.operand == target.operand and walk != target for walk in read):
+        moves = any(walk.operand == target.operand and walk != target for walk in read)
+        if not moves:
             sources[target.operand] = read | sources.get(target.operand, set())
+            continue
+        if math.prod(step.sizes) < FEWEST_POINTS:
             continue
         sources.clear()
         if _is_in_rows(step.sizes, target):
@@ -76,7 +79,7 @@ def _is_in_rows(sizes: Sequence[int], walk: Walk) -> bool:
     return walk.strides[-1:] == (1,) and all(n * stride <= outer for n, stride, outer in inner)
 
 
-def _touched(steps: Sequence[Step], operand: int) -> range | None:
+def _touched(steps: Sequence[Step], operand: int) -> Interval | None:
     """From the first to the last element that the steps use, if that is known and can be copied."""
     ends, dtypes = list[int](), set()
     for step in steps:
@@ -88,10 +91,10 @@ def _touched(steps: Sequence[Step], operand: int) -> range | None:
             ends += (walk.offset + sum(side(move, 0) for move in moves) for side in (min, max))
             dtypes.add(walk.dtype)
     is_exact = len(dtypes) == 1 and dtypes.pop() in _COPIED_EXACTLY
-    return range(min(ends), max(ends) + 1) if is_exact else None
+    return Interval(min(ends), max(ends) + 1) if is_exact else None
 
 
-def _gaps(sizes: tuple[int, ...], walk: Walk, touched: range) -> list[Area]:
+def _gaps(sizes: tuple[int, ...], walk: Walk, touched: Interval) -> list[Area]:
     """All of `touched` that the walk misses: between its rows and planes, before it and after."""
     gaps, length = [], sizes[-1]
     for dim in reversed(range(len(sizes) - 1)):

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from eagerbackend._ir.step import Step, Walk, cut_axes, divide_each_other
+from eagerbackend._ir.step import Interval, Step, Walk, cut_axes, divide_each_other
 
 _MOST_PIECES = 32
 _MOST_BLOCKS = 64
@@ -65,13 +65,13 @@ class _Grid(NamedTuple):
             found |= {line // stride * math.prod(sizes[dim + 1 :]) for line in crossed}
         return found
 
-    def box(self, sizes: Sequence[int], walk: Walk) -> list[range]:
+    def box(self, sizes: Sequence[int], walk: Walk) -> list[Interval]:
         """The coordinates that a walk visits."""
         box, rest = [], walk.offset
         for outer, stride in zip([math.inf, *self.strides], self.strides, strict=False):
             start, rest = divmod(rest, stride)
             along = [size for size, s in zip(sizes, walk.strides, strict=True) if s == stride]
-            box.append(range(start, start + math.prod(along)))
+            box.append(Interval(start, start + math.prod(along)))
             if len(along) > 1 or box[-1].stop * stride > outer:
                 raise _Unsuitable
         return box
@@ -80,7 +80,7 @@ class _Grid(NamedTuple):
 class _Block(NamedTuple):
     """A box that piece `writer` wrote. `source` walks the grid, if it still has the same values."""
 
-    box: list[range]
+    box: list[Interval]
     writer: int
     source: Walk | None
 
@@ -89,7 +89,7 @@ class _Read(NamedTuple):
     """A load from blocks, latest first. `dims` are the step's dimension for each coordinate."""
 
     walk: Walk
-    box: list[range]
+    box: list[Interval]
     dims: list[int | None]
     blocks: list[_Block]
 
@@ -100,13 +100,13 @@ class _Read(NamedTuple):
         ends = (
             end for block in self.blocks for end in (block.box[axis].start, block.box[axis].stop)
         )
-        return {end - own.start for end in ends if end in own}
+        return {end - own.start for end in ends if own.holds(end)}
 
     def resolve(self, starts: Sequence[int], sizes: Sequence[int]) -> tuple[Walk | None, int]:
         """For a piece of the step: what to load instead, if anything, and the block's writer."""
         pairs = zip(self.box, self.dims, strict=True)
         point = [own.start + (0 if dim is None else starts[dim]) for own, dim in pairs]
-        block = next((b for b in self.blocks if all(map(range.__contains__, b.box, point))), None)
+        block = next((b for b in self.blocks if all(map(Interval.holds, b.box, point))), None)
         if block is None:
             raise _Unsuitable
         if (source := block.source) is None:

@@ -6,6 +6,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
+from eagerbackend._core.sizes import hint, hints
 from eagerbackend._ir.step import Axis, Step, Walk, cut_axes, divide_each_other
 
 _MOST_REDUCTIONS = 8
@@ -99,7 +100,8 @@ class _Flow:
     def traffic(self, groups: list[Group]) -> int:
         """Elements moved. A store counts twice, since its cache line is read first."""
         return sum(
-            math.prod(g.sizes) * (len(g.inputs) + 2 * len(self.stored(g.written, g.steps.keys())))
+            math.prod(hints(g.sizes))
+            * (len(g.inputs) + 2 * len(self.stored(g.written, g.steps.keys())))
             for g in groups
         )
 
@@ -120,8 +122,8 @@ class _Flow:
         step = self.steps[position]
         if step.writes[0].walk.operand in self._outputs or any(step.reduced):
             return False
-        points = math.prod(step.sizes)
-        return all(r > position and math.prod(self.steps[r].sizes) == points for r in readers)
+        points = {math.prod(hints(self.steps[r].sizes)) for r in (position, *readers)}
+        return len(points) == 1 and all(reader > position for reader in readers)
 
 
 def _grouped(flow: _Flow, most_buffers: int, late: set[int]) -> list[Group]:
@@ -214,10 +216,11 @@ def _join(first: Group, second: Group) -> Group | None:
 def _are_channels(walks: set[Walk | None]) -> bool:
     """Whether they interleave without meeting, as the columns of a narrow matrix do."""
     known = [walk for walk in walks if walk is not None]
-    period = math.gcd(*(stride for walk in known for stride in walk.strides))
+    period = math.gcd(*(hint(stride) for walk in known for stride in walk.strides))
     if not 1 < period <= _MOST_CHANNELS or len({walk.dtype for walk in known}) > 1:
         return False
-    return len({walk.offset % period for walk in known}) == len(walks)
+    in_step = all(stride % period == 0 for walk in known for stride in walk.strides)
+    return in_step and len({int(walk.offset % period) for walk in known}) == len(walks)
 
 
 def _common_axes(a: Group, b: Group) -> tuple[list[Axis], list[Axis]] | None:

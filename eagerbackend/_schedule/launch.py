@@ -76,7 +76,7 @@ def _as_it_stands(step: Step, label: str, *, on_gpu: bool) -> Launch:
         pairs = zip(walk.strides, step.reduced, strict=True)
         kinds = [0 if reduced and not stride else DYNAMIC for stride, reduced in pairs]
         if not on_gpu and walk.strides[-1] in (0, 1):
-            kinds[-1] = walk.strides[-1]
+            kinds[-1] = int(walk.strides[-1])
         if walk in transposed:
             kinds[-2] = 1
         return Access(buffer, tuple(kinds))
@@ -114,11 +114,12 @@ def _without_idle_dimensions(step: Step) -> Step:
 
 def _transposed_loads(step: Step) -> list[Walk]:
     """Loads worth turning round tile by tile; each takes room on the kernel's stack."""
-    if any(step.reduced) or min(step.sizes[-2:]) < 32:
+    if any(step.reduced) or len(step.sizes) < 2:
         return []
     stored = [write.walk for write in step.writes]
     across = (w for w in step.loads() if w.strides[-2] == 1 and w.strides[-1] not in (0, 1))
-    return [walk for walk in across if walk not in stored][:3]
+    found = [walk for walk in across if walk not in stored][:3]
+    return found if found and all(size >= 32 for size in step.sizes[-2:]) else []
 
 
 def _padded(step: Step, *, on_gpu: bool) -> Step:

@@ -1,13 +1,13 @@
-"""From a run of pending ops to the launches that compute it."""
+"""From a cluster of ops to the launches that compute it."""
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import Node
-from eagerbackend._ir.pending import Cell, PendingOp
+from eagerbackend._core.sizes import hint, larger, substitution
+from eagerbackend._ir.recipe import Op
 from eagerbackend._ir.step import NodeList, Step, Walk, is_memory, renumbered
 from eagerbackend._schedule import fusion, launch
 from eagerbackend._schedule.double_buffering import alternate
@@ -16,65 +16,25 @@ from eagerbackend._schedule.launch import Launch
 from eagerbackend._schedule.vectorising import with_operands_in_rows
 
 
-class Binding(NamedTuple):
-    """What varies between runs of one plan. Runs with equal `key` can share the plan."""
-
-    key: tuple[Any, ...]
-    cells: dict[Cell, int]
-    bases: list[int]
-    scalars: list[Any]
-    alive: list[bool]
-
-
 class Plan(NamedTuple):
-    """Launch operands number the binding's cells and then `scratch`; scalars end in `sizes`."""
+    """A launch's operands number the cluster's cells and then `scratch`, which are byte counts. Its
+    scalars number those of the ops and then `numbers`."""
 
     launches: list[Launch]
-    cell_count: int
     stored_cells: list[int]
     scratch: list[int]
-    sizes: list[Any]
-    live_ops: list[int]
-    mutates: bool
-
-
-def bind(ops: Sequence[PendingOp], keep: Collection[Cell] = ()) -> Binding:
-    """Number the cells in order of use. Offsets count from each cell's first, so that a window
-    sliding over a tensor keeps its plan."""
-    key: list[Any] = []
-    cells: dict[Cell, int] = {}
-    scalars: list[Any] = []
-    shifted = False
-    for recipe, operands, offsets, arguments in ops:
-        key.append(recipe)
-        scalars += arguments
-        for cell in operands:
-            key.append(cells.setdefault(cell, len(cells)))
-        if offsets is not None:
-            shifted = True
-    alive = [cell.owner() is not None or cell in keep for cell in cells]
-    bases = _rebase(ops, key) if shifted else [0] * len(cells)
-    return Binding((*key, *alive), cells, bases, scalars, alive)
-
-
-def _rebase(ops: Sequence[PendingOp], key: list[Any]) -> list[int]:
-    bases: dict[Cell, int] = {}
-    for _, operands, offsets, _ in ops:
-        for cell, offset in zip(operands, offsets or itertools.repeat(0), strict=False):
-            key.append(offset - bases.setdefault(cell, offset & -8))
-    return list(bases.values())
+    numbers: list[Any]
 
 
 def make_plan(
-    ops: Sequence[PendingOp], binding: Binding, *, on_gpu: bool, most_buffers: int
+    ops: Sequence[Op], wanted: Sequence[bool], *, on_gpu: bool, most_buffers: int
 ) -> Plan:
-    flat = _Flattened(ops, binding)
-    outputs = {number for number, alive in enumerate(binding.alive) if alive}
-    live_ops = sorted({flat.origins[position] for position in _live(flat.steps, outputs)})
+    """`wanted` says for each cell whether its values are needed afterwards."""
+    flat = _Flattened(ops, len(wanted))
+    outputs = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
     steps = list(_with_constants_inlined(flat.steps, flat.filled, outputs))
     live = _live(steps, outputs)
-    steps = [steps[position] for position in live]
-    names = [ops[flat.origins[position]][0].name for position in live]
+    steps, names = [steps[p] for p in live], [flat.names[p] for p in live]
     if not on_gpu:  # there, the extra launches would cost more than the passes that they save
         turned = list(alternate(steps, flat.add_temporary))
         steps, names = [step for _, step in turned], [names[position] for position, _ in turned]
@@ -87,9 +47,8 @@ def make_plan(
         launches = [one for p in pieces for one in _on_cpu(p, labels[p.origin], flat.add_temporary)]
     unseen = {operand: n for operand, n in flat.fresh.items() if operand not in outputs}
     stored = sorted({operand for one in launches for operand in one.operands} - unseen.keys())
-    launches, scratch = _share_scratch(launches, unseen, len(binding.cells))
-    mutates = any(ops[position][0].mutated for position in live_ops)
-    return Plan(launches, len(binding.cells), stored, scratch, flat.sizes, live_ops, mutates)
+    launches, scratch = _share_scratch(launches, unseen, len(wanted))
+    return Plan(launches, stored, scratch, flat.numbers)
 
 
 def _fused(
@@ -115,56 +74,54 @@ def _on_cpu(piece: Piece, label: str, temporary: Callable[[int], int]) -> list[L
 
 
 class _Flattened:
-    """All steps of the ops, with operands and scalars numbered across them."""
+    """All steps of the ops, in the ops' sizes, with operands and scalars numbered across them."""
 
-    def __init__(self, ops: Sequence[PendingOp], binding: Binding) -> None:
+    def __init__(self, ops: Sequence[Op], cell_count: int) -> None:
         self.steps: list[Step] = []
-        self.origins: list[int] = []
-        self.sizes: list[Any] = []
+        self.names: list[str] = []
+        self.numbers: list[Any] = []
         self.fresh: dict[int, int] = {}
         self.filled: set[int] = set()  # steps that write the whole of a new result
-        self._binding = binding
-        self._temporaries = itertools.count(len(binding.cells))
-        self._first_scalar = 0
-        for position, op in enumerate(ops):
+        self._temporaries = itertools.count(cell_count)
+        self._first_scalar, self._scalar_count = 0, sum(len(op.scalars) for op in ops)
+        for op in ops:
             self._add(op)
-            self.origins += [position] * (len(self.steps) - len(self.origins))
 
     def add_temporary(self, nbytes: int) -> int:
         operand = next(self._temporaries)
         self.fresh[operand] = nbytes
         return operand
 
-    def _add(self, op: PendingOp) -> None:
-        recipe, cells, offsets, scalars = op
-        numbers = dict(enumerate(self._binding.cells[cell] for cell in cells))
-        shifts = {
-            i: (offsets[i] if offsets else 0) - self._binding.bases[numbers[i]] for i in numbers
+    def _add(self, op: Op) -> None:
+        recipe, actual = op.recipe, substitution(op.inputs)
+        slots, shifts = dict(enumerate(op.slots)), dict(enumerate(op.offsets))
+        slots |= {o: self.add_temporary(actual(n)) for o, n in recipe.temporaries.items()}
+        self.fresh |= {
+            slots[o]: recipe.layouts[o].with_sizes(actual).nbytes for o in recipe.created
         }
-        numbers |= {operand: self.add_temporary(n) for operand, n in recipe.temporaries.items()}
-        self.fresh |= {numbers[operand]: n for operand, n in recipe.created.items()}
-        first_size = len(self._binding.scalars) + len(self.sizes)
+        first_number = self._scalar_count + len(self.numbers)
 
         def place(walk: Walk) -> Walk:
-            if not is_memory(walk):
-                return walk
-            shift = shifts.get(walk.operand, 0) // ITEMSIZE[walk.dtype]
-            return Walk(numbers[walk.operand], walk.dtype, walk.offset + shift, walk.strides)
+            operand = slots[walk.operand] if is_memory(walk) else walk.operand
+            offset = actual(walk.offset) + shifts.get(walk.operand, 0)
+            return Walk(operand, walk.dtype, offset, tuple(map(actual, walk.strides)))
 
         def slot(node: Node) -> Node:
             if node.op != "scalar":
                 return node
             given = node.attr >= 0
             return node._replace(
-                attr=self._first_scalar + node.attr if given else first_size - node.attr - 1
+                attr=self._first_scalar + node.attr if given else first_number - node.attr - 1
             )
 
         if len(recipe.steps) == 1 and recipe.created:
             self.filled.add(len(self.steps))
-        for step in recipe.steps:
-            self.steps.append(step._replace(nodes=tuple(map(slot, step.nodes))).with_walks(place))
-        self._first_scalar += len(scalars)
-        self.sizes += recipe.sizes
+        for sizes, reduced, parts, nodes, writes in recipe.steps:
+            box = tuple(map(actual, sizes)), reduced, actual(parts)
+            self.steps.append(Step(*box, tuple(map(slot, nodes)), writes).with_walks(place))
+            self.names.append(recipe.name)
+        self._first_scalar += len(op.scalars)
+        self.numbers += map(actual, recipe.numbers)
 
 
 def _with_constants_inlined(
@@ -226,9 +183,9 @@ def _share_scratch(
             if not free:
                 free.append(len(scratch))
                 scratch.append(0)
-            placed[operand] = min(free, key=lambda i: abs(scratch[i] - sizes[operand]))
+            placed[operand] = min(free, key=lambda i: abs(hint(scratch[i]) - hint(sizes[operand])))
             free.remove(placed[operand])
-            scratch[placed[operand]] = max(scratch[placed[operand]], sizes[operand])
+            scratch[placed[operand]] = larger(scratch[placed[operand]], sizes[operand])
         free += [placed[operand] for operand in own if last_use[operand] == position]
         operands = tuple(first + placed[o] if o in placed else o for o in one.operands)
         result.append(one._replace(operands=operands))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 
 from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._core.sizes import hint
 from eagerbackend._ir.step import Step, Walk, contiguous_strides, copy_step, is_memory
 
 _SHORT_ROW = 4
@@ -38,8 +39,10 @@ def _vector_dimension(step: Step) -> int:
         # A row that fills a vector is only worth leaving if little has to be read with a stride.
         if costs and (sizes[-1] < _VECTOR or min(costs.values()) < 0.5):
             return min(costs, key=costs.__getitem__)
+    if len(sizes) == 1 or sizes[-1] > _SHORT_ROW:
+        return dims[-1]
     longest = max(dims, key=sizes.__getitem__)
-    return longest if sizes[-1] <= _SHORT_ROW and sizes[longest] >= _LONG else dims[-1]
+    return longest if sizes[longest] >= _LONG else dims[-1]
 
 
 def _is_large(step: Step) -> bool:
@@ -49,8 +52,8 @@ def _is_large(step: Step) -> bool:
 def _cost_along(step: Step, dim: int) -> float:
     """For each point: elements that are moved one at a time, and lanes that stay idle."""
     strided = (w for w in step.walks() if is_memory(w) and w.strides[dim] not in (0, 1))
-    idle = -step.sizes[dim] % _VECTOR / step.sizes[dim]
-    return idle + sum(1 / _uses(step, walk) for walk in strided)
+    size = hint(step.sizes[dim])
+    return -size % _VECTOR / size + sum(1 / hint(_uses(step, walk)) for walk in strided)
 
 
 def _uses(step: Step, walk: Walk) -> int:
@@ -59,14 +62,15 @@ def _uses(step: Step, walk: Walk) -> int:
 
 def with_operands_in_rows(step: Step, temporary: Callable[[int], int]) -> list[Step]:
     """The step, after a copy of each operand that it would read many times with a stride."""
-    if not _is_large(step) or all(all(walk.strides) for walk in step.loads()):
+    if all(all(walk.strides) for walk in step.loads()) or math.prod(step.sizes) == 1:
         return [step]
-    step = step.reordered(range(len(step.sizes)))
+    given, step = step, step.reordered(range(len(step.sizes)))
     order, written = vector_order(step), {write.walk.operand for write in step.writes}
     copies, moved = [], {}
     for walk in step.loads():
         is_strided = walk.strides[order[-1]] not in (0, 1)
-        if is_strided and _uses(step, walk) >= _FEWEST_USES and walk.operand not in written:
+        is_reused = is_strided and _uses(step, walk) >= _FEWEST_USES
+        if is_reused and walk.operand not in written and _is_large(step):
             dims = [dim for dim in order if walk.strides[dim]]
             sizes = tuple(step.sizes[dim] for dim in dims)
             operand = temporary(math.prod(sizes) * ITEMSIZE[walk.dtype])
@@ -75,4 +79,4 @@ def with_operands_in_rows(step: Step, temporary: Callable[[int], int]) -> list[S
             copies.append(copy_step(sizes, source, target))
             along = dict(zip(dims, target.strides, strict=True))
             moved[walk] = target._replace(strides=tuple(along.get(d, 0) for d in sorted(order)))
-    return [*copies, step.with_walks(lambda walk: moved.get(walk, walk))]
+    return [*copies, step.with_walks(lambda walk: moved.get(walk, walk)) if copies else given]

@@ -1,0 +1,267 @@
+// Takes calls at torch's Python dispatch key, by the routes of `_frontend/routes.py`. A call that is
+// new or unusual goes on to `__torch_dispatch__`, as it would without this module.
+#pragma once
+
+#include "record.h"
+
+namespace eagerbackend {
+
+using torch::jit::Stack;
+
+// The same as `Kind` in `_frontend/fast_path.py`.
+enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn, kCounting };
+
+struct Route {
+  c10::SafeKernelFunction python;
+  Kind kind;
+  c10::DispatchKey composite;  // the key of torch's own code for a composed op
+  py::object schema, name;
+  py::object reason_on_host;               // why host devices run it natively, or None
+  std::vector<int64_t> written;            // positions of arguments
+  std::optional<std::vector<Role>> roles;  // if it is recorded
+};
+
+constexpr int64_t kMostSignatures = 4096;
+inline auto& routes = *new ska::flat_hash_map<const c10::FunctionSchema*, Route*>;
+inline auto& signatures = *new Cache<py::object>(kMostSignatures);
+
+// The call that this thread has handed to Python, which then names the table for its key.
+class Miss {
+ public:
+  Miss(const Route& route, const Words& key) : route_(route), key_(key), outer_(current_) {
+    current_ = this;
+  }
+  Miss(const Miss&) = delete;
+  ~Miss() { current_ = outer_; }
+
+  static void resolve(py::handle schema, py::object variants) {
+    if (current_ == nullptr || current_->key_.empty() || !current_->route_.schema.is(schema)) return;
+    signatures.add({{}, current_->key_}, std::move(variants), 1);
+    current_ = nullptr;
+  }
+
+ private:
+  static inline thread_local Miss* current_ = nullptr;
+  const Route& route_;
+  const Words& key_;
+  Miss* outer_;
+};
+
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack)
+      : op_(op),
+        keys_(keys),
+        stack_(stack),
+        route_(*routes.at(&op.schema())),
+        arguments_(torch::jit::last(*stack, op.schema().arguments().size())) {}
+
+  void run() {
+    if (take()) return;
+    Miss miss(route_, signature_.key);
+    route_.python.callBoxed(op_, keys_, stack_);
+  }
+
+ private:
+  // False if Python has to take the call, which is then untouched.
+  bool take() {
+    const py::handle mode = only_mode();
+    if (!mode || !may_act()) return false;
+    if (route_.kind == Kind::kPassed) return run_natively(), true;
+    if (route_.kind == Kind::kView) return view();
+    if (!operands_.collect(arguments_, mode)) return false;
+    const bool is_host = operands_.device->is_host;
+    if (route_.kind == Kind::kComposed) return is_on_device_of(mode) && compose();
+    if (route_.kind == Kind::kFresh) return is_host && lift();
+    if (route_.kind == Kind::kAllocation) return is_host && allocate();
+    if (route_.kind == Kind::kCounting && is_counter()) return fall_back(Py_None);
+    if (!route_.reason_on_host.is_none() && is_host) return fall_back(route_.reason_on_host);
+    return route_.roles && record();
+  }
+
+  bool is_on_device_of(py::handle mode) const {
+    return !mode.is_none() && get(mode, NAME("device")).is(operands_.device->object);
+  }
+
+  bool is_counter() const {
+    return std::ranges::all_of(operands_.all, [](const Operand& one) {
+      return one.tensor->dim() == 0 && (!one.cell || (one.cell->attached && one.cell->readers.empty()));
+    });
+  }
+
+  Values results() const { return torch::jit::last(*stack_, op_.schema().returns().size()); }
+
+  void run_natively() {
+    constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python);
+    c10::impl::ForceDispatchKeyGuard native(package.native_included, package.native_excluded);
+    op_.redispatchBoxed(keys_ & below, stack_);
+  }
+
+  bool view() {
+    const at::Tensor& base = arguments_[0].toTensor();
+    const bool ours = is_ours(base);
+    if (!ours && has_python_dispatch(base)) return false;
+    run_natively();
+    if (!ours) return true;
+    for_each_tensor(results(), [](const at::Tensor& result) {
+      if (!has_python_dispatch(result)) make_ours(result);
+    });
+    return true;
+  }
+
+  bool compose() {
+    c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set().included_,
+                                          package.excluded_but_python);
+    std::vector<c10::IValue> written;
+    for (int64_t position : route_.written) written.push_back(arguments_[position]);
+    op_.callBoxedForDispatchKey(route_.composite, *stack_);
+    for_each_tensor(written, [](const at::Tensor& tensor) {
+      if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    });
+    return true;
+  }
+
+  bool lift() {
+    const at::Tensor& fresh = arguments_[0].toTensor();
+    if (!is_new(fresh) || !fresh.storage().resizable()) return false;
+    return stack_->back() = adopted(fresh, operands_.device), true;
+  }
+
+  bool allocate() {
+    const auto is_pinning = [](const c10::IValue& value) { return value.isBool() && value.toBool(); };
+    if (std::ranges::any_of(arguments_, is_pinning)) return false;
+    const std::vector<at::Tensor> given = tensors();
+    return run_natively(), adopt_results(given), true;
+  }
+
+  std::vector<at::Tensor> tensors() const {
+    std::vector<at::Tensor> kept;
+    for (const Operand& one : operands_.all) kept.push_back(*one.tensor);
+    return kept;
+  }
+
+  // With None for a reason, it is not counted.
+  bool fall_back(py::handle reason) {
+    const bool is_intended = reason.is_none() || reason.equal(package.native_is_fast);
+    if (!is_intended && flag(package.options, NAME("strict"))) return false;
+    if (route_.kind == Kind::kDrawn) package.wait_for_turn();
+    for (int64_t position : route_.written) {
+      for_each_tensor(arguments_[position], [&](const at::Tensor& tensor) {
+        for (Operand& one : operands_.all) one.is_written |= one.tensor == &tensor;
+      });
+    }
+    if (!operands_.bring_to_host(NAME("fallback").text)) return false;
+    const std::vector<at::Tensor> given = tensors();
+    {
+      Pins pins(operands_);
+      py::gil_scoped_release unlocked;
+      run_natively();
+    }
+    if (!reason.is_none()) count_native(reason, is_intended);
+    return adopt_results(given), true;
+  }
+
+  // Another thread's op must not detach the operands meanwhile.
+  struct Pins {
+    explicit Pins(const Operands& operands) : operands(operands) { change(1); }
+    ~Pins() { change(-1); }
+    void change(int amount) const {
+      for (const Operand& one : operands.all) {
+        if (one.cell) one.cell->pins += amount;
+      }
+    }
+    const Operands& operands;
+  };
+
+  void count_native(py::handle reason, bool is_intended) const {
+    if (is_intended) return count_in(counter(NAME("library_calls")), route_.name, 1);
+    PyObject* last = PyDict_GetItem(counter(NAME("fallback_reasons")).ptr(), route_.name.ptr());
+    if (last && reason.equal(py::handle(last))) return count_in(counter(NAME("fallback_ops")), route_.name, 1);
+    package.count_fallback(route_.name, reason);
+  }
+
+  // Puts results on the device, unless one is unusual or shares memory: Python's `wrap` takes those.
+  void adopt_results(const std::vector<at::Tensor>& given) {
+    std::vector<c10::IValue*> made;
+    bool all_new = true;
+    for (auto result = stack_->end() - results().size(); result != stack_->end(); ++result) {
+      if (!result->isTensor() || !result->toTensor().defined()) continue;
+      const at::Tensor& tensor = result->toTensor();
+      if (std::ranges::any_of(given, [&](auto& one) { return one.is_same(tensor); })) continue;
+      made.push_back(&*result);
+      all_new = all_new && tensor.use_count() == 1 && is_new(tensor);
+    }
+    if (all_new) {
+      for (c10::IValue* result : made) *result = adopted(result->toTensor(), operands_.device);
+      return;
+    }
+    InsideDispatch state;
+    py::list operands, returned;
+    for (const at::Tensor& tensor : given) operands.append(own(THPVariable_Wrap(tensor)));
+    for_each_tensor(results(), [&](auto& result) { returned.append(own(THPVariable_Wrap(result))); });
+    for (c10::IValue* result : made) {
+      const py::object plain = own(THPVariable_Wrap(result->toTensor()));
+      *result = unpack(package.wrap(plain, returned, operands, operands_.device->object));
+    }
+  }
+
+  bool record() {
+    if (!signature_.describe(op_.schema(), *route_.roles, arguments_, operands_.device)) {
+      return signature_.key.clear(), false;
+    }
+    const py::object* variants = signatures.find({{}, signature_.key});
+    if (variants == nullptr) return false;
+    Words layouts;
+    const auto binding = Variants<Binding>::find(*variants, signature_.inputs.data(), layouts);
+    if (!binding) return false;
+    if (!binding->recipe) return fall_back(binding->refusal);
+    if (binding->recipe->library_call && std::ranges::any_of(operands_.all, &Operand::is_foreign)) {
+      return fall_back(package.native_is_fast);
+    }
+    return binding->record(operands_, signature_.inputs, layouts.data(), arguments_, stack_);
+  }
+
+  const c10::OperatorHandle& op_;
+  c10::DispatchKeySet keys_;
+  Stack* stack_;
+  const Route& route_;
+  Values arguments_;
+  Operands operands_;
+  Signature signature_;
+};
+
+inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  Gil gil;
+  Call(op, keys, stack).run();
+}
+
+inline c10::DispatchKey composite_key(const c10::OperatorHandle& op) {
+  using Key = c10::DispatchKey;
+  for (Key key : {Key::CompositeImplicitAutograd, Key::CompositeExplicitAutograd}) {
+    if (op.hasKernelForDispatchKey(key)) return key;
+  }
+  return Key::CompositeExplicitAutogradNonFunctional;
+}
+
+inline void take_over(py::object schema, int kind, py::object reason_on_host, py::handle written,
+                      py::handle roles) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  const auto [name, overload] = schema.attr("full_name").cast<std::pair<std::string, std::string>>();
+  const c10::OperatorHandle op = dispatcher.findSchemaOrThrow(name.c_str(), overload.c_str());
+  if (routes.count(&op.schema())) return;
+  auto* route = new Route{op.getComputedKernelForDispatchKey(c10::DispatchKey::Python), Kind(kind),
+                          composite_key(op), schema, schema.attr("name"), reason_on_host, integers(written)};
+  if (!roles.is_none()) route->roles.emplace();
+  for (py::handle pair : roles.is_none() ? py::tuple() : borrow(roles)) {
+    const auto [is_size, constants] = pair.cast<std::pair<bool, py::object>>();
+    Role& role = route->roles->emplace_back(Role{is_size, !constants.is_none()});
+    for (py::handle value : role.is_scalar ? constants : py::tuple()) role.constants.push_back(value.cast<double>());
+  }
+  routes[&op.schema()] = route;
+  // A plain function, like the kernel it replaces: a thread that is dispatching sees either one.
+  new auto(dispatcher.registerImpl(op.operator_name(), c10::DispatchKey::Python,
+                                   c10::KernelFunction::makeFromBoxedFunction<&intercept>(),
+                                   std::nullopt, nullptr, "eagerbackend"));
+}
+
+}  // namespace eagerbackend

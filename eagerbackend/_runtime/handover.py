@@ -1,0 +1,49 @@
+"""Moves the pending ops and the cells from Python's queue to the C++ module's."""
+
+from typing import Any
+
+import torch
+
+from eagerbackend._core.lock import lock
+from eagerbackend._runtime import queue
+from eagerbackend._runtime.queue import Cell, Queue
+
+_FIELDS = ("nbytes", "buffer", "attached", "loans", "pins", "error")
+
+
+def is_possible() -> bool:
+    """Not while a thread runs a segment, or waits for a cell that it cannot look up again."""
+    segments = queue.current.segments()
+    is_awaited = (
+        c.is_alive and not torch.is_storage(c.owner()) for s in segments for c in s.cells()
+    )
+    return not any(segment.is_running for segment in segments) and not any(is_awaited)
+
+
+def hand_over(old: Queue, new: Any) -> None:
+    """Other cells follow when they are next looked up."""
+    queue.current = new
+    for_old: dict[Cell, Cell] = {}
+    for segment in old.segments():
+        for cell in segment.cells():
+            if cell not in for_old:
+                for_old[cell] = _twin(cell, cell.owner())
+        for recipe, cells, *numbers in segment.entries:
+            new.append(segment.device, recipe, [for_old[cell] for cell in cells], *numbers)
+        old.retire(segment, segment.op_count)
+
+
+def take_cell(storage: Any) -> None:
+    with lock:
+        if isinstance(storage._cell, Cell):
+            _twin(storage._cell, storage)
+
+
+def _twin(cell: Cell, storage: Any) -> Cell:
+    if storage is None:
+        twin = queue.current.new_cell(cell.device, cell.nbytes, False)
+    else:
+        twin = queue.current.give_cell(storage, cell.device)
+    for name in _FIELDS:
+        setattr(twin, name, getattr(cell, name))
+    return twin

@@ -1,0 +1,122 @@
+"""Divides a run of ops into tasks: library calls, and the clusters of fusible ops between them.
+
+Only the structure of the ops is looked at, so the result serves any sizes. The layers of a model
+give equal clusters, which are then planned once.
+"""
+
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from eagerbackend._ir.recipe import Op
+
+MOST_OPS_A_CLUSTER = 256
+# A cluster that waits for more ops keeps its inputs in memory, so it waits only this long.
+_MOST_CALLS_WAITED = 4
+# A value with more readers would tie them all into one cluster, as a gradient's norm does.
+_MOST_READERS = 8
+
+
+class Task(NamedTuple):
+    """`ops` are positions, and `slots` the cells that they use, in order of use. `wanted` says for
+    each of those whether it is read afterwards. `released` are the cells that end here."""
+
+    ops: tuple[int, ...]
+    slots: tuple[int, ...]
+    wanted: tuple[bool, ...]
+    released: tuple[int, ...]
+
+
+def divide(ops: Sequence[Op], alive: Sequence[bool]) -> list[Task]:
+    """Tasks in running order. Ops whose results nothing needs are left out."""
+    reads = [[op.slots[operand] for operand in op.recipe.read] for op in ops]
+    writes = [[op.slots[operand] for operand in op.recipe.written] for op in ops]
+    needed, live = {slot for slot, is_alive in enumerate(alive) if is_alive}, []
+    outputs = set(needed)
+    for position in reversed(range(len(ops))):
+        if not needed.isdisjoint(writes[position]):
+            needed.update(reads[position])
+            live.append(position)
+    live.reverse()
+    groups = _grouped(ops, dict(_dependencies(live, reads, writes)))
+    pieces = [piece for group in groups for piece in _within_limit(ops, group)]
+
+    tasks, needed, seen = [], outputs, set(outputs)
+    for piece in reversed(pieces):
+        slots = tuple(dict.fromkeys(slot for position in piece for slot in ops[position].slots))
+        wanted, released = [s in needed for s in slots], [s for s in slots if s not in seen]
+        tasks.append(Task(tuple(piece), slots, tuple(wanted), tuple(released)))
+        seen.update(slots)
+        needed.update(slot for position in piece for slot in reads[position])
+    return tasks[::-1]
+
+
+def _dependencies(
+    live: list[int], reads: list[list[int]], writes: list[list[int]]
+) -> Iterator[tuple[int, dict[int, bool]]]:
+    """For each op, the earlier ones that it must follow, and whether it reads what they wrote."""
+    last_write: dict[int, int] = {}
+    reads_since: dict[int, list[int]] = defaultdict(list)
+    for position in live:
+        earlier = {}
+        for slot in writes[position]:
+            earlier.update(dict.fromkeys(reads_since.pop(slot, ()), False))
+            if slot in last_write:
+                earlier[last_write[slot]] = False
+        for slot in reads[position]:
+            if slot in last_write:
+                earlier[last_write[slot]] = True
+            if slot not in writes[position]:
+                reads_since[slot].append(position)
+        last_write.update(dict.fromkeys(writes[position], position))
+        yield position, earlier
+
+
+class _Group:
+    def __init__(self, position: int, calls_before: int, is_open: bool) -> None:
+        self.ops, self.calls_before, self.is_open = [position], calls_before, is_open
+
+
+def _grouped(ops: Sequence[Op], dependencies: dict[int, dict[int, bool]]) -> list[list[int]]:
+    """An op joins the open groups that it depends on, and closes any that it does not join. So no
+    other op needs an open group, and each group can run in the place of its last op."""
+    readers = Counter(
+        p for earlier in dependencies.values() for p, reads in earlier.items() if reads
+    )
+    has_calls = any(ops[position].recipe.is_library_call for position in dependencies)
+    groups: dict[int, _Group] = {}
+    calls = 0
+    for position, earlier in dependencies.items():
+        is_call = ops[position].recipe.is_library_call
+        own = groups[position] = _Group(position, calls, not is_call)
+        calls += is_call
+        hubs = [groups[p] for p in earlier if has_calls and readers[p] > _MOST_READERS]
+        for group in dict.fromkeys(groups[p] for p in earlier):
+            if is_call or group in hubs or calls - group.calls_before > _MOST_CALLS_WAITED:
+                group.is_open = False
+            elif group.is_open:
+                own, taken = (own, group) if len(own.ops) > len(group.ops) else (group, own)
+                own.ops += taken.ops
+                own.calls_before = calls
+                groups.update(dict.fromkeys(taken.ops, own))
+    return sorted((sorted(group.ops) for group in dict.fromkeys(groups.values())), key=max)
+
+
+def _within_limit(ops: Sequence[Op], group: list[int]) -> Iterator[list[int]]:
+    while len(group) > MOST_OPS_A_CLUSTER:
+        cut = cut_point([ops[p].recipe.fingerprint for p in group[:MOST_OPS_A_CLUSTER]])
+        yield group[:cut]
+        group = group[cut:]
+    yield group
+
+
+def cut_point(fingerprints: Sequence[bytes]) -> int:
+    """Where to end a long run of ops: after the stretch of op names that hashes lowest.
+
+    The choice depends on content and not on position, so a loop is always cut at the same place in
+    its body, and its pieces share plans and kernels.
+    """
+    names = b"".join(fingerprints[len(fingerprints) // 2 - 24 : -9])
+    hashes = [zlib.crc32(names[end - 96 : end]) for end in range(len(names), 95, -4)]
+    return len(fingerprints) - 9 - hashes.index(min(hashes))
