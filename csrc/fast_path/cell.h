@@ -147,16 +147,20 @@ struct ResultTensor final : c10::TensorImpl {
   ResultTensor(c10::Storage&& storage, caffe2::TypeMeta dtype)
       : TensorImpl(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype) {}
 
+  static at::Tensor like(const TensorImpl& model, const c10::VariableVersion& version,
+                         bool may_change) {
+    auto copy = c10::make_intrusive<ResultTensor>(c10::Storage(model.unsafe_storage()), model.dtype());
+    copy_tensor_metadata(&model, copy.get(), version, may_change);
+    copy->refresh_numel(), copy->refresh_contiguous();
+    at::Tensor tensor(std::move(copy));
+    return make_ours(tensor), tensor;
+  }
+
   Copy shallow_copy_and_detach(const c10::VariableVersion& version, bool may_change) const override {
     if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python)) {
       Gil gil;
       if (only_mode() && is_ours(*this)) {
-        auto copy = c10::make_intrusive<ResultTensor>(c10::Storage(storage_), data_type_);
-        copy_tensor_metadata(this, copy.get(), version, may_change);
-        copy->refresh_numel(), copy->refresh_contiguous();
-        at::TensorBase tensor(std::move(copy));
-        make_ours(tensor);
-        return tensor.unsafeReleaseIntrusivePtr();
+        return like(*this, version, may_change).unsafeReleaseIntrusivePtr();
       }
     }
     return TensorImpl::shallow_copy_and_detach(version, may_change);
@@ -166,6 +170,12 @@ struct ResultTensor final : c10::TensorImpl {
     return shallow_copy_and_detach(std::as_const(version), may_change);
   }
 };
+
+// A backend tensor in place of a view that torch has just made.
+inline at::Tensor as_ours(const at::Tensor& view) {
+  const c10::TensorImpl& model = *view.unsafeGetTensorImpl();
+  return ResultTensor::like(model, model.version_counter(), true);
+}
 
 template <typename Impl = ResultTensor>
 at::Tensor tensor_on(c10::intrusive_ptr<c10::StorageImpl> memory, c10::ScalarType dtype,

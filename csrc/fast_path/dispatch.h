@@ -62,7 +62,6 @@ class Call {
     route_.python.callBoxed(op_, keys_, stack_);
   }
 
- private:
   // False if Python has to take the call, which is then untouched.
   bool take() {
     const py::handle mode = only_mode();
@@ -79,6 +78,7 @@ class Call {
     return route_.roles && record();
   }
 
+ private:
   bool is_on_device_of(py::handle mode) const {
     return !mode.is_none() && get(mode, NAME("device")).is(operands_.device->object);
   }
@@ -103,9 +103,15 @@ class Call {
     if (!ours && has_python_dispatch(base)) return false;
     run_natively();
     if (!ours) return true;
-    for_each_tensor(results(), [](const at::Tensor& result) {
-      if (!has_python_dispatch(result)) make_ours(result);
-    });
+    const auto convert = [](const at::Tensor& view) {
+      return has_python_dispatch(view) ? view : as_ours(view);
+    };
+    if (c10::IValue& result = stack_->back(); result.isTensor()) {
+      result = convert(result.toTensor());
+    } else {
+      c10::List<at::Tensor> views = result.toTensorList();
+      for (size_t i = 0; i < views.size(); ++i) views.set(i, convert(views.get(i)));
+    }
     return true;
   }
 

@@ -3,8 +3,7 @@
 // decisions down as tables that this module reads.
 #include <pthread.h>
 
-#include "dispatch.h"
-#include "indexing.h"
+#include "methods.h"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, eagerbackend::Ref<T>, true)
 
@@ -36,7 +35,7 @@ void connect(py::dict given) {
   // clang-format on
   auto* tensor_type = reinterpret_cast<PyTypeObject*>(package.tensor_type.ptr());
   tensor_type->tp_getattr = &attribute_by_text;
-  indexing::take_over(tensor_type);
+  indexing::take_over(tensor_type), methods::take_over();
   const auto unlock = [] { Arena::mutex.unlock(); };
   pthread_atfork([] { Arena::mutex.lock(); }, unlock, unlock);
 }
@@ -204,5 +203,4 @@ PYBIND11_MODULE(eagerbackend_fast_path, module) {
   module.def("take_over", &take_over);
   module.def("remember_signature", &Miss::resolve);
   module.def("peek", &peek);
-  module.def("item", &item);
 }

@@ -92,33 +92,16 @@ inline Cell* readable(const at::Tensor& tensor) {
   return std::cmp_less_equal(end * tensor.element_size(), storage_of(tensor).nbytes()) ? cell : nullptr;
 }
 
-inline void count_read(const at::Tensor& tensor) {
-  count_in(package.counters, NAME("bytes_to_host").text, tensor.nbytes());
-}
-
-// These two return None where `_runtime/storage.py` has to do the work.
+// Returns None where `_runtime/storage.py` has to do the work.
 inline py::object peek(py::handle object) {
   const at::Tensor& tensor = unpack(object);
   const Cell* cell = readable(tensor);
   if (cell == nullptr || !cell->buffer || cell->is_on_loan()) return py::none();
-  count_read(tensor);
+  count_in(package.counters, NAME("bytes_to_host").text, tensor.nbytes());
   c10::DataPtr memory(cell->buffer->address, new Ref<Buffer>(cell->buffer),
                       [](void* kept) { delete static_cast<Ref<Buffer>*>(kept); }, c10::kCPU);
   return own(THPVariable_Wrap(plain_tensor(std::move(memory), cell->nbytes, tensor.scalar_type(),
                                            tensor.sizes(), tensor.strides(), tensor.storage_offset())));
-}
-
-inline py::object item(py::handle object) {
-  const at::Tensor& tensor = unpack(object);
-  const c10::ScalarType dtype = tensor.scalar_type();
-  const bool is_common = dtype == c10::kFloat || dtype == c10::kDouble || dtype == c10::kLong;
-  if (!(is_common || dtype == c10::kBool) || tensor.numel() != 1 || !readable(tensor)) return py::none();
-  count_read(tensor);
-  const void* place = tensor.const_data_ptr();
-  if (dtype == c10::kFloat) return py::float_(*static_cast<const float*>(place));
-  if (dtype == c10::kDouble) return py::float_(*static_cast<const double*>(place));
-  if (dtype == c10::kLong) return py::int_(*static_cast<const int64_t*>(place));
-  return py::bool_(*static_cast<const uint8_t*>(place) != 0);
 }
 
 }  // namespace eagerbackend

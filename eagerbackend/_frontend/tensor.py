@@ -33,9 +33,9 @@ def _reading(name: str) -> Callable[..., Any]:
     return method
 
 
-def _scalar(name: str, read: Callable[..., Any] | None = None) -> Callable[..., Any]:
+def _scalar(name: str) -> Callable[..., Any]:
     """A tracer has to see the read, or it would take the value for a constant."""
-    untraced = read or _reading(name)
+    untraced = _reading(name)
 
     def method(self: torch.Tensor) -> Any:
         if not torch_internals.is_recording_reads():
@@ -103,7 +103,7 @@ class Tensor(torch.Tensor):
 
     tolist = _reading("tolist")
     # Torch calls these with dispatch off, as in torch.tensor([t0, t1]).
-    item = _scalar("item", storages.item)
+    item = _scalar("item")
     __bool__, __int__, __index__ = map(_scalar, ("__bool__", "__int__", "__index__"))
     __float__, __complex__ = map(_scalar, ("__float__", "__complex__"))
     numpy, __dlpack__ = _lending("numpy"), _lending("__dlpack__")

@@ -216,17 +216,6 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
     return view_like(tensor, memory)
 
 
-def item(tensor: torch.Tensor) -> Any:
-    if cpp.module is not None and (value := cpp.module.item(tensor)) is not None:
-        return value
-    plain = peek(tensor)
-    with torch_internals.native():
-        return plain.item()
-
-
-torch_internals.hide_from_dynamo(item)
-
-
 def copy_out(tensor: torch.Tensor) -> torch.Tensor:
     """A plain copy, with the strides that `clone` would give."""
     values = peek(tensor)
