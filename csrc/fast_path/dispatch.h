@@ -221,7 +221,11 @@ class Call {
     const auto binding = Variants<Binding>::find(*variants, signature_.inputs.data(), layouts);
     if (!binding) return false;
     if (!binding->recipe) return fall_back(binding->refusal);
-    if (binding->recipe->library_call && std::ranges::any_of(operands_.all, &Operand::is_foreign)) {
+    const int64_t most = binding->recipe->library_call ? -1 : package.snapshot_bytes;
+    const auto is_in_the_way = [&](const Operand& one) {  // as in `is_better_at_once`
+      return one.is_foreign() && std::cmp_greater(one.tensor->nbytes(), most);
+    };
+    if (binding->recipe->is_heavy && std::ranges::any_of(operands_.all, is_in_the_way)) {
       return fall_back(package.native_is_fast);
     }
     return binding->record(operands_, signature_.inputs, layouts.data(), arguments_, stack_);

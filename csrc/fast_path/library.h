@@ -130,6 +130,7 @@ struct Recipe {
   explicit Recipe(py::handle recipe)
       : object(recipe),
         name(recipe.attr("name")),
+        is_heavy(recipe.attr("is_heavy").cast<bool>()),
         serial(integer(recipe.attr("serial"))),
         mutated(integers(recipe.attr("mutated"))),
         created(py::len(recipe.attr("created"))),
@@ -144,6 +145,7 @@ struct Recipe {
 
   py::handle object;
   py::object name;
+  bool is_heavy;
   int64_t serial;
   std::vector<int64_t> mutated;
   size_t created;

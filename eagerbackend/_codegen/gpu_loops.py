@@ -5,7 +5,7 @@ Threads never talk to each other, so the code is right for any subgroup size.
 
 from collections.abc import Sequence
 
-from eagerbackend._codegen.builder import Reg, mlir_type
+from eagerbackend._codegen.builder import Builder, Reg, mlir_type
 from eagerbackend._codegen.loops import LoopNest, Point, Visit
 from eagerbackend._codegen.mathlib.floats import is_finite
 from eagerbackend._core.dtypes import ITEMSIZE
@@ -22,7 +22,7 @@ class GpuLoopNest(LoopNest):
     compensates = True
 
     def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
+        super().__init__(kernel, Builder())
         self._elements = ["i8" if dtype == "bool" else mlir_type(dtype) for dtype in kernel.buffers]
 
     def write(self) -> str:

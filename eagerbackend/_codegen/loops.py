@@ -38,9 +38,9 @@ class LoopNest(ABC):
     integer: str
     compensates = False  # whether float32 sums also add up their rounding errors
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, code: Builder) -> None:
         self.kernel = kernel
-        self.code = Builder()
+        self.code = code
         self.reduced = [dim for dim, flag in enumerate(kernel.reduced) if flag]
         self.kept = [dim for dim, flag in enumerate(kernel.reduced) if not flag]
         self.dims: list[frozenset[int]] = []

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from eagerbackend._codegen import linalg
-from eagerbackend._codegen.cpu_loops import CpuLoopNest, ReferenceLoopNest
+from eagerbackend._codegen import cpu, linalg
+from eagerbackend._codegen.cpu.pointers import CpuBuilder, Function
 from eagerbackend._codegen.gpu_loops import GpuLoopNest
 from eagerbackend._core.kernel import GPU_WORKGROUP, Kernel, Target
 
@@ -153,18 +153,29 @@ def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> str:
 
     `attribute` is IREE's own description of the target.
     """
-    pieces = [_pieces(n, linalg.scalarize(k), target, attribute) for n, k in enumerate(kernels)]
+    shared: dict[str, Function] = {}
+    scalarized = enumerate(map(linalg.scalarize, kernels))
+    pieces = [_pieces(n, kernel, target, attribute, shared) for n, kernel in scalarized]
     exports, functions, launchers = map("\n".join, zip(*pieces, strict=True))
     return _MODULE.format(
         target=attribute,
         driver=target.backend if target.is_gpu else "local",
         exports=exports,
-        functions=functions,
+        functions=_text_of(shared, f"no_inline, {_AS_WRITTEN.format(threads=1)}") + functions,
         launchers=launchers,
     )
 
 
-def _pieces(n: int, kernel: Kernel, target: Target, attribute: str) -> list[str]:
+def _text_of(functions: dict[str, Function], attributes: str = "") -> str:
+    return "".join(
+        f"func.func private @{name}({signature}) attributes {{{attributes}}} {{\n{body}\nreturn\n}}\n"
+        for name, (signature, body) in functions.items()
+    )
+
+
+def _pieces(
+    n: int, kernel: Kernel, target: Target, attribute: str, shared: dict[str, Function]
+) -> list[str]:
     bindings = range(1 + len(kernel.buffers) * target.is_gpu)  # a CPU kernel is given addresses
     kinds = ", ".join("#hal.pipeline.binding<storage_buffer>" for _ in bindings)
     body = GpuLoopNest(kernel).write() if target.is_gpu else _CPU_ENTRY.format(n=n)
@@ -172,7 +183,7 @@ def _pieces(n: int, kernel: Kernel, target: Target, attribute: str) -> list[str]
     function = _FUNCTION.format(n=n, as_written=as_written, body=body)
     if not target.is_gpu:
         function += _CPU_HELPERS.format(
-            n=n, as_written=as_written, body=_cpu_body(kernel, attribute)
+            n=n, as_written=as_written, body=_cpu_body(kernel, attribute, shared)
         )
     launcher = _LAUNCHER.format(
         n=n,
@@ -188,9 +199,9 @@ def _pieces(n: int, kernel: Kernel, target: Target, attribute: str) -> list[str]
     return [text.replace("#layout", layout) for text in (_EXPORT.format(n=n), function, launcher)]
 
 
-def _cpu_body(kernel: Kernel, attribute: str) -> str:
+def _cpu_body(kernel: Kernel, attribute: str, shared: dict[str, Function]) -> str:
     width = re.search(r"native_vector_size = (\d+)", attribute)
-    body = CpuLoopNest(kernel, int(width[1]) if width else 16).write()
+    body = cpu.body_of(kernel, CpuBuilder(int(width[1]) if width else 16, shared))
     if "x86_64" in attribute:
         body = _X86_SUBNORMALS_ON + body + _X86_RESTORE
     return body
@@ -198,6 +209,7 @@ def _cpu_body(kernel: Kernel, attribute: str) -> str:
 
 def for_execution_engine(kernel: Kernel) -> str:
     """LLVM dialect for ``kernel(params, group)``."""
-    body = ReferenceLoopNest(linalg.scalarize(kernel), vector_bytes=8).write()
+    code = CpuBuilder(8, {}, is_reference=True)
+    body = cpu.body_of(linalg.scalarize(kernel), code)
     text = f"func.func @kernel(%params: !llvm.ptr, %group: i64) {{\n{body}\nreturn\n}}"
-    return str(linalg.run_passes(text, _TO_LLVM))
+    return str(linalg.run_passes(_text_of(code.functions) + text, _TO_LLVM))

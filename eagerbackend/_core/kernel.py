@@ -16,6 +16,16 @@ GPU_GRID_WIDTH = 32768
 DYNAMIC = -1
 NO_BUFFER = -1
 
+# What the CPU's contractions and their schedules agree on.
+CONTRACTIONS = ("product", "attention", "attention_backward")
+TILE_ROWS = 6
+MOST_PACKED_COLUMNS = 192
+MOST_PRODUCTS = 3
+MOST_QUERIES = 128
+MOST_CHANNELS = 256
+# Torch's attention takes the keys in blocks of this size, which is a power of two.
+TORCH_KEY_BLOCK = 512
+
 
 class Node(NamedTuple):
     """One value of a scalar expression graph. `args` are positions of earlier nodes.
@@ -23,7 +33,8 @@ class Node(NamedTuple):
     The leaves are ``load`` and ``index`` (`attr` is an access; a load may have one argument that
     adds to its position), ``scalar`` (`attr` is a slot) and ``const`` (`attr` is the value's repr,
     which keeps -0.0 apart from 0.0). A ``reduce`` (`attr` is sum, prod, max or min) spans all
-    reduced dimensions.
+    reduced dimensions. So does a ``product``, the sum of the products of two loads, where `attr`
+    names the inner loop. An attention node is a whole kernel's work, and all its stores name it.
     """
 
     op: str
@@ -62,6 +73,10 @@ class Kernel(NamedTuple):
     accesses: tuple[Access, ...]
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
+
+    @property
+    def contraction(self) -> Node | None:
+        return next((node for node in self.nodes if node.op in CONTRACTIONS), None)
 
 
 _COSTS = {"load": 2, "div": 3, "sqrt": 3, "pow": 60, "fmod": 60, "const": 0, "scalar": 0}

@@ -1,13 +1,11 @@
 """The "cpu" device. IREE loads a kernel, which is then a C function that any thread can call."""
 
-import contextlib
 import ctypes
 import functools
 import platform
-import re
-from pathlib import Path
 from typing import Any
 
+from eagerbackend._core import processor
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Kernel, Target
 from eagerbackend._core.lock import lock
 from eagerbackend._devices import iree_vm, openmp
@@ -26,11 +24,7 @@ def _driver() -> iree_vm.Driver:
 @functools.cache
 def host_target() -> Target:
     """Names this processor's instruction set, since a cache folder may be shared by machines."""
-    flags = [platform.processor()]
-    with contextlib.suppress(OSError):
-        listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
-        flags = listed[1].split() if listed else flags
-    return Target("cpu", platform.machine(), tuple(sorted(flags)))
+    return Target("cpu", platform.machine(), tuple(sorted(processor.features())))
 
 
 def _address_of(entry: iree_vm.Entry) -> int:

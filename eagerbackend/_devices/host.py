@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import itertools
-import math
 import mmap
 import os
 from collections.abc import Callable, Sequence
@@ -11,15 +10,13 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core.kernel import DYNAMIC, TRANSPOSE_TILE, Geometry, Kernel, cost_of
-from eagerbackend._core.sizes import larger, smaller
+from eagerbackend._core.kernel import Geometry, Kernel
+from eagerbackend._devices import tiling
 from eagerbackend._devices.device import Device, Launcher, ParameterBlock
 from eagerbackend._devices.pool import Buffer, Pool
 
 _HUGE_PAGE = 2 << 20
 _PHYSICAL_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-_THREADED_WORK = 1 << 18
-_TILE_ELEMENTS = 1 << 14
 _GROUPS_WORD = 4
 _colours = itertools.cycle(range(0, 16 * 4352, 4352))
 
@@ -68,26 +65,4 @@ class HostDevice(Device):
         ctypes.memmove(address, buffer.address + offset, nbytes)
 
     def _schedule(self, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
-        """Those of `CpuLoopNest`, and the number of groups that share the tiles."""
-        kept = [n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced]
-        *outer, rows, columns = [1, 1, *kept]
-        points = math.prod(geometry.sizes)
-        per_tile = larger(_TILE_ELEMENTS * math.prod(kept) * geometry.parts // points, 1)
-        if any(access.is_transposed for access in kernel.accesses):
-            width, per_tile = TRANSPOSE_TILE, TRANSPOSE_TILE**2
-        elif kernel.reduced[-1]:
-            width = smaller(columns, per_tile)
-        elif any(access.strides[-1] == DYNAMIC for access in kernel.accesses) and rows > 1:
-            width = 64  # square enough that a transposed operand uses each cache line it fetches
-        else:
-            width = smaller(columns, larger(per_tile // 64, 4) * 64)
-        height = larger(per_tile // width, 1)
-        tiles = geometry.parts * math.prod(outer) * _shares(rows, height) * _shares(columns, width)
-        cost = 2 * len(kernel.stores) + sum(map(cost_of, kernel.nodes))
-        is_threaded = smaller(smaller(points * cost // _THREADED_WORK, threads - 1), 1)
-        per_group = _shares(tiles, larger(4 * threads * is_threaded, 1))
-        return [height, width, per_group, tiles, _shares(tiles, per_group)]
-
-
-def _shares(total: int, each: int) -> int:
-    return (total + each - 1) // each
+        return tiling.schedule(kernel, geometry, threads)

@@ -30,6 +30,12 @@ def is_foreign(tensor: torch.Tensor) -> bool:
     return cell is None or bool(cell.loans)
 
 
+def is_better_at_once(recipe: Recipe, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a heavy op on the host should run natively, and not wait on copies."""
+    most = -1 if recipe.is_library_call else SNAPSHOT_BYTES
+    return any(is_foreign(tensor) and tensor.nbytes > most for tensor in tensors)
+
+
 class Operands:
     """The cells of an op, and its tensors' offsets in them. Foreign memory gets cells of its own.
 

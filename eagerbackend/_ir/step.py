@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from eagerbackend._core.kernel import NO_BUFFER, Node
+from eagerbackend._core.kernel import CONTRACTIONS, NO_BUFFER, Node
 
 
 class Walk(NamedTuple):
@@ -63,6 +63,10 @@ class Step(NamedTuple):
     def is_irregular(self) -> bool:
         """Whether data decides where it writes."""
         return any(write.position_shift is not None for write in self.writes)
+
+    @property
+    def contractions(self) -> list[Node]:
+        return [node for node in self.nodes if node.op in CONTRACTIONS]
 
     def loads(self) -> Iterator[Walk]:
         return (node.attr for node in self.nodes if node.op == "load")

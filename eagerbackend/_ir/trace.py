@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 
-from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE
+from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, widened
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import NO_BUFFER, Node
 from eagerbackend._ir.step import NodeList, Step, Walk, Write, contiguous_strides
-from eagerbackend._ir.value import Number, Shape, Value, broadcast_walk, constant
+from eagerbackend._ir.value import Number, Shape, Value, broadcast_shapes, broadcast_walk, constant
 
 # Lavapipe silently ends a shader's loops after 65,535 passes, and real GPUs have watchdogs.
 GPU_SERIAL_LIMIT = 4096
@@ -83,9 +83,11 @@ class Trace:
             )
             self.scatter(a, b, c, serial, accumulate=accumulate)
 
-    def reduce(self, kind: str, value: Value, dims: Sequence[int], serial: int = 0) -> Value:
+    def reduce(
+        self, kind: str, value: Value, dims: Sequence[int], serial: int = 0, order: Sequence[int] = ()
+    ) -> Value:
         """The sum, prod, max or min over `dims`, which keep size 1. A GPU thread takes up to
-        `serial` points, if that is given."""
+        `serial` points, if that is given. The `order` of the loops is by default that of memory."""
         assert value.dtype not in HALVES and value.dtype not in ("u8", "bool")
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(value.shape))
         count = math.prod(value.shape[dim] for dim in dims)
@@ -99,13 +101,30 @@ class Trace:
             return self._reduce_by_halves(kind, value, dims, kept)
         total = Value("reduce", value.dtype, value.shape, (value,), kind)
         draft = _step(value.shape, dims, memory(0, value.dtype, (), ()), total)
-        order = _reading_order(draft)
+        order = list(order) or _reading_order(draft)
         parts = 1 if count <= serial else self._parts(draft.reordered(order))
         stored = self._partial_results(value.dtype, kept, order, parts)
         walk = broadcast_walk(stored.narrow(0, 0, 1).squeeze([0]), value.shape)
         writes = (draft.writes[0]._replace(walk=walk),)
         self.steps.append(draft._replace(parts=parts, writes=writes).reordered(order))
         return (self.reduce(kind, stored, [0]) if parts > 1 else stored).squeeze([0])
+
+    def product(self, operands: Sequence[Value], dims: list[int], order: list[int], form: str) -> Value:
+        """For a CPU: the sum over `dims`, which keep size 1, of the product of the first two
+        `operands`. They lie in memory as the inner loop of that `form` needs. The result is laid
+        out in the `order` of the other dimensions."""
+        shape, work = broadcast_shapes(*(x.shape for x in operands)), widened(operands[0].dtype)
+        kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+        stored = self._partial_results(work, kept, order + dims, 1).squeeze([0])
+        step = _step(shape, dims, stored, Value("product", work, shape, tuple(operands), form))
+        self.steps.append(step.reordered(order + dims))
+        return stored
+
+    def whole_kernel(self, node: Value, reduced: Sequence[int], targets: Sequence[Value]) -> None:
+        """A step that is neither fused nor reordered: `node` computes all the `targets`."""
+        step = _step(node.shape, reduced, targets[0], node)
+        writes = (step.writes[0]._replace(walk=broadcast_walk(x, node.shape)) for x in targets)
+        self.steps.append(step._replace(writes=tuple(writes)))
 
     def _reduce_by_halves(self, kind: str, value: Value, dims: Sequence[int], kept: Shape) -> Value:
         dim = max(dims, key=value.shape.__getitem__)

@@ -2,6 +2,7 @@
 
 from eagerbackend._ops import (  # noqa: F401 - each registers its rules
     activations,
+    attention,
     convolution,
     elementwise,
     fills,

@@ -1,4 +1,4 @@
-"""Convolution in any number of dimensions, as sums over the box
+"""Convolution in any number of dimensions. On a GPU it is made of sums over the box
 
 (batch, group, output channel, input channel, place, tap, place, tap, ...).
 """
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._ir.value import Value
-from eagerbackend._ops import windows
+from eagerbackend._ops import cpu_convolution, windows
 from eagerbackend._ops.indexing import pick
 from eagerbackend._ops.matmul import contract
 from eagerbackend._ops.rule import Call, require, rule
@@ -28,7 +28,7 @@ class _Convolution:
         stride, padding, dilation, transposed, _, self._groups = settings
         require(x.rank == weight.rank and 0 not in (*x.shape, *y), "it is unbatched or empty")
         inputs, outputs = (y[2:], x.shape[2:]) if transposed else (x.shape[2:], y[2:])
-        self._call, self._input, self._weight = call, x, weight
+        self._call, self._input, self._weight, self._is_transposed = call, x, weight, transposed
         self._along = windows.slides(inputs, outputs, weight.shape[2:], stride, padding, dilation)
         self._taps = windows.tap_dims(2 * weight.rank, len(self._along))
         self._places = windows.place_dims(2 * weight.rank, len(self._along))
@@ -59,46 +59,63 @@ class _Convolution:
         patches = self.grouped(windows.taps_of_outputs(self._call, x, self._along)).unsqueeze(2)
         return contract(self._call, patches, factor, dims, self._counted_taps())
 
-    def to_output(self, x: Value) -> Value:
+    def _forward(self, x: Value) -> Value:
         weight = self.grouped(self._weight, 0).unsqueeze(0, *self._places)
         return self._over_patches(x, weight, [3, *self._taps])
 
-    def to_input(self, y: Value) -> Value:
+    def _backward(self, y: Value) -> Value:
         outputs, taps, exists = windows.readers(self._call, self._along)
         y = self.grouped(pick(self._call, y, outputs)).unsqueeze(3)
         weight = self.grouped(pick(self._call, self._weight, taps), 0).unsqueeze(0)
         return contract(self._call, y, weight, [2, *self._taps], exists)
 
-    def to_weight(self, x: Value, y: Value) -> Value:
+    def write_output(self, x: Value, bias: Value | None, target: Value) -> None:
+        y = self._backward(x) if self._is_transposed else self._forward(x)
+        y = y if bias is None else y + self.grouped(bias).to(y.dtype)
+        self._call.write(self.grouped(target), y)
+
+    def write_input(self, y: Value, target: Value) -> None:
+        x = self._forward(y) if self._is_transposed else self._backward(y)
+        self._call.write(self.grouped(target), x)
+
+    def write_weight(self, x: Value, y: Value, target: Value) -> None:
+        x, y = (y, x) if self._is_transposed else (x, y)
         y = self.grouped(y).unsqueeze(3, *self._taps)
-        return self._over_patches(x, y, [0, *self._places])
+        self._call.write(self.grouped(target, 0), self._over_patches(x, y, [0, *self._places]))
 
 
-@rule("convolution", gpu_only=True, exact_probe=True)
+def _maps(call: Call, *operands: Any) -> Any:
+    return (_Convolution if call.on_gpu else cpu_convolution.maps)(call, *operands)
+
+
+def _pays(x: Any, weight: Any, _: Any, *settings: Any, is_backward: bool = False) -> bool:
+    return cpu_convolution.pays(x, weight, *settings[:6], is_backward=is_backward)
+
+
+@rule("convolution", gpu_only=True, exact_probe=True, pays_on_host=_pays)
 def _convolution(call: Call, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
     result = call.result(0, call.shapes[0])
-    maps = _Convolution(call, x, weight, result.shape, settings)
-    y = maps.to_input(x) if settings[3] else maps.to_output(x)
-    if bias is not None:
-        y = y + maps.grouped(bias.along(1, x.rank)).to(y.dtype)
-    call.write(maps.grouped(result), y)
+    bias = None if bias is None else bias.along(1, x.rank)
+    _maps(call, x, weight, result.shape, settings).write_output(x, bias, result)
     return result
 
 
-@rule("convolution_backward", gpu_only=True, exact_probe=True)
+@rule(
+    "convolution_backward",
+    gpu_only=True,
+    exact_probe=True,
+    pays_on_host=lambda grad, *arguments: _pays(*arguments, is_backward=True),
+)
 def _convolution_backward(
     call: Call, grad: Value, x: Value, weight: Value, _: Any, *settings_and_mask: Any
 ) -> tuple[Value | None, ...]:
     *settings, wanted = settings_and_mask
-    maps, transposed = _Convolution(call, x, weight, grad.shape, settings), settings[3]
+    maps = _maps(call, x, weight, grad.shape, settings)
     results: list[Any] = [d and call.result(i, call.shapes[i]) for i, d in enumerate(call.dtypes)]
     if wanted[0]:
-        call.write(
-            maps.grouped(results[0]), (maps.to_output if transposed else maps.to_input)(grad)
-        )
+        maps.write_input(grad, results[0])
     if wanted[1]:
-        ends = (grad, x) if transposed else (x, grad)
-        call.write(maps.grouped(results[1], 0), maps.to_weight(*ends))
+        maps.write_weight(x, grad, results[1])
     if wanted[2]:
         dims = [0, *range(2, grad.rank)]
         call.write(results[2], call.sum(grad, dims).squeeze(dims))

@@ -13,17 +13,15 @@ from eagerbackend._ops.rule import Call, require, rule
 
 _on_gpu = functools.partial(rule, gpu_only=True, exact_probe=True)
 
-# On the host, a kernel only pays by fusing with its neighbours, and a new signature costs a plan.
-# So it takes large tensors, and the few pieces or short distances that recur in a loop.
+# On the host, each piece of a result is a launch, and each new distance costs a plan. So a kernel
+# takes few pieces, and moves large tensors by the short distances that recur in a loop.
 FEWEST_ELEMENTS = 1 << 14
 _FEW = 8
 _LONGEST_SCAN = 1024
 
 
 def _joins_few(pieces: Sequence[Any], dim: int = 0) -> bool:
-    sizes = [math.prod(piece.shape) for piece in pieces[: _FEW + 1]]
-    appends = len(sizes) == 2 and sizes[0] != sizes[1]  # as to a growing cache
-    return len(sizes) <= _FEW and not appends and sum(sizes) >= FEWEST_ELEMENTS
+    return len(pieces) <= _FEW
 
 
 def _moves_little(x: Any, distances: Sequence[int], *_: Any) -> bool:

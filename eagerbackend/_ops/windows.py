@@ -8,6 +8,7 @@ from typing import NamedTuple
 from eagerbackend._ir.value import Number, Value, apply
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call
+from eagerbackend._ops.tiled import memory_order
 
 
 class Slide(NamedTuple):
@@ -37,7 +38,9 @@ def _padded(call: Call, x: Value, along: Sequence[Slide], filler: Number) -> Val
     shape = (*x.shape[:first], *lengths)
     if shape == x.shape and x.op == "load":
         return x
-    larger = inside = call.temporary(x.dtype, shape)
+    order = list(range(x.rank)) if call.on_gpu or x.op != "load" else memory_order(x)
+    larger = call.temporary(x.dtype, [shape[dim] for dim in order])
+    larger = inside = larger.permute(*map(order.index, range(x.rank)))
     call.write(larger, x.like(filler))
     for dim, s in enumerate(along, first):
         inside = inside.narrow(dim, s.padding, s.inputs)

@@ -48,10 +48,10 @@ def _hoarders() -> dict[Segment, int]:
 
 
 def _up_to_last_call(segment: Segment) -> int:
-    """A cut after a recent library call leaves clusters whole, and so needs no new kernels."""
+    """A cut before a recent heavy op leaves clusters whole, and so needs no new kernels."""
     recent = segment.recipes()[::-1][:64]
-    after = next((i for i, recipe in enumerate(recent) if recipe.is_library_call), 0)
-    return segment.op_count - after
+    after = next((i + 1 for i, recipe in enumerate(recent) if recipe.is_heavy), 0)
+    return segment.op_count - after or segment.op_count
 
 
 def drop_unwanted() -> None:

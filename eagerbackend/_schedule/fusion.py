@@ -6,6 +6,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
+from eagerbackend._core.kernel import MOST_PRODUCTS
 from eagerbackend._core.sizes import hint, hints
 from eagerbackend._ir.step import Axis, Step, Walk, cut_axes, divide_each_other
 
@@ -26,7 +27,8 @@ class Group:
     def __init__(self, position: int, step: Step) -> None:
         self.steps = {position: step}
         self.sizes, self.reduced, self.parts = step.sizes, step.reduced, step.parts
-        self.irregular = step.is_irregular
+        self.products = [node.attr for node in step.contractions]  # their inner loops
+        self.stands_alone = step.is_irregular or any(n.op != "product" for n in step.contractions)
         self.reductions = int(any(step.reduced))
         self.passes = sum(
             _PASSES[node.op][node.dtype.endswith("64")] for node in step.nodes if node.op in _PASSES
@@ -61,6 +63,7 @@ class Group:
         self.parts = max(self.parts, later.parts)
         self.reductions += later.reductions
         self.passes += later.passes
+        self.products = self.products + later.products
         self.inputs = self.inputs | (later.inputs - self.written)
         self.written |= later.written
         for operand, walks in later.footprint.items():
@@ -100,7 +103,7 @@ class _Flow:
     def traffic(self, groups: list[Group]) -> int:
         """Elements moved. A store counts twice, since its cache line is read first."""
         return sum(
-            math.prod(hints(g.sizes))
+            math.prod(hints(g.kept_sizes if g.products else g.sizes))
             * (len(g.inputs) + 2 * len(self.stored(g.written, g.steps.keys())))
             for g in groups
         )
@@ -133,7 +136,8 @@ def _grouped(flow: _Flow, most_buffers: int, late: set[int]) -> list[Group]:
         group = Group(position, flow.steps[position])
         group.needs = {owners[other]: None for other in earlier}
         owners.append(group)
-        for candidate in list(group.needs):
+        siblings = [g for g in dict.fromkeys(owners[:-1]) if g.products and g.inputs & group.inputs]
+        for candidate in dict.fromkeys([*group.needs, *(siblings if group.products else ())]):
             if position in late and not late.issuperset(candidate.steps):
                 continue
             if _needs_indirectly(group, candidate):
@@ -195,7 +199,7 @@ def _in_running_order(groups: list[Group]) -> Iterator[Group]:
 
 def _join(first: Group, second: Group) -> Group | None:
     """One group in place of two, if each point needs only what that same point computed."""
-    if first.irregular or second.irregular:
+    if first.stands_alone or second.stands_alone:
         return None
     reductions, passes = first.reductions + second.reductions, first.passes + second.passes
     # A reduction would repeat a loop for each element. Beside a loop, fusing saves little anyway.
@@ -205,12 +209,37 @@ def _join(first: Group, second: Group) -> Group | None:
     if axes is None:
         return None
     a, b = first.on_axes(axes[0]), second.on_axes(axes[1])
+    if (a.products or b.products) and not _keeps_tiles(first, second, a, b):
+        return None
     for operand in (a.written & b.footprint.keys()) | (b.written & a.footprint.keys()):
         walks = a.footprint[operand] | b.footprint[operand]
         if len(walks) > 1 and (a.reductions or b.reductions or not _are_channels(walks)):
             return None
     a.take(b)
     return a
+
+
+def _keeps_tiles(first: Group, second: Group, a: Group, b: Group) -> bool:
+    """Whether products lose nothing by the join, which makes `a` and `b` of the two groups. They
+    take other products like them, and elementwise work along their rows."""
+    if not first.products:
+        first, second, a, b = second, first, b, a
+    if len(a.sizes) != len(first.sizes):
+        return False
+    if second.products:
+        products = a.products + b.products
+        is_alike = len(set(products)) == 1 and "window" not in products and _sides(a) == _sides(b)
+        return is_alike and len(products) <= MOST_PRODUCTS
+    walks = (walk for step in b.steps.values() for walk in step.walks())
+    is_epilogue = not b.reductions and math.prod(second.sizes) == math.prod(a.kept_sizes)
+    return is_epilogue and all(walk.strides[len(a.kept_sizes) - 1] in (0, 1) for walk in walks)
+
+
+def _sides(group: Group) -> tuple[str, list[bool]]:
+    """The type of its products, and along which dimensions their second operands change."""
+    step = next(step for step in group.steps.values() if step.contractions)
+    product = step.contractions[0]
+    return product.dtype, [*map(bool, step.nodes[product.args[1]].attr.strides)]
 
 
 def _are_channels(walks: set[Walk | None]) -> bool:

@@ -31,6 +31,8 @@ def combine(group: Group, is_needed: Callable[[int], bool]) -> Step:
         moved = nodes.extend(step.nodes, forwarded)
         latest |= {write.walk: renumbered(write, moved.__getitem__) for write in step.writes}
     writes = [write for write in latest.values() if is_needed(write.walk.operand)]
+    if writes and group.stands_alone:  # its kernel writes all of them
+        writes = list(latest.values())
     return Step(group.sizes, group.reduced, group.parts, *nodes.finish(writes))
 
 
@@ -44,6 +46,31 @@ def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
     if not on_gpu:
         step = step.reordered(vector_order(step))
     return _as_it_stands(step, label, on_gpu=on_gpu)
+
+
+def describe_contraction(step: Step, label: str) -> Launch:
+    """The box of a product becomes (depth, *outer, rows, columns). That of attention stays."""
+    products = [node for node in step.contractions if node.op == "product"]
+    if products:
+        step = step.reordered(sorted(range(len(step.sizes)), key=lambda d: not step.reduced[d]))
+        axes = list(map(Axis, step.sizes, step.reduced, range(len(step.sizes))))
+        depth, rights = sum(step.reduced), (step.nodes[node.args[1]].attr for node in products)
+        is_batch = products[0].attr != "window" and any(walk.strides[-2] for walk in rights)
+        if len(axes) == depth + 1 or is_batch:
+            axes.insert(-1, Axis(1, False, None))
+        if len(axes) == depth + 2:
+            axes.insert(depth, Axis(1, False, None))
+        step = step.on_axes(axes)
+    rank = len(step.sizes)
+    inner = (*range(sum(step.reduced)), rank - 2, rank - 1) if products else (4, 5)
+    operands = {step.nodes[arg].attr for node in step.contractions for arg in node.args}
+
+    def kinds(walk: Walk) -> list[int]:
+        known = inner if walk in operands else (*inner[:-2], rank - 1)
+        strides = enumerate(walk.strides)
+        return [int(s) if dim in known and s in (0, 1) else DYNAMIC for dim, s in strides]
+
+    return _numbered(step, label, kinds)
 
 
 def describe_part(step: Step, label: str) -> Launch:
@@ -60,11 +87,25 @@ def describe_part(step: Step, label: str) -> Launch:
 
 def _as_it_stands(step: Step, label: str, *, on_gpu: bool) -> Launch:
     step = _padded(step, on_gpu=on_gpu)
+    transposed = [] if on_gpu else _transposed_loads(step)
+
+    def kinds(walk: Walk) -> list[int]:
+        pairs = zip(walk.strides, step.reduced, strict=True)
+        found = [0 if reduced and not stride else DYNAMIC for stride, reduced in pairs]
+        if not on_gpu and walk.strides[-1] in (0, 1):
+            found[-1] = int(walk.strides[-1])
+        if walk in transposed:
+            found[-2] = 1
+        return found
+
+    return _numbered(step, label, kinds)
+
+
+def _numbered(step: Step, label: str, kinds: Callable[[Walk], list[int]]) -> Launch:
+    """`kinds` says which strides of a walk are part of the kernel's code."""
     walks = {walk: position for position, walk in enumerate(dict.fromkeys(step.walks()))}
     buffers = list(dict.fromkeys(walk[:2] for walk in walks if is_memory(walk)))
     scalars = [node for node in step.nodes if node.op == "scalar"]
-
-    transposed = [] if on_gpu else _transposed_loads(step)
 
     def numbered(node: Node) -> Node:
         if node.op == "scalar":
@@ -72,14 +113,7 @@ def _as_it_stands(step: Step, label: str, *, on_gpu: bool) -> Launch:
         return node._replace(attr=walks[node.attr]) if isinstance(node.attr, Walk) else node
 
     def access(walk: Walk) -> Access:
-        buffer = buffers.index(walk[:2]) if is_memory(walk) else NO_BUFFER
-        pairs = zip(walk.strides, step.reduced, strict=True)
-        kinds = [0 if reduced and not stride else DYNAMIC for stride, reduced in pairs]
-        if not on_gpu and walk.strides[-1] in (0, 1):
-            kinds[-1] = int(walk.strides[-1])
-        if walk in transposed:
-            kinds[-2] = 1
-        return Access(buffer, tuple(kinds))
+        return Access(buffers.index(walk[:2]) if is_memory(walk) else NO_BUFFER, tuple(kinds(walk)))
 
     kernel = Kernel(
         reduced=step.reduced,

@@ -67,6 +67,8 @@ def _fused(
 
 
 def _on_cpu(piece: Piece, label: str, temporary: Callable[[int], int]) -> list[Launch]:
+    if piece.step.contractions:
+        return [launch.describe_contraction(piece.step, label)]
     if piece.is_part:
         return [launch.describe_part(piece.step, label)]
     steps = with_operands_in_rows(piece.step, temporary)
@@ -136,7 +138,7 @@ def _with_constants_inlined(
             # One that is stored anyway had better share this step's kernel.
             if operand not in outputs or math.prod(uniform[operand].sizes) != math.prod(step.sizes)
         }
-        if sources:
+        if sources and not step.contractions:
             step = _inline(step, sources)
         for write in step.writes:
             uniform.pop(write.walk.operand, None)

@@ -1,4 +1,5 @@
-"""Divides a run of ops into tasks: library calls, and the clusters of fusible ops between them.
+"""Divides a run of ops into tasks: library calls, and clusters of fusible ops. A contraction
+starts a cluster, and the ops on its result join that.
 
 Only the structure of the ops is looked at, so the result serves any sizes. The layers of a model
 give equal clusters, which are then planned once.
@@ -16,6 +17,7 @@ MOST_OPS_A_CLUSTER = 256
 _MOST_CALLS_WAITED = 4
 # A value with more readers would tie them all into one cluster, as a gradient's norm does.
 _MOST_READERS = 8
+_MOST_APART = 2  # for contractions that share an input, and so may share a kernel
 
 
 class Task(NamedTuple):
@@ -80,26 +82,34 @@ class _Group:
 
 def _grouped(ops: Sequence[Op], dependencies: dict[int, dict[int, bool]]) -> list[list[int]]:
     """An op joins the open groups that it depends on, and closes any that it does not join. So no
-    other op needs an open group, and each group can run in the place of its last op."""
+    other op needs an open group, and each group can run in the place of its last op.
+    A contraction joins only its siblings."""
     readers = Counter(
         p for earlier in dependencies.values() for p, reads in earlier.items() if reads
     )
-    has_calls = any(ops[position].recipe.is_library_call for position in dependencies)
+    has_calls = any(ops[position].recipe.is_heavy for position in dependencies)
     groups: dict[int, _Group] = {}
+    sharers: dict[tuple[object, int], int] = {}  # the last contraction of a kind on each input
     calls = 0
     for position, earlier in dependencies.items():
-        is_call = ops[position].recipe.is_library_call
-        own = groups[position] = _Group(position, calls, not is_call)
-        calls += is_call
+        recipe, slots = ops[position][:2]
+        own = groups[position] = _Group(position, calls, not recipe.is_library_call)
+        calls += recipe.is_heavy
         hubs = [groups[p] for p in earlier if has_calls and readers[p] > _MOST_READERS]
-        for group in dict.fromkeys(groups[p] for p in earlier):
-            if is_call or group in hubs or calls - group.calls_before > _MOST_CALLS_WAITED:
+        joined = dict.fromkeys(groups[p] for p in earlier)
+        for group in joined:
+            if recipe.is_heavy or group in hubs or calls - group.calls_before > _MOST_CALLS_WAITED:
                 group.is_open = False
-            elif group.is_open:
-                own, taken = (own, group) if len(own.ops) > len(group.ops) else (group, own)
-                own.ops += taken.ops
-                own.calls_before = calls
-                groups.update(dict.fromkeys(taken.ops, own))
+        if recipe.is_heavy and not recipe.is_library_call:
+            keys = [(recipe, slots[operand]) for operand in recipe.read]
+            siblings = (groups[sharers[key]] for key in keys if key in sharers)
+            joined = dict.fromkeys(g for g in siblings if calls - g.calls_before <= _MOST_APART)
+            sharers.update(dict.fromkeys(keys, position))
+        for group in (group for group in joined if group.is_open):
+            own, taken = (own, group) if len(own.ops) > len(group.ops) else (group, own)
+            own.ops += taken.ops
+            own.calls_before = calls
+            groups.update(dict.fromkeys(taken.ops, own))
     return sorted((sorted(group.ops) for group in dict.fromkeys(groups.values())), key=max)
 
 

@@ -61,6 +61,14 @@ def exp(x: Reg) -> Reg:
     return floats.scale(q + 1.0, n)
 
 
+def exp_of_negative(x: Reg) -> Reg:
+    """For softmax, where `x` is at most about 0 and a subnormal result is as good as none."""
+    lowest = by_width(x, -87.0, -708.0)
+    q, n = reduced_expm1(x.at_least(lowest).at_most(-lowest))
+    power = floats.power_of_two(n, x)
+    return (x < lowest).pick(0.0, q.fma(power, power))
+
+
 def exp2(x: Reg) -> Reg:
     x = x.at_least(by_width(x, -152.0, -1077.0)).at_most(by_width(x, 129.0, 1025.0))
     n, exponent = _rounded(x)

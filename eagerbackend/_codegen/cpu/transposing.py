@@ -18,7 +18,7 @@ def copy_transposed(
 
     def whole(row: Reg, column: Reg) -> list[Reg]:
         lines = [read(row, column + k, 8) for k in range(8)]
-        for k, line in enumerate(_transpose(lines)):
+        for k, line in enumerate(transposed(lines)):
             write(row + k, column, line)
         return []
 
@@ -37,10 +37,10 @@ def copy_transposed(
     over((top, bottom, 8), (left, right, 8), block)
 
 
-def _transpose(lines: list[Reg]) -> list[Reg]:
+def transposed(lines: list[Reg]) -> list[Reg]:
     """Exchange ever smaller off-diagonal blocks."""
     n = len(lines)
-    for size in (4, 2, 1):
+    for size in (n >> level for level in range(1, n.bit_length())):
         low = [n + k - size if k & size else k for k in range(n)]
         high = [n + k if k & size else k + size for k in range(n)]
         pairs = [(lines[i & ~size], lines[i | size]) for i in range(n)]

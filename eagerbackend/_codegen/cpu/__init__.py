@@ -1,0 +1,22 @@
+"""The bodies of CPU kernels."""
+
+from eagerbackend._codegen.cpu.attention import AttentionBackward, AttentionForward
+from eagerbackend._codegen.cpu.loops import CpuLoopNest
+from eagerbackend._codegen.cpu.pointers import CpuBuilder
+from eagerbackend._codegen.cpu.products import ProductNest
+from eagerbackend._codegen.cpu.windows import WindowNest
+from eagerbackend._core.kernel import Kernel
+
+_NESTS = {
+    "product": ProductNest,
+    "attention": AttentionForward,
+    "attention_backward": AttentionBackward,
+}
+
+
+def body_of(kernel: Kernel, code: CpuBuilder) -> str:
+    """The functions that it calls are left in `code`."""
+    special = kernel.contraction
+    if special is None:
+        return CpuLoopNest(kernel, code).write()
+    return (WindowNest if special.attr == "window" else _NESTS[special.op])(kernel, code).write()

@@ -1,0 +1,222 @@
+"""The loop nest for CPUs: tiles of rows, with explicit vectors along the last dimension.
+
+IREE's own vectoriser masks every load and store of a dynamically sized loop, which is several times
+slower on AVX2. Here only the last vector of a row is partial, and it goes through the same
+arithmetic as the others, so a value does not depend on its position.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eagerbackend._codegen.builder import Operand, Reg
+from eagerbackend._codegen.cpu.pointers import POINTER, Count, CpuBuilder, Matrix, Pointer
+from eagerbackend._codegen.cpu.transposing import copy_transposed
+from eagerbackend._codegen.loops import LoopNest, Point, Visit, combine
+from eagerbackend._core.kernel import TRANSPOSE_TILE, Kernel, Store
+
+
+class CpuLoopNest(LoopNest):
+    """The body of a function of ``%params`` (the parameter block) and ``%group`` (its share).
+
+    The schedule starts: rows per tile, columns per tile, tiles per group, tiles in all.
+    """
+
+    integer = "i64"
+
+    code: CpuBuilder
+
+    def __init__(self, kernel: Kernel, code: CpuBuilder) -> None:
+        super().__init__(kernel, code)
+        self._last = len(kernel.reduced) - 1
+        self._turned: dict[int, Callable[[Point], Pointer]] = {}
+        wide = any(node.op == "load" and node.dtype in ("f64", "i64") for node in kernel.nodes)
+        # Two registers a value hide the latency of a chain of dependent ops.
+        self.lanes = 2 * code.vector_bytes // (8 if wide else 4)
+
+    def write(self) -> str:
+        top = self.start()
+        self.code.each(*self.share(), 1, functools.partial(self._tile, top))
+        return self.code.text()
+
+    def start(self) -> Point:
+        self.read_parameters()
+        self.hoist(top := Point())
+        return top
+
+    def share(self) -> tuple[Reg, Reg]:
+        """The first of the group's tiles, and the end of them."""
+        per_group, total = self.schedule[2:4]
+        first = Reg(self.code, "%group", "i64") * per_group
+        return first, (first + per_group).at_most(total)
+
+    def matrix(self, access: int, point: Point, rows: int, columns: int) -> Matrix:
+        """Two dimensions of an operand. Those that the point leaves open start at zero."""
+        origin = dict.fromkeys(range(len(self.sizes)), self.parts.like(0)) | point.coordinates
+        strides = self.strides[access]
+        return Matrix(self.address(access, Point(origin)), strides[rows], strides[columns])
+
+    def _tile(self, top: Point, tile: Reg) -> None:
+        tiled = self.kept[-2:]
+        ranges: list[Any] = []
+        for dim, extent in zip(reversed(tiled), reversed(self.schedule[:2]), strict=False):
+            tiles = (self.sizes[dim] + extent - 1) // extent
+            start, tile = tile % tiles * extent, tile // tiles
+            ranges.insert(0, (dim, start, (start + extent).at_most(self.sizes[dim])))
+        outer = self.kept[:-2]
+        self._part, tile = tile // self.count(outer), tile % self.count(outer)
+        point = top.inside(self.unravel(tile, outer))
+        for number, access in enumerate(self.kernel.accesses):
+            if access.is_transposed:
+                self._turned[number] = self._turn(number, point, ranges)
+        self.compute_rows(point, ranges, self._part)
+
+    def compute_rows(self, point: Point, ranges: list[Any], part: Reg) -> None:
+        """`ranges` have a dimension, a start and a stop."""
+
+        def row(inside: Point, _: list[Reg]) -> list[Reg]:
+            self.compute_row(inside, part)
+            return []
+
+        self._nest(point, ranges, row, [], self.hoist)
+
+    def _turn(self, access: int, point: Point, ranges: list[Any]) -> Callable[[Point], Pointer]:
+        """Copy a transposed operand's tile to the stack, where its rows are contiguous."""
+        (row_dim, top, bottom), (column_dim, left, right) = ranges
+        source = self.matrix(access, point, row_dim, column_dim)
+        pitch = TRANSPOSE_TILE + 16  # not a power of two, or its rows would share cache sets
+        tile = Matrix(self.code.stack(source.start.dtype, TRANSPOSE_TILE * pitch), pitch)
+
+        def target(row: Reg, column: Reg) -> Pointer:
+            return tile.at(row - top, column - left)
+
+        copy_transposed(
+            self.code,
+            (top, bottom),
+            (left, right),
+            lambda row, column, lanes: source.at(row, column).read(lanes),
+            lambda row, column, value: target(row, column).write(value),
+        )
+        return lambda at: target(at.coordinates[row_dim], at.coordinates[column_dim])
+
+    def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
+        ranges: list[tuple[int, Operand, Reg]] = [(d, 0, self.sizes[d]) for d in self.reduced]
+        if self.kernel.split:
+            dim, _, size = ranges[0]
+            share = (size + self.parts - 1) // self.parts
+            start = self._part * share
+            ranges[0] = (dim, start, (start + share).at_most(size))
+        return self._nest(point, ranges, visit, carried, lambda _: None)
+
+    def _nest(
+        self,
+        point: Point,
+        ranges: Sequence[tuple[int, Operand, Reg]],
+        visit: Visit,
+        carried: list[Reg],
+        hoist: Callable[[Point], None],
+    ) -> list[Reg]:
+        if not ranges:
+            return list(visit(point, carried))
+        hoist(point)
+        dim, start, stop = ranges[0]
+
+        def body(counter: Reg, carried: list[Reg]) -> list[Reg]:
+            inside = point.inside({dim: counter})
+            if dim == self._last:
+                inside.lanes_left = stop - counter
+            return self._nest(inside, ranges[1:], visit, carried, hoist)
+
+        return self.code.loop((start, stop, self.lanes if dim == self._last else 1), body, carried)
+
+    def accumulator_lanes(self) -> int:
+        return self.lanes
+
+    def masked(self, value: Reg, identity: Reg, point: Point) -> Reg:
+        value = value.spread(self.lanes)
+        if self._last in self.kept:
+            return value
+
+        def valid(count: Reg | None) -> list[Reg]:
+            if count is None:
+                return [value]
+            return [self.code.first_lanes(count, self.lanes).pick(value, identity)]
+
+        return self._by_fullness(point, valid)[0]
+
+    def across_lanes(self, kind: str, value: Reg) -> Reg:
+        if self._last in self.kept:
+            return value
+        return self.code.across(functools.partial(combine, kind), value)
+
+    def apply(self, op: str, args: list[Reg], element: str) -> Reg:
+        if self.code.is_reference and op.startswith(("math.", "arith.")):
+            return self.code.map(op, *args, result=element)
+        if op == "arith.mulf":  # IREE lets every multiply contract with an add, but not this form
+            return args[0].fma(args[1], -0.0)
+        return super().apply(op, args, element)
+
+    def parameter(self, slot: int, element: str) -> Reg:
+        word = Pointer(Reg(self.code, "%params", POINTER), "i64") + slot
+        return Pointer(word.address, element).read()
+
+    def load_all(self, nodes: list[int], point: Point) -> list[Reg]:
+        values: dict[int, Reg] = {}
+        vectors: dict[int, tuple[Pointer, Count]] = {}
+        for i in nodes:
+            node = self.kernel.nodes[i]
+            if node.op == "index":
+                values[i] = self._index(node.attr, node.dtype, point)
+            elif self._last in self.dims[i]:
+                vectors[i] = self.address(node.attr, point), self._step(node.attr)
+            else:
+                values[i] = self.address(node.attr, point).read()
+
+        def read_all(count: Reg | None) -> list[Reg]:
+            return [address.read(self.lanes, step, count) for address, step in vectors.values()]
+
+        if vectors:
+            values.update(zip(vectors, self._by_fullness(point, read_all), strict=True))
+        return [values[i].ne(0) if self.kernel.nodes[i].dtype == "i1" else values[i] for i in nodes]
+
+    def store_all(self, stores: Sequence[Store], point: Point, shift: Reg | None) -> None:
+        writes = []
+        for store in stores:
+            address = self.address(store.access, point)
+            value = point.values[store.value].to(address.element)
+            address = address if shift is None else address + shift
+            if point.lanes_left is None:
+                address.write(value)
+            else:
+                writes.append((address, value.spread(self.lanes), self._step(store.access)))
+
+        def write_all(count: Reg | None) -> list[Reg]:
+            for address, value, step in writes:
+                address.write(value, step, count)
+            return []
+
+        if writes:
+            self._by_fullness(point, write_all)
+
+    def _by_fullness(self, point: Point, write: Callable[[Reg | None], list[Reg]]) -> list[Reg]:
+        """`write` gets the number of lanes of a partial vector."""
+        left = point.lanes_left
+        assert left is not None
+        return self.code.branch(left >= self.lanes, lambda: write(None), lambda: write(left))
+
+    def _index(self, access: int, element: str, point: Point) -> Reg:
+        first = self.position(access, point).to(element)
+        if self.kernel.accesses[access].strides[self._last] == 0:
+            return first
+        step = self.code.count(self._step(access)).to(element)
+        return self.code.lane_numbers(element, self.lanes) * step + first
+
+    def _step(self, access: int) -> Count:
+        return 1 if access in self._turned else self.strides[access][self._last]
+
+    def address(self, access: int, point: Point) -> Pointer:
+        if access in self._turned:
+            return self._turned[access](point)
+        buffer = self.kernel.accesses[access].buffer
+        base = self.code.op("llvm.inttoptr", [self.bases[buffer]], POINTER)
+        return Pointer(base, self.kernel.buffers[buffer]) + self.position(access, point)

@@ -1,0 +1,36 @@
+"""Copies a block of an operand to the stack, widened and laid out for `tiles.multiply`."""
+
+from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.cpu.pointers import Matrix, outlined
+from eagerbackend._codegen.cpu.tiles import Panels
+from eagerbackend._codegen.cpu.transposing import transposed
+
+
+@outlined
+def pack(source: Matrix, target: Panels, rows: Reg, columns: Reg) -> None:
+    """The last vector of each row is filled up with zeros, or with copies of the last column."""
+    code, widened = source.start.code, source.start.widened
+    lanes = code.lanes_of(target.start.dtype)
+
+    def along_rows() -> None:
+        def copy(row: Reg, column: Reg) -> None:
+            value = source.at(row, column).read_up_to(lanes, columns - column, source.column_stride)
+            target.at(row, column).write(value)
+
+        code.each(0, rows, 1, lambda row: code.each(0, columns, lanes, lambda j: copy(row, j)))
+
+    def by_squares(column: Reg) -> None:
+        starts = [source.at(0, (column + j).at_most(columns - 1)) for j in range(lanes)]
+
+        def square(row: Reg) -> None:
+            row = row.at_most(rows - lanes)  # the last overlaps the one before
+            corner = target.at(row, column)
+            for i, line in enumerate(transposed([widened((s + row).read(lanes)) for s in starts])):
+                (corner + i * target.row_stride).write(line)
+
+        code.each(0, rows, lanes, square)
+
+    if source.row_stride == 1 and source.column_stride != 1:
+        code.either(rows >= lanes, lambda: code.each(0, columns, lanes, by_squares), along_rows)
+    else:
+        along_rows()

@@ -1,0 +1,221 @@
+"""What CPU kernels have beyond arithmetic: pointers, a stack, and functions."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from eagerbackend._codegen.builder import Builder, Reg, mlir_type
+from eagerbackend._codegen.mathlib import ROUTINES, halves
+from eagerbackend._core.dtypes import HALVES, ITEMSIZE
+
+POINTER = "!llvm.ptr"
+CACHE_LINE = 64
+_UNALIGNED = "alignment = 1 : i64"
+_DYNAMIC_INDEX = "rawConstantIndices = array<i32: -2147483648>"
+
+Count = Reg | int
+
+
+class Function(NamedTuple):
+    signature: str
+    body: str
+
+
+def _for_effect(write: Callable[..., Any], *arguments: Reg) -> list[Reg]:
+    write(*arguments)
+    return []
+
+
+class CpuBuilder(Builder):
+    """The kernels of a module share `functions`. With `is_reference`, the code is for MLIR's own
+    engine, which leaves math to the C library."""
+
+    def __init__(
+        self, vector_bytes: int, functions: dict[str, Function], *, is_reference: bool = False
+    ) -> None:
+        super().__init__()
+        self.vector_bytes, self.functions, self.is_reference = vector_bytes, functions, is_reference
+
+    def lanes_of(self, dtype: str) -> int:
+        """For register tiles. Where registers are narrower still, LLVM uses pairs of them."""
+        return max(self.vector_bytes, 32) // ITEMSIZE[dtype]
+
+    def count(self, value: Count) -> Reg:
+        return value if isinstance(value, Reg) else self.const(value, "i64")
+
+    def stack(self, dtype: str, count: int) -> Pointer:
+        size, unique = self.count(count).name, self.fresh(dtype).name
+        text = f"llvm.alloca {size} x {mlir_type(dtype)} {{alignment = {CACHE_LINE} : i64}}"
+        return Pointer(self.at_entry(f"{text} : (i64) -> {POINTER} // {unique}", POINTER), dtype)
+
+    def each(self, start: Count, stop: Count, step: Count, body: Callable[[Reg], Any]) -> None:
+        """A loop that carries nothing."""
+        self.loop((self.count(start), stop, step), lambda counter, _: _for_effect(body, counter))
+
+    def either(
+        self, condition: Reg, then: Callable[[], Any], otherwise: Callable[[], Any] = tuple
+    ) -> None:
+        self.branch(condition, lambda: _for_effect(then), lambda: _for_effect(otherwise))
+
+    def lane_numbers(self, element: str, lanes: int) -> Reg:
+        return self.const(list(range(lanes)), element, lanes)
+
+    def first_lanes(self, count: Reg, lanes: int) -> Reg:
+        return self.lane_numbers("i32", lanes) < count.to("i32")
+
+    def lane(self, vector: Reg, lane: Count) -> Reg:
+        return self.op("llvm.extractelement", [vector, self.count(lane)], vector.element)
+
+    def across(self, combine: Callable[[Reg, Reg], Reg], vector: Reg) -> Reg:
+        while vector.lanes > 2:
+            half = vector.lanes // 2
+            vector = combine(*(vector.shuffle(vector, range(at, at + half)) for at in (0, half)))
+        return combine(self.lane(vector, 0), self.lane(vector, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """A `step` is the distance between lanes, and a `count` says how many of them exist."""
+
+    address: Reg
+    dtype: str
+
+    @property
+    def code(self) -> CpuBuilder:
+        assert isinstance(self.address.code, CpuBuilder)
+        return self.address.code
+
+    @property
+    def element(self) -> str:
+        return "i8" if self.dtype == "bool" else mlir_type(self.dtype)
+
+    def __add__(self, count: Count) -> Pointer:
+        operands = [self.address, self.code.count(count)]
+        props = f"elem_type = {self.element}, {_DYNAMIC_INDEX}"
+        return Pointer(self.code.op("llvm.getelementptr", operands, POINTER, 1, props), self.dtype)
+
+    def read(self, lanes: int = 1, step: Count = 1, count: Reg | None = None) -> Reg:
+        """Missing lanes are zero."""
+        code, element = self.code, self.element
+        if count is None and (lanes == 1 or step == 1):
+            return code.op("llvm.load", [self.address], element, lanes, _UNALIGNED)
+
+        def insert(lane: Count, carried: list[Reg]) -> list[Reg]:
+            operands = [carried[0], (self + step * lane).read(), code.count(lane)]
+            return [code.op("llvm.insertelement", operands, element, lanes)]
+
+        zeros = [code.const(0, element, lanes)]
+        if count is None:
+            return functools.reduce(lambda so_far, i: insert(i, so_far), range(lanes), zeros)[0]
+        if self._has_masked_moves(step):
+            return self.read_where(code.first_lanes(count, lanes))
+        return code.loop((0, count, 1), insert, zeros)[0]
+
+    def read_where(self, mask: Reg) -> Reg:
+        """Other lanes are zero, and their memory need not exist."""
+        operands = [self.address, mask, self.code.const(0, self.element, mask.lanes)]
+        return self.code.op("llvm.intr.masked.load", operands, self.element, mask.lanes, _UNALIGNED)
+
+    def write(self, value: Reg, step: Count = 1, count: Reg | None = None) -> None:
+        code = self.code
+
+        def extract(lane: Count) -> None:
+            (self + step * lane).write(code.lane(value, lane))
+
+        if count is None and (value.lanes == 1 or step == 1):
+            code.effect("llvm.store", [value, self.address], _UNALIGNED)
+        elif count is None:
+            [*map(extract, range(value.lanes))]
+        elif self._has_masked_moves(step):
+            operands = [value, self.address, code.first_lanes(count, value.lanes)]
+            code.effect("llvm.intr.masked.store", operands, _UNALIGNED)
+        else:
+            code.each(0, count, 1, extract)
+
+    def _has_masked_moves(self, step: Count) -> bool:
+        """Narrow types have none on AVX2, and LLVM's expansion of them is slow to compile."""
+        return step == 1 and ITEMSIZE[self.dtype] >= 4 and not self.code.is_reference
+
+    def widened(self, value: Reg) -> Reg:
+        """What was read here, in the type that it is computed in."""
+        if self.dtype == "f16":
+            return value.bitcast("f16").to("f32")
+        return halves.widen_bf16(value) if self.dtype == "bf16" else value
+
+    def rounded(self, value: Reg) -> Reg:
+        return ROUTINES[f"round_to_{self.dtype}"](value) if self.dtype in HALVES else value
+
+    def read_up_to(self, lanes: int, left: Reg, step: Count = 1) -> Reg:
+        """A widened vector, from a row that has `left` more elements."""
+        whole, part = lambda: [self.read(lanes, step)], lambda: [self.read(lanes, step, left)]
+        return self.widened(self.code.branch(left >= lanes, whole, part)[0])
+
+    def write_up_to(self, value: Reg, left: Reg, step: Count = 1) -> None:
+        value = self.rounded(value)
+        whole, part = lambda: self.write(value, step), lambda: self.write(value, step, left)
+        self.code.either(left >= value.lanes, whole, part)
+
+    def prefetch(self, *, level: int) -> None:
+        """Into the first or the second cache. Any address is allowed."""
+        props = f"rw = 0 : i32, hint = {4 - level} : i32, cache = 1 : i32"
+        self.code.effect("llvm.intr.prefetch", [self.address], props)
+
+
+class Matrix(NamedTuple):
+    start: Pointer
+    row_stride: Count
+    column_stride: Count = 1
+
+    def at(self, row: Count, column: Count = 0) -> Pointer:
+        return self.start + (row * self.row_stride + column * self.column_stride)
+
+    def from_(self, row: Count, column: Count = 0) -> Matrix:
+        return self._replace(start=self.at(row, column))
+
+    @property
+    def transposed(self) -> Matrix:
+        return Matrix(self.start, self.column_stride, self.row_stride)
+
+
+def _map_registers(change: Callable[[Reg], Any], value: Any) -> Any:
+    if isinstance(value, Pointer):
+        return Pointer(change(value.address), value.dtype)
+    if isinstance(value, tuple):
+        items = [_map_registers(change, item) for item in value]
+        return getattr(value, "_make", tuple)(items)
+    return change(value) if isinstance(value, Reg) else value
+
+
+def _description(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [*map(_description, value)]
+    if isinstance(value, Pointer):
+        return value.dtype
+    return value.type if isinstance(value, Reg) else value
+
+
+def outlined(write: Callable[..., None]) -> Callable[..., None]:
+    """Make a function of what `write` writes, so that a module compiles it once. Its registers
+    are the parameters, and each choice of its other arguments gets a function of its own."""
+
+    def call(*arguments: Any) -> None:
+        given: list[Reg] = []
+        _map_registers(given.append, arguments)
+        code = given[0].code
+        assert isinstance(code, CpuBuilder)
+        variant = hashlib.sha256(repr(_description(arguments)).encode()).hexdigest()[:8]
+        name = f"{write.__name__}_{variant}"
+        if name not in code.functions:
+            inner = CpuBuilder(code.vector_bytes, code.functions, is_reference=code.is_reference)
+            parameters = [inner.fresh(reg.element, reg.lanes) for reg in given]
+            unused = iter(parameters)
+            write(*_map_registers(lambda _: next(unused), arguments))
+            signature = ", ".join(f"{reg.name}: {reg.type}" for reg in parameters)
+            code.functions[name] = Function(signature, inner.text())
+        code.effect("func.call", given, f"callee = @{name}")
+
+    return call

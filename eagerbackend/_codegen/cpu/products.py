@@ -1,0 +1,144 @@
+"""The loop nest for matrix products, with the elementwise ops on their results as an epilogue.
+
+The box is (depth, *outer, rows, columns). A tile's sums are gathered on the stack, and the
+epilogue reads them from there while they are in the cache.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.cpu import tiles
+from eagerbackend._codegen.cpu.loops import CpuLoopNest
+from eagerbackend._codegen.cpu.packing import pack
+from eagerbackend._codegen.cpu.pointers import CpuBuilder, Matrix
+from eagerbackend._codegen.cpu.tiles import Panels
+from eagerbackend._codegen.loops import Point
+from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._core.kernel import MOST_PACKED_COLUMNS, TILE_ROWS, Kernel, Node
+
+_SUMS_BYTES = 384 << 10
+_PACKED_BYTES = MOST_PACKED_COLUMNS * tiles.DEPTH_BYTES
+_PACKED_ROWS = 8 * TILE_ROWS
+_DEPTH = 0
+
+
+class Tile(NamedTuple):
+    point: Point
+    row: Reg
+    column: Reg
+    rows: Reg
+    columns: Reg
+
+
+class ProductNest(CpuLoopNest):
+    """Work is dealt out in units of some rows by some columns, down one strip of columns after
+    another. The schedule starts: a unit's rows, its columns, units per group, units in all.
+    A tile is as many units of a strip as its group has, and as fit on the stack."""
+
+    def __init__(self, kernel: Kernel, code: CpuBuilder) -> None:
+        self._nodes = {i: node for i, node in enumerate(kernel.nodes) if node.op == "product"}
+        nodes = [Node("load", n.dtype) if n.op == "product" else n for n in kernel.nodes]
+        super().__init__(kernel._replace(nodes=tuple(nodes)), code)
+        self.rows, self.columns = self.kept[-2:]
+        self._work = next(iter(self._nodes.values())).dtype
+
+    def _access_dims(self, access: int | None) -> frozenset[int]:
+        return frozenset(self.kept) if access is None else super()._access_dims(access)
+
+    def write(self) -> str:
+        code, top = self.code, self.start()
+        height, width = self.schedule[:2]
+        room = _SUMS_BYTES // ITEMSIZE[self._work] // len(self._nodes)
+        pitch = width + tiles.SPARE_COLUMNS
+        self._sums = {n: Matrix(code.stack(self._work, room + self.lanes), pitch) for n in self._nodes}
+        self._packed = code.stack(self._work, _PACKED_BYTES // ITEMSIZE[self._work])
+        most = code.count(room) // pitch // height
+        rows, columns = self.sizes[self.rows], self.sizes[self.columns]
+        down, strips = (rows + height - 1) // height, (columns + width - 1) // width
+        first, end = self.share()
+
+        def run(unit: Reg) -> list[Reg]:
+            place, strip = unit % down, unit // down
+            left = (down - place).at_most(end - unit)
+            count = (left - 1) // ((left + most - 1) // most) + 1  # in even parts
+            point = top.inside(self.unravel(strip // strips, self.kept[:-2]))
+            row, column = place * height, strip % strips * width
+            extent = (count * height).at_most(rows - row), width.at_most(columns - column)
+            self._compute_tile(Tile(point, row, column, *extent))
+            return [unit + count]
+
+        code.repeat(lambda unit: unit < end, run, first)
+        return code.text()
+
+    def _compute_tile(self, tile: Tile) -> None:
+        self._tile_now = tile
+        for number, node in self._nodes.items():
+            self.sum_tile(node, self._sums[number], tile)
+        ranges = [
+            (self.rows, tile.row, tile.row + tile.rows),
+            (self.columns, tile.column, tile.column + tile.columns),
+        ]
+        self.compute_rows(tile.point, ranges, self.parts)
+
+    def sum_tile(self, node: Node, sums: Matrix, tile: Tile) -> None:
+        left, right = (self.kernel.nodes[arg].attr for arg in node.args)
+        a = self.matrix(left, tile.point, self.rows, _DEPTH).from_(tile.row)
+        b = self.matrix(right, tile.point, _DEPTH, self.columns).from_(0, tile.column)
+        sizes = tile.rows, tile.columns, self.sizes[_DEPTH]
+        if node.attr == "dots":
+            tiles.dot_rows(a, b.transposed, sums, sizes)
+        elif node.attr == "stream":
+            tiles.stream_rows(a, b, sums, sizes, self.code.const(False, "i1"))
+        else:
+            self._by_panels(a, b, sums, tile)
+
+    def _by_panels(self, a: Matrix, b: Matrix, sums: Matrix, tile: Tile) -> None:
+        code, depth, width = self.code, self.sizes[_DEPTH], self.schedule[1]
+        most = tiles.DEPTH_BYTES // ITEMSIZE[self._work]
+        block = (depth - 1) // ((depth + (most - 1)) // most) // 16 * 16 + 16  # in even parts
+        is_last = tile.row + tile.rows >= self.sizes[self.rows]
+
+        def run(first: Reg) -> None:
+            count, has_more = block.at_most(depth - first), first + block < depth
+            following = has_more.pick(first + block, 0), (~has_more & is_last).pick(width, 0)
+            panels = Panels.dense(self._packed, count)
+            pack(b.from_(first), panels, count, tile.columns)
+
+            def multiply(left: Matrix, row: Reg, rows: Reg) -> None:
+                sizes, upcoming = (rows, tile.columns, count), (b.from_(*following), row)
+                tiles.multiply(left, panels, sums.from_(row), sizes, first > 0, upcoming)
+
+            self._over_rows(a.from_(0, first), tile.rows, count, multiply)
+
+        code.each(0, depth, block, run)
+
+    def _over_rows(
+        self, a: Matrix, rows: Reg, depth: Reg, multiply: Callable[[Matrix, Reg, Reg], None]
+    ) -> None:
+        """Unless its rows are contiguous and of the right type, `a` is copied, a few at a time."""
+        code, most = self.code, tiles.DEPTH_BYTES // ITEMSIZE[self._work]
+        if a.column_stride == 1 and a.start.dtype == self._work:
+            return multiply(a, code.count(0), rows)
+        stack = code.stack(self._work, _PACKED_ROWS * (most + tiles.SPARE_COLUMNS))
+
+        def run(row: Reg) -> None:
+            count = (rows - row).at_most(_PACKED_ROWS)
+            if a.row_stride == 1:
+                copy = Matrix(stack, 1, _PACKED_ROWS)
+                pack(a.from_(row).transposed, Panels.of(copy.transposed), depth, count)
+            else:
+                copy = Matrix(stack, most + tiles.SPARE_COLUMNS)
+                pack(a.from_(row), Panels.of(copy), count, depth)
+            multiply(copy, row, count)
+
+        return code.each(0, rows, _PACKED_ROWS, run)
+
+    def load_all(self, nodes: list[int], point: Point) -> list[Reg]:
+        others = [node for node in nodes if node not in self._nodes]
+        values = dict(zip(others, super().load_all(others, point), strict=True))
+        for node in self._nodes.keys() & set(nodes):
+            row = point.coordinates[self.rows] - self._tile_now.row
+            column = point.coordinates[self.columns] - self._tile_now.column
+            values[node] = self._sums[node].at(row, column).read(self.lanes)
+        return [values[node] for node in nodes]

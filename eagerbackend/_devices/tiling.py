@@ -1,0 +1,111 @@
+"""How a CPU kernel's work is cut into tiles, and into the groups of them that threads take.
+
+Sizes may be traced, so a choice is arithmetic where it can be: a comparison would split the plan.
+"""
+
+import math
+
+from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._core.kernel import (
+    DYNAMIC,
+    MOST_PACKED_COLUMNS,
+    MOST_QUERIES,
+    TILE_ROWS,
+    TRANSPOSE_TILE,
+    Geometry,
+    Kernel,
+    cost_of,
+)
+from eagerbackend._core.sizes import larger, smaller
+
+_THREADED_WORK = 1 << 18
+_TILE_ELEMENTS = 1 << 14
+_PANEL = 64  # columns; a multiple of every processor's
+
+
+def schedule(kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
+    """A tile's height and width, tiles per group, tiles in all, and groups."""
+    node = kernel.contraction
+    tiling = _loops if node is None else _products if node.op == "product" else _attention
+    tiling = _windows if node and node.attr == "window" else tiling
+    height, width, tiles, groups = tiling(kernel, geometry, threads)
+    per_group = _shares(tiles, larger(groups, 1))
+    return [height, width, per_group, tiles, _shares(tiles, per_group)]
+
+
+def _shares(total: int, each: int) -> int:
+    return (total + each - 1) // each
+
+
+def _rounded_up(size: int, step: int) -> int:
+    return _shares(size, step) * step
+
+
+def _team(work: int, threads: int) -> int:
+    """The threads, or 0 if one thread is done before the others would have started."""
+    return threads * smaller(smaller(work // _THREADED_WORK, threads - 1), 1)
+
+
+def _cost(kernel: Kernel) -> int:
+    return 2 * len(kernel.stores) + sum(map(cost_of, kernel.nodes))
+
+
+def _loops(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
+    kept = [n for n, reduced in zip(geometry.sizes, kernel.reduced, strict=True) if not reduced]
+    *outer, rows, columns = [1, 1, *kept]
+    points = math.prod(geometry.sizes)
+    per_tile = larger(_TILE_ELEMENTS * math.prod(kept) * geometry.parts // points, 1)
+    if any(access.is_transposed for access in kernel.accesses):
+        width, per_tile = TRANSPOSE_TILE, TRANSPOSE_TILE**2
+    elif kernel.reduced[-1]:
+        width = smaller(columns, per_tile)
+    elif any(access.strides[-1] == DYNAMIC for access in kernel.accesses) and rows > 1:
+        width = 64  # square enough that a transposed operand uses each cache line it fetches
+    else:
+        width = smaller(columns, larger(per_tile // 64, 4) * 64)
+    height = larger(per_tile // width, 1)
+    tiles = geometry.parts * math.prod(outer) * _shares(rows, height) * _shares(columns, width)
+    return height, width, tiles, 4 * _team(points * _cost(kernel), threads)
+
+
+def _products(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
+    """Each group packs its own operands, so there are no more groups than strips would be."""
+    depth, *outer, rows, columns = geometry.sizes
+    products = [node for node in kernel.nodes if node.op == "product"]
+    count, matrices = len(products), math.prod(outer)
+    work = matrices * columns * (depth * (rows + 4) * count // 2 + rows * _cost(kernel))
+    team = _team(work, threads)
+    each = _shares(columns, larger(team, 1))
+    if products[0].attr == "dots":
+        height, width = smaller(rows, 96), smaller(_rounded_up(each, 24), 96)
+    elif products[0].attr == "stream":
+        widest = 8192 // count // ITEMSIZE[products[0].dtype]  # long rows stream best
+        strips = _shares(each, widest)
+        height, width = rows, _rounded_up(_shares(each, strips), 16)
+    else:
+        panels = _shares(columns, _PANEL)
+        most = MOST_PACKED_COLUMNS // _PANEL - (count > 1)
+        height, width = TILE_ROWS, _PANEL * _shares(panels, _shares(panels, most))
+    strips = matrices * _shares(columns, width)
+    turns = strips * _shares(rows, 384) // threads
+    return height, width, strips * _shares(rows, height), team * smaller(larger(turns, 1), 8)
+
+
+def _windows(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
+    *outer, rows, columns = geometry.sizes[sum(kernel.reduced) :]
+    height, width = smaller(rows, 32), smaller(_rounded_up(columns, 16), 256)
+    units = math.prod(outer) * _shares(rows, height) * _shares(columns, width)
+    return height, width, units, 4 * _team(math.prod(geometry.sizes) * 4, threads)
+
+
+def _attention(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
+    batch, heads, members, queries, keys, channels = geometry.sizes
+    assert kernel.contraction is not None
+    team = _team(batch * heads * members * (queries + 4) * keys * (channels + 32), threads)
+    if kernel.contraction.op == "attention_backward":
+        return 1, 1, batch * heads, 8 * team
+    if kernel.contraction.attr[1]:  # a causal tile must not straddle torch's blocks of keys
+        height = MOST_QUERIES // 2 * smaller(_shares(queries, 512), 2)
+    else:
+        height = _rounded_up(_shares(queries, _shares(queries, MOST_QUERIES - 2)), TILE_ROWS)
+    return height, 1, batch * heads * members * _shares(queries, height), 16 * team

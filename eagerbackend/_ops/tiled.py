@@ -1,0 +1,90 @@
+"""Products for the CPU's register tiles: when they beat torch's library, and in what layout."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from eagerbackend._core import processor
+from eagerbackend._core.dtypes import widened
+from eagerbackend._core.sizes import hint, larger, smaller
+from eagerbackend._ir.value import Value, broadcast_shapes, broadcast_walk
+from eagerbackend._ops.rule import Call
+
+# Up to so many rows, or columns, a copy of the other operand costs more than it saves.
+_MOST_DOTTED_ROWS, _MOST_DOTTED_COLUMNS = 96, 12
+_LEAST_DOTTED_DEPTH = 64
+FEW_ROWS = 8
+_LONG_RUN = 64
+# The instructions with which torch's library multiplies a half type faster than float32.
+_HALF_UNITS = {"bfloat16": {"avx512_bf16", "amx_bf16"}, "float16": {"avx512_fp16", "amx_fp16"}}
+
+
+def pays(operand: Any, rows: int) -> bool:
+    """For products in the dtype of `operand` that use each element of a weight `rows` times."""
+    name, features = str(operand.dtype).removeprefix("torch."), processor.features()
+    if not {"avx2", "fma"} <= features or name not in ("float32", "float64", *_HALF_UNITS):
+        return False
+    return features.isdisjoint(_HALF_UNITS.get(name, ())) or rows <= FEW_ROWS
+
+
+def memory_order(x: Value) -> list[int]:
+    """Of an operand's dimensions, outermost first."""
+    return sorted(range(x.rank), key=lambda dim: -abs(x.attr.strides[dim]))
+
+
+def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int] = ()) -> Value:
+    """The sum of `a * b` over `dims`, which keep size 1. It is laid out in the given `order`."""
+    shape = broadcast_shapes(a.shape, b.shape)
+    a, b = (x.unsqueeze(*range(len(shape) - x.rank)) for x in (a, b))
+
+    def strides(x: Value) -> tuple[int, ...]:
+        return broadcast_walk(x, shape).strides
+
+    kept = [dim for dim in order or range(len(shape)) if dim not in dims]
+    long = [dim for dim in kept if shape[dim] != 1]
+    depth = math.prod(shape[dim] for dim in dims)
+    if not long or depth <= 1 or 0 in shape or all(strides(x)[long[-1]] for x in (a, b)):
+        terms = a.widened() * b.widened()
+        return call.sum(terms, dims).to(widened(a.dtype))
+    if strides(a)[long[-1]]:
+        a, b = b, a
+
+    columns = _last_run(long, strides(a))
+    rows = _last_run(long[: -len(columns)], strides(b))
+    bulkier = max(a, b, key=lambda x: hint(math.prod(x.shape)))
+    dims = sorted(dims, key=lambda dim: -abs(strides(bulkier)[dim]))
+    a, b = (_as_matrices(call, x, shape, own, dims) for x, own in ((a, rows), (b, columns)))
+    innermost = [dim for dim in dims if shape[dim] != 1][-1]
+    height, width = (math.prod(shape[dim] for dim in run) for run in (rows, columns))
+    form = "panels"
+    if all(strides(x)[innermost] == 1 for x in (a, b)) and depth >= _LEAST_DOTTED_DEPTH:
+        # Adding up the lanes of each result costs as much as some hundred elements of depth.
+        is_short = height <= smaller(larger(depth // 12, 16), _MOST_DOTTED_ROWS)
+        form = "dots" if is_short or width <= _MOST_DOTTED_COLUMNS else form
+    elif strides(b)[columns[-1]] == 1 and height <= FEW_ROWS:
+        form = "stream"
+    return call.product((a, b), dims, kept, form)
+
+
+def _last_run(dims: list[int], strides: Sequence[int]) -> list[int]:
+    """The last of the dimensions, as far back as the strides are zero."""
+    return list(itertools.takewhile(lambda dim: not strides[dim], reversed(dims)))[::-1]
+
+
+def _as_matrices(
+    call: Call, x: Value, shape: tuple[int, ...], own: list[int], depth: list[int]
+) -> Value:
+    """`x`, or a copy in which its `own` dimensions can be walked as one, and the `depth` too."""
+    strides = broadcast_walk(x, shape).strides
+
+    def is_one(dims: list[int]) -> bool:
+        pairs = itertools.pairwise(dim for dim in dims if shape[dim] != 1)
+        return all(strides[outer] == strides[inner] * shape[inner] for outer, inner in pairs)
+
+    if is_one(depth) and (is_one(own) or shape[own[-1]] >= _LONG_RUN):
+        return x
+    is_deep = any(strides[dim] == 1 for dim in depth)
+    inner = own + depth if is_deep else depth + own
+    order = [dim for dim in range(x.rank) if dim not in inner] + inner
+    return call.materialize(x.permute(*order)).permute(*map(order.index, range(x.rank)))
