@@ -6,15 +6,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fresh, kernels, memory, overhead, programs, report
+from benchmarks import fresh, kernels, linear, memory, overhead, programs, report
 
 RACES = {
     "models": programs.MODELS,
+    "more_models": programs.MORE_MODELS,
     "arrays": programs.ARRAYS,
     "programs": programs.MAIN,
     "variety": programs.VARIETY,
 }
-PROGRAMS_OF = RACES | {"flushes": programs.TRAINING, "first_steps": programs.MAIN}
+PROGRAMS_OF = RACES | {"flushes": programs.TRAINING, "first_steps": programs.MODELS | programs.MAIN}
 OVERHEADS = {
     name: getattr(overhead, name)
     for name in ("chains", "new_shapes", "threads", "per_op", "growth")
@@ -78,6 +79,8 @@ def job(section, given, with_rivals):
         return programs.steady_states, given.device, names, inductor, unfused
     if section == "kernels":
         return kernels.run, given.device, given.sizes, inductor, with_rivals
+    if section == "linear":
+        return linear.run, given.device
     if section == "flushes":
         return programs.flushes, given.device, chosen_programs(section, given)
     return OVERHEADS[section], given.device

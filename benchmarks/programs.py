@@ -7,7 +7,7 @@ import tempfile
 import torch
 
 import eagerbackend as eb
-from benchmarks import arrays, fresh, models, variety, workloads
+from benchmarks import arrays, fresh, models, more_models, variety, workloads
 from benchmarks.measure import Contestant, race, race_in_total, warm_up
 
 
@@ -15,8 +15,9 @@ def programs_in(module):
     return {name[5:]: work for name, work in vars(module).items() if name.startswith("work_")}
 
 
-MODELS, ARRAYS, MAIN, VARIETY = map(programs_in, (models, arrays, workloads, variety))
-ALL = MODELS | ARRAYS | MAIN | VARIETY
+MODELS, MORE_MODELS = programs_in(models), programs_in(more_models)
+ARRAYS, MAIN, VARIETY = map(programs_in, (arrays, workloads, variety))
+ALL = MODELS | MORE_MODELS | ARRAYS | MAIN | VARIETY
 TRAINING = [name for name in ALL if name.endswith(("_train", "_rollout"))]
 
 # Programs whose lengths or mask counts change. The first two stop before a length comes again.
@@ -52,8 +53,8 @@ def compile_in_place(module):
 def contestant(name, device=None, compiled=False, **options):
     torch.manual_seed(0)
     with eb.backend(device):
-        if compiled and name in MODELS:
-            step = MODELS[name](compile_in_place)
+        if compiled and name in MODELS | MORE_MODELS:
+            step = ALL[name](compile_in_place)
         else:
             step = torch.compile(ALL[name]()) if compiled else ALL[name]()
         eb.synchronize()
@@ -94,6 +95,7 @@ def flushes(device, names, steps=3):
         results[name] = {
             "flushes": sum(stats.flush_reasons.values()) / steps,
             "launches": stats.launches / steps,
+            "library calls": sum(stats.library_calls.values()) / steps,
             "fallbacks": sum(stats.fallback_ops.values()) / steps,
             "reasons": {reason: n / steps for reason, n in stats.flush_reasons.items()},
         }

@@ -8,6 +8,7 @@ COLUMNS = {
     "inductor": "Inductor",
     "stock fused": "Ours, stock allocator",
 }
+LINEAR_RATES = ("rate", "peak"), ("reading", "bandwidth")
 
 
 def table(header, rows):
@@ -81,6 +82,19 @@ def kernels(results):
     return table(["Group", "Elements", *race_header(columns), "GB/s, ours / copy"], rows)
 
 
+def linear(results):
+    rows = [
+        [row["rows"], *race_cells(row["times"], ["fused"])]
+        + [f"{row[ours] / 1e9:.0f} / {row[limit] / 1e9:.0f}" for ours, limit in LINEAR_RATES]
+        for row in results
+    ]
+    rows.append(
+        ["**geometric mean**", *mean_cells([r["times"] for r in results], ["fused"]), "", ""]
+    )
+    rates = ["GFLOP/s, ours / peak", "GB/s of weights, ours / a sum"]
+    return table(["Rows", *race_header(["fused"]), *rates], rows)
+
+
 def programs(results):
     columns = columns_of(results.values())
     rows = [[name, *race_cells(times, columns)] for name, times in results.items()]
@@ -94,15 +108,16 @@ def flushes(results):
         most = sorted(reasons, key=reasons.get, reverse=True)[:3]
         return ", ".join(f"{reason} ({reasons[reason]:.0f})" for reason in most)
 
+    kinds = "flushes", "launches", "library calls", "fallbacks"
     rows = [
         [
             name,
-            *(f"{counts[kind]:.0f}" for kind in ("flushes", "launches", "fallbacks")),
+            *(f"{counts[kind]:.0f}" for kind in kinds),
             commonest(counts["reasons"]),
         ]
         for name, counts in results.items()
     ]
-    return table(["One step of", "Flushes", "Launches", "Fallbacks", "Commonest causes"], rows)
+    return table(["One step of", *map(str.capitalize, kinds), "Commonest causes"], rows)
 
 
 def threads(results):
@@ -167,6 +182,8 @@ def growth(results):
 
 SECTIONS = {
     "models": programs,
+    "more_models": programs,
+    "linear": linear,
     "arrays": programs,
     "programs": programs,
     "variety": programs,

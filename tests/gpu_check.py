@@ -72,7 +72,7 @@ def note_kernels(device, sizes):
 
 def speed(device, quick):
     sizes = ["10K"] if quick else ["1M", "16M"]
-    if device._rehearsed is not None:
+    if device._collected is not None:
         return note_kernels(device, sizes)
     rows = kernels.run(device, sizes, with_inductor=False)
     print(report.kernels(rows))
@@ -89,7 +89,7 @@ def check(device, quick):
         started = time.perf_counter()
         try:
             outcome = part(device, quick)
-            assert device._rehearsed is not None or not eb.stats().fallback_ops, eb.stats()
+            assert device._collected is not None or not eb.stats().fallback_ops, eb.stats()
         except Exception as error:
             traceback.print_exc()
             outcome, passed = f"FAILED: {str(error).strip()[:100]!r}", False

@@ -11,12 +11,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 from torch.utils._pytree import tree_map_only
 
 import eagerbackend as eb
 
 ROOT = Path(__file__).parents[1]
 DEVICES = os.environ.get("TEST_DEVICES", "cpu,vulkan").split(",")
+LONG_RUN = int(os.environ.get("PROPERTY_EXAMPLES", 0))
+SETTINGS = settings(
+    max_examples=LONG_RUN or 40,
+    derandomize=not LONG_RUN,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 
 
 def require_device(name):

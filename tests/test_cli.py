@@ -6,6 +6,7 @@ import zipfile
 import pytest
 
 import eagerbackend as eb
+from eagerbackend._compiler import extension
 from tests.support import require_device, run_python
 
 SCRIPT = """
@@ -80,6 +81,13 @@ def test_cache_clears_only_its_own_entries(tmp_path):
         (tmp_path / name).write_text("x")
     assert "0 kernels" in command("cache", "clear", EAGERBACKEND_CACHE_DIR=tmp_path).stdout
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_warmup_builds_the_module_or_says_why_not(tmp_path):
+    done = command("warmup", check=False, CXX="no-such-compiler", TORCH_EXTENSIONS_DIR=tmp_path)
+    assert done.returncode == 2 and "no-such-compiler" in done.stderr
+    if extension.is_built():
+        assert str(extension.library_path()) in command("warmup").stdout
 
 
 def test_info_names_versions_and_devices():

@@ -68,11 +68,11 @@ def outcome(steps, state=None):
 
 @contextlib.contextmanager
 def signalled_at(line):
-    """Counts the lines that the package runs, and raises a signal at one of them."""
+    """Counts the lines of the package and of the program, and raises a signal at one of them."""
     count = [0]
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        if not frame.f_code.co_filename.startswith(PACKAGE) and frame.f_code is not apply.__code__:
             return None
         count[0] += event == "line"
         if event == "line" and count[0] == line:
@@ -88,12 +88,12 @@ def signalled_at(line):
 
 def random_lines(seed, device, trials):
     for _ in range(3):  # the first runs plan and compile
+        tensors = start(device)
         with signalled_at(0) as count:
-            tensors = start(device)
             for step in program(seed):
                 apply(tensors, step)
             values(tensors)
-    return random.Random(seed).choices(range(1, count[0]), k=trials)
+    return random.Random(seed).choices(range(1, count[0] + 1), k=trials)
 
 
 @both_paths

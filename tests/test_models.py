@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import eagerbackend as eb
-from benchmarks.programs import MAIN, VARIETY
+from benchmarks.programs import ALL, MAIN, MORE_MODELS, VARIETY
 from tests.support import assert_same, pretrained
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -21,10 +21,10 @@ def both_ways(program, device):
     return actual, expected
 
 
-@pytest.mark.parametrize("name", MAIN | VARIETY)
+@pytest.mark.parametrize("name", [*MAIN, *VARIETY, *MORE_MODELS])
 def test_workload(name):
     def three_steps():
-        step = (MAIN | VARIETY)[name]()
+        step = ALL[name]()
         return [step() for _ in range(3)]
 
     assert_same(*both_ways(three_steps, "cpu"), rtol=1e-3, atol=1e-3)

@@ -4,25 +4,14 @@ The values are small whole numbers, so that every result is exact in any order o
 Set PROPERTY_EXAMPLES for a long run with fresh seeds.
 """
 
-import os
-
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eagerbackend as eb
 from eagerbackend._frontend.overlap import overlaps_itself
 from eagerbackend._ir.recipe import Layout
-from tests.support import assert_identical, long_strides
-
-LONG_RUN = int(os.environ.get("PROPERTY_EXAMPLES", 0))
-SETTINGS = settings(
-    max_examples=LONG_RUN or 40,
-    derandomize=not LONG_RUN,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+from tests.support import SETTINGS, assert_identical, long_strides
 
 
 def dim(x, n):
@@ -71,6 +60,8 @@ STEPS = {
     "amax": lambda x, y, n: x.amax(dim(x, n), keepdim=n > 2),
     "argmin": lambda x, y, n: x.argmin(dim(x, n)),
     "centre": lambda x, y, n: writable(x).sub_(x.amin(dim(x, n), keepdim=True)),
+    "product": lambda x, y, n: (x @ x.mT if n % 2 else x.mT @ x).clamp(-50, 50),
+    "cat": lambda x, y, n: torch.cat([x, fitted(x, y).expand_as(x)], dim(x, n))[..., :40],
     "fallback": lambda x, y, n: x.cummax(dim(x, n)).values,
     "fallback_": lambda x, y, n: writable(x).cumsum_(dim(x, n)).clamp_(-50, 50),
     "read": lambda x, y, n: x.tolist(),

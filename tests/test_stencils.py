@@ -106,12 +106,12 @@ def test_nested_tensors_are_joined_by_torch():
         assert torch.cat([nested, nested]).size(0) == 4
 
 
-def test_a_growing_cache_is_left_to_torch():
+def test_a_growing_cache_needs_one_kernel():
     cache = eb.Tensor(torch.rand(100, 512))
     for _ in range(5):
         cache = torch.cat([cache, cache[:1]])
     eb.synchronize()
-    assert eb.stats().library_calls == {"aten.cat.default": 5}
+    assert cache.shape == (105, 512) and eb.stats().compiled_ops == 5 and eb.stats().compiles <= 1
 
 
 def inside(x, n):

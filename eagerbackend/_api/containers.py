@@ -44,7 +44,7 @@ def map_contents(change: Callable[[Any], Any], root: Any) -> Any:
     try:
         return visit(root)
     finally:
-        done.clear()  # `visit` refers to itself, and would keep the tensors alive
+        del visit  # it refers to itself, and would keep the tensors alive
 
 
 def _open(x: Any) -> tuple[list[Any], _Rebuild] | None:

@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from eagerbackend._compiler import workers
+from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.sizes import substitution
 from eagerbackend._frontend.tensor import Tensor, unnamed
 from eagerbackend._ir.recipe import Op
@@ -43,10 +44,17 @@ def explain(t: torch.Tensor) -> str:
             continue
         for launch in planned[0].launches:
             sizes = launch.sizes(planned[1])
-            lines.append(f"\nKernel {next(numbers)}: {launch.label}, over {sizes}")
+            lines.append(
+                f"\nKernel {next(numbers)}: {launch.label}, over {sizes}{_inner_loop(launch.kernel)}"
+            )
             (answer,) = workers.submit("explain", [launch.kernel], run.device._target)
             lines.append(answer.result().decode())
     return "\n".join(lines)
+
+
+def _inner_loop(kernel: Kernel) -> str:
+    node = kernel.contraction
+    return "" if node is None else f", by {node.attr if node.op == 'product' else node.attr[0]}"
 
 
 def _line(op: Op) -> str:

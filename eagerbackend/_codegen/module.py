@@ -167,9 +167,9 @@ def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> str:
 
 
 def _text_of(functions: dict[str, Function], attributes: str = "") -> str:
+    template = "func.func private @{}({}) attributes {{{}}} {{\n{}\nreturn\n}}\n"
     return "".join(
-        f"func.func private @{name}({signature}) attributes {{{attributes}}} {{\n{body}\nreturn\n}}\n"
-        for name, (signature, body) in functions.items()
+        template.format(n, f.signature, attributes, f.body) for n, f in functions.items()
     )
 
 

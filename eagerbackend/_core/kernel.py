@@ -53,7 +53,7 @@ class Store(NamedTuple):
 
 
 class Access(NamedTuple):
-    """A strided walk over a buffer. Each stride is 0, 1 or `DYNAMIC`."""
+    """A strided walk over a buffer. Each stride is 0, 1, 2 or `DYNAMIC`."""
 
     buffer: int
     strides: tuple[int, ...]

@@ -84,7 +84,12 @@ class Trace:
             self.scatter(a, b, c, serial, accumulate=accumulate)
 
     def reduce(
-        self, kind: str, value: Value, dims: Sequence[int], serial: int = 0, order: Sequence[int] = ()
+        self,
+        kind: str,
+        value: Value,
+        dims: Sequence[int],
+        serial: int = 0,
+        order: Sequence[int] = (),
     ) -> Value:
         """The sum, prod, max or min over `dims`, which keep size 1. A GPU thread takes up to
         `serial` points, if that is given. The `order` of the loops is by default that of memory."""
@@ -109,7 +114,9 @@ class Trace:
         self.steps.append(draft._replace(parts=parts, writes=writes).reordered(order))
         return (self.reduce(kind, stored, [0]) if parts > 1 else stored).squeeze([0])
 
-    def product(self, operands: Sequence[Value], dims: list[int], order: list[int], form: str) -> Value:
+    def product(
+        self, operands: Sequence[Value], dims: list[int], order: list[int], form: str
+    ) -> Value:
         """For a CPU: the sum over `dims`, which keep size 1, of the product of the first two
         `operands`. They lie in memory as the inner loop of that `form` needs. The result is laid
         out in the `order` of the other dimensions."""

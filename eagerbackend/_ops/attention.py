@@ -70,8 +70,8 @@ def _backward_on_cpu(call: Call, *arguments: Any, **options: Any) -> tuple[Value
     results = [call.result(i, x.shape) for i, x in enumerate((query, key, value))]
     is_wide = query.dtype == level.dtype  # the kernel adds to this gradient, block by block
     to_query = results[0] if is_wide else call.temporary(level.dtype, query.shape)
-    operands = box.by_query(query), box.by_key(key), box.by_key(value)
-    operands += tuple(map(box.by_query, (grad, logsumexp, level)))
+    operands = [box.by_query(query), box.by_key(key), box.by_key(value)]
+    operands += map(box.by_query, (grad, logsumexp, level))
     scale = _scale(call, query, options.get("scale"))
     targets = [box.by_query(to_query), *map(box.by_key, results[1:])]
     call.whole_kernel(box.node("attention_backward", "panels", scale, *operands), [_KEY], targets)
@@ -107,7 +107,10 @@ def _attention(
     if not call.on_gpu:
         return _on_cpu(call, query, key, value, causal, **options)
     if causal and options.get("attn_mask") is None:  # the rest of a long cache costs nothing
-        used = min((query.shape[2] + TORCH_KEY_BLOCK - 1) // TORCH_KEY_BLOCK * TORCH_KEY_BLOCK, key.shape[2])
+        used = min(
+            (query.shape[2] + TORCH_KEY_BLOCK - 1) // TORCH_KEY_BLOCK * TORCH_KEY_BLOCK,
+            key.shape[2],
+        )
         key, value = key.narrow(2, 0, used), value.narrow(2, 0, used)
     scores = _scores(call, query, key, **options)
     scores, pairs = _causal(call, scores, -math.inf) if causal else (scores, None)

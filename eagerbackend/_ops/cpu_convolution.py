@@ -28,7 +28,11 @@ def pays(x: Any, weight: Any, *settings: Any, is_backward: bool) -> bool:
     has_channels_last = len(x.shape) == 4 and x.strides[1] == 1
     if not _is_depthwise(x, weight, groups):
         is_worth_a_copy = has_channels_last or not is_strided or weight.shape[0] >= _MANY_CHANNELS
-        return groups == 1 and is_worth_a_copy and all(s.span <= s.stride and not s.padding for s in along)
+        return (
+            groups == 1
+            and is_worth_a_copy
+            and all(s.span <= s.stride and not s.padding for s in along)
+        )
     # Torch's kernels for float64 multiply the padding by the weight, and these leave it out.
     if x.dtype.itemsize > 4 or (is_strided and (is_backward or not has_channels_last)):
         return False
@@ -75,7 +79,9 @@ class _Patches:
         if any(s.outputs * s.taps != s.inputs for s in self._along):
             self._call.write(target, target.like(0))
         y, order = y.unsqueeze(2, *self._taps), self._order(target, [2, *self._taps])
-        self._call.write(self._patches(target), tiled.product(self._call, y, self._weight, [1], order))
+        self._call.write(
+            self._patches(target), tiled.product(self._call, y, self._weight, [1], order)
+        )
 
     def write_weight(self, x: Value, y: Value, target: Value) -> None:
         own = [1, 2, *self._taps]

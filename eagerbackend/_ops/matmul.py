@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from eagerbackend._core import processor
+from eagerbackend._core.sizes import smaller
 from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
 from eagerbackend._ir.value import Operand, Value, where
 from eagerbackend._ops import tiled
@@ -10,15 +12,19 @@ from eagerbackend._ops.rule import Call, rule
 
 _SMALL_PRODUCT = 400  # multiplications; torch has a loop of its own for batches of those
 _MANY = 64
+_LARGE = 512
 _BLAS_TYPES = ("f32", "f64")
 
 
 def _pays(*operands: Any) -> bool:
     a, b = operands[-2:]
-    rows = min(math.prod(a.shape[-2:-1]), b.shape[-1] if len(b.shape) > 1 else 1)
+    rows = smaller(math.prod(a.shape[-2:-1]), b.shape[-1] if len(b.shape) > 1 else 1)
+    if not tiled.pays(a, rows):
+        return False
     if len(a.shape) == 3 and a.shape[0] >= _MANY:
-        return a.shape[1] * math.prod(b.shape[1:]) >= _SMALL_PRODUCT and tiled.pays(a, rows)
-    return tiled.pays(a, rows)
+        return bool(a.shape[1] * math.prod(b.shape[1:]) >= _SMALL_PRODUCT)
+    # Torch's BLAS is tuned for Intel's processors, where it nears their peak on large operands.
+    return not (processor.is_intel() and rows >= _LARGE and a.shape[-1] >= _LARGE)
 
 
 def _product(names: str) -> Any:
@@ -72,7 +78,9 @@ def _plus_scaled(
 @_product("addmm.default addmm.out baddbmm.default baddbmm.out")
 def _addmm(call: Call, x: Value, a: Value, b: Value, **scales: Value) -> Value:
     # Torch has a loop of its own for batches of small matrices.
-    small = a.rank == 3 and "alpha" in scales and a.shape[1] * math.prod(b.shape[1:]) < _SMALL_PRODUCT
+    small = (
+        a.rank == 3 and "alpha" in scales and a.shape[1] * math.prod(b.shape[1:]) < _SMALL_PRODUCT
+    )
     return _plus_scaled(x, matmul(call, a, b), a.dtype in _BLAS_TYPES and not small, **scales)
 
 

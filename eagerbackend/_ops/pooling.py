@@ -12,6 +12,7 @@ from eagerbackend._ops import formulas as f
 from eagerbackend._ops import windows
 from eagerbackend._ops.indexing import pick, take_along
 from eagerbackend._ops.rule import Call, require, require_dtype, rule
+from eagerbackend._ops.tiled import memory_order
 from eagerbackend._ops.windows import Slide
 
 
@@ -25,9 +26,10 @@ def _slides(count: int, x: Value, outputs: Sequence[int], *settings: Sequence[in
 
 def _input_position(call: Call, along: list[Slide]) -> tuple[Value, Value]:
     """For each (output, tap, ...): the flat input position, and whether it is inside the input."""
-    position, inside = constant(0, call.index_dtype), constant(True, "bool")
+    position, inside = constant(0, "i32"), constant(True, "bool")
     strides = contiguous_strides([s.inputs for s in along])
     for s, own, stride in zip(along, windows.inputs_of_taps(call, along), strides, strict=True):
+        own = own.to(position.dtype)
         position = position + own * call.number(stride, own.dtype)
         inside = inside & windows.within(call, own, 0, s.inputs)
     return position, inside
@@ -37,11 +39,15 @@ def _max_pool(count: int, call: Call, x: Value, *settings: Any) -> tuple[Value, 
     along = _slides(count, x, call.shapes[0], *settings[:4])
     taps = windows.taps_of_outputs(call, x, along, -math.inf).widened()
     dims = windows.tap_dims(taps.rank, count)
-    best = call.reduce("max", taps, dims)
+    kept = [dim for dim in range(taps.rank) if dim not in dims]
+    *outer, last = (kept[dim] for dim in memory_order(x))
+    # A CPU's vectors run across windows.
+    loops = () if call.on_gpu else (math.prod(s.taps for s in along), [*outer, *dims, last])
+    best = call.reduce("max", taps, dims, *loops)
     position, inside = _input_position(call, along)
     # Torch picks the first maximum, but the last NaN.
     rank = where(f.isnan(taps), -1 - position, where(taps.eq(best) & inside, position, 2**31 - 1))
-    winner = call.reduce("min", rank, dims)
+    winner = call.reduce("min", rank, dims, *loops)
     return best.squeeze(dims), where(winner < 0, -1 - winner, winner).squeeze(dims)
 
 
@@ -132,9 +138,17 @@ def _adaptive_pool_backward(call: Call, grad: Value, x: Value) -> Value:
     return _run_sums(call, _over_run_lengths(call, grad, x.shape), x.shape)
 
 
+def _has_small_windows(x: Any, taps: Sequence[int], *_: Any) -> bool:
+    is_small = math.prod(x.shape[-2:]) < 2**30 and 1 < min(taps) <= max(taps) <= 3
+    return is_small and x.dtype.is_floating_point and 0 not in x.shape
+
+
 _pool = functools.partial(rule, gpu_only=True, exact_probe=True)
 for _count in (2, 3):
-    _pool(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
+    _pays = _has_small_windows if _count == 2 else None
+    _pool(f"max_pool{_count}d_with_indices", pays_on_host=_pays)(
+        functools.partial(_max_pool, _count)
+    )
     _pool(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))
     _pool(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
     _pool(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))

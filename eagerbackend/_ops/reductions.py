@@ -12,6 +12,7 @@ from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call, dims_of, require, require_dtype, rule
 
 Dims = int | Sequence[int] | None
+_FEW_TESTS = 16
 
 
 def count(x: Value, dims: Sequence[int]) -> int:
@@ -137,6 +138,19 @@ def _any(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value
 
 rule("any _is_any_true")(_any)
 rule("all _is_all_true")(lambda call, x, *args: ~_any(call, x.eq(0), *args))
+
+
+@rule(
+    "isin.Tensor_Tensor",
+    gpu_only=True,
+    pays_on_host=lambda x, tests: 0 < math.prod(tests.shape) <= _FEW_TESTS,
+)
+def _isin(call: Call, x: Value, tests: Value, invert: bool = False, **_: Any) -> Value:
+    require(0 < math.prod(tests.shape) <= _FEW_TESTS, "it looks among many values")
+    x, tests = x.to(call.common), tests.to(call.common)
+    dims = list(range(x.rank, x.rank + tests.rank))
+    found = _any(call, x.unsqueeze(*dims).eq(tests), dims)
+    return ~found if invert else found
 
 
 @rule("count_nonzero")

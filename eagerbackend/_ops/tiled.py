@@ -82,9 +82,11 @@ def _as_matrices(
         pairs = itertools.pairwise(dim for dim in dims if shape[dim] != 1)
         return all(strides[outer] == strides[inner] * shape[inner] for outer, inner in pairs)
 
-    if is_one(depth) and (is_one(own) or shape[own[-1]] >= _LONG_RUN):
-        return x
     is_deep = any(strides[dim] == 1 for dim in depth)
+    if is_one(depth) and (
+        is_one(own) or (shape[own[-1]] >= _LONG_RUN and (is_deep or strides[own[-1]] == 1))
+    ):
+        return x
     inner = own + depth if is_deep else depth + own
     order = [dim for dim in range(x.rank) if dim not in inner] + inner
     return call.materialize(x.permute(*order)).permute(*map(order.index, range(x.rank)))

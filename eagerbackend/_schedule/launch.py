@@ -92,7 +92,7 @@ def _as_it_stands(step: Step, label: str, *, on_gpu: bool) -> Launch:
     def kinds(walk: Walk) -> list[int]:
         pairs = zip(walk.strides, step.reduced, strict=True)
         found = [0 if reduced and not stride else DYNAMIC for stride, reduced in pairs]
-        if not on_gpu and walk.strides[-1] in (0, 1):
+        if not on_gpu and walk.strides[-1] in ((0, 1) if walk in transposed else (0, 1, 2)):
             found[-1] = int(walk.strides[-1])
         if walk in transposed:
             found[-2] = 1

@@ -63,7 +63,7 @@ def supervise(names, folder):
         worker = worker or subprocess.Popen(command, stdin=-1, stdout=-1, text=True)
         print(name, file=worker.stdin, flush=True)
         if not worker.stdout.readline():
-            crash = {"trials": 0, "fallbacks": [], "kernels": False, "known": {}}
+            crash = {"trials": 0, "fallbacks": [], "kernels": False, "library": False, "known": {}}
             crash["wrong"] = [f"the process ended with status {worker.wait()}"]
             (folder / f"{name}.json").write_text(json.dumps({"any dtype": crash}))
             worker = None

@@ -163,7 +163,7 @@ def _native_runs(op, dtype, most_trials):
 
 
 def _start(natives, device):
-    runs, fallbacks, recorded, rehearsal = [], set(), False, False
+    runs, fallbacks, routes, rehearsal = [], set(), set(), False
     for trial, expected in natives:
         eb.reset_stats()
         actual = _attempt(trial, device)
@@ -173,12 +173,15 @@ def _start(natives, device):
         if trial.kind in ("forward", "steps"):
             fallbacks |= stats.fallback_ops.keys()
             results = [t for t in tree_leaves(actual[0]) if isinstance(t, torch.Tensor)]
-            recorded |= stats.compiled_ops > 0 or any(map(_is_pending, results))
-    return runs, fallbacks, recorded, rehearsal
+            called = [recipe.is_library_call for t in results for recipe in _pending(t)]
+            routes |= {"kernels"} if stats.compiled_ops or not all(called) else set()
+            routes |= {"library"} if stats.library_calls or any(called) else set()
+    return runs, fallbacks, routes, rehearsal
 
 
-def _is_pending(t):
-    return eb.device_of(t) is not None and cell_of(t).writer is not None
+def _pending(t):
+    segment = eb.device_of(t) and cell_of(t).writer
+    return segment.recipes() if segment else ()
 
 
 class _PassThrough(TorchDispatchMode):
@@ -196,7 +199,7 @@ def _agrees_under_any_mode(op, trial, actual):
     return True
 
 
-def _finish(op, runs, fallbacks, recorded):
+def _finish(op, runs, fallbacks, routes):
     wrong, known = [], {}
     for trial, actual, expected in runs:
         try:
@@ -215,7 +218,8 @@ def _finish(op, runs, fallbacks, recorded):
     return {
         "trials": len(runs),
         "fallbacks": sorted(fallbacks),
-        "kernels": recorded,
+        "kernels": "kernels" in routes,
+        "library": "library" in routes,
         "known": known,
         "wrong": wrong,
     }

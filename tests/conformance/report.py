@@ -12,7 +12,8 @@ _TITLES = {"ops": "Operators", "modules": "Modules", "optimizers": "Optimizers"}
 
 
 def _route(outcome):
-    return "fallback" if outcome["fallbacks"] else "compiled" if outcome["kernels"] else "view"
+    names = {"fallbacks": "fallback", "library": "library", "kernels": "compiled"}
+    return next((name for key, name in names.items() if outcome[key]), "view")
 
 
 def _main_outcome(result):

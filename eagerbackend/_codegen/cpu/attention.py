@@ -224,6 +224,10 @@ class AttentionBackward(_Attention):
         def over_rows(rows: Reg, body: Callable[[Reg, Reg, Reg], None]) -> None:
             code.each(0, rows, 1, lambda row: self._over_channels(lambda *at: body(row, *at)))
 
+        def clear(row: Reg, at: Reg, _: Reg) -> None:
+            for sums in (self._to_key, self._to_value):
+                sums.at(row, at).write(zeros)
+
         def key_block(start: Reg) -> None:
             keys, sums = (self._keys - start).at_most(most), (self._to_key, self._to_value)
             self._key, self._turned_key, self._turned_value = (
@@ -231,7 +235,7 @@ class AttentionBackward(_Attention):
                 self._packed(key.from_(start).transposed, self._channels, keys, most),
                 self._packed(value.from_(start).transposed, self._channels, keys, most),
             )
-            over_rows(keys, lambda i, j, _: [x.at(i, j).write(zeros) for x in sums])
+            over_rows(keys, clear)
 
             def query_block(member: Reg, first: Reg) -> None:
                 rows, seen = (self._queries - first).at_most(self._HEIGHT), keys
@@ -246,7 +250,10 @@ class AttentionBackward(_Attention):
 
             def store(row: Reg, at: Reg, left: Reg) -> None:
                 for access, own in zip(self._outputs[1:], sums, strict=True):
-                    target, values = self._rows(access, head, _KEY), own.at(row, at).read(self.lanes)
+                    target, values = (
+                        self._rows(access, head, _KEY),
+                        own.at(row, at).read(self.lanes),
+                    )
                     target.at(start + row, at).write_up_to(values, left, target.column_stride)
 
             code.each(0, self.sizes[_MEMBER], 1, member)
@@ -262,7 +269,11 @@ class AttentionBackward(_Attention):
             query, *_, level = (self._rows(access, point, _QUERY) for access in self._inputs)
             is_finite = self._is_finite(query, self._queries, self._channels)
             # The level is finite only if the gradient is.
-            return [so_far[0] & is_finite & self._is_finite(level.transposed, keys.like(1), self._queries)]
+            return [
+                so_far[0]
+                & is_finite
+                & self._is_finite(level.transposed, keys.like(1), self._queries)
+            ]
 
         first = [self._is_finite(matrix, keys, self._channels) for matrix in (key, value)]
         return self.code.loop((0, self.sizes[_MEMBER], 1), add, [first[0] & first[1]])[0]
@@ -299,7 +310,11 @@ class AttentionBackward(_Attention):
         target = self._rows(self._outputs[0], point, _QUERY).from_(first)
 
         def store(row: Reg, at: Reg, left: Reg) -> None:
-            place, step, own = target.at(row, at), target.column_stride, sums.at(row, at).read(lanes)
+            place, step, own = (
+                target.at(row, at),
+                target.column_stride,
+                sums.at(row, at).read(lanes),
+            )
             added = lambda: [own + place.read_up_to(lanes, left, step)]  # noqa: E731
             place.write_up_to(code.branch(start > 0, added, lambda: [own])[0], left, step)
 

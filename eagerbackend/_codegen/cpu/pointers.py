@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -99,26 +98,37 @@ class Pointer:
         return Pointer(self.code.op("llvm.getelementptr", operands, POINTER, 1, props), self.dtype)
 
     def read(self, lanes: int = 1, step: Count = 1, count: Reg | None = None) -> Reg:
-        """Missing lanes are zero."""
+        """Missing lanes are zero, or repeat the last that exists."""
         code, element = self.code, self.element
         if count is None and (lanes == 1 or step == 1):
             return code.op("llvm.load", [self.address], element, lanes, _UNALIGNED)
+        if self._has_masked_moves and isinstance(step, int) and step in (1, 2):
+            span = (code.count(count or lanes) - 1) * step + 1
+            wide = self.read_where(code.first_lanes(span, lanes * step))
+            return wide.shuffle(wide, range(0, lanes * step, step))
 
-        def insert(lane: Count, carried: list[Reg]) -> list[Reg]:
-            operands = [carried[0], (self + step * lane).read(), code.count(lane)]
-            return [code.op("llvm.insertelement", operands, element, lanes)]
+        def insert(lane: Count, source: Count, vector: Reg) -> Reg:
+            operands = [vector, (self + step * source).read(), code.count(lane)]
+            return code.op("llvm.insertelement", operands, element, lanes)
 
-        zeros = [code.const(0, element, lanes)]
-        if count is None:
-            return functools.reduce(lambda so_far, i: insert(i, so_far), range(lanes), zeros)[0]
-        if self._has_masked_moves(step):
-            return self.read_where(code.first_lanes(count, lanes))
-        return code.loop((0, count, 1), insert, zeros)[0]
+        vector = code.const(0, element, lanes)
+        if count is not None and step == 1:  # a loop is slow, but quick to compile
+            return code.loop((0, count, 1), lambda i, so_far: [insert(i, i, *so_far)], [vector])[0]
+        for lane in range(lanes):
+            vector = insert(lane, lane if count is None else (count - 1).at_most(lane), vector)
+        return vector
 
     def read_where(self, mask: Reg) -> Reg:
         """Other lanes are zero, and their memory need not exist."""
         operands = [self.address, mask, self.code.const(0, self.element, mask.lanes)]
-        return self.code.op("llvm.intr.masked.load", operands, self.element, mask.lanes, _UNALIGNED)
+        return self.code.op(
+            "llvm.intr.masked.load", operands, self.element, mask.lanes, self._alignment
+        )
+
+    @property
+    def _alignment(self) -> str:
+        """The alignment of a masked move, whose type differs between the two releases of MLIR."""
+        return _UNALIGNED.replace("i64", "i32") if self.code.is_reference else _UNALIGNED
 
     def write(self, value: Reg, step: Count = 1, count: Reg | None = None) -> None:
         code = self.code
@@ -130,15 +140,16 @@ class Pointer:
             code.effect("llvm.store", [value, self.address], _UNALIGNED)
         elif count is None:
             [*map(extract, range(value.lanes))]
-        elif self._has_masked_moves(step):
+        elif self._has_masked_moves and step == 1:
             operands = [value, self.address, code.first_lanes(count, value.lanes)]
-            code.effect("llvm.intr.masked.store", operands, _UNALIGNED)
+            code.effect("llvm.intr.masked.store", operands, self._alignment)
         else:
             code.each(0, count, 1, extract)
 
-    def _has_masked_moves(self, step: Count) -> bool:
+    @property
+    def _has_masked_moves(self) -> bool:
         """Narrow types have none on AVX2, and LLVM's expansion of them is slow to compile."""
-        return step == 1 and ITEMSIZE[self.dtype] >= 4 and not self.code.is_reference
+        return ITEMSIZE[self.dtype] >= 4 or self.code.vector_bytes == 64
 
     def widened(self, value: Reg) -> Reg:
         """What was read here, in the type that it is computed in."""

@@ -51,7 +51,9 @@ class ProductNest(CpuLoopNest):
         height, width = self.schedule[:2]
         room = _SUMS_BYTES // ITEMSIZE[self._work] // len(self._nodes)
         pitch = width + tiles.SPARE_COLUMNS
-        self._sums = {n: Matrix(code.stack(self._work, room + self.lanes), pitch) for n in self._nodes}
+        self._sums = {
+            n: Matrix(code.stack(self._work, room + self.lanes), pitch) for n in self._nodes
+        }
         self._packed = code.stack(self._work, _PACKED_BYTES // ITEMSIZE[self._work])
         most = code.count(room) // pitch // height
         rows, columns = self.sizes[self.rows], self.sizes[self.columns]

@@ -81,7 +81,7 @@ def multiply(
 
         def step(k: Reg, sums: list[Reg]) -> list[Reg]:
             right = [(panel + (k * b.row_stride + j * lanes)).read(lanes) for j in range(vectors)]
-            updated = []
+            updated: list[Reg] = []
             for start in starts:
                 left = (start + k * a.column_stride).read().spread(lanes)
                 updated += [fma(left, x, sums[len(updated) + j]) for j, x in enumerate(right)]
@@ -164,7 +164,9 @@ def dot_rows(a: Matrix, b: Matrix, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> No
             return [*step(k, sums[:-1]), sums[-1] + pace]
 
         pace = (turns + (lanes - 1)) // turns
-        ahead = [b.at(column + width + j, first + turn * (end - first) // turns) for j in range(width)]
+        ahead = [
+            b.at(column + width + j, first + turn * (end - first) // turns) for j in range(width)
+        ]
         rest = (end - first) % lanes
         zeros = [code.const(0, dtype, lanes)] * (height * width)
         sums = code.loop((first, end - rest, lanes), fetching_step, [*zeros, pace.like(0)])[:-1]

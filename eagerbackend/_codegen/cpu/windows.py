@@ -27,7 +27,9 @@ class WindowNest(ProductNest):
         numbers = [self.scalars[self.kernel.nodes[arg].attr] for arg in node.args[3::2]]
         inner_tap, step = self.reduced[-1], self.strides[inner][self.columns]
 
-        def added(points: list[Point], shifts: list[Reg], totals: list[Reg], mask: Reg) -> list[Reg]:
+        def added(
+            points: list[Point], shifts: list[Reg], totals: list[Reg], mask: Reg
+        ) -> list[Reg]:
             def factor(point: Point) -> Reg:
                 if self.strides[weight][self.columns] == 0:
                     return mask.pick(self.address(weight, point).read().spread(lanes), 0)
@@ -35,7 +37,9 @@ class WindowNest(ProductNest):
 
             is_shared = self.strides[weight][self.rows] == 0
             factors = [factor(points[0])] * _ROWS if is_shared else map(factor, points)
-            starts = (self.address(source, p) + shift for p, shift in zip(points, shifts, strict=True))
+            starts = (
+                self.address(source, p) + shift for p, shift in zip(points, shifts, strict=True)
+            )
             return [*map(fma, (start.read_where(mask) for start in starts), factors, totals)]
 
         def block(row: Reg, column: Reg) -> None:
@@ -65,7 +69,9 @@ class WindowNest(ProductNest):
                 taps, last = {self.reduced[0]: tap}, numbers[1] - 1
                 positions = [self.position(outer[0], at(i, taps)) for i in own]
                 inside = [position.at_least(0).at_most(last) for position in positions]
-                after = line(taps, [position * self.scalars[outer[2]] for position in inside], before)
+                after = line(
+                    taps, [position * self.scalars[outer[2]] for position in inside], before
+                )
                 fits = (wanted.eq(read) for wanted, read in zip(positions, inside, strict=True))
                 return [
                     code.op("arith.select", [*choice], node.dtype, lanes)
