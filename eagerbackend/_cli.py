@@ -142,7 +142,7 @@ def _info(given: argparse.Namespace) -> None:
             print(
                 f"  {'hardware' if device._is_hardware else 'software'}; memory: {used} of {total}"
             )
-            print(f"  optional types: {', '.join(device._target.features) or 'none'}")
+            print(f"  optional features: {', '.join(device._target.features) or 'none'}")
     for problem in registry.survey_gpus()[1]:
         print(f"not available, {problem}")
 

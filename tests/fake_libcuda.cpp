@@ -16,8 +16,8 @@
 
 constexpr size_t kTotal = size_t{8} << 30;
 constexpr int kInvalidDevice = 101, kInvalidContext = 201, kOutOfMemory = 2;
-thread_local intptr_t current = 0, beneath = 0;  // a context is its device plus one
-int retained = 0, launches = 0;
+thread_local intptr_t current = 0, beneath[8], depth = 0;  // a context is its device plus one
+int retained = 0, launches = 0, stray_frees = 0;
 
 struct CopySide {
   size_t x, y, z, lod, type;
@@ -31,12 +31,14 @@ struct Copy3D {
 
 extern "C" int fake_retained() { return retained; }
 extern "C" int fake_launches() { return launches; }
+extern "C" int fake_stray_frees() { return stray_frees; }
 extern "C" int fake_current() { return current; }
 
 DRIVER(cuInit, unsigned) END
 DRIVER(cuDeviceGetCount, int* count) *count = 2; END
 DRIVER(cuDeviceGet, int* device, int ordinal) if (ordinal > 1) return kInvalidDevice; *device = ordinal; END
 DRIVER(cuDeviceGetName, char* name, int size, int device) snprintf(name, size, "Fake %d", device); END
+DRIVER(cuDeviceTotalMem_v2, size_t* total, int) *total = kTotal; END
 DRIVER(cuDeviceGetUuid, char* uuid, int device) memset(uuid, device + 1, 16); END
 DRIVER(cuDeviceGetAttribute, int* value, int attribute, int device)
   const int capability_major = 75, memory_pools = 115;
@@ -45,8 +47,8 @@ END
 DRIVER(cuDevicePrimaryCtxRetain, intptr_t* context, int device) *context = device + 1; ++retained; END
 DRIVER(cuDevicePrimaryCtxRelease_v2, int) --retained; END
 DRIVER(cuCtxSetCurrent, intptr_t context) current = context; END
-DRIVER(cuCtxPushCurrent_v2, intptr_t context) beneath = current; current = context; END
-DRIVER(cuCtxPopCurrent_v2, intptr_t* context) *context = current; current = beneath; END
+DRIVER(cuCtxPushCurrent_v2, intptr_t context) beneath[depth++] = current; current = context; END
+DRIVER(cuCtxPopCurrent_v2, intptr_t* context) *context = current; current = beneath[--depth]; END
 DRIVER(cuMemGetInfo_v2, size_t* free, size_t* total)
   if (!current) return kInvalidContext;
   *total = kTotal;
@@ -57,6 +59,7 @@ DRIVER(cuMemAlloc, void** pointer, size_t size)
   if (size > 1 << 28) return kOutOfMemory;
   *pointer = aligned_alloc(256, size + 256);
 END
+DRIVER(cuMemFree, void* pointer) stray_frees += !current; free(pointer); END
 DRIVER(cuMemHostAlloc, void** pointer, size_t size, unsigned) *pointer = aligned_alloc(256, size); END
 DRIVER(cuMemHostGetDevicePointer, void** device, void* host, unsigned) *device = host; END
 DRIVER(cuMemcpyAsync, void* target, void* source, size_t size, void*) memcpy(target, source, size); END

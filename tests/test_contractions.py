@@ -54,7 +54,7 @@ def gradients(function):
         y = function(*(t.requires_grad_() for t in operands))
         with eb.backend(None):
             slope = torch.arange(y.numel()).view(y.shape).remainder(3).sub(1).to(y.dtype)
-        slope = eb.to(slope, "cpu") if eb.device_of(y) else slope
+        slope = eb.to(slope, eb.device_of(y)) if eb.device_of(y) else slope
         return y, *torch.autograd.grad(y, operands, slope)
 
     return run

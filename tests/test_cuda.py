@@ -1,13 +1,43 @@
 """CUDA without a GPU: compiled PTX, and our use of the driver, against a stand-in for it."""
 
+import importlib.metadata
 import re
-import shutil
 import subprocess
 import zipfile
 
 import pytest
 
 from tests.support import ROOT, run_python
+
+CONTRACTIONS = """
+import torch, torch.nn.functional as F
+leaves = []
+def ones(*shape):
+    leaves.append(torch.zeros(shape).add(1).requires_grad_())
+    return leaves[-1]
+results = [
+    F.linear(ones(1024, 64), ones(1024, 64), ones(1024)).relu(),
+    F.conv2d(ones(8, 64, 32, 32), ones(64, 64, 3, 3), padding=1),
+    *(F.scaled_dot_product_attention(*ones(3, 1, 2, 99, n), is_causal=True) for n in (64, 128)),
+]
+for result in results:
+    result.square().sum().backward()
+import eagerbackend
+eagerbackend.synchronize()
+"""
+
+
+def ptx_of(bundle):
+    with zipfile.ZipFile(bundle) as archive:
+        modules = [archive.read(name) for name in archive.namelist() if name != "manifest.json"]
+    return [re.search(rb"\.version [^\0]*", module)[0] for module in modules]
+
+
+def assemble(ptx, folder, flag):
+    (ptxas,) = (f for f in importlib.metadata.files("nvidia-cuda-nvcc-cu12") if f.name == "ptxas")
+    (source := folder / "kernels.ptx").write_bytes(ptx)
+    command = [ptxas.locate(), flag, "-arch=sm_90", source, "-o", folder / "kernels.cubin"]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stderr
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +73,8 @@ def test_devices_transfers_and_launches(with_fake_driver):
         with pytest.raises(torch.OutOfMemoryError):
             eb.synchronize(moved[0].expand(40, -1) + 1)
         assert moved[0][7].item() == x[7].item()
+        moved.clear(), eb.empty_cache()
+        assert (driver.fake_current(), driver.fake_stray_frees()) == (0, 0)
     """)
 
 
@@ -70,6 +102,15 @@ def test_a_driver_that_does_not_start(with_fake_driver):
     assert re.search("DeviceError.*cuInit returned error 999. Install", done.stderr)
 
 
+def test_contractions_spill_no_registers(tmp_path):
+    (script := tmp_path / "script.py").write_text(CONTRACTIONS)
+    bundle = tmp_path / "cuda.ebundle"
+    run_python("-m", "eagerbackend", "bundle", "--target", "cuda", "-o", bundle, script)
+    report = "".join(assemble(ptx, tmp_path, "-v") for ptx in ptx_of(bundle))
+    assert report.count("smem") >= 7
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+
+
 def test_parity_and_model_kernels_compile_and_assemble(tmp_path):
     script, bundle = tmp_path / "script.py", tmp_path / "cuda.ebundle"
     script.write_text(
@@ -78,16 +119,10 @@ def test_parity_and_model_kernels_compile_and_assemble(tmp_path):
     )
     done = run_python("-m", "eagerbackend", "bundle", "--target", "cuda", "-o", bundle, script)
     assert int(re.search(r"(\d+) kernels", done.stderr)[1]) > 300
-    with zipfile.ZipFile(bundle) as archive:
-        modules = [archive.read(name) for name in archive.namelist() if name != "manifest.json"]
-    for module in modules:
-        ptx = re.search(rb"\.version [^\0]*", module)[0]
+    for ptx in ptx_of(bundle):
         assert b".target sm_80" in ptx
         # Without a rounding mode, the assembler may contract or approximate these.
         assert not re.search(
             rb"\b(add|sub|mul)(\.ftz)?\.f(32|64)|(div|rcp|rsqrt)\.(approx|full)", ptx
         )
-        if shutil.which("ptxas"):
-            (source := tmp_path / "kernels.ptx").write_bytes(ptx)
-            assemble = ["ptxas", "-O0", "-arch=sm_90", source, "-o", tmp_path / "kernels.cubin"]
-            subprocess.run(assemble, check=True)
+        assemble(ptx, tmp_path, "-O0")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import eagerbackend as eb
-from eagerbackend._devices import reporter, vulkan
+from eagerbackend._devices import reporter, small_bar, vulkan
 from tests.support import require_device, run_python
 
 CUDA_CHECKS = """
@@ -67,6 +67,10 @@ def test_vulkan_structures_match_the_header():
     features = {"f64": "shaderFloat64", "i64": "shaderInt64", "i16": "shaderInt16"}
     offsets = {f"Features, {features[name]}": 4 * i for name, i in vulkan.FEATURE_INDEX.items()}
     offsets |= {f"Properties2, properties.limits.{n}": at for n, at in vulkan.LIMIT_OFFSET.items()}
+    offsets["FloatControlsProperties, shaderSignedZeroInfNanPreserveFloat32"] = (
+        vulkan.KEEPS_NAN_OFFSET
+    )
+    offsets["MemoryProperties, memoryHeaps"] = small_bar.MemoryProperties.heaps.offset
     checks = (f"static_assert(offsetof(VkPhysicalDevice{k}) == {at});" for k, at in offsets.items())
     compile_beside("vulkan/vulkan.h", Path("/usr/include"), VULKAN_CHECKS + "\n".join(checks))
 

@@ -137,7 +137,8 @@ class Arena {
 
   Buffer* take_large(int64_t nbytes) {
     // Equally aligned operands would all compete for the same cache sets.
-    const int64_t size = nbytes < 16 * kPage ? round_up(nbytes, kLine) : round_up(nbytes, kPage) + 4352;
+    const int64_t size =
+        nbytes < 16 * kPage ? round_up(nbytes, kLine) : round_up(nbytes, kPage) + 4352;
     Block wanted{nullptr, size};
     const auto found = free_.lower_bound(&wanted);
     Block* block = found == free_.end() ? new_chunk(size) : free_.extract(found).value();

@@ -115,9 +115,9 @@ inline void detach(const at::TensorBase& tensor, Cell& cell) {
 }
 
 inline bool is_ordinary(const at::TensorBase& tensor) {
-  constexpr c10::DispatchKeySet unusual(
-      {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor,
-       c10::DispatchKey::Functionalize});
+  constexpr c10::DispatchKeySet unusual({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
+                                         c10::DispatchKey::ZeroTensor,
+                                         c10::DispatchKey::Functionalize});
   const c10::DispatchKeySet keys = tensor.key_set();
   return keys.has(c10::DispatchKey::CPU) && !keys.has_any(unusual) && tensor.is_cpu();
 }
@@ -149,14 +149,16 @@ struct ResultTensor final : c10::TensorImpl {
 
   static at::Tensor like(const TensorImpl& model, const c10::VariableVersion& version,
                          bool may_change) {
-    auto copy = c10::make_intrusive<ResultTensor>(c10::Storage(model.unsafe_storage()), model.dtype());
+    auto copy =
+        c10::make_intrusive<ResultTensor>(c10::Storage(model.unsafe_storage()), model.dtype());
     copy_tensor_metadata(&model, copy.get(), version, may_change);
     copy->refresh_numel(), copy->refresh_contiguous();
     at::Tensor tensor(std::move(copy));
     return make_ours(tensor), tensor;
   }
 
-  Copy shallow_copy_and_detach(const c10::VariableVersion& version, bool may_change) const override {
+  Copy shallow_copy_and_detach(const c10::VariableVersion& version,
+                               bool may_change) const override {
     if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python)) {
       Gil gil;
       if (only_mode() && is_ours(*this)) {

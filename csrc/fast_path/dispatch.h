@@ -1,5 +1,5 @@
-// Takes calls at torch's Python dispatch key, by the routes of `_frontend/routes.py`. A call that is
-// new or unusual goes on to `__torch_dispatch__`, as it would without this module.
+// Takes calls at torch's Python dispatch key, by the routes of `_frontend/routes.py`. A call that
+// is new or unusual goes on to `__torch_dispatch__`, as it would without this module.
 #pragma once
 
 #include "record.h"
@@ -35,7 +35,8 @@ class Miss {
   ~Miss() { current_ = outer_; }
 
   static void resolve(py::handle schema, py::object variants) {
-    if (current_ == nullptr || current_->key_.empty() || !current_->route_.schema.is(schema)) return;
+    if (current_ == nullptr || current_->key_.empty() || !current_->route_.schema.is(schema))
+      return;
     signatures.add({{}, current_->key_}, std::move(variants), 1);
     current_ = nullptr;
   }
@@ -85,7 +86,8 @@ class Call {
 
   bool is_counter() const {
     return std::ranges::all_of(operands_.all, [](const Operand& one) {
-      return one.tensor->dim() == 0 && (!one.cell || (one.cell->attached && one.cell->readers.empty()));
+      return one.tensor->dim() == 0 &&
+             (!one.cell || (one.cell->attached && one.cell->readers.empty()));
     });
   }
 
@@ -134,7 +136,9 @@ class Call {
   }
 
   bool allocate() {
-    const auto is_pinning = [](const c10::IValue& value) { return value.isBool() && value.toBool(); };
+    const auto is_pinning = [](const c10::IValue& value) {
+      return value.isBool() && value.toBool();
+    };
     if (std::ranges::any_of(arguments_, is_pinning)) return false;
     const std::vector<at::Tensor> given = tensors();
     return run_natively(), adopt_results(given), true;
@@ -182,11 +186,13 @@ class Call {
   void count_native(py::handle reason, bool is_intended) const {
     if (is_intended) return count_in(counter(NAME("library_calls")), route_.name, 1);
     PyObject* last = PyDict_GetItem(counter(NAME("fallback_reasons")).ptr(), route_.name.ptr());
-    if (last && reason.equal(py::handle(last))) return count_in(counter(NAME("fallback_ops")), route_.name, 1);
+    if (last && reason.equal(py::handle(last)))
+      return count_in(counter(NAME("fallback_ops")), route_.name, 1);
     package.count_fallback(route_.name, reason);
   }
 
-  // Puts results on the device, unless one is unusual or shares memory: Python's `wrap` takes those.
+  // Puts results on the device, unless one is unusual or shares memory: Python's `wrap` takes
+  // those.
   void adopt_results(const std::vector<at::Tensor>& given) {
     std::vector<c10::IValue*> made;
     bool all_new = true;
@@ -204,7 +210,8 @@ class Call {
     InsideDispatch state;
     py::list operands, returned;
     for (const at::Tensor& tensor : given) operands.append(own(THPVariable_Wrap(tensor)));
-    for_each_tensor(results(), [&](auto& result) { returned.append(own(THPVariable_Wrap(result))); });
+    for_each_tensor(results(),
+                    [&](auto& result) { returned.append(own(THPVariable_Wrap(result))); });
     for (c10::IValue* result : made) {
       const py::object plain = own(THPVariable_Wrap(result->toTensor()));
       *result = unpack(package.wrap(plain, returned, operands, operands_.device->object));
@@ -225,7 +232,8 @@ class Call {
     const auto is_in_the_way = [&](const Operand& one) {  // as in `is_better_at_once`
       return one.is_foreign() && std::cmp_greater(one.tensor->nbytes(), most);
     };
-    if (binding->recipe->is_heavy && std::ranges::any_of(operands_.all, is_in_the_way)) {
+    if (binding->recipe->is_heavy && operands_.device->is_host &&
+        std::ranges::any_of(operands_.all, is_in_the_way)) {
       return fall_back(package.native_is_fast);
     }
     return binding->record(operands_, signature_.inputs, layouts.data(), arguments_, stack_);
@@ -256,16 +264,23 @@ inline c10::DispatchKey composite_key(const c10::OperatorHandle& op) {
 inline void take_over(py::object schema, int kind, py::object reason_on_host, py::handle written,
                       py::handle roles) {
   auto& dispatcher = c10::Dispatcher::singleton();
-  const auto [name, overload] = schema.attr("full_name").cast<std::pair<std::string, std::string>>();
+  const auto [name, overload] =
+      schema.attr("full_name").cast<std::pair<std::string, std::string>>();
   const c10::OperatorHandle op = dispatcher.findSchemaOrThrow(name.c_str(), overload.c_str());
   if (routes.count(&op.schema())) return;
-  auto* route = new Route{op.getComputedKernelForDispatchKey(c10::DispatchKey::Python), Kind(kind),
-                          composite_key(op), schema, schema.attr("name"), reason_on_host, integers(written)};
+  auto* route = new Route{op.getComputedKernelForDispatchKey(c10::DispatchKey::Python),
+                          Kind(kind),
+                          composite_key(op),
+                          schema,
+                          schema.attr("name"),
+                          reason_on_host,
+                          integers(written)};
   if (!roles.is_none()) route->roles.emplace();
   for (py::handle pair : roles.is_none() ? py::tuple() : borrow(roles)) {
     const auto [is_size, constants] = pair.cast<std::pair<bool, py::object>>();
     Role& role = route->roles->emplace_back(Role{is_size, !constants.is_none()});
-    for (py::handle value : role.is_scalar ? constants : py::tuple()) role.constants.push_back(value.cast<double>());
+    for (py::handle value : role.is_scalar ? constants : py::tuple())
+      role.constants.push_back(value.cast<double>());
   }
   routes[&op.schema()] = route;
   // A plain function, like the kernel it replaces: a thread that is dispatching sees either one.

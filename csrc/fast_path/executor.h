@@ -100,7 +100,8 @@ class Run {
   }
 
   static bool has_memory(Cell& cell) {
-    if (cell.error == nullptr && !cell.buffer) cell.buffer = cell.device->arena->allocate(cell.nbytes);
+    if (cell.error == nullptr && !cell.buffer)
+      cell.buffer = cell.device->arena->allocate(cell.nbytes);
     return cell.error == nullptr;
   }
 

@@ -43,7 +43,8 @@ class LibraryCall {
       const auto [dtype, rank] = operands_[tensors.size()];
       Cell& cell = *given.cells[tensors.size()];
       tensors.push_back(plain_tensor({cell.buffer ? cell.buffer->address : nullptr, c10::kCPU},
-                                     cell.nbytes, dtype, {sizes, rank}, {sizes + rank, rank}, offset));
+                                     cell.nbytes, dtype, {sizes, rank}, {sizes + rank, rank},
+                                     offset));
       sizes += 2 * rank;
       return tensors.back();
     };

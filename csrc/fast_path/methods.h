@@ -108,7 +108,8 @@ inline void install(Method& method, PyCFunction function) {
   method.text = PyUnicode_InternFromString(method.name);
   method.original = Py_NewRef(_PyType_Lookup(tensor_type(), method.text));
   method.torchs = Py_NewRef(_PyType_Lookup(tensor_type()->tp_base->tp_base, method.text));
-  if (method.op) method.handle = c10::Dispatcher::singleton().findSchemaOrThrow(method.op, "Tensor");
+  if (method.op)
+    method.handle = c10::Dispatcher::singleton().findSchemaOrThrow(method.op, "Tensor");
   method.definition = {method.name, function, method.op ? METH_O : METH_NOARGS, nullptr};
   py::setattr(package.tensor_type, method.text,
               own(PyDescr_NewMethod(tensor_type(), &method.definition)));

@@ -52,7 +52,9 @@ py::object buffer_of(const Cell& cell) {
   return is_pythons ? borrow(cell.buffer->python_owner()) : py::cast(cell.buffer);
 }
 
-char* address_of(py::handle buffer) { return reinterpret_cast<char*>(integer(buffer.attr("address"))); }
+char* address_of(py::handle buffer) {
+  return reinterpret_cast<char*>(integer(buffer.attr("address")));
+}
 
 void set_buffer(Cell& cell, py::object buffer) {
   if (buffer.is_none()) {
@@ -60,18 +62,21 @@ void set_buffer(Cell& cell, py::object buffer) {
   } else if (py::isinstance<Buffer>(buffer)) {
     cell.buffer = buffer.cast<Buffer*>();
   } else {
-    cell.buffer = new Buffer{0, address_of(buffer), 0, nullptr, buffer.release().ptr(), &release_anywhere};
+    cell.buffer =
+        new Buffer{0, address_of(buffer), 0, nullptr, buffer.release().ptr(), &release_anywhere};
   }
 }
 
 void define_memory(py::module_& module) {
   py::class_<Buffer, Ref<Buffer>>(module, "Buffer")
-      .def_property_readonly("address", [](Buffer& self) { return reinterpret_cast<int64_t>(self.address); })
+      .def_property_readonly("address",
+                             [](Buffer& self) { return reinterpret_cast<int64_t>(self.address); })
       .def_property_readonly("block", [](Buffer& self) -> py::object {
         return self.python_owner() ? py::object(self.python_owner().attr("block")) : py::none();
       });
   py::class_<Arena>(module, "Arena")
-      .def("allocate", [](Arena& self, py::handle nbytes) { return self.allocate(integer(nbytes)); })
+      .def("allocate",
+           [](Arena& self, py::handle nbytes) { return self.allocate(integer(nbytes)); })
       .def("adopt",
            [](Arena& self, py::object buffer, int64_t nbytes) {
              char* address = address_of(buffer);
@@ -93,8 +98,9 @@ void define_cell(py::module_& module) {
       .def_readwrite("attached", &Cell::attached)
       .def_readwrite("pins", &Cell::pins)
       .def_property("buffer", &buffer_of, &set_buffer)
-      .def_property("device", [](Cell& self) { return self.device->object; },
-                    [](Cell& self, py::handle device) { self.device = Device::of(device); })
+      .def_property(
+          "device", [](Cell& self) { return self.device->object; },
+          [](Cell& self, py::handle device) { self.device = Device::of(device); })
       .def_property_readonly("is_alive", [](Cell& self) { return self.is_alive.load(); })
       .def_property_readonly("writer", [](Cell& self) { return segment_of(self.writer); })
       .def_property_readonly("readers", [](Cell& self) {
@@ -105,7 +111,8 @@ void define_cell(py::module_& module) {
     cell.def_property(
         name, [field](Cell& self) { return py::handle(self.*field ? self.*field : Py_None); },
         [field](Cell& self, py::object value) {
-          release_anywhere(std::exchange(self.*field, value.is_none() ? nullptr : value.release().ptr()));
+          release_anywhere(
+              std::exchange(self.*field, value.is_none() ? nullptr : value.release().ptr()));
         });
   }
 }
@@ -117,7 +124,8 @@ py::tuple batch(const Segment& segment, size_t count) {
   py::list ops;
   count = std::min(count, segment.ops.size());
   for (size_t op = 0; op < count; ++op) {
-    ops.append(py::make_tuple(segment.ops[op].keep_recipe, tuple_of(segment.slots_of(op), cast_integer),
+    ops.append(py::make_tuple(segment.ops[op].keep_recipe,
+                              tuple_of(segment.slots_of(op), cast_integer),
                               tuple_of(segment.inputs_of(op), cast_integer),
                               tuple_of(segment.scalars_of(op), std::mem_fn(&Number::to_python))));
   }
@@ -148,7 +156,8 @@ std::shared_ptr<Segment> append(Queue& self, py::handle device, py::handle recip
   std::vector<Number> scalars;
   for (py::handle cell : given) cells.push_back(cell.cast<Cell*>());
   for (py::handle number : numbers) scalars.push_back(Number::of(number));
-  return *self.append(Device::of(device), Recipe::of(recipe), {cells, integers(inputs), scalars}).place;
+  return *self.append(Device::of(device), Recipe::of(recipe), {cells, integers(inputs), scalars})
+              .place;
 }
 
 // Python calls these under its lock, which also holds collections back.
@@ -158,7 +167,8 @@ void define_queue(py::module_& module) {
       .def_readwrite("is_running", &Segment::is_running)
       .def_property_readonly("device", [](Segment& self) { return self.device->object; })
       .def_property_readonly("op_count", [](Segment& self) { return self.ops.size(); })
-      .def("recipes", [](Segment& self) { return tuple_of(self.ops, std::mem_fn(&Segment::Op::keep_recipe)); })
+      .def("recipes",
+           [](Segment& self) { return tuple_of(self.ops, std::mem_fn(&Segment::Op::keep_recipe)); })
       .def("cells", [](Segment& self) { return tuple_of(self.cells, cast_cell); })
       .def("batch", &batch);
   py::class_<Queue>(module, "Queue")
@@ -183,12 +193,10 @@ void define_queue(py::module_& module) {
              std::iota(rest.begin(), rest.end(), count);
              self.retire(segment, rest);
            })
-      .def("run_known", [](Queue&, Segment& segment, size_t count, py::handle reason) {
-        return run_known(segment, count, reason);
-      })
-      .def("remember", [](Queue&, Segment& segment, size_t count, py::handle alive, py::handle program) {
-        remember(segment, count, alive, program);
-      });
+      .def("run_known", [](Queue&, Segment& segment, size_t count,
+                           py::handle reason) { return run_known(segment, count, reason); })
+      .def("remember", [](Queue&, Segment& segment, size_t count, py::handle alive,
+                          py::handle program) { remember(segment, count, alive, program); });
   module.attr("queue") = py::cast(&queue, py::return_value_policy::reference);
 }
 

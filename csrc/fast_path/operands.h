@@ -89,7 +89,8 @@ inline Cell* readable(const at::Tensor& tensor) {
   Cell* cell = operands.all[0].cell;
   const int64_t end = tensor.storage_offset() + span_of(tensor.sizes(), tensor.strides());
   if (!operands.bring_to_host(NAME("read").text)) return nullptr;
-  return std::cmp_less_equal(end * tensor.element_size(), storage_of(tensor).nbytes()) ? cell : nullptr;
+  return std::cmp_less_equal(end * tensor.element_size(), storage_of(tensor).nbytes()) ? cell
+                                                                                       : nullptr;
 }
 
 // Returns None where `_runtime/storage.py` has to do the work.
@@ -98,10 +99,12 @@ inline py::object peek(py::handle object) {
   const Cell* cell = readable(tensor);
   if (cell == nullptr || !cell->buffer || cell->is_on_loan()) return py::none();
   count_in(package.counters, NAME("bytes_to_host").text, tensor.nbytes());
-  c10::DataPtr memory(cell->buffer->address, new Ref<Buffer>(cell->buffer),
-                      [](void* kept) { delete static_cast<Ref<Buffer>*>(kept); }, c10::kCPU);
-  return own(THPVariable_Wrap(plain_tensor(std::move(memory), cell->nbytes, tensor.scalar_type(),
-                                           tensor.sizes(), tensor.strides(), tensor.storage_offset())));
+  c10::DataPtr memory(
+      cell->buffer->address, new Ref<Buffer>(cell->buffer),
+      [](void* kept) { delete static_cast<Ref<Buffer>*>(kept); }, c10::kCPU);
+  return own(
+      THPVariable_Wrap(plain_tensor(std::move(memory), cell->nbytes, tensor.scalar_type(),
+                                    tensor.sizes(), tensor.strides(), tensor.storage_offset())));
 }
 
 }  // namespace eagerbackend

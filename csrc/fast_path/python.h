@@ -17,7 +17,8 @@ PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
 PyObject* THPVariable_Wrap(const at::TensorBase& tensor, PyTypeObject* type);
 c10::impl::PyInterpreter* getPyInterpreter();
 namespace torch::jit {
-c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type, std::optional<int32_t> size);
+c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type,
+                     std::optional<int32_t> size);
 }
 
 namespace eagerbackend {

@@ -38,7 +38,8 @@ class Binding {
     c10::SmallVector<Ref<Cell>, 4> made;
     for (const Operand& one : operands.all) {
       if (one.is_foreign()) {
-        if (!made.emplace_back(snapshot(one, operands.device, recipe->is_read[cells.size()]))) return false;
+        if (!made.emplace_back(snapshot(one, operands.device, recipe->is_read[cells.size()])))
+          return false;
       } else if (!is_ready(one)) {
         return false;
       }
@@ -97,8 +98,10 @@ class Binding {
     const at::Tensor& tensor = *one.tensor;
     const int64_t size = tensor.element_size();
     const int64_t nbytes = is_read ? span_of(tensor.sizes(), tensor.strides()) * size : 0;
-    const bool is_inside = std::cmp_less_equal(tensor.storage_offset() * size + nbytes, tensor.storage().nbytes());
-    if (one.is_written || !device->is_host || nbytes > package.snapshot_bytes || !is_inside) return {};
+    const bool is_inside =
+        std::cmp_less_equal(tensor.storage_offset() * size + nbytes, tensor.storage().nbytes());
+    if (one.is_written || !device->is_host || nbytes > package.snapshot_bytes || !is_inside)
+      return {};
     Ref<Cell> cell(new Cell(device, nbytes, false));
     cell->buffer = device->arena->allocate(nbytes);
     if (nbytes > 0) std::memcpy(cell->buffer->address, tensor.const_data_ptr(), nbytes);
@@ -106,7 +109,9 @@ class Binding {
   }
 
   bool may_overlap(c10::ArrayRef<Cell*> cells, const Words& inputs) const {
-    const auto is_shared = [&](int64_t operand) { return std::ranges::count(cells, cells[operand]) > 1; };
+    const auto is_shared = [&](int64_t operand) {
+      return std::ranges::count(cells, cells[operand]) > 1;
+    };
     if (std::ranges::none_of(recipe->mutated, is_shared)) return false;
     Words asked(inputs), none;
     for (Cell* cell : cells) asked.push_back(std::ranges::find(cells, cell) - cells.begin());
@@ -119,7 +124,9 @@ class Binding {
     c10::SmallVector<at::Tensor, 3> returned;
     const int64_t given = operands.all.size();
     for (int64_t i : returned_) {
-      returned.push_back(i < 0 ? at::Tensor() : i < given ? *operands.all[i].tensor : std::move(results[i - given]));
+      returned.push_back(i < 0       ? at::Tensor()
+                         : i < given ? *operands.all[i].tensor
+                                     : std::move(results[i - given]));
     }
     torch::jit::drop(*stack, argument_count);
     for (at::Tensor& tensor : returned) stack->emplace_back(std::move(tensor));

@@ -70,11 +70,13 @@ class Signature {
     if (is_size && value.isInt()) return inputs.push_back(value.toInt()), add(kSize);
     if (const auto number = as_number(value)) {
       const bool is_float = number->kind == Number::kFloat;
-      add(kConstant + 16 * number->kind, is_float ? std::bit_cast<int64_t>(number->real) : number->whole);
+      add(kConstant + 16 * number->kind,
+          is_float ? std::bit_cast<int64_t>(number->real) : number->whole);
       return !is_size;
     }
     // These are never bound, whatever their values.
-    if (value.isComplexDouble() || (value.isTensor() && value.toTensor().is_complex())) return add(kComplex);
+    if (value.isComplexDouble() || (value.isTensor() && value.toTensor().is_complex()))
+      return add(kComplex);
     if (value.isDevice()) return add(kCpu);
     if (value.isString()) {
       add(kString, value.toStringRef().size());
@@ -82,7 +84,8 @@ class Signature {
     }
     if (!value.isList()) return false;
     add(kList, value.toListRef().size());
-    return std::ranges::all_of(value.toListRef(), [&](auto& item) { return describe(item, is_size); });
+    return std::ranges::all_of(value.toListRef(),
+                               [&](auto& item) { return describe(item, is_size); });
   }
 };
 

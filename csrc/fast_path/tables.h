@@ -1,4 +1,5 @@
-// The C++ forms of the tables in `_core/sizes.py` and `_core/caches.py`, and a cache to find them in.
+// The C++ forms of the tables in `_core/sizes.py` and `_core/caches.py`, and a cache to find them
+// in.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
@@ -93,7 +94,8 @@ class Variants {
     WithoutCollection quiet;
     std::vector<Entry> entries;
     for (py::handle variant : source) {
-      const auto known = std::ranges::find(entries_, variant.ptr(), [](auto& e) { return e.variant.ptr(); });
+      const auto known =
+          std::ranges::find(entries_, variant.ptr(), [](auto& e) { return e.variant.ptr(); });
       entries.push_back(known != entries_.end()
                             ? *known
                             : Entry{variant, Formula(variant.attr("formula")),

@@ -21,30 +21,28 @@ def is_container(x: object) -> bool:
 
 def map_contents(change: Callable[[Any], Any], root: Any) -> Any:
     """`change` sees each tensor and module once. A container with nothing changed is not copied."""
-    done: dict[int, tuple[Any, Any]] = {}  # the first keeps the id in use
-    entered: set[int] = set()
+    return _visit(change, {}, set(), root)
 
-    def visit(x: Any) -> Any:
-        if id(x) in done:
-            return done[id(x)][1]
-        if isinstance(x, torch.Tensor | nn.Module):
-            result = change(x)
-        elif (opened := _open(x)) is None:
-            return x
-        elif id(x) in entered:
-            raise ValueError(f"a {type(x).__name__} that contains itself cannot be moved")
-        else:
-            entered.add(id(x))
-            old, rebuild = opened
-            new = list(map(visit, old))
-            result = x if all(a is b for a, b in zip(old, new, strict=True)) else rebuild(new)
-        done[id(x)] = x, result
-        return result
 
-    try:
-        return visit(root)
-    finally:
-        del visit  # it refers to itself, and would keep the tensors alive
+def _visit(
+    change: Callable[[Any], Any], done: dict[int, tuple[Any, Any]], entered: set[int], x: Any
+) -> Any:
+    """The first of each pair in `done` keeps its id in use."""
+    if id(x) in done:
+        return done[id(x)][1]
+    if isinstance(x, torch.Tensor | nn.Module):
+        result = change(x)
+    elif (opened := _open(x)) is None:
+        return x
+    elif id(x) in entered:
+        raise ValueError(f"a {type(x).__name__} that contains itself cannot be moved")
+    else:
+        entered.add(id(x))
+        old, rebuild = opened
+        new = [_visit(change, done, entered, part) for part in old]
+        result = x if all(a is b for a, b in zip(old, new, strict=True)) else rebuild(new)
+    done[id(x)] = x, result
+    return result
 
 
 def _open(x: Any) -> tuple[list[Any], _Rebuild] | None:

@@ -7,6 +7,7 @@ import torch
 from eagerbackend._compiler import workers
 from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.sizes import substitution
+from eagerbackend._devices import registry
 from eagerbackend._frontend.tensor import Tensor, unnamed
 from eagerbackend._ir.recipe import Op
 from eagerbackend._runtime import storage as storages
@@ -26,6 +27,8 @@ def synchronize(*tensors: torch.Tensor) -> None:
     for t in [_unwrapped(t, "synchronize") for t in tensors]:
         if t is not None:
             storages.compute(t, "synchronize")
+    for device in registry.opened() if registry.has_open_gpu else ():
+        device._wait()
 
 
 def explain(t: torch.Tensor) -> str:
@@ -43,18 +46,18 @@ def explain(t: torch.Tensor) -> str:
             lines.append(f"\nLibrary call: {run.ops[task.ops[0]].recipe.name}")
             continue
         for launch in planned[0].launches:
-            sizes = launch.sizes(planned[1])
-            lines.append(
-                f"\nKernel {next(numbers)}: {launch.label}, over {sizes}{_inner_loop(launch.kernel)}"
-            )
+            box = f"{launch.sizes(planned[1])}{_inner_loop(launch.kernel)}"
+            lines.append(f"\nKernel {next(numbers)}: {launch.label}, over {box}")
             (answer,) = workers.submit("explain", [launch.kernel], run.device._target)
             lines.append(answer.result().decode())
     return "\n".join(lines)
 
 
 def _inner_loop(kernel: Kernel) -> str:
-    node = kernel.contraction
-    return "" if node is None else f", by {node.attr if node.op == 'product' else node.attr[0]}"
+    if (node := kernel.contraction) is None:
+        return ""
+    form = node.attr if node.op == "product" else node.attr[0]
+    return f", by tiles of {form}" if isinstance(form, int) else f", by {form}"
 
 
 def _line(op: Op) -> str:

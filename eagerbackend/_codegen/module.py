@@ -3,9 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from eagerbackend._codegen import cpu, linalg
+from eagerbackend._codegen import cpu, gpu, linalg
 from eagerbackend._codegen.cpu.pointers import CpuBuilder, Function
-from eagerbackend._codegen.gpu_loops import GpuLoopNest
 from eagerbackend._core.kernel import GPU_WORKGROUP, Kernel, Target
 
 _TO_LLVM = (
@@ -104,29 +103,36 @@ func.func @kernel{n}() attributes {{{as_written}}} {{
 }}
 """
 
-_LAUNCHER = """
-util.func public @launch{n}(%x: index, %y: index, {arguments}) attributes {{iree.abi.stub}} {{
+_DISPATCH = """
   %zero = arith.constant 0 : index
   %one = arith.constant 1 : index
-  %anywhere = arith.constant -1 : i64
-  %forever = arith.constant -1 : i32
-  %now = util.null : !hal.fence
-  %device = util.global.load @device : !hal.device
   %code = hal.executable.lookup device(%device : !hal.device) executable(@executable)
       : !hal.executable
   %entry = hal.executable.lookup.function target(%code : !hal.executable)
       function(@executable::@variant::@kernel{n}) : i64
   {lengths}
-  %commands = hal.command_buffer.create device(%device : !hal.device)
-      mode("OneShot|AllowInlineExecution") categories("Transfer|Dispatch") affinity(%anywhere)
-      : !hal.command_buffer
-  {stage_parameters}
   hal.command_buffer.dispatch<%commands : !hal.command_buffer>
       target(%code : !hal.executable)[%entry] workgroups([%x, %y, %one])
       bindings([{bindings}]) flags("None")
+"""
+
+_BARRIER = """
   hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
-      source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer")
+      source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer{more}")
       flags("None")
+"""
+
+# It runs once, to learn the kernel's address.
+_CPU_LAUNCHER = """
+util.func public @launch{n}(%x: index, %y: index, %b0: !hal.buffer) attributes {{iree.abi.stub}} {{
+  %anywhere = arith.constant -1 : i64
+  %forever = arith.constant -1 : i32
+  %now = util.null : !hal.fence
+  %device = util.global.load @device : !hal.device
+  %commands = hal.command_buffer.create device(%device : !hal.device)
+      mode("OneShot|AllowInlineExecution") categories("Transfer|Dispatch") affinity(%anywhere)
+      : !hal.command_buffer
+  {dispatch}
   hal.command_buffer.finalize<%commands : !hal.command_buffer>
   %done = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
   hal.device.queue.execute<%device : !hal.device> affinity(%anywhere) wait(%now) signal(%done)
@@ -137,14 +143,21 @@ util.func public @launch{n}(%x: index, %y: index, {arguments}) attributes {{iree
 }}
 """
 
-# Every thread reads the parameter block, so it is first copied to the GPU's own memory.
-_STAGE_PARAMETERS = """
-  hal.command_buffer.copy_buffer<%commands : !hal.command_buffer>
-      source(%staged : !hal.buffer)[%zero] target(%b0 : !hal.buffer)[%zero] length(%size)
-      flags("None")
-  hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
-      source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer")
-      flags("None")
+# It adds to a command buffer. The parameter block is a stretch of the first buffer.
+_GPU_LAUNCHER = """
+util.func public @launch{n}(%x: index, %y: index, %start: index, %size: index,
+    %commands: !hal.command_buffer, {buffers}) attributes {{iree.abi.stub}} {{
+  %device = util.global.load @device : !hal.device
+  {dispatch}
+  util.return
+}}
+"""
+
+_GPU_BARRIER = """
+util.func public @barrier(%commands: !hal.command_buffer) attributes {{iree.abi.stub}} {{
+  {barrier}
+  util.return
+}}
 """
 
 
@@ -157,6 +170,9 @@ def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> str:
     scalarized = enumerate(map(linalg.scalarize, kernels))
     pieces = [_pieces(n, kernel, target, attribute, shared) for n, kernel in scalarized]
     exports, functions, launchers = map("\n".join, zip(*pieces, strict=True))
+    if target.is_gpu:  # on CUDA, the host sees a copy without a barrier, and IREE has none
+        barrier = _BARRIER.format(more="|Host" * (target.backend == "vulkan"))
+        launchers += _GPU_BARRIER.format(barrier=barrier)
     return _MODULE.format(
         target=attribute,
         driver=target.backend if target.is_gpu else "local",
@@ -178,22 +194,25 @@ def _pieces(
 ) -> list[str]:
     bindings = range(1 + len(kernel.buffers) * target.is_gpu)  # a CPU kernel is given addresses
     kinds = ", ".join("#hal.pipeline.binding<storage_buffer>" for _ in bindings)
-    body = GpuLoopNest(kernel).write() if target.is_gpu else _CPU_ENTRY.format(n=n)
+    body = gpu.body_of(kernel, target) if target.is_gpu else _CPU_ENTRY.format(n=n)
     as_written = _AS_WRITTEN.format(threads=GPU_WORKGROUP if target.is_gpu else 1)
     function = _FUNCTION.format(n=n, as_written=as_written, body=body)
     if not target.is_gpu:
         function += _CPU_HELPERS.format(
             n=n, as_written=as_written, body=_cpu_body(kernel, attribute, shared)
         )
-    launcher = _LAUNCHER.format(
+    spans = ["%start, %size" if target.is_gpu and not i else f"%zero, %n{i}" for i in bindings]
+    dispatch = _DISPATCH.format(
         n=n,
-        stage_parameters=_STAGE_PARAMETERS * target.is_gpu,
-        arguments="%size: index, %staged: !hal.buffer, " * target.is_gpu
-        + ", ".join(f"%b{i}: !hal.buffer" for i in bindings),
         lengths="\n".join(
             f"%n{i} = hal.buffer.length<%b{i} : !hal.buffer> : index" for i in bindings
         ),
-        bindings=", ".join(f"(%b{i} : !hal.buffer)[%zero, %n{i}]" for i in bindings),
+        bindings=", ".join(f"(%b{i} : !hal.buffer)[{spans[i]}]" for i in bindings),
+    )
+    launcher = (_GPU_LAUNCHER if target.is_gpu else _CPU_LAUNCHER).format(
+        n=n,
+        buffers=", ".join(f"%b{i}: !hal.buffer" for i in bindings),
+        dispatch=dispatch + _BARRIER.format(more=""),
     )
     layout = f"#hal.pipeline.layout<bindings = [{kinds}]>"
     return [text.replace("#layout", layout) for text in (_EXPORT.format(n=n), function, launcher)]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from iree.compiler.api import ctypes_dl as api
 
 from eagerbackend._codegen import module
-from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.kernel import KEEPS_NAN, Kernel, Target
 
 _FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-bytecode-module-strip-source-map")
 
@@ -19,9 +19,9 @@ def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
     # The module is written at the HAL level, so the tensor phases have nothing to do.
     if target.backend == "vulkan":
         spirv = _run(text, _FLAGS, start="executable-sources", stop="executable-targets").decode()
-        shared = _run(
-            _with_exact_arithmetic(_with_valid_version(spirv)), _FLAGS, start="executable-targets"
-        )
+        spirv = _with_exact_arithmetic(_with_valid_version(spirv))
+        spirv = _keeping_nan(spirv) if KEEPS_NAN in target.features else spirv
+        shared = _run(spirv, _FLAGS, start="executable-targets")
     else:
         shared = _run(text, _FLAGS, start="executable-sources")
     return [bytes([position]) + shared for position in range(len(kernels))]
@@ -38,6 +38,20 @@ def _with_exact_arithmetic(spirv: str) -> str:
     return re.sub(arithmetic, r"\1 {no_contraction} : ", spirv)
 
 
+def _keeping_nan(spirv: str) -> str:
+    """Unless asked not to, a driver may assume that NaN and infinity never occur."""
+    mode = "SignedZeroInfNanPreserve"
+
+    def change(module: re.Match[str]) -> str:
+        widths = (32, 64) if "Float64" in module[2] else (32,)
+        more = "".join(f'spirv.ExecutionMode \\1 "{mode}", {bits}\n' for bits in widths)
+        body = re.sub(r'spirv\.ExecutionMode (@\w+) "LocalSize"', more + r"\g<0>", module[3])
+        return f"{module[1]}{mode}, {module[2]}{body}"
+
+    start = r"(spirv\.module \w+ \w+ requires #spirv\.vce<v[\d.]+, \[)"
+    return re.sub(start + r"([^\]]*)(.*?)(?=spirv\.module|\Z)", change, spirv, flags=re.DOTALL)
+
+
 _VULKAN_TYPES = {  # capabilities, arithmetic, storage
     "i8": ("cap:Int8,cap:StorageBuffer8BitAccess", "int8", "b8"),
     "i16": ("cap:Int16,cap:StorageBuffer16BitAccess", "int16", "b16"),
@@ -48,7 +62,8 @@ _VULKAN_TYPES = {  # capabilities, arithmetic, storage
 
 def _vulkan_attribute(target: Target) -> str:
     """Only the types that the device reported. IREE's default target corrupts narrow types."""
-    rows = [("cap:Shader", "fp32|int32", "b32"), *map(_VULKAN_TYPES.__getitem__, target.features)]
+    types = (row for name, row in _VULKAN_TYPES.items() if name in target.features)
+    rows = [("cap:Shader", "fp32|int32", "b32"), *types]
     capabilities, compute, storage = map(dict.fromkeys, zip(*rows, strict=True))
     return f"""#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{
         iree_codegen.target_info = #iree_gpu.target<

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eagerbackend._core import options
-from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.kernel import Kernel, Target, optional_types
 from eagerbackend._core.stats import log
 
 TIME_LIMIT_SECONDS = 120.0
@@ -33,6 +33,7 @@ _Request = tuple[str, list[Kernel], Target]
 class _Job(NamedTuple):
     task: str
     target: Target
+    types: frozenset[str]
     kernels: list[Kernel]
     futures: list[Future[bytes]]
     alone: bool = False  # it was in a module that failed
@@ -160,7 +161,7 @@ class _Pool:
                 future.set_exception(outcome)
         else:  # find out which of them is to blame
             for kernel, future in zip(job.kernels, job.futures, strict=True):
-                self.submit(_Job(job.task, job.target, [kernel], [future], alone=True))
+                self.submit(_Job(*job[:3], [kernel], [future], alone=True))
 
     def _next(self) -> _Job | None:
         with self._lock:
@@ -171,11 +172,11 @@ class _Pool:
             while self._unanswered > self._threads and self._waiting:
                 other = self._waiting[0]
                 full = len(job.kernels + other.kernels) > _MOST_KERNELS_A_MODULE
-                if full or job.alone or other.alone or job[:2] != other[:2]:
+                if full or job.alone or other.alone or job[:3] != other[:3]:
                     break
                 self._waiting.popleft()
                 self._unanswered -= 1
-                job = _Job(*job[:2], job.kernels + other.kernels, job.futures + other.futures)
+                job = _Job(*job[:3], job.kernels + other.kernels, job.futures + other.futures)
             return job
 
     def _replace(self, old: _Process | None) -> _Process:
@@ -206,14 +207,19 @@ _inherited: list[_Pool] = []
 def submit(task: str, kernels: list[Kernel], target: Target) -> list[Future[bytes]]:
     """Ask the compiler processes to "compile" or "explain" some kernels.
 
-    Most of the time for one kernel is fixed cost, so several go into each module.
+    Most of the time for one kernel is fixed cost, so several go into each module. A Vulkan device
+    loads all of a module, so its kernels must need the same optional types.
     """
     futures: list[Future[bytes]] = [Future() for _ in kernels]
+    alike = collections.defaultdict(list)
+    for kernel, future in zip(kernels, futures, strict=True):
+        types = optional_types(kernel.nodes, kernel.buffers)
+        alike[types if target.backend == "vulkan" else frozenset()].append((kernel, future))
     size = min(-(-len(kernels) // _MOST_WORKERS), _MOST_KERNELS_A_MODULE)
-    for start in range(0, len(kernels), size or 1):
-        _pool.submit(
-            _Job(task, target, kernels[start : start + size], futures[start : start + size])
-        )
+    for types, pairs in alike.items():
+        for start in range(0, len(pairs), size):
+            own, promised = zip(*pairs[start : start + size], strict=True)
+            _pool.submit(_Job(task, target, types, list(own), list(promised)))
     return futures
 
 

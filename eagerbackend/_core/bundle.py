@@ -3,7 +3,8 @@
 Format 1 is a zip archive. ``manifest.json`` has ``format``, ``target``, ``runtime`` (IREE's major
 and minor version) and ``kernels``, which maps the SHA-256 of a kernel's description to a module and
 a position in it. Each module is a member named by its own SHA-256. The format number also stands
-for the meaning of a description and for the layout of the parameter block.
+for the meaning of a description and for the layout of the parameter block. A GPU kernel's
+description ends in a mark for its way of launching, so one that is launched otherwise is not found.
 """
 
 import hashlib
@@ -16,9 +17,10 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.kernel import KEEPS_NAN, Kernel, Target
 
 FORMAT = 1
+_ON_A_STREAM = " on a stream"
 
 
 def _digest(data: bytes) -> str:
@@ -29,8 +31,8 @@ def _runtime_version() -> str:
     return ".".join(importlib.metadata.version("iree-base-runtime").split(".")[:2])
 
 
-def _name_of(kernel: Kernel) -> str:
-    return _digest(json.dumps(kernel).encode())
+def _name_of(kernel: Kernel, target: Target) -> str:
+    return _digest((json.dumps(kernel) + _ON_A_STREAM * target.is_gpu).encode())
 
 
 class Bundle:
@@ -75,11 +77,13 @@ class Bundle:
             return False
         if own.backend == "cpu":
             return set(own.features) <= set(target.features)
+        if KEEPS_NAN in own.features and KEEPS_NAN not in target.features:
+            return False
         # Newer NVIDIA GPUs run older PTX. A device never asks for a type that it lacks.
         return own.backend != "cuda" or int(own.arch[3:]) <= int(target.arch[3:])
 
     def find(self, kernel: Kernel) -> bytes | None:
-        module, position = self._kernels.get(_name_of(kernel), (None, 0))
+        module, position = self._kernels.get(_name_of(kernel, self.target), (None, 0))
         return module and bytes([position]) + self._modules[module]
 
     @property
@@ -96,7 +100,7 @@ class Bundle:
 def write(path: Path, target: Target, binaries: Mapping[Kernel, bytes]) -> None:
     """The file appears whole or not at all."""
     modules = {_digest(binary[1:]): binary[1:] for binary in binaries.values()}
-    kernels = {_name_of(kernel): (_digest(b[1:]), b[0]) for kernel, b in binaries.items()}
+    kernels = {_name_of(kernel, target): (_digest(b[1:]), b[0]) for kernel, b in binaries.items()}
     manifest = {"format": FORMAT, "target": target, "runtime": _runtime_version()}
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:

@@ -7,12 +7,15 @@ arrive at launch in one block of 8-byte words, in this order:
     one base for each buffer, scalars
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 SCHEDULE_WORDS = 6
 TRANSPOSE_TILE = 128
 GPU_WORKGROUP = 64
 GPU_GRID_WIDTH = 32768
+GPU_ATTENTION_TILE = 32
+KEEPS_NAN = "nan"  # a feature of a Vulkan target
 DYNAMIC = -1
 NO_BUFFER = -1
 
@@ -77,6 +80,34 @@ class Kernel(NamedTuple):
     @property
     def contraction(self) -> Node | None:
         return next((node for node in self.nodes if node.op in CONTRACTIONS), None)
+
+
+def sides_of(kernel: Kernel) -> tuple[list[int], list[int], list[int]]:
+    """For a product on a GPU: the kept dimensions of its batch, its rows and its columns."""
+    assert kernel.contraction is not None
+    changes: list[set[int]] = []
+    for node in kernel.nodes:
+        strides = kernel.accesses[node.attr].strides if node.op in ("load", "index") else ()
+        own = {dim for dim, stride in enumerate(strides) if stride}
+        changes.append(own.union(*(changes[arg] for arg in node.args)))
+    first, *others = (changes[arg] for arg in kernel.contraction.args)
+    second = set[int]().union(*others)
+    kept = [dim for dim, reduced in enumerate(kernel.reduced) if not reduced]
+    batch, columns = [d for d in kept if d in first & second], [d for d in kept if d not in first]
+    return batch, [dim for dim in kept if dim not in batch + columns], columns
+
+
+# The optional type of a Vulkan device that holds each dtype.
+_HELD_IN = {"f64": "f64", "i64": "i64", "i16": "i16", "f16": "i16", "bf16": "i16"}
+_HELD_IN |= {"i8": "i8", "u8": "i8"}
+
+
+def optional_types(nodes: Iterable[Node], stored: Iterable[str]) -> frozenset[str]:
+    """Those that these nodes need, and buffers of these dtypes."""
+    needed = {"f64" if node.op == "pow" else _HELD_IN.get(node.dtype) for node in nodes}
+    needed |= {"i8" if dtype == "bool" else _HELD_IN.get(dtype) for dtype in stored}
+    needed |= {"i64"} if "f64" in needed else set()  # the math library works on its bits
+    return frozenset(filter(None, needed))
 
 
 _COSTS = {"load": 2, "div": 3, "sqrt": 3, "pow": 60, "fmod": 60, "const": 0, "scalar": 0}

@@ -1,7 +1,7 @@
 """A stand-in for a device that need not be present, on which a script's kernels are collected."""
 
 from eagerbackend._core.errors import DeviceError
-from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.kernel import KEEPS_NAN, Kernel, Target
 from eagerbackend._devices import cpu, cuda, vulkan
 from eagerbackend._devices.device import Launcher
 from eagerbackend._devices.gpu import GpuDevice
@@ -18,7 +18,7 @@ def targets() -> dict[str, Target]:
     return {
         "cpu": cpu.host_target(),
         **{name: Target("cpu", name, flags) for name, flags in levels.items()},
-        "vulkan": Target("vulkan", "spirv", cuda.ALL_TYPES),
+        "vulkan": Target("vulkan", "spirv", (*cuda.ALL_TYPES, KEEPS_NAN)),
         **{name: Target("cuda", arch, cuda.ALL_TYPES) for name, arch in architectures.items()},
     }
 
@@ -36,6 +36,8 @@ class BundlingDevice(HostDevice):
         self._target, self._is_host = target, not target.is_gpu
         limits = {"vulkan": vulkan.MOST_BUFFERS, "cuda": cuda.MOST_BUFFERS}
         self._most_buffers = limits.get(target.backend, self._most_buffers)
+        if target.backend == "vulkan":
+            self._most_passes = vulkan.SOFTWARE_PASSES
         self._collected = {}
 
     def _load(self, binary: bytes, kernel: Kernel) -> Launcher:

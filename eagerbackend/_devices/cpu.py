@@ -34,8 +34,7 @@ def _address_of(entry: iree_vm.Entry) -> int:
     block = _driver().device.allocator.import_host_allocation(
         words, visible, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
     )
-    inputs, outputs = iree_vm.arguments([1, 1], [block]), iree_vm.arguments([], [])
-    entry.context.invoke(entry.function, inputs, outputs)
+    entry.call([1, 1], [block])
     return int(words[-1])
 
 

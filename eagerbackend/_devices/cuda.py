@@ -1,7 +1,9 @@
 """The "cuda" devices, on IREE's CUDA driver. They do not need a CUDA build of torch."""
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from eagerbackend._core.errors import DeviceError
@@ -60,7 +62,9 @@ class CudaDevice(GpuDevice):
         _call("cuDeviceGetName", name, len(name), handle)
         self.name = name.value.decode()
         self._handle = handle
-        super().__init__("cuda", index)
+        memory = ctypes.c_size_t()
+        _call("cuDeviceTotalMem_v2", ctypes.byref(memory), handle)
+        super().__init__("cuda", index, memory.value)
 
     def _create_hal_device(self) -> Any:
         # IREE's ids are the driver's handles plus one.
@@ -73,9 +77,14 @@ class CudaDevice(GpuDevice):
         _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._handle)
         return context
 
-    def _make_current(self) -> None:
-        """IREE allocates in whichever context is current on the calling thread."""
-        _call("cuCtxSetCurrent", self._context)
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """IREE uses whichever context is current on the calling thread, and so does torch."""
+        _call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
     def _driver_memory(self) -> reporter.DriverMemory:
         return reporter.ask("cuda", self.index)

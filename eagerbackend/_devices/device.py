@@ -14,8 +14,8 @@ _WORD_FORMATS = {"f32": "f4x", "f64": "d", "i32": "q", "i64": "q"}
 
 
 class Launcher(NamedTuple):
-    """A loaded kernel. `start` takes the words of `Device._words`, buffers and scalars, and
-    returns when done. If the kernel is a C function of its parameter block, `function` is that."""
+    """A loaded kernel. `start` takes the words of `Device._words`, buffers and scalars. On
+    the host it returns when done. `function` is the kernel as a C function of its parameters."""
 
     start: Callable[[Sequence[int], Sequence[Buffer], Sequence[Any]], None]
     function: int = 0
@@ -30,6 +30,7 @@ class Device(ABC):
     _most_buffers: int
     _largest_buffer: int
     _is_hardware = False
+    _most_passes = 1 << 40  # of all loops of a thread together
     _collected: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
     _native: object = None  # the C++ module's form of this device
     name: str
@@ -55,6 +56,9 @@ class Device(ABC):
 
     @abstractmethod
     def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
+
+    def _wait(self) -> None:  # noqa: B027
+        """Until all that was launched has run."""
 
     def _driver_memory(self) -> tuple[int | None, int | None]:
         """Bytes used and in all."""

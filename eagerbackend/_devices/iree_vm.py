@@ -26,10 +26,22 @@ def brief(error: Exception) -> str:
 
 
 class Entry(NamedTuple):
-    """A loaded module's function that launches one kernel."""
+    """A function of a loaded module."""
 
     context: Any
+    module: Any
     function: Any
+
+    def sibling(self, name: str) -> "Entry":
+        return self._replace(function=self.module.lookup_function(name))
+
+    def call(self, integers: Sequence[int], objects: Sequence[Any]) -> None:
+        inputs = runtime().VmVariantList(len(integers) + len(objects))
+        for integer in integers:
+            inputs.push_int(integer)
+        for one in objects:
+            inputs.push_ref(one)
+        self.context.invoke(self.function, inputs, runtime().VmVariantList(0))
 
 
 class Driver:
@@ -45,14 +57,4 @@ class Driver:
         return runtime().VmContext(_instance(), [self._hal, module]), module
 
     def load(self, binary: bytes) -> Entry:
-        context, module = self._module(binary[1:])
-        return Entry(context, module.lookup_function(f"launch{binary[0]}"))
-
-
-def arguments(integers: Sequence[int], buffers: Sequence[Any]) -> Any:
-    values = runtime().VmVariantList(len(integers) + len(buffers))
-    for integer in integers:
-        values.push_int(integer)
-    for buffer in buffers:
-        values.push_ref(buffer)
-    return values
+        return Entry(*self._module(binary[1:]), None).sibling(f"launch{binary[0]}")

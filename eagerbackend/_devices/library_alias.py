@@ -11,6 +11,7 @@ import struct
 import sys
 
 _CLOSE_ON_EXEC = 1
+_GLOBAL_FUNCTION, _ABSOLUTE = 0x12, 0xFFF1
 _LOAD, _DYNAMIC, _STACK = 1, 2, 0x6474E551
 _NEEDED, _HASH, _STRTAB, _SYMTAB, _STRSZ, _SYMENT, _SONAME = 1, 4, 5, 6, 10, 11, 14
 
@@ -19,15 +20,16 @@ def provide(alias: str, real: str) -> None:
     # Conda's Python has no `os.memfd_create`. The file stays open, or its path could name another
     # library later.
     descriptor = ctypes.CDLL(None).memfd_create(alias.encode(), _CLOSE_ON_EXEC)
-    os.write(descriptor, _empty_library(alias, real))
+    os.write(descriptor, empty_library(alias, real))
     ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
 
-def _empty_library(name: str, dependency: str) -> bytes:
+def empty_library(name: str, dependency: str, symbol: tuple[str, int] = ("", 0)) -> bytes:
+    """It has no code. Its one `symbol` is a name for an address in this process."""
     with open(sys.executable, "rb") as python:
         model = python.read(64)  # for this machine's class, byte order and architecture
-    dynamic_at, symbols_at, hashes_at, strings_at = 256, 384, 408, 424
-    strings = f"\0{name}\0{dependency}\0".encode()
+    dynamic_at, symbols_at, hashes_at, strings_at = 256, 384, 432, 452
+    strings = f"\0{name}\0{dependency}\0{symbol[0]}\0".encode()
     size = strings_at + len(strings)
     header = model[:16] + struct.pack("H", 3) + model[18:24] + struct.pack("3Q", 0, 64, 0)
     header += model[48:52] + struct.pack("6H", 64, 56, 3, 0, 0, 0)
@@ -36,5 +38,7 @@ def _empty_library(name: str, dependency: str) -> bytes:
     entries = {_SONAME: 1, _NEEDED: len(name) + 2, _HASH: hashes_at, _SYMTAB: symbols_at}
     entries |= {_SYMENT: 24, _STRTAB: strings_at, _STRSZ: len(strings)}
     dynamic = b"".join(struct.pack("2Q", *entry) for entry in entries.items())
-    image = (header.ljust(dynamic_at, b"\0") + dynamic).ljust(hashes_at, b"\0")
-    return image + struct.pack("4I", 1, 1, 0, 0) + strings
+    image = (header.ljust(dynamic_at, b"\0") + dynamic).ljust(symbols_at + 24, b"\0")
+    place = len(strings) - len(symbol[0].encode()) - 1
+    image += struct.pack("IBBHQQ", place, _GLOBAL_FUNCTION, 0, _ABSOLUTE, symbol[1], 0)
+    return image + struct.pack("5I", 1, 2, 1, 0, 0) + strings

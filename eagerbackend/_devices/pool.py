@@ -1,5 +1,6 @@
 """Device buffers, and the pool that keeps freed ones for reuse."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -59,6 +60,7 @@ class Pool:
     ) -> None:
         self.limit = limit
         self.arena: Any = None  # the C++ module's allocator, which takes over from this one
+        self.freeing: Callable[[], Any] = contextlib.nullcontext  # around the end of a block
         self._name, self._new_block, self._follows_peak = name, new_block, follows_peak
         self._free: dict[int, list[tuple[Any, int]]] = {}
         self._leases: set[_Lease] = set()
@@ -135,6 +137,9 @@ class Pool:
             if lease.reusable and not self.arena and self._cached + lease.capacity <= self.limit:
                 self._cached += lease.capacity
                 self._free.setdefault(lease.capacity, []).append(lease.reusable)
+            elif lease.reusable:
+                with self.freeing():
+                    lease.reusable = None
 
     def _grow(self, capacity: int) -> tuple[Any, int]:
         if self._follows_peak:
@@ -150,5 +155,6 @@ class Pool:
     def _trim(self, keep: int) -> None:
         for capacity, free in self._free.items():
             while free and self._cached > keep:
-                free.pop()
+                with self.freeing():
+                    free.pop()
                 self._cached -= capacity

@@ -1,5 +1,6 @@
 """The "vulkan" devices. What a kernel may use is read from the device, never assumed."""
 
+import contextlib
 import ctypes
 import functools
 import re
@@ -7,16 +8,18 @@ import struct
 from typing import Any, NamedTuple
 
 from eagerbackend._core.errors import DeviceError
-from eagerbackend._core.kernel import Target
-from eagerbackend._devices import iree_vm, reporter
+from eagerbackend._core.kernel import KEEPS_NAN, Target
+from eagerbackend._devices import iree_vm, reporter, small_bar
 from eagerbackend._devices.gpu import GpuDevice
 
 _INSTALL = "Install the GPU's Vulkan driver and libvulkan1 (mesa-vulkan-drivers has a software one)"
 MOST_BUFFERS = 15
+SOFTWARE_PASSES = 65535  # lavapipe silently ends a thread's loops after so many
 
 # Places in Vulkan's structures, which the tests check against its header.
 FEATURE_INDEX = {"f64": 39, "i64": 40, "i16": 41}
 LIMIT_OFFSET = {"maxStorageBufferRange": 340, "maxPerStageDescriptorStorageBuffers": 388}
+KEEPS_NAN_OFFSET = 28
 
 
 class Adapter(NamedTuple):
@@ -33,7 +36,8 @@ class Adapter(NamedTuple):
 def adapters() -> list[Adapter]:
     """Discrete GPUs first, and software renderers last."""
     try:
-        driver = iree_vm.runtime().get_cached_hal_driver("vulkan")
+        with small_bar.hidden() if _has_small_bar() else contextlib.nullcontext():
+            driver = iree_vm.runtime().get_cached_hal_driver("vulkan")
         reports = {
             d["device_id"]: driver.dump_device_info(d["device_id"])
             for d in driver.query_available_devices()
@@ -62,35 +66,56 @@ def _adapter(device_id: int, fields: dict[str, str]) -> Adapter:
     return Adapter(device_id, fields["name"], fields["type"] != "cpu", uuid, enabled)
 
 
-def _core_properties(uuid: bytes) -> tuple[set[str], dict[str, int]]:
-    """The features and limits that IREE does not report."""
-    loader = ctypes.CDLL("libvulkan.so.1")
+class _Properties(NamedTuple):
+    """What IREE does not report."""
 
-    def structure(layout: str, *values: int, size: int = 0) -> Any:
-        packed = struct.pack(layout, *values)
-        return ctypes.create_string_buffer(packed, max(size, len(packed)))
+    features: frozenset[str]
+    limits: dict[str, int]
+    memory: small_bar.MemoryProperties
 
-    application = structure("iPPIPII", 0, 0, 0, 0, 0, 0, (1 << 22) | (1 << 12), size=48)
-    info = structure("iPIPIPIP", 1, 0, 0, ctypes.addressof(application), 0, 0, 0, 0)
-    instance, count, handles = ctypes.c_void_p(), ctypes.c_uint32(64), (ctypes.c_void_p * 64)()
-    if status := loader.vkCreateInstance(info, None, ctypes.byref(instance)):
-        raise DeviceError(f"Vulkan could not be started (error {status}). {_INSTALL}")
+
+def _structure(layout: str, *values: int, size: int = 0) -> Any:
+    packed = struct.pack(layout, *values)
+    return ctypes.create_string_buffer(packed, max(size, len(packed)))
+
+
+@functools.cache
+def _survey() -> dict[bytes, _Properties]:
+    """By each device's UUID. IREE says what is wrong if Vulkan does not start."""
     try:
-        loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
-        for handle in map(ctypes.c_void_p, handles[: count.value]):
-            identity = structure("iP", 1000071004, 0, size=64)
-            properties = structure("iP", 1000059001, ctypes.addressof(identity), size=840)
-            loader.vkGetPhysicalDeviceProperties2(handle, properties)
-            if identity.raw[16:32] == uuid:
-                features = (ctypes.c_uint32 * 55)()
-                loader.vkGetPhysicalDeviceFeatures(handle, features)
-                limits = {
-                    n: struct.unpack_from("I", properties, at)[0] for n, at in LIMIT_OFFSET.items()
-                }
-                return {name for name, index in FEATURE_INDEX.items() if features[index]}, limits
+        loader = ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        return {}
+    application = _structure("iPPIPII", 0, 0, 0, 0, 0, 0, (1 << 22) | (2 << 12), size=48)
+    info = _structure("iPIPIPIP", 1, 0, 0, ctypes.addressof(application), 0, 0, 0, 0)
+    instance, count, handles = ctypes.c_void_p(), ctypes.c_uint32(64), (ctypes.c_void_p * 64)()
+    if loader.vkCreateInstance(info, None, ctypes.byref(instance)):
+        return {}
+    try:
+        if loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles) < 0:
+            return {}
+        return dict(_describe(loader, ctypes.c_void_p(one)) for one in handles[: count.value])
     finally:
         loader.vkDestroyInstance(instance, None)
-    raise DeviceError("the Vulkan loader does not list a device that IREE found")
+
+
+def _describe(loader: Any, handle: ctypes.c_void_p) -> tuple[bytes, _Properties]:
+    floats = _structure("iP", 1000197000, 0, size=88)
+    identity = _structure("iP", 1000071004, ctypes.addressof(floats), size=64)
+    properties = _structure("iP", 1000059001, ctypes.addressof(identity), size=840)
+    flags, memory = (ctypes.c_uint32 * 55)(), small_bar.MemoryProperties()
+    loader.vkGetPhysicalDeviceProperties2(handle, properties)
+    loader.vkGetPhysicalDeviceFeatures(handle, flags)
+    loader.vkGetPhysicalDeviceMemoryProperties(handle, ctypes.byref(memory))
+    features = {name for name, index in FEATURE_INDEX.items() if flags[index]}
+    single, double = struct.unpack_from("2I", floats, KEEPS_NAN_OFFSET)
+    features |= {KEEPS_NAN} if single and (double or "f64" not in features) else set()
+    limits = {name: struct.unpack_from("I", properties, at)[0] for name, at in LIMIT_OFFSET.items()}
+    return identity.raw[16:32], _Properties(frozenset(features), limits, memory)
+
+
+def _has_small_bar() -> bool:
+    return any(device.memory.windows() for device in _survey().values())
 
 
 class VulkanDevice(GpuDevice):
@@ -99,7 +124,12 @@ class VulkanDevice(GpuDevice):
             raise DeviceError(f"the Vulkan devices are {', '.join(a.name for a in adapters())}")
         adapter = self._adapter = adapters()[index]
         self.name, self._is_hardware = adapter.name, adapter.is_hardware
-        types, limits = _core_properties(adapter.uuid)
+        if adapter.uuid not in _survey():
+            raise DeviceError("the Vulkan loader does not list a device that IREE found")
+        features, limits, memory = _survey()[adapter.uuid]
+        types = set(features)
+        if not adapter.is_hardware:
+            self._most_passes = SOFTWARE_PASSES
         if "storageBuffer16BitAccess" not in adapter.features:
             types.discard("i16")
         if {"shaderInt8", "storageBuffer8BitAccess"} <= adapter.features:
@@ -107,7 +137,7 @@ class VulkanDevice(GpuDevice):
         self._target = Target("vulkan", "spirv", tuple(sorted(types)))
         self._largest_buffer = min(self._largest_buffer, limits["maxStorageBufferRange"])
         self._most_buffers = min(MOST_BUFFERS, limits["maxPerStageDescriptorStorageBuffers"] - 1)
-        super().__init__("vulkan", index)
+        super().__init__("vulkan", index, memory.local_bytes)
 
     def _create_hal_device(self) -> Any:
         return iree_vm.runtime().get_cached_hal_driver("vulkan").create_device(self._adapter.id)

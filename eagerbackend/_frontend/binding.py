@@ -229,6 +229,7 @@ class _Builder:
             _short_dtype(self.common),
             lambda position, shape: result(position, tuple(shape)),
             on_gpu=not self.device._is_host,
+            most_passes=self.device._most_passes,
         )
         symbols = [trace.argument(i, NUMBER_DTYPES[type(x)]) for i, x in enumerate(self.scalars)]
         args, kwargs = template.fill(self.inputs, template.inputs, symbols)

@@ -25,13 +25,19 @@ def is_direct(device: Device | None, place: torch.device) -> bool:
 def _wrapped(device: Any, dense: torch.Tensor) -> Any:
     raw = dense.detach().as_strided((dense.numel(),), (1,)).view(torch.uint8)
     torch.cuda.current_stream(dense.device).synchronize()
-    device._enter()
-    return device._driver.device.from_dlpack_capsule(torch.to_dlpack(raw)).get_buffer()
+    with device._in_use():
+        return device._driver.device.from_dlpack_capsule(torch.to_dlpack(raw)).get_buffer()
+
+
+def _copy(device: Any, source: Any, target: Any, nbytes: int) -> None:
+    with device._in_use() as stream:
+        stream.copy(source, target, nbytes)
+        stream.wait()
 
 
 def copy_in(device: Any, dense: torch.Tensor, buffer: Buffer) -> None:
     if dense.numel():
-        device._copy(_wrapped(device, dense), 0, buffer.block, 0, dense.nbytes)
+        _copy(device, _wrapped(device, dense), buffer.block, dense.nbytes)
 
 
 def to_native(dense: torch.Tensor, place: torch.device) -> torch.Tensor:
@@ -43,5 +49,5 @@ def to_native(dense: torch.Tensor, place: torch.device) -> torch.Tensor:
         if cell.buffer is None or not dense.numel():  # a fallback left it on the host
             return storages.peek(dense).to(place)
         result = torch.empty_strided(dense.shape, dense.stride(), dtype=dense.dtype, device=place)
-        cell.device._copy(cell.buffer.block, 0, _wrapped(cell.device, result), 0, result.nbytes)
+        _copy(cell.device, cell.buffer.block, _wrapped(cell.device, result), result.nbytes)
     return result

@@ -4,27 +4,21 @@ import math
 from collections.abc import Iterable
 
 from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.kernel import optional_types
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.pool import largest_within
 from eagerbackend._ir.recipe import Recipe
 
-# The optional device type that holds each dtype.
-_HELD_IN = {"f64": "f64", "i64": "i64", "i16": "i16", "f16": "i16", "bf16": "i16"}
-_HELD_IN |= {"i8": "i8", "u8": "i8"}
 _TYPE_NAMES = {"f64": "64-bit floats", "i64": "64-bit integers", "i16": "16-bit types"}
 _TYPE_NAMES |= {"i8": "8-bit types"}
 
 
 def check_recipe(device: Device, recipe: Recipe) -> None:
-    needed = set()
+    needed = set[str]()
     for step in recipe.steps:
         if math.prod(step.sizes) >= 2**31 and not any(step.reduced):
             raise NoKernel("it has too many elements for 32-bit indices")
-        needed |= {_HELD_IN[node.dtype] for node in step.nodes if node.dtype in _HELD_IN}
-        needed |= {"i8" for walk in step.walks() if walk.dtype == "bool"}
-        needed |= {"f64" for node in step.nodes if node.op == "pow"}
-    if "f64" in needed:  # the math library works on its bits
-        needed.add("i64")
+        needed |= optional_types(step.nodes, (walk.dtype for walk in step.walks()))
     if missing := sorted(needed - set(device._target.features)):
         raise NoKernel(f"{device} has no {_TYPE_NAMES[missing[0]]}")
     check_fits(device, [*(x.nbytes for x in recipe.layouts), *recipe.temporaries.values()])

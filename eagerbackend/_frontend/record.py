@@ -36,7 +36,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
     binding, numbers = _binding_for(schema, args, kwargs, call, device)
     recipe = binding.recipe
     binding.check_scalars(call.scalars)
-    if recipe.is_heavy and foreign.is_better_at_once(recipe, call.tensors):
+    if recipe.is_heavy and device._is_host and foreign.is_better_at_once(recipe, call.tensors):
         raise NoKernel(NATIVE_IS_FAST)
     # A 0-d operand follows the others from another device.
     tensors = [t if device_of(t) in (device, None) else storages.peek(t) for t in call.tensors]

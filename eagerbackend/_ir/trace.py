@@ -115,17 +115,23 @@ class Trace:
         return (self.reduce(kind, stored, [0]) if parts > 1 else stored).squeeze([0])
 
     def product(
-        self, operands: Sequence[Value], dims: list[int], order: list[int], form: str
+        self,
+        operands: Sequence[Value],
+        dims: list[int],
+        order: list[int],
+        form: str | int,
+        parts: int = 1,
     ) -> Value:
-        """For a CPU: the sum over `dims`, which keep size 1, of the product of the first two
-        `operands`. They lie in memory as the inner loop of that `form` needs. The result is laid
-        out in the `order` of the other dimensions."""
+        """The sum over `dims`, which keep size 1, of the product of the first two `operands`. They
+        are as the inner loop of that `form` needs them, which on a GPU is the side of a tile. The
+        result is laid out in the `order` of the other dimensions."""
         shape, work = broadcast_shapes(*(x.shape for x in operands)), widened(operands[0].dtype)
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
-        stored = self._partial_results(work, kept, order + dims, 1).squeeze([0])
-        step = _step(shape, dims, stored, Value("product", work, shape, tuple(operands), form))
-        self.steps.append(step.reordered(order + dims))
-        return stored
+        stored = self._partial_results(work, kept, order + dims, parts)
+        total = Value("product", work, shape, tuple(operands), form)
+        step = _step(shape, dims, stored.narrow(0, 0, 1).squeeze([0]), total)
+        self.steps.append(step._replace(parts=parts).reordered(order + dims))
+        return (self.reduce("sum", stored, [0]) if parts > 1 else stored).squeeze([0])
 
     def whole_kernel(self, node: Value, reduced: Sequence[int], targets: Sequence[Value]) -> None:
         """A step that is neither fused nor reordered: `node` computes all the `targets`."""

@@ -1,9 +1,9 @@
-"""Attention. A CPU has a kernel for all of it; on a GPU it is made of products and a softmax."""
+"""Attention, as kernels of its own. What a GPU's do not take is made of products and a softmax."""
 
 import math
 from typing import Any
 
-from eagerbackend._core.kernel import MOST_CHANNELS, TORCH_KEY_BLOCK
+from eagerbackend._core.kernel import GPU_ATTENTION_TILE, MOST_CHANNELS, TORCH_KEY_BLOCK
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import tiled
@@ -12,20 +12,42 @@ from eagerbackend._ops.reductions import softmax_terms
 from eagerbackend._ops.rule import Call, require, rule
 
 _NAME = "_scaled_dot_product_flash_attention_for_cpu"
+_GPU_CHANNELS = 128
+_PASSES_A_TILE = 256
 _KEY = 4  # in the box (batch, head of the keys, head within its group, query, key, channel)
 
 
+def _is_regular(query: Any, key: Any, value: Any) -> bool:
+    fits = key.shape == value.shape and query.shape[::3] == key.shape[::3]
+    return fits and 0 not in (*query.shape, *key.shape) and query.shape[1] % key.shape[1] == 0
+
+
 def _pays(query: Any, key: Any, value: Any, *_: Any) -> bool:
-    is_regular = key.shape == value.shape and query.shape[::3] == key.shape[::3]
-    if not is_regular or 0 in (*query.shape, *key.shape) or query.shape[1] % key.shape[1]:
+    is_narrow = _is_regular(query, key, value) and query.shape[3] <= MOST_CHANNELS
+    return is_narrow and tiled.pays(query, query.shape[2])
+
+
+def _tiles(size: int) -> int:
+    return (size + GPU_ATTENTION_TILE - 1) // GPU_ATTENTION_TILE
+
+
+def _is_one_kernel(call: Call, query: Value, key: Value, value: Value) -> bool:
+    """A GPU's has its sums in float32 registers, and a workgroup goes through a whole sequence."""
+    if not call.on_gpu:
+        return True
+    if not _is_regular(query, key, value) or query.dtype == "f64" or key.shape[3] > _GPU_CHANNELS:
         return False
-    return query.shape[3] <= MOST_CHANNELS and tiled.pays(query, query.shape[2])
+    rounds = _tiles(key.shape[2]) + query.shape[1] // key.shape[1] * _tiles(query.shape[2])
+    return rounds * _tiles(key.shape[3]) * _PASSES_A_TILE < call.most_passes
 
 
 class _Box:
-    """Lays operands out for the CPU's kernels. A single query's heads stand in for queries."""
+    """Lays operands out for the kernels. A single query's heads stand in for queries."""
 
-    def __init__(self, query: Value, key: Value, causal: bool, mask: Value | None) -> None:
+    def __init__(
+        self, call: Call, query: Value, key: Value, causal: bool, mask: Value | None
+    ) -> None:
+        self._width = [int(_tiles(key.shape[3]))] if call.on_gpu else []
         self._queries, self._heads, self._causal = query.shape[:3], key.shape[1], causal
         self._is_folded = query.shape[2] == 1 and not causal
         self.shape = (*self.by_query(query).shape[:_KEY], *key.shape[2:])
@@ -44,37 +66,42 @@ class _Box:
         return x.unsqueeze(2, 3)
 
     def node(self, op: str, form: str, scale: Value, *operands: Value) -> Value:
-        settings = form, self._causal, bool(self._masks)
+        settings = form, self._causal, bool(self._masks), *self._width
         return Value(op, scale.dtype, self.shape, (scale, *operands, *self._masks), settings)
 
 
-def _on_cpu(
+def _whole(
     call: Call, query: Value, key: Value, value: Value, causal: bool, **options: Any
 ) -> tuple[Value, Value]:
-    box = _Box(query, key, causal, options.get("attn_mask"))
+    box = _Box(call, query, key, causal, options.get("attn_mask"))
     results = call.result(0, query.shape), call.result(1, query.shape[:3])
     is_whole = all(x.attr.strides[3] == 1 for x in (key, value)) and key.shape[3] >= 16
-    form = "dots" if is_whole and box.shape[3] <= tiled.FEW_ROWS else "panels"
+    is_dotted = not call.on_gpu and is_whole and box.shape[3] <= tiled.FEW_ROWS
+    form = "queries" if call.on_gpu else "dots" if is_dotted else "panels"
     operands = box.by_query(query), box.by_key(key), box.by_key(value)
     node = box.node("attention", form, _scale(call, query, options.get("scale")), *operands)
     call.whole_kernel(node, [_KEY], [*map(box.by_query, results)])
     return results
 
 
-def _backward_on_cpu(call: Call, *arguments: Any, **options: Any) -> tuple[Value, Value, Value]:
+def _whole_backward(call: Call, *arguments: Any, **options: Any) -> tuple[Value, Value, Value]:
     grad, query, key, value, output, logsumexp, _, causal = arguments
     fits = grad.shape == output.shape == query.shape and logsumexp.shape == query.shape[:3]
     require(fits and logsumexp.dtype == query.widened().dtype, "its operands do not fit together")
-    box = _Box(query, key, causal, options.get("attn_mask"))
+    box = _Box(call, query, key, causal, options.get("attn_mask"))
     level = call.materialize(call.reduce("sum", grad.widened() * output.widened(), [3]))
     results = [call.result(i, x.shape) for i, x in enumerate((query, key, value))]
-    is_wide = query.dtype == level.dtype  # the kernel adds to this gradient, block by block
+    is_wide = (
+        call.on_gpu or query.dtype == level.dtype
+    )  # a CPU adds to this gradient, block by block
     to_query = results[0] if is_wide else call.temporary(level.dtype, query.shape)
     operands = [box.by_query(query), box.by_key(key), box.by_key(value)]
     operands += map(box.by_query, (grad, logsumexp, level))
     scale = _scale(call, query, options.get("scale"))
     targets = [box.by_query(to_query), *map(box.by_key, results[1:])]
-    call.whole_kernel(box.node("attention_backward", "panels", scale, *operands), [_KEY], targets)
+    shares = {"queries": targets[:1], "keys": targets[1:]} if call.on_gpu else {"panels": targets}
+    for form, own in shares.items():
+        call.whole_kernel(box.node("attention_backward", form, scale, *operands), [_KEY], own)
     return to_query, results[1], results[2]
 
 
@@ -104,8 +131,8 @@ def _causal(call: Call, scores: Value, filler: float) -> tuple[Value, Value]:
 def _attention(
     call: Call, query: Value, key: Value, value: Value, _: float, causal: bool, **options: Any
 ) -> tuple[Value, Value]:
-    if not call.on_gpu:
-        return _on_cpu(call, query, key, value, causal, **options)
+    if _is_one_kernel(call, query, key, value):
+        return _whole(call, query, key, value, causal, **options)
     if causal and options.get("attn_mask") is None:  # the rest of a long cache costs nothing
         used = min(
             (query.shape[2] + TORCH_KEY_BLOCK - 1) // TORCH_KEY_BLOCK * TORCH_KEY_BLOCK,
@@ -128,8 +155,8 @@ def _attention(
     constants={"dropout_p": None},
 )
 def _attention_backward(call: Call, *arguments: Any, **options: Any) -> tuple[Value, Value, Value]:
-    if not call.on_gpu:
-        return _backward_on_cpu(call, *arguments, **options)
+    if _is_one_kernel(call, *arguments[1:4]):
+        return _whole_backward(call, *arguments, **options)
     grad, query, key, value, output, logsumexp, _, causal = arguments
     weights = f.exp(_scores(call, query, key, **options) - logsumexp.unsqueeze(3))
     weights, pairs = _causal(call, weights, 0) if causal else (weights, None)

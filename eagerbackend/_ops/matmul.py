@@ -5,9 +5,8 @@ from typing import Any
 
 from eagerbackend._core import processor
 from eagerbackend._core.sizes import smaller
-from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
 from eagerbackend._ir.value import Operand, Value, where
-from eagerbackend._ops import tiled
+from eagerbackend._ops import gpu_products, tiled
 from eagerbackend._ops.rule import Call, rule
 
 _SMALL_PRODUCT = 400  # multiplications; torch has a loop of its own for batches of those
@@ -36,14 +35,9 @@ def contract(call: Call, a: Value, b: Value, dims: list[int], only: Value | None
 
     Terms outside `only` are skipped: a factor of zero would not get rid of NaN or infinity.
     """
-    if not call.on_gpu:
-        return tiled.product(call, a, b, dims).squeeze(dims)
-    work = a.widened().dtype if a.is_float or a.dtype == "i64" else "i32"
-    products = a.to(work) * b.to(work)
-    products = products if only is None else where(only, products, 0)
-    outputs = math.prod(n for dim, n in enumerate(products.shape) if dim not in dims)
-    serial = GPU_SERIAL_LIMIT if outputs >= 4096 else 0  # enough threads without splitting the sum
-    return call.reduce("sum", products, dims, serial).squeeze(dims)
+    if call.on_gpu:
+        return gpu_products.product(call, a, b, dims, only).squeeze(dims)
+    return tiled.product(call, a, b, dims).squeeze(dims)
 
 
 @_product("mm.default mm.out bmm.default bmm.out")

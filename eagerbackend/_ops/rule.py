@@ -15,6 +15,7 @@ class Call(Trace):
 
     `result(position, shape)` is the memory of a result, for rules that write it piece by piece.
     `shapes` are the results' real shapes only under `exact_probe`.
+    `most_passes` is how many the loops of a GPU's thread may make.
     `common` is the dtype that the first two operands promote to.
     """
 
@@ -26,8 +27,10 @@ class Call(Trace):
         result: Callable[[int, Sequence[int]], Value],
         *,
         on_gpu: bool,
+        most_passes: int,
     ) -> None:
         super().__init__(on_gpu=on_gpu)
+        self.most_passes = most_passes
         self.dtypes = dtypes
         self.shapes = shapes
         self.common = common

@@ -12,6 +12,7 @@ from eagerbackend._ir.step import Axis, Step, Walk, cut_axes, divide_each_other
 
 _MOST_REDUCTIONS = 8
 _MOST_CHANNELS = 4
+_SHARING = ("dots", "stream", "panels")  # the forms of product that can share a kernel
 
 # Lavapipe silently ends all loops of a thread once they have made 65,535 passes between them.
 # These ops are loops, which make at most so many passes in 32 bits and in 64.
@@ -228,7 +229,7 @@ def _keeps_tiles(first: Group, second: Group, a: Group, b: Group) -> bool:
         return False
     if second.products:
         products = a.products + b.products
-        is_alike = len(set(products)) == 1 and "window" not in products and _sides(a) == _sides(b)
+        is_alike = len(set(products)) == 1 and products[0] in _SHARING and _sides(a) == _sides(b)
         return is_alike and len(products) <= MOST_PRODUCTS
     walks = (walk for step in b.steps.values() for walk in step.walks())
     is_epilogue = not b.reductions and math.prod(second.sizes) == math.prod(a.kept_sizes)

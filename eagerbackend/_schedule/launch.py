@@ -37,6 +37,8 @@ def combine(group: Group, is_needed: Callable[[int], bool]) -> Step:
 
 
 def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
+    if step.contractions:
+        return (_contraction_on_gpu if on_gpu else _contraction_on_cpu)(step, label)
     if not any(node.op == "reduce" for node in step.nodes) and not step.is_irregular:
         step = _without_idle_dimensions(step)
     step = step.reordered(range(len(step.sizes)))
@@ -48,7 +50,17 @@ def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
     return _as_it_stands(step, label, on_gpu=on_gpu)
 
 
-def describe_contraction(step: Step, label: str) -> Launch:
+def _contraction_on_gpu(step: Step, label: str) -> Launch:
+    """A product's zero strides tell its rows from its columns, and its unit ones how to read it."""
+    is_product = step.contractions[0].op == "product"
+
+    def kinds(walk: Walk) -> list[int]:
+        return [int(s) if is_product and s in (0, 1) else DYNAMIC for s in walk.strides]
+
+    return _numbered(step.reordered(range(len(step.sizes))) if is_product else step, label, kinds)
+
+
+def _contraction_on_cpu(step: Step, label: str) -> Launch:
     """The box of a product becomes (depth, *outer, rows, columns). That of attention stays."""
     products = [node for node in step.contractions if node.op == "product"]
     if products:

@@ -67,11 +67,10 @@ def _fused(
 
 
 def _on_cpu(piece: Piece, label: str, temporary: Callable[[int], int]) -> list[Launch]:
-    if piece.step.contractions:
-        return [launch.describe_contraction(piece.step, label)]
     if piece.is_part:
         return [launch.describe_part(piece.step, label)]
-    steps = with_operands_in_rows(piece.step, temporary)
+    is_tiled = piece.step.contractions
+    steps = [piece.step] if is_tiled else with_operands_in_rows(piece.step, temporary)
     return [launch.describe(step, label, on_gpu=False) for step in steps]
 
 

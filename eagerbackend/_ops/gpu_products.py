@@ -1,0 +1,44 @@
+"""Products on a GPU: in tiles if both sides are wide enough, and else a thread for each result."""
+
+import math
+
+from eagerbackend._core.sizes import larger, smaller
+from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
+from eagerbackend._ir.value import Value, broadcast_shapes, where
+from eagerbackend._ops.rule import Call
+
+_NARROWEST = 16
+_BUSY_WORKGROUPS = 128
+_PASSES_A_TERM = 5
+_LEAST_SHARE = 512  # of a sum that is split
+
+
+def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None) -> Value:
+    """The sum of `a * b` over `dims`, which keep size 1, without the terms outside `only`."""
+    work = a.widened().dtype if a.is_float or a.dtype == "i64" else "i32"
+    shape = broadcast_shapes(a.shape, b.shape)
+    kept = [dim for dim in range(len(shape)) if dim not in dims]
+    outputs, depth = (math.prod(shape[dim] for dim in own) for own in (kept, dims))
+    a, b = a.to(work), b.to(work)
+
+    def own_size(x: Value, other: Value) -> int:
+        sizes, others = (broadcast_shapes(y.shape, (1,) * len(shape)) for y in (x, other))
+        return math.prod(sizes[dim] for dim in kept if others[dim] == 1)
+
+    rows, columns = own_size(a, b), own_size(b, a)
+    is_tiled = a.is_float and 0 not in shape and depth > 1 and smaller(rows, columns) >= _NARROWEST
+    if is_tiled and only is not None:  # it has to go with the second factor
+        a, b = (a, b) if own_size(only, b) == 1 else (b, a)
+        is_tiled = own_size(only, b) == 1
+    if not is_tiled:
+        terms = a * b if only is None else where(only, a * b, 0)
+        serial = GPU_SERIAL_LIMIT if outputs >= 4096 else 0  # enough threads with the sum whole
+        return call.reduce("sum", terms, dims, serial)
+
+    is_large = (
+        work == "f32" and smaller(rows, columns) >= 64 and outputs >= _BUSY_WORKGROUPS * 64**2
+    )
+    side = 64 if is_large else 32
+    for_parallelism = smaller(_BUSY_WORKGROUPS * side**2 // outputs, depth // _LEAST_SHARE)
+    parts = larger(for_parallelism, depth // (call.most_passes // _PASSES_A_TERM) + 1)
+    return call.product((a, b) if only is None else (a, b, only), dims, kept, side, parts)

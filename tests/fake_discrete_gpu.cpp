@@ -1,0 +1,139 @@
+// A Vulkan driver over lavapipe that imitates a discrete card without Resizable BAR, whose
+// division is a product with a reciprocal. `fake_submits` and `fake_shaders_keeping_nan` count.
+
+#define VK_NO_PROTOTYPES
+#include <dlfcn.h>
+#include <vulkan/vulkan.h>
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace {
+
+std::atomic<int> submits, shaders_keeping_nan;
+std::map<std::string, PFN_vkVoidFunction> lavapipes;
+#define REAL(name) reinterpret_cast<PFN_##name>(lavapipes.at(#name))
+
+constexpr VkDeviceSize kWindowBytes = 256 << 20;
+constexpr uint32_t kWindowType = 2;
+constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+constexpr VkMemoryPropertyFlags kMapped =
+    VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+std::map<VkDeviceMemory, VkDeviceSize> in_window;
+std::mutex window_mutex;
+
+void memory(VkPhysicalDevice, VkPhysicalDeviceMemoryProperties* out) {
+  *out = {3,
+          {{kLocal, 0}, {kMapped, 1}, {kLocal | kMapped, 2}},
+          3,
+          {{4ul << 30, VK_MEMORY_HEAP_DEVICE_LOCAL_BIT},
+           {4ul << 30, 0},
+           {kWindowBytes, VK_MEMORY_HEAP_DEVICE_LOCAL_BIT}}};
+}
+
+void memory2(VkPhysicalDevice gpu, VkPhysicalDeviceMemoryProperties2* out) {
+  memory(gpu, &out->memoryProperties);
+}
+
+void requirements(VkDevice device, VkBuffer buffer, VkMemoryRequirements* out) {
+  REAL(vkGetBufferMemoryRequirements)(device, buffer, out);
+  out->memoryTypeBits = 0b111;
+}
+
+VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* info,
+                  const VkAllocationCallbacks* callbacks, VkDeviceMemory* out) {
+  std::lock_guard lock(window_mutex);
+  const VkDeviceSize size = info->memoryTypeIndex == kWindowType ? info->allocationSize : 0;
+  VkDeviceSize used = size;
+  for (const auto& block : in_window) used += block.second;
+  if (used > kWindowBytes) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  VkMemoryAllocateInfo plain = *info;
+  plain.memoryTypeIndex = 0;
+  const VkResult result = REAL(vkAllocateMemory)(device, &plain, callbacks, out);
+  if (result == VK_SUCCESS) in_window[*out] = size;
+  return result;
+}
+
+void release(VkDevice device, VkDeviceMemory block, const VkAllocationCallbacks* callbacks) {
+  std::lock_guard lock(window_mutex);
+  in_window.erase(block);
+  REAL(vkFreeMemory)(device, block, callbacks);
+}
+
+VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo2* infos, VkFence fence) {
+  return ++submits, REAL(vkQueueSubmit2)(queue, count, infos, fence);
+}
+
+VkResult shader(VkDevice device, const VkShaderModuleCreateInfo* info,
+                const VkAllocationCallbacks* callbacks, VkShaderModule* out) {
+  enum : uint32_t { kMode = 16, kFloat = 22, kConstant = 43, kTimes = 133, kOver = 136 };
+  constexpr uint32_t kKeepsNan = 4461, kOne = 0x3f800000, kBound = 3, kHeader = 5;
+  std::vector<uint32_t> code(info->pCode, info->pCode + kHeader);
+  uint32_t single = 0, one = 0;
+  for (auto* at = info->pCode + kHeader; at < info->pCode + info->codeSize / 4; at += *at >> 16) {
+    const uint32_t op = *at & 0xffff;
+    shaders_keeping_nan += op == kMode && at[2] == kKeepsNan;
+    if (op == kOver && at[1] == single) {
+      const uint32_t inverse = code[kBound]++;
+      code.insert(code.end(), {5 << 16 | kOver, single, inverse, one, at[4]});
+      code.insert(code.end(), {5 << 16 | kTimes, single, at[2], at[3], inverse});
+      continue;
+    }
+    code.insert(code.end(), at, at + (*at >> 16));
+    if (op == kFloat && at[2] == 32) {
+      single = at[1], one = code[kBound]++;
+      code.insert(code.end(), {4 << 16 | kConstant, single, one, kOne});
+    }
+  }
+  VkShaderModuleCreateInfo rough = *info;
+  rough.pCode = code.data(), rough.codeSize = 4 * code.size();
+  return REAL(vkCreateShaderModule)(device, &rough, callbacks, out);
+}
+
+PFN_vkVoidFunction replaced(std::string name, PFN_vkVoidFunction function);
+
+PFN_vkVoidFunction device_function(VkDevice device, const char* name) {
+  return replaced(name, REAL(vkGetDeviceProcAddr)(device, name));
+}
+
+PFN_vkVoidFunction replaced(std::string name, PFN_vkVoidFunction function) {
+  static const std::map<std::string, void*> ours = {
+      {"vkGetDeviceProcAddr", (void*)device_function},
+      {"vkGetPhysicalDeviceMemoryProperties", (void*)memory},
+      {"vkGetPhysicalDeviceMemoryProperties2", (void*)memory2},
+      {"vkGetBufferMemoryRequirements", (void*)requirements},
+      {"vkAllocateMemory", (void*)allocate},
+      {"vkFreeMemory", (void*)release},
+      {"vkQueueSubmit2", (void*)submit},
+      {"vkCreateShaderModule", (void*)shader}};
+  name = name.substr(0, name.find("KHR"));
+  if (function == nullptr || !ours.count(name)) return function;
+  return lavapipes[name] = function, reinterpret_cast<PFN_vkVoidFunction>(ours.at(name));
+}
+
+void* exported(const char* name) { return dlsym(dlopen("libvulkan_lvp.so", RTLD_NOW), name); }
+
+}  // namespace
+
+extern "C" {
+
+int fake_submits() { return submits; }
+int fake_shaders_keeping_nan() { return shaders_keeping_nan; }
+
+VkResult vk_icdNegotiateLoaderICDInterfaceVersion(uint32_t* version) {
+  return reinterpret_cast<VkResult (*)(uint32_t*)>(exported(__func__))(version);
+}
+
+PFN_vkVoidFunction vk_icdGetInstanceProcAddr(VkInstance instance, const char* name) {
+  const auto look_up = reinterpret_cast<PFN_vkGetInstanceProcAddr>(exported(__func__));
+  return replaced(name, look_up(instance, name));
+}
+
+PFN_vkVoidFunction vk_icdGetPhysicalDeviceProcAddr(VkInstance instance, const char* name) {
+  const auto look_up = reinterpret_cast<PFN_vkGetInstanceProcAddr>(exported(__func__));
+  return replaced(name, look_up(instance, name));
+}
+}

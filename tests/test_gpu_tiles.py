@@ -1,0 +1,81 @@
+"""The stream, tiled products and flash attention."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import eagerbackend as eb
+from eagerbackend._devices import gpu as gpu_device
+from eagerbackend._devices import registry, stream
+from tests.support import assert_identical, assert_same, check_kernel, require_device
+from tests.test_contractions import gradients, whole
+
+
+@pytest.fixture(params=["vulkan", "cuda"])
+def gpu(request):
+    return require_device(request.param)
+
+
+def test_uploads_and_reused_buffers_keep_their_order(gpu):
+    total, results = eb.Tensor(torch.zeros(5), gpu), []
+    for i in range(300):
+        total += eb.Tensor(torch.full((5,), float(i)), gpu)
+        results.append(total.elem if i % 3 else eb.Tensor(torch.ones(5), gpu))
+    large = torch.arange(stream.STAGING_BYTES // 2, dtype=torch.int32)
+    assert_identical([total, eb.Tensor(large, gpu)], [torch.full((5,), 299 * 150.0), large])
+
+
+def test_a_long_launch_is_cut_into_several(gpu, monkeypatch):
+    x, launches = whole(90, 70), []
+    own = registry.resolve(gpu)._stream
+    launch = own.launch
+    monkeypatch.setattr(gpu_device, "MOST_WORK", 100_000)
+    monkeypatch.setattr(own, "launch", lambda *given: launches.append(launch(*given)))
+    check_kernel(lambda x: x @ x.t(), x, device=gpu, rtol=0, atol=0)
+    assert len(launches) > eb.stats().launches == 1
+
+
+def test_products_at_the_edges_of_their_tiles(gpu):
+    for rows, depth, columns in ((16, 2, 17), (33, 16, 64), (65, 47, 31), (20, 30_000, 18)):
+        a, b = whole(2, rows, depth), whole(2, columns, depth)
+        check_kernel(lambda a, b: a @ b.mT, a, b, device=gpu, rtol=0, atol=0)
+
+
+def test_a_large_product_has_wide_tiles_and_an_epilogue(gpu):
+    operands = whole(730, 21), whole(725, 21), whole(725)
+    layer = lambda *operands: F.linear(*operands).relu()  # noqa: E731
+    assert "by tiles of 64" in eb.explain(layer(*(eb.Tensor(x, gpu) for x in operands)))
+    check_kernel(layer, *operands, device=gpu, rtol=0, atol=0)
+    assert eb.stats().launches == 1
+
+
+def test_a_tiled_convolution_leaves_out_the_padding(gpu):
+    x, weight = whole(2, 17, 6, 7).abs() + 1, whole(18, 17, 3, 3)
+    convolve = lambda x, weight: F.conv2d(x, weight, padding=1)  # noqa: E731
+    check_kernel(gradients(convolve), x, weight, device=gpu, rtol=0, atol=0)
+    weight[3, 0, 0, 0] = math.inf
+    check_kernel(convolve, x, weight, device=gpu, rtol=0, atol=0)
+
+
+def causal(*operands):
+    return F.scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=True)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 40), (70, 33), (550, 550)])
+def test_attention_with_grouped_heads(gpu, queries, keys):
+    operands = torch.randn(2, 4, queries, 20), *torch.randn(2, 2, 2, keys, 20)
+    exact = gradients(causal)(*(x.double() for x in operands))
+    with eb.configure(strict=True):
+        actual = gradients(causal)(*(eb.Tensor(x, gpu) for x in operands))
+        assert_same(list(actual), [x.float() for x in exact])
+
+
+def test_attention_stores_no_scores(gpu):
+    operands = [eb.Tensor(x, gpu) for x in torch.randn(3, 1, 2, 2048, 16)]
+    eb.reset_peak_memory()
+    before = eb.memory_info(gpu).allocated
+    with eb.configure(strict=True):
+        eb.synchronize(*gradients(causal)(*operands))
+    assert eb.memory_info(gpu).peak - before < 4 << 20
