@@ -10,11 +10,13 @@ import zipfile
 from pathlib import Path
 
 import eagerbackend as eb
+from eagerbackend import _check
 from eagerbackend._compiler import disk_cache, extension, library
 from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import bundle, options
 from eagerbackend._devices import registry
 from eagerbackend._devices.bundling import BundlingDevice, targets
+from eagerbackend._devices.device import Device
 from eagerbackend._interop import inheritance, reports
 
 
@@ -45,6 +47,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("arguments", nargs=argparse.REMAINDER)
 
     commands.add_parser("info", help="show versions and devices").set_defaults(command=_info)
+    check = commands.add_parser("check", help="test a device's answers and measure its speed")
+    check.add_argument("--device", help="default: the first hardware GPU, or else cpu")
+    check.set_defaults(command=_check_device)
     warmup = commands.add_parser("warmup", help="build the C++ fast path ahead of time")
     warmup.set_defaults(command=_warmup)
     cache = commands.add_parser("cache", help="show or clear the kernel cache")
@@ -126,25 +131,47 @@ def _bundle(given: argparse.Namespace) -> None:
     print(f"{output}: {len(binaries)} kernels for {given.target}, {size:,} bytes", file=sys.stderr)
 
 
-def _info(given: argparse.Namespace) -> None:
+def _print_versions() -> None:
     for name in ("eagerbackend", "torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
         print(f"{name} {disk_cache.installed_version(name) or 'is not installed'}")
     built = extension.library_path() if extension.is_built() else "not built yet"
     print(f"C++ fast path: {built}\n")
+
+
+def _print_device(device: Device) -> None:
+    print(f"{device}: {device.name}, target {device._target.arch}")
+    if device._target.is_gpu:
+        memory = eb.memory_info(device)
+        used, total = (
+            "unknown" if n is None else f"{n >> 20} MiB"
+            for n in (memory.driver_used, memory.driver_total)
+        )
+        print(f"  {'hardware' if device._is_hardware else 'software'}; memory: {used} of {total}")
+        print(f"  optional features: {', '.join(device._target.features) or 'none'}")
+
+
+def _info(given: argparse.Namespace) -> None:
+    _print_versions()
     for device in eb.devices():
-        print(f"{device}: {device.name}, target {device._target.arch}")
-        if device._target.is_gpu:
-            memory = eb.memory_info(device)
-            used, total = (
-                "unknown" if n is None else f"{n >> 20} MiB"
-                for n in (memory.driver_used, memory.driver_total)
-            )
-            print(
-                f"  {'hardware' if device._is_hardware else 'software'}; memory: {used} of {total}"
-            )
-            print(f"  optional features: {', '.join(device._target.features) or 'none'}")
+        _print_device(device)
     for problem in registry.survey_gpus()[1]:
         print(f"not available, {problem}")
+
+
+def _check_device(given: argparse.Namespace) -> None:
+    try:
+        name = given.device or next((d for d in eb.devices() if d._is_hardware), "cpu")
+        device = registry.resolve(name)
+    except eb.DeviceError as error:
+        raise _Refusal(error) from None
+    _print_versions()
+    _print_device(device)
+    failures = 0
+    for line, is_well in _check.report(device):
+        print(f"  {line}", flush=True)
+        failures += not is_well
+    if failures:
+        sys.exit(f"eagerbackend: {failures} of the checks failed on {device}")
 
 
 def _warmup(given: argparse.Namespace) -> None:

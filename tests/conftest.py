@@ -43,6 +43,11 @@ def device(request):
     return require_device(request.param)
 
 
+@pytest.fixture(params=["vulkan", "cuda"])
+def gpu(request):
+    return require_device(request.param)
+
+
 @pytest.fixture(params=["subclass", "mode"])
 def put(request, device):
     """Moves a tensor or module to the device, with or without the mode on."""

@@ -17,6 +17,7 @@ import torch
 
 import eagerbackend as eb
 from benchmarks import kernels, report
+from eagerbackend import _check
 from eagerbackend._devices import registry
 from tests import resident_models
 from tests.op_table import CASES, ordinary_operands
@@ -56,6 +57,13 @@ def models(device, quick):
     return "both match native losses"
 
 
+def layers(device, quick):
+    lines, passed = zip(*_check.report(device), strict=True)
+    print("\n".join(lines))
+    assert all(passed), "see above"
+    return "; ".join(line for line in lines if not line.endswith("agrees"))
+
+
 def memory(device, quick):
     before = eb.memory_info(device)
     held = eb.Tensor(torch.zeros(1 << 24), device)
@@ -84,7 +92,7 @@ def check(device, quick):
     if (bundle := ROOT / f"{device.type}.ebundle").exists():
         eb.configure(bundle=bundle)
     lines, passed = [f"{device}: {device.name}"], True
-    for part in (parity, models, memory, speed):
+    for part in (parity, models, *[layers] * (not quick), memory, speed):
         eb.reset_stats()
         started = time.perf_counter()
         try:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,11 @@ def run_python(*arguments, code=None, timeout=300, check=True, **environment):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def modules_of(bundle):
+    with zipfile.ZipFile(bundle) as archive:
+        return [archive.read(name) for name in archive.namelist() if name != "manifest.json"]
 
 
 def pretrained(load):

@@ -129,3 +129,23 @@ def test_a_damaged_bundle_is_refused(cuda_bundle, tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="damaged"):
             eb.configure(bundle=path)
+
+
+def test_check_reports_parity_and_speed(device):
+    report = command("check", "--device", device, timeout=900).stdout
+    assert report.count(": agrees") == 10
+    assert all(unit in report for unit in ("GB/s", "GFLOP/s", " us"))
+
+
+def test_check_names_what_is_wrong():
+    code = """
+        import sys
+        from eagerbackend import _check, _cli
+        _check._PROGRAMS = {"noise": (lambda x: x + torch.rand(3), [(3,)])}
+        sys.argv[1:] = ["check", "--device", "cpu"]
+        _cli.main()
+    """
+    done = run_python(code=code, check=False)
+    assert done.returncode == 1
+    assert "noise: FAILED: Tensor-likes are not close" in done.stdout
+    assert "unknown device" in command("check", "--device", "tpu", check=False).stderr

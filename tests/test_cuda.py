@@ -3,34 +3,14 @@
 import importlib.metadata
 import re
 import subprocess
-import zipfile
 
 import pytest
 
-from tests.support import ROOT, run_python
-
-CONTRACTIONS = """
-import torch, torch.nn.functional as F
-leaves = []
-def ones(*shape):
-    leaves.append(torch.zeros(shape).add(1).requires_grad_())
-    return leaves[-1]
-results = [
-    F.linear(ones(1024, 64), ones(1024, 64), ones(1024)).relu(),
-    F.conv2d(ones(8, 64, 32, 32), ones(64, 64, 3, 3), padding=1),
-    *(F.scaled_dot_product_attention(*ones(3, 1, 2, 99, n), is_causal=True) for n in (64, 128)),
-]
-for result in results:
-    result.square().sum().backward()
-import eagerbackend
-eagerbackend.synchronize()
-"""
+from tests.support import ROOT, modules_of, run_python
 
 
 def ptx_of(bundle):
-    with zipfile.ZipFile(bundle) as archive:
-        modules = [archive.read(name) for name in archive.namelist() if name != "manifest.json"]
-    return [re.search(rb"\.version [^\0]*", module)[0] for module in modules]
+    return [re.search(rb"\.version [^\0]*", module)[0] for module in modules_of(bundle)]
 
 
 def assemble(ptx, folder, flag):
@@ -100,15 +80,6 @@ def test_the_reporter_reads_each_gpu_and_restores_the_context(with_fake_driver):
 def test_a_driver_that_does_not_start(with_fake_driver):
     done = with_fake_driver("\n eb.set_backend('cuda')", FAKE_CUDA_FAILS="cuInit", check=False)
     assert re.search("DeviceError.*cuInit returned error 999. Install", done.stderr)
-
-
-def test_contractions_spill_no_registers(tmp_path):
-    (script := tmp_path / "script.py").write_text(CONTRACTIONS)
-    bundle = tmp_path / "cuda.ebundle"
-    run_python("-m", "eagerbackend", "bundle", "--target", "cuda", "-o", bundle, script)
-    report = "".join(assemble(ptx, tmp_path, "-v") for ptx in ptx_of(bundle))
-    assert report.count("smem") >= 7
-    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
 
 
 def test_parity_and_model_kernels_compile_and_assemble(tmp_path):

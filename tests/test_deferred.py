@@ -94,7 +94,9 @@ def test_random_state_is_restored_from_any_copy(device):
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
-def test_no_interrupt_is_swallowed(fast_path, monkeypatch):
+def test_no_interrupt_is_swallowed(fast_path, monkeypatch, request):
+    timers, gc.callbacks[:] = gc.callbacks[:], []  # hypothesis leaves one, which would swallow it
+    request.addfinalizer(lambda: gc.callbacks.extend(timers))
     eb.set_backend("cpu")
     x, lost = torch.ones(8, 8), []
     monkeypatch.setattr(sys, "unraisablehook", lost.append)

@@ -18,11 +18,6 @@ from tests import resident_models
 from tests.support import assert_identical, assert_same, pretrained, require_device
 
 
-@pytest.fixture(params=["vulkan", "cuda"])
-def gpu(request):
-    return require_device(request.param)
-
-
 @pytest.mark.parametrize("name", resident_models.MODELS)
 def test_training_stays_on_the_device(name, gpu):
     expected = resident_models.train(resident_models.MODELS[name])

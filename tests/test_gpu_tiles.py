@@ -9,13 +9,8 @@ import torch.nn.functional as F
 import eagerbackend as eb
 from eagerbackend._devices import gpu as gpu_device
 from eagerbackend._devices import registry, stream
-from tests.support import assert_identical, assert_same, check_kernel, require_device
+from tests.support import assert_identical, assert_same, check_kernel
 from tests.test_contractions import gradients, whole
-
-
-@pytest.fixture(params=["vulkan", "cuda"])
-def gpu(request):
-    return require_device(request.param)
 
 
 def test_uploads_and_reused_buffers_keep_their_order(gpu):
@@ -79,3 +74,26 @@ def test_attention_stores_no_scores(gpu):
     with eb.configure(strict=True):
         eb.synchronize(*gradients(causal)(*operands))
     assert eb.memory_info(gpu).peak - before < 4 << 20
+
+
+@pytest.mark.parametrize("length", [15, 16, 127, 128, 1000, 16_384])
+def test_a_team_reduces_a_row_in_one_kernel(gpu, length):
+    x = torch.randn(11, length)
+    x[3, -1] = math.nan
+    check_kernel(lambda x: F.layer_norm(x.softmax(1) * length, [length]), x, device=gpu)
+    assert eb.stats().launches == 1
+    check_kernel(lambda x: (x.sum(1), *x.max(1), x.sum()), whole(11, length), device=gpu)
+
+
+def test_a_row_may_update_what_it_reads(gpu):
+    def update(x, shift):
+        y = x - x.sum(1, keepdim=True) + shift
+        return y, shift.add_(1)
+
+    check_kernel(update, whole(70, 300), whole(70, 1), device=gpu, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_matrix_times_a_few_vectors(gpu, rows):
+    products = lambda x, w: (F.linear(x, w), x @ w.t().contiguous())  # noqa: E731
+    check_kernel(products, whole(rows, 700), whole(90, 700), device=gpu, rtol=0, atol=0)

@@ -15,17 +15,11 @@ from tests.support import (
     assert_no_kernel_was_refused,
     assert_same,
     check_kernel,
-    require_device,
 )
 
 CASES = {name[5:]: case for name, case in vars(numerics_cases).items() if name.startswith("case_")}
 HALVES = pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
 aten = torch.ops.aten
-
-
-@pytest.fixture(params=["vulkan", "cuda"])
-def gpu(request):
-    return require_device(request.param)
 
 
 def with_gradients(function):

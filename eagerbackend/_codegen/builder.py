@@ -232,15 +232,26 @@ class Builder:
         *carried: Reg,
     ) -> list[Reg]:
         """``while any(condition(*carried)): carried = body(*carried)``, frozen lane by lane."""
-        carried = tuple(self.unify(*carried))
+
+        def step(*values: Reg) -> list[Reg]:
+            active = condition(*values)
+            return [active.pick(new, old) for new, old in zip(body(*values), values, strict=True)]
+
+        return self._while(lambda *values: condition(*values).any(), step, self.unify(*carried))
+
+    def _while(
+        self,
+        condition: Callable[..., Reg],
+        body: Callable[..., Sequence[Reg]],
+        carried: Sequence[Reg],
+    ) -> list[Reg]:
         before, after, results = (self._copies(carried) for _ in range(3))
         types = _types(carried)
         bound = _bind(before, carried)
         self.line(f"{_assign(results)}scf.while ({bound}) : ({types}) -> ({types}) {{")
-        self.line(f"scf.condition({condition(*before).any().name}) {_names(before)} : {types}")
+        self.line(f"scf.condition({condition(*before).name}) {_names(before)} : {types}")
         self.line("} do {\n^bb0(" + ", ".join(f"{r.name}: {r.type}" for r in after) + "):")
-        active = condition(*after)
-        self._close([active.pick(new, old) for new, old in zip(body(*after), after, strict=True)])
+        self._close(body(*after))
         return results
 
     def _copies(self, regs: Sequence[Reg]) -> list[Reg]:
@@ -249,6 +260,22 @@ class Builder:
     def _close(self, values: Sequence[Reg], closing: str = "}") -> None:
         self.line(f"scf.yield {_names(values)} : {_types(values)}" if values else "scf.yield")
         self.line(closing)
+
+
+class GpuBuilder(Builder):
+    def loop(
+        self,
+        bounds: tuple[Operand, Operand, Operand],
+        body: Callable[[Reg, list[Reg]], Sequence[Reg]],
+        carried: Sequence[Reg] = (),
+    ) -> list[Reg]:
+        """In SPIR-V, an `scf.for` keeps each value twice, and a driver gives it two registers."""
+        start, stop, step = self.unify(*bounds)
+
+        def turn(counter: Reg, *values: Reg) -> list[Reg]:
+            return [counter + step, *body(counter, list(values))]
+
+        return self._while(lambda counter, *_: counter < stop, turn, [start, *carried])[1:]
 
 
 def _literal(value: Any, element: str) -> str:

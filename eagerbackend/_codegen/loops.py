@@ -131,8 +131,11 @@ class LoopNest(ABC):
                 early += self._parking(due, inner, early)
             self._sweep(point, due, inner if phase == store_phase else early)
             self._reload_from(early)
-        self.evaluate(_roots(outer), point)
-        self.store_all(outer, point, part * self.count(self.kept) if self.kernel.split else None)
+        self.finish_row(outer, point, part)
+
+    def finish_row(self, stores: list[Store], point: Point, part: Reg) -> None:
+        self.evaluate(_roots(stores), point)
+        self.store_all(stores, point, part * self.count(self.kept) if self.kernel.split else None)
 
     def _is_only_written(self, store: Store) -> bool:
         accesses = self.kernel.accesses

@@ -74,7 +74,12 @@ _X86_RESTORE = '\nllvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%saved) : (!llvm.pt
 _MODULE = """
 #target = {target}
 util.global private @device = #hal.device.target<"{driver}", [#target]> : !hal.device
-hal.executable private @executable {{
+{executables}
+{launchers}
+"""
+
+_EXECUTABLE = """
+hal.executable private @executable{first} {{
   hal.executable.variant public @variant target(#target) {{
     {exports}
     builtin.module {{
@@ -82,12 +87,11 @@ hal.executable private @executable {{
     }}
   }}
 }}
-{launchers}
 """
 
 # Without a count that it cannot fold, IREE takes every workgroup id to be zero.
 _EXPORT = """
-hal.executable.export public @kernel{n} ordinal({n}) layout(#layout)
+hal.executable.export public @kernel{n} ordinal({ordinal}) layout(#layout)
     count(%device: !hal.device, %x: index, %y: index, %z: index) -> (index, index, index) {{
   hal.return %x, %y, %z : index, index, index
 }}
@@ -106,10 +110,10 @@ func.func @kernel{n}() attributes {{{as_written}}} {{
 _DISPATCH = """
   %zero = arith.constant 0 : index
   %one = arith.constant 1 : index
-  %code = hal.executable.lookup device(%device : !hal.device) executable(@executable)
+  %code = hal.executable.lookup device(%device : !hal.device) executable(@executable{first})
       : !hal.executable
   %entry = hal.executable.lookup.function target(%code : !hal.executable)
-      function(@executable::@variant::@kernel{n}) : i64
+      function(@executable{first}::@variant::@kernel{n}) : i64
   {lengths}
   hal.command_buffer.dispatch<%commands : !hal.command_buffer>
       target(%code : !hal.executable)[%entry] workgroups([%x, %y, %one])
@@ -166,20 +170,32 @@ def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> str:
 
     `attribute` is IREE's own description of the target.
     """
-    shared: dict[str, Function] = {}
-    scalarized = enumerate(map(linalg.scalarize, kernels))
-    pieces = [_pieces(n, kernel, target, attribute, shared) for n, kernel in scalarized]
-    exports, functions, launchers = map("\n".join, zip(*pieces, strict=True))
+    # Each Vulkan shader would hold all kernels of its executable, and all their workgroup memory.
+    each = 1 if target.backend == "vulkan" else len(kernels)
+    groups = (
+        _executable(kernels[first : first + each], first, target, attribute)
+        for first in range(0, len(kernels), each)
+    )
+    executables, launchers = map("\n".join, zip(*groups, strict=True))
     if target.is_gpu:  # on CUDA, the host sees a copy without a barrier, and IREE has none
         barrier = _BARRIER.format(more="|Host" * (target.backend == "vulkan"))
         launchers += _GPU_BARRIER.format(barrier=barrier)
+    driver = target.backend if target.is_gpu else "local"
     return _MODULE.format(
-        target=attribute,
-        driver=target.backend if target.is_gpu else "local",
-        exports=exports,
-        functions=_text_of(shared, f"no_inline, {_AS_WRITTEN.format(threads=1)}") + functions,
-        launchers=launchers,
+        target=attribute, driver=driver, executables=executables, launchers=launchers
     )
+
+
+def _executable(
+    kernels: Sequence[Kernel], first: int, target: Target, attribute: str
+) -> tuple[str, str]:
+    """Its text, and that of its launchers."""
+    shared: dict[str, Function] = {}
+    scalarized = enumerate(map(linalg.scalarize, kernels), first)
+    pieces = [_pieces(n, first, kernel, target, attribute, shared) for n, kernel in scalarized]
+    exports, functions, launchers = map("\n".join, zip(*pieces, strict=True))
+    functions = _text_of(shared, f"no_inline, {_AS_WRITTEN.format(threads=1)}") + functions
+    return _EXECUTABLE.format(first=first, exports=exports, functions=functions), launchers
 
 
 def _text_of(functions: dict[str, Function], attributes: str = "") -> str:
@@ -190,12 +206,14 @@ def _text_of(functions: dict[str, Function], attributes: str = "") -> str:
 
 
 def _pieces(
-    n: int, kernel: Kernel, target: Target, attribute: str, shared: dict[str, Function]
+    n: int, first: int, kernel: Kernel, target: Target, attribute: str, shared: dict[str, Function]
 ) -> list[str]:
     bindings = range(1 + len(kernel.buffers) * target.is_gpu)  # a CPU kernel is given addresses
     kinds = ", ".join("#hal.pipeline.binding<storage_buffer>" for _ in bindings)
     body = gpu.body_of(kernel, target) if target.is_gpu else _CPU_ENTRY.format(n=n)
     as_written = _AS_WRITTEN.format(threads=GPU_WORKGROUP if target.is_gpu else 1)
+    if target.backend == "cuda" and kernel.contraction:
+        as_written += ", nvvm.minctasm = 4 : i32"  # or ptxas spills, for the sake of occupancy
     function = _FUNCTION.format(n=n, as_written=as_written, body=body)
     if not target.is_gpu:
         function += _CPU_HELPERS.format(
@@ -204,6 +222,7 @@ def _pieces(
     spans = ["%start, %size" if target.is_gpu and not i else f"%zero, %n{i}" for i in bindings]
     dispatch = _DISPATCH.format(
         n=n,
+        first=first,
         lengths="\n".join(
             f"%n{i} = hal.buffer.length<%b{i} : !hal.buffer> : index" for i in bindings
         ),
@@ -215,7 +234,8 @@ def _pieces(
         dispatch=dispatch + _BARRIER.format(more=""),
     )
     layout = f"#hal.pipeline.layout<bindings = [{kinds}]>"
-    return [text.replace("#layout", layout) for text in (_EXPORT.format(n=n), function, launcher)]
+    export = _EXPORT.format(n=n, ordinal=n - first)
+    return [text.replace("#layout", layout) for text in (export, function, launcher)]
 
 
 def _cpu_body(kernel: Kernel, attribute: str, shared: dict[str, Function]) -> str:

@@ -93,7 +93,15 @@ def _target_attribute(target: Target) -> str:
     return found[1].replace("{cpu =", '{ukernels = "none", link_ukernel_bitcode = false, cpu =')
 
 
+@functools.cache
+def _keep_executables_apart() -> None:
+    """No session takes this flag, and the Python API does not wrap the call for the process."""
+    flags = (ctypes.c_char_p * 2)(b"iree", b"--iree-hal-link-executables=false")
+    api._dylib.ireeCompilerSetupGlobalCL(len(flags), flags, b"", ctypes.c_bool(False))
+
+
 def _run(text: str, flags: tuple[str, ...], start: str = "", stop: str = "") -> bytes:
+    _keep_executables_apart()
     session = api.Session()
     session.set_flags(*flags)
     invocation = session.invocation()

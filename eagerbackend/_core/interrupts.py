@@ -64,7 +64,8 @@ class _Uninterrupted(threading.local):
             if threading.current_thread() is threading.main_thread():
                 (deferral := _Deferral()).start()
             self._deferral, self._collects = deferral, gc.isenabled()
-            gc.disable()
+            if self._collects:  # if not, the thread that turned it off may just have turned it on
+                gc.disable()
         self._depth += 1
 
     def __exit__(self, *exception: object) -> None:

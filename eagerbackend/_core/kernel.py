@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 SCHEDULE_WORDS = 6
 TRANSPOSE_TILE = 128
 GPU_WORKGROUP = 64
+GPU_SMALL_TEAM = 8  # a team has one thread, this many, or their square
 GPU_GRID_WIDTH = 32768
 GPU_ATTENTION_TILE = 32
 KEEPS_NAN = "nan"  # a feature of a Vulkan target
@@ -80,6 +81,12 @@ class Kernel(NamedTuple):
     @property
     def contraction(self) -> Node | None:
         return next((node for node in self.nodes if node.op in CONTRACTIONS), None)
+
+    @property
+    def has_teams(self) -> bool:
+        """Whether several threads of a GPU take each row, so that they read it side by side."""
+        is_serial = any(store.shift is not None for store in self.stores)
+        return self.reduced[-1] and not is_serial and self.contraction is None
 
 
 def sides_of(kernel: Kernel) -> tuple[list[int], list[int], list[int]]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from eagerbackend._core import torch_internals
+from eagerbackend._frontend import recurrent
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._runtime import storage as storages
 
@@ -25,30 +26,34 @@ _OPERANDS = {
     "aten._validate_sparse_coo_tensor_args.default": 0,
     **{f"aten._foreach_{op}.Tensor": 3 for op in ("addcdiv", "addcdiv_", "addcmul", "addcmul_")},
 }
-# Given a subclass or a mode, these leave `out` unwritten.
-_IGNORING_OUT = [
-    f"aten.linalg_matrix_rank.{overload}"
-    for overload in ("atol_rtol_tensor_out", "atol_rtol_float_out", "out", "out_tol_tensor")
-]
 
 
 def _matrix_rank(
     kernel: Callable[..., Any], *args: Any, out: torch.Tensor, **kwargs: Any
 ) -> torch.Tensor:
+    """Given a subclass or a mode, torch's code leaves `out` unwritten."""
     kernel(*args, out=out, **kwargs)  # checks and resizes it
     return out.copy_(torch.ops.aten.linalg_matrix_rank(*args, **kwargs))
 
 
+# Each takes torch's kernel first.
+_REPLACED: dict[str, Callable[..., Any]] = {
+    f"aten.linalg_matrix_rank.{overload}": _matrix_rank
+    for overload in ("atol_rtol_tensor_out", "atol_rtol_float_out", "out", "out_tol_tensor")
+}
+_REPLACED["aten.lstm.input"] = recurrent.lstm
+
+
 def is_sound(name: str) -> bool:
-    return name not in _OPERANDS and name not in _IGNORING_OUT
+    return name not in _OPERANDS and name not in _REPLACED
 
 
 def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """`kernel`, or a stand-in for it that is right."""
     if is_sound(name):
         return kernel
-    if name in _IGNORING_OUT:
-        return functools.partial(_matrix_rank, kernel)
+    if name in _REPLACED:
+        return functools.partial(_REPLACED[name], kernel)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         operands, position = list(args), _OPERANDS[name]
@@ -64,7 +69,7 @@ def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
 def override() -> torch.library.Library:
     """The overrides last as long as the returned object."""
     library = torch.library.Library("aten", "IMPL")
-    for name in (*_OPERANDS, *_IGNORING_OUT):
+    for name in (*_OPERANDS, *_REPLACED):
         op: Any = functools.reduce(getattr, name.split("."), torch.ops)
         if kernel := torch_internals.composite_kernel(op, implicit=True):
             library.impl(op, guarded(name, kernel), "AutogradCPU")

@@ -18,7 +18,6 @@ from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._frontend.signature import is_ordinary
 from eagerbackend._frontend.tensor import Tensor
-from eagerbackend._runtime import queue
 from eagerbackend._runtime import storage as storages
 
 RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
@@ -59,11 +58,11 @@ def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
 
 @contextlib.contextmanager
 def _attached(schema: Schema, operands: list[placement.Operand]) -> Iterator[None]:
-    """They are pinned meanwhile, so that another thread's op cannot detach them."""
     used = [x for x in operands if not (x.name == "self" and schema.base in LAYOUT_ONLY)]
     written = [x.storage for x in used if x.name in schema.written]
+    storages_used = [x.storage for x in used]
     with contextlib.ExitStack() as stack:
-        with storages.idle("fallback", [x.storage for x in used], written):
+        with storages.idle("fallback", storages_used, written):
             for name, tensor, storage, _ in used:
                 writes = name in schema.written
                 if name in schema.outs or (writes and schema.is_random):
@@ -71,20 +70,12 @@ def _attached(schema: Schema, operands: list[placement.Operand]) -> Iterator[Non
                 resizable = name in schema.outs or (writes and schema.base in RESIZING)
                 storages.attach(storage, writable=writes, resizable=resizable)
             stack.enter_context(uninterrupted)
-            _pin(used, 1)
+            storages.pin(storages_used, 1)
         try:
             yield
         finally:
             with lock:
-                _pin(used, -1)
-
-
-def _pin(operands: list[placement.Operand], change: int) -> None:
-    for operand in operands:
-        cell = queue.current.cell_of(operand.storage)
-        assert cell is not None
-        cell.pins += change
-        cell.nbytes = operand.storage.nbytes()
+                storages.pin(storages_used, -1)
 
 
 def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:

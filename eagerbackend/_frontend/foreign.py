@@ -4,7 +4,9 @@ Someone else may write to such memory at any moment, so it is never read late. A
 copied when the op is recorded, and the op can stay pending; otherwise the op runs at once.
 """
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -55,6 +57,7 @@ class Operands:
         self._device = device
         self._written = [tensors[operand] for operand in recipe.mutated] + list(results)
         self._shared: list[tuple[Cell, int]] = []  # foreign memory that is written, and its address
+        self.attached: list[Any] = []  # the storages of ours among that, which `run_now` unpins
         own = [self._own_cell(t, operand in recipe.mutated) for operand, t in enumerate(tensors)]
         for operand in recipe.mutated:
             if own[operand] is None:
@@ -75,6 +78,7 @@ class Operands:
     def _share(self, tensor: torch.Tensor) -> None:
         if storages.has_cell(storage_of(tensor)):
             storages.attach(storage_of(tensor), writable=True)
+            self.attached.append(storage_of(tensor))
         address, nbytes = _extent(tensor)
         self._shared.append((self._new_cell(tensor, nbytes, True, True), address))
         self.reason_to_hurry = SHARED_WRITE
@@ -110,12 +114,17 @@ class Operands:
         with lock:
             return next(filter(None, (cell.writer for cell in self._written_cells())), None)
 
+    def _unpin(self) -> None:
+        with lock:
+            storages.pin(self.attached, -1)
+
     def run_now(self, reason: str) -> None:
         """The op must not stay pending, so after Ctrl-C it runs without waiting for its kernel."""
         try:
             flush_until(self._writer, reason)
         finally:
-            with uninterrupted:
+            with uninterrupted, contextlib.ExitStack() as stack:
+                stack.callback(self._unpin)
                 flush_until(self._writer, reason, wait=False)
                 for cell, address in self._shared:
                     if not self._device._is_host and cell.error is None:

@@ -89,19 +89,23 @@ def _submit(
     hurry: str | None,
 ) -> None:
     """Queue the op, and run it at once if there is a reason to `hurry`."""
-    while True:
-        with lock:
-            if (obstacle := hazards.must_run_first(recipe, tensors)) is None:
-                operands = foreign.Operands(device, recipe, tensors, results)
-                inputs = (*call.sizes, *operands.offsets)
-                hazards.prepare(binding, recipe, device, tensors, operands.cells, inputs)
-                segment = queue.current.append(device, recipe, operands.cells, inputs, call.scalars)
-                hurry = hurry or operands.reason_to_hurry
-                break
-        flush(obstacle, foreign.SHARED_WRITE)
-    if hurry:
-        operands.run_now(hurry)
-    else:
+    segment = None
+    try:
+        while True:
+            with lock:
+                if (obstacle := hazards.must_run_first(recipe, tensors)) is None:
+                    operands = foreign.Operands(device, recipe, tensors, results)
+                    cells, inputs = operands.cells, (*call.sizes, *operands.offsets)
+                    hazards.prepare(binding, recipe, device, tensors, cells, inputs)
+                    segment = queue.current.append(device, recipe, cells, inputs, call.scalars)
+                    storages.pin(operands.attached, 1)
+                    hurry = hurry or operands.reason_to_hurry
+                    break
+            flush(obstacle, foreign.SHARED_WRITE)
+    finally:  # a signal that was held back may raise as the lock is let go
+        if segment is not None and hurry:
+            operands.run_now(hurry)
+    if not hurry:
         budgets.enforce(segment)
 
 

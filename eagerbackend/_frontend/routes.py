@@ -10,7 +10,15 @@ from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import Op, is_tracing
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import composites, fallback, fast_path, handlers, tensor
+from eagerbackend._frontend import (
+    composites,
+    fallback,
+    fast_path,
+    handlers,
+    optimizers,
+    placement,
+    tensor,
+)
 from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.fast_path import Kind, Shortcut
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
@@ -126,6 +134,9 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
             return _composition(schema, composite)
+    if base in optimizers.STEPS and schema.in_place:
+        handler = functools.partial(_composed_on_gpu, optimizers.STEPS[base])
+        return handler, _native_on_host(schema, NATIVE_IS_FAST)
     rule = schema.rule
     if rule is not None and rule.gpu_only and not (rule.pays_on_host or schema.is_library_call):
         shortcut = _native_on_host(schema, NATIVE_IS_FAST)._replace(is_recorded=True)
@@ -175,6 +186,14 @@ def _composed(
             if name in written:
                 torch_internals.bump_versions([t for t in value if not t.is_inference()])
     return results
+
+
+def _composed_on_gpu(
+    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
+) -> Any:
+    if placement.choose(schema, args, kwargs, default)._is_host:
+        return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
+    return _composed(kernel, schema, args, kwargs, default)
 
 
 def _ldexp(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, widened
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._core.kernel import NO_BUFFER, Node
+from eagerbackend._core.kernel import GPU_WORKGROUP, NO_BUFFER, Node
 from eagerbackend._ir.step import NodeList, Step, Walk, Write, contiguous_strides
 from eagerbackend._ir.value import Number, Shape, Value, broadcast_shapes, broadcast_walk, constant
 
@@ -13,6 +13,7 @@ from eagerbackend._ir.value import Number, Shape, Value, broadcast_shapes, broad
 GPU_SERIAL_LIMIT = 4096
 # A GPU counts the points of a reduction in 32 bits, and its last stride goes past their end.
 GPU_MOST_REDUCED = 1 << 30
+_BUSY_THREADS = 1 << 16
 _FIRST_TEMPORARY = NO_BUFFER - 1
 
 
@@ -106,7 +107,7 @@ class Trace:
             return self._reduce_by_halves(kind, value, dims, kept)
         total = Value("reduce", value.dtype, value.shape, (value,), kind)
         draft = _step(value.shape, dims, memory(0, value.dtype, (), ()), total)
-        order = list(order) or _reading_order(draft)
+        order = list(order) or _reading_order(draft, on_gpu=self.on_gpu)
         parts = 1 if count <= serial else self._parts(draft.reordered(order))
         stored = self._partial_results(value.dtype, kept, order, parts)
         walk = broadcast_walk(stored.narrow(0, 0, 1).squeeze([0]), value.shape)
@@ -159,8 +160,10 @@ class Trace:
         count, points = math.prod(reduced), math.prod(step.sizes)
         rows = points // count
         if self.on_gpu:
-            busy = min(count // 64, 16384 // rows)
-            return max(-(-count // (GPU_SERIAL_LIMIT // 4)), busy if count > 256 else 1)
+            team = GPU_WORKGROUP if step.reduced[-1] else 1
+            each = -(-count // team)
+            busy = min(each // 32, _BUSY_THREADS // (rows * team)) if each > 256 else 1
+            return max(-(-each // (GPU_SERIAL_LIMIT // 4)), busy)
         if points < 1 << 17:
             return 1
         if step.reduced[-1]:
@@ -204,9 +207,15 @@ def _memory_order(walk: Walk) -> list[int]:
     return sorted(range(len(walk.strides)), key=lambda dim: -abs(walk.strides[dim]))
 
 
-def _reading_order(step: Step) -> list[int]:
-    """The memory order of the first operand that is not broadcast, if there is one."""
+def _reading_order(step: Step, *, on_gpu: bool) -> list[int]:
+    """The memory order of the first operand that is not broadcast, if there is one. Otherwise a
+    GPU's neighbouring threads follow the largest, such as the matrix beside a few vectors."""
     for walk in step.loads():
         if all(stride or size == 1 for size, stride in zip(step.sizes, walk.strides, strict=True)):
             return _memory_order(walk)
-    return list(range(len(step.sizes)))
+    order = list(range(len(step.sizes)))
+    spans = [[d for d in _memory_order(walk) if walk.strides[d]] for walk in step.loads()]
+    if on_gpu and any(spans):
+        largest = max(filter(None, spans), key=lambda dims: math.prod(step.sizes[d] for d in dims))
+        order.sort(key=lambda dim: dim == largest[-1])
+    return order

@@ -7,12 +7,15 @@ from eagerbackend._ops import (  # noqa: F401 - each registers its rules
     elementwise,
     fills,
     indexing,
+    interpolation,
     losses,
     matmul,
     norms,
     pooling,
     reductions,
+    scans,
     shaping,
+    sorting,
 )
 from eagerbackend._ops.rule import RULES
 

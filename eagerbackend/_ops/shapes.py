@@ -25,6 +25,10 @@ class ShapeRule(NamedTuple):
 
 
 SHAPES: dict[str, ShapeRule] = {}
+UPSAMPLING = [
+    *(f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+]
 
 
 def _shapes(names: str, sizes: str = "") -> Callable[[Callable[..., Shapes]], Any]:
@@ -76,6 +80,15 @@ def _constant_pad(probed: Any, x: Layout, padding: Sequence[int], *_: Any) -> Sh
             return None
         shape[-1 - dim] += before + after
     return [shape]
+
+
+@_shapes("topk", sizes="k")
+def _topk(probed: Any, x: Layout, k: int, dim: int, *_: Any) -> Shapes:
+    if not x.shape or k > x.shape[dim]:
+        return None
+    shape = list(x.shape)
+    shape[dim] = k
+    return [shape, shape]
 
 
 @_shapes("glu")
@@ -172,7 +185,7 @@ def _resampled(count: int, probed: Any, grad: Layout, _: Any, shape: Any, *__: A
 for _n in (1, 2, 3):
     _windowed = f"""max_pool{_n}d_with_indices avg_pool{_n}d _adaptive_avg_pool{_n}d
         reflection_pad{_n}d replication_pad{_n}d""".split()
-    _upsampling = [f"upsample_{kind}{_n}d" for kind in ("nearest", "linear", "bilinear")]
+    _upsampling = [name for name in UPSAMPLING if name.endswith(f"{_n}d")]
     for _name in (*_windowed, *_upsampling, *(f"{name}_backward" for name in _windowed)):
         _shapes(_name)(functools.partial(_spatial, _n))
     for _name in _upsampling:

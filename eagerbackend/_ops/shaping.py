@@ -17,7 +17,6 @@ _on_gpu = functools.partial(rule, gpu_only=True, exact_probe=True)
 # takes few pieces, and moves large tensors by the short distances that recur in a loop.
 FEWEST_ELEMENTS = 1 << 14
 _FEW = 8
-_LONGEST_SCAN = 1024
 
 
 def _joins_few(pieces: Sequence[Any], dim: int = 0) -> bool:
@@ -160,19 +159,3 @@ def _register_edge_pad(kind: str, step: int, source_of: Callable[[Value, Value],
 
 _register_edge_pad("reflection", -1, lambda position, last: last - abs(last - abs(position)))
 _register_edge_pad("replication", 0, lambda position, last: f.clamp(position, 0, last))
-
-
-@_on_gpu("cumsum", exact_probe=False)
-def _cumsum(call: Call, x: Value, dim: int, **_: Any) -> Value:
-    """Each result is a sum of its own, which suits short rows such as attention masks."""
-    require(x.rank and x.shape[dim] <= _LONGEST_SCAN and x.dtype != "f16", "its rows are long")
-    dim, x = dim % x.rank, x.to(call.dtype)
-    x = (x.widened() if x.is_float or x.dtype == "i64" else x.to("i32")).unsqueeze(dim)
-    box = (x.shape[dim + 1],) * 2 + (1,) * (x.rank - dim - 2)
-    earlier = call.positions(box, (1, -1, *[0] * (len(box) - 2))) >= 0
-    terms = where(earlier, x, 0)
-    total = call.sum(terms, [dim + 1])
-    if call.dtype == "f32":  # torch's running total is a float64, which comes back from overflow
-        shrunk = call.sum(terms * (0.5 / _LONGEST_SCAN), [dim + 1])
-        total = where(abs(total) < math.inf, total, shrunk * (2 * _LONGEST_SCAN))
-    return total.squeeze([dim + 1])

@@ -125,6 +125,15 @@ def attach(storage: Any, *, writable: bool = False, resizable: bool = False) -> 
     return cell
 
 
+def pin(storages: Sequence[Any], change: int) -> None:
+    """While a storage is pinned, another thread's op cannot detach it. Call it under the lock."""
+    for storage in storages:
+        cell = queue.current.cell_of(storage)
+        assert cell is not None
+        cell.pins += change
+        cell.nbytes = storage.nbytes()
+
+
 def _return_to_torch(storage: Any, cell: Cell) -> None:
     """Let the storage own its memory, since torch cannot resize what it only borrows."""
     memory = cell.buffer.block

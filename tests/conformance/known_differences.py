@@ -6,6 +6,7 @@ None is a list of excused entries: each is a test that a differing trial has to 
 import dataclasses
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support import plain
@@ -71,6 +72,27 @@ def _native_ignores_strides(trial, ours, native, rerun):
     return disagrees and all(_close(a, b).all() for a, b in zip(ours, dense, strict=True))
 
 
+class _StableOrder(TorchDispatchMode):
+    """Sorts stably where torch leaves the order open."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **(kwargs := kwargs or {}))
+        if op.overloadpacket in (torch.ops.aten.sort, torch.ops.aten.topk) and args[0].dim():
+            given = {a.name: a.default_value for a in op._schema.arguments}
+            given |= dict(zip(given, args, strict=False)) | kwargs
+            dim, down = given["dim"], given.get("largest", given.get("descending"))
+            stable = args[0].sort(stable=True, dim=dim, descending=down)
+            for result, own in zip(results, stable, strict=True):
+                result.copy_(own.narrow(dim, 0, result.shape[dim]))
+        return results
+
+
+def _order_of_ties(trial, ours, native, rerun):
+    with _StableOrder():
+        stable = rerun(trial)
+    return all(_close(a, b).all() for a, b in zip(ours, _tensors(stable), strict=True))
+
+
 # The gradient is the one that native torch gives under a dispatch mode that does nothing.
 OTHER_FORMULA = "autograd uses another formula"
 
@@ -78,6 +100,7 @@ CAUSES = {
     "native loops disagree": _either_loop,
     "native ignores the strides of out": _native_ignores_strides,
     "rounding order": _rounding,
+    "order of ties": _order_of_ties,
 }
 
 

@@ -3,6 +3,7 @@
 from eagerbackend._codegen.gpu.attention import AttentionBackward, AttentionForward
 from eagerbackend._codegen.gpu.loops import GpuLoopNest
 from eagerbackend._codegen.gpu.products import ProductNest
+from eagerbackend._codegen.gpu.rows import RowNest
 from eagerbackend._core.kernel import Kernel, Target
 
 _NESTS = {
@@ -13,5 +14,5 @@ _NESTS = {
 
 
 def body_of(kernel: Kernel, target: Target) -> str:
-    special = kernel.contraction
-    return (_NESTS[special.op] if special else GpuLoopNest)(kernel, target).write()
+    special, plain = kernel.contraction, RowNest if kernel.has_teams else GpuLoopNest
+    return (_NESTS[special.op] if special else plain)(kernel, target).write()

@@ -106,9 +106,7 @@ class _Attention(GpuLoopNest):
         return result
 
     def _spill(self, tile: Tile, sums: list[Reg]) -> None:
-        """So that a loop can go on with them, and not a copy of its body for each."""
-        for place, value in zip(self._team.places(_TILE, _TILE), sums, strict=True):
-            tile.write(*place, value)
+        self._team.spill(tile, _TILE, sums)
 
     def _store(self, rows: _Rows, sums: list[Reg]) -> None:
         access, point, dim, first = rows
@@ -214,9 +212,7 @@ class AttentionBackward(_Attention):
         self._spill(self._a, self._dots((grad, point, _QUERY, first), (value, point, _KEY, start)))
         tiles.barrier(self.code)
 
-        def one(turn: Reg, _: list[Reg]) -> list[Reg]:
-            flat = turn * GPU_WORKGROUP + self._team.thread
-            i, j = flat // _TILE, flat % _TILE
+        def one(i: Reg, j: Reg) -> None:
             base, mean = (self._read(x, point, {_QUERY: first + i}) for x in (logsumexp, level))
             score = self._score(self._weights.read(i, j), point, first + i, start + j)
             weight = score.eq(-math.inf).pick(0.0, exponential.exp_of_negative(score - base))
@@ -224,9 +220,8 @@ class AttentionBackward(_Attention):
             exists = (first + i < self.sizes[_QUERY]) & (start + j < self.sizes[_KEY])
             self._weights.write(i, j, exists.pick(weight, 0.0))
             self._a.write(i, j, exists.pick(slope, 0.0))
-            return []
 
-        self.code.loop((first.like(0), _SUMS, 1), one)
+        self._team.over(_TILE, _TILE, one)
 
     def _for_queries(self, point: Point, first: Reg) -> None:
         def add(start: Reg, sums: list[Reg]) -> list[Reg]:

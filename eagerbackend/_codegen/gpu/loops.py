@@ -5,7 +5,7 @@ Threads never talk to each other, so the code is right for any subgroup size.
 
 from collections.abc import Sequence
 
-from eagerbackend._codegen.builder import Builder, Reg, mlir_type
+from eagerbackend._codegen.builder import GpuBuilder, Reg, mlir_type
 from eagerbackend._codegen.loops import LoopNest, Point, Visit
 from eagerbackend._codegen.mathlib.floats import is_finite, split_significand
 from eagerbackend._core.dtypes import ITEMSIZE
@@ -35,7 +35,7 @@ class GpuLoopNest(LoopNest):
     compensates = True
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        super().__init__(kernel, Builder())
+        super().__init__(kernel, GpuBuilder())
         self._divides_roughly = target.backend == "vulkan"
         self._elements = ["i8" if dtype == "bool" else mlir_type(dtype) for dtype in kernel.buffers]
 
@@ -58,22 +58,20 @@ class GpuLoopNest(LoopNest):
         self.code.branch(thread < self.count(self.kept) * self.parts, lambda: self._thread(thread))
 
     def _thread(self, thread: Reg) -> list[Reg]:
-        # Neighbouring threads take neighbouring elements, whichever kind the last dimension is.
-        if not self.kernel.split:
-            self._part, row = thread.like(0), thread
-        elif self.kernel.reduced[-1]:
-            self._part, row = thread % self.parts, thread // self.parts
-        else:
-            self._part, row = thread // self.count(self.kept), thread % self.count(self.kept)
-        self.compute_row(Point(self.unravel(row, self.kept)), self._part)
+        """Neighbouring threads take neighbouring rows."""
+        part, row = thread.like(0), thread
+        if self.kernel.split:
+            part, row = thread // self.count(self.kept), thread % self.count(self.kept)
+        self.share: tuple[Reg, Reg | int] = part, self.parts if self.kernel.split else 1
+        self.compute_row(Point(self.unravel(row, self.kept)), part)
         return []
 
     def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
         def body(flat: Reg, carried: list[Reg]) -> Sequence[Reg]:
             return visit(point.inside(self.unravel(flat, self.reduced)), carried)
 
-        step = self.parts if self.kernel.split else 1
-        return self.code.loop((self._part, self.count(self.reduced), step), body, carried)
+        first, step = self.share
+        return self.code.loop((first, self.count(self.reduced), step), body, carried)
 
     def apply(self, op: str, args: list[Reg], element: str) -> Reg:
         result = super().apply(op, args, element)

@@ -58,8 +58,7 @@ class ProductNest(GpuLoopNest):
             (part * share, (part * share + share).at_most(depth), _SLAB), add_slab, zeros
         )
         result = Tile(memory, work, 0, (side, 1))
-        for place, total in zip(self._team.places(side, side), sums, strict=True):
-            result.write(*place, total)
+        self._team.spill(result, side, sums)
         tiles.barrier(code)
         self._finish(result, point, part)
 

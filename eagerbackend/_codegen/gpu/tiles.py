@@ -4,6 +4,7 @@ Threads meet only at barriers, so the code is right for any subgroup size. Unrol
 the driver.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from eagerbackend._codegen.builder import Builder, Reg
 from eagerbackend._core.kernel import GPU_WORKGROUP
 
 SIDE = 8
+_TURNS_AT_ONCE = 4
 
 
 def barrier(code: Builder) -> None:
@@ -27,21 +29,27 @@ class Tile(NamedTuple):
 
     memory: Reg
     element: str
-    start: int
+    start: Reg | int
     strides: tuple[int, int]
 
     @property
     def transposed(self) -> "Tile":
         return self._replace(strides=self.strides[::-1])
 
-    def _place(self, row: Reg, column: Reg | int) -> Reg:
-        return (row * self.strides[0] + column * self.strides[1] + self.start).to("index")
+    def starting_at(self, row: Reg | int, column: Reg | int) -> "Tile":
+        """Constant places in it share one register for their address."""
+        return self._replace(start=row * self.strides[0] + column * self.strides[1] + self.start)
 
-    def read(self, row: Reg, column: Reg | int) -> Reg:
-        return row.code.op("memref.load", [self.memory, self._place(row, column)], self.element)
+    def _place(self, row: Reg | int, column: Reg | int) -> list[Reg]:
+        place = self.starting_at(row, column).start
+        assert isinstance(place, Reg)
+        return [self.memory, place.to("index")]
 
-    def write(self, row: Reg, column: Reg | int, value: Reg) -> None:
-        row.code.effect("memref.store", [value, self.memory, self._place(row, column)])
+    def read(self, row: Reg | int, column: Reg | int) -> Reg:
+        return self.memory.code.op("memref.load", self._place(row, column), self.element)
+
+    def write(self, row: Reg | int, column: Reg | int, value: Reg) -> None:
+        self.memory.code.effect("memref.store", [value, *self._place(row, column)])
 
 
 class Team(NamedTuple):
@@ -52,21 +60,29 @@ class Team(NamedTuple):
     def rows(self, count: int) -> list[Reg]:
         return [self.thread // SIDE + first for first in range(0, count, SIDE)]
 
-    def columns(self, count: int) -> list[Reg]:
-        return [self.thread % SIDE + first for first in range(0, count, SIDE)]
-
-    def places(self, rows: int, columns: int) -> list[tuple[Reg, Reg]]:
-        return [(i, j) for i in self.rows(rows) for j in self.columns(columns)]
+    def spill(self, tile: Tile, side: int, sums: Sequence[Reg]) -> None:
+        """So that a loop can go on with them, and not a copy of its body for each."""
+        own = tile.starting_at(self.thread // SIDE, self.thread % SIDE)
+        places = itertools.product(range(0, side, SIDE), repeat=2)
+        for (i, j), value in zip(places, sums, strict=True):
+            own.write(i, j, value)
 
     def over(self, rows: int, columns: int, visit: Callable[[Reg, Reg], None]) -> None:
-        """Neighbouring threads take neighbouring columns, so that their loads coalesce."""
+        """Neighbouring threads take neighbouring columns, so that their loads coalesce.
 
-        def one(turn: Reg, _: list[Reg]) -> list[Reg]:
-            flat = turn * GPU_WORKGROUP + self.thread
-            visit(flat // columns, flat % columns)
-            return []
+        A driver cannot count the outer loop. If it unrolled all turns, their addresses would stay
+        in the registers that the sums need.
+        """
+        code, step = self.thread.code, GPU_WORKGROUP // columns
 
-        self.thread.code.loop((self.thread.like(0), rows * columns // GPU_WORKGROUP, 1), one)
+        def some(first: Reg, _: list[Reg]) -> list[Reg]:
+            def one(turn: Reg, _: list[Reg]) -> list[Reg]:
+                visit(first + turn * step, self.thread % columns)
+                return []
+
+            return code.loop((first.like(0), _TURNS_AT_ONCE, 1), one)
+
+        code.loop((self.thread // columns, rows, step * _TURNS_AT_ONCE), some)
 
     def multiply(
         self,
@@ -78,15 +94,18 @@ class Team(NamedTuple):
         """`sums` plus a product of these rows, columns and depth. Elements of the second factor
         whose `counted` is zero are left out."""
         (a, b), code = factors, self.thread.code
-        rows, columns = self.rows(sizes[0]), self.columns(sizes[1])
+        rows, columns = (range(0, size, SIDE) for size in sizes[:2])
+        row, column = self.thread // SIDE, self.thread % SIDE
 
         def step(k: Reg, sums: list[Reg]) -> list[Reg]:
-            lefts, rights = [a.read(i, k) for i in rows], [b.read(k, j) for j in columns]
+            left, right = a.starting_at(row, k), b.starting_at(k, column)
+            lefts, rights = [left.read(i, 0) for i in rows], [right.read(0, j) for j in columns]
             pairs = ((x, y) for x in lefts for y in rights)
             added = [code.map("math.fma", *pair, s) for pair, s in zip(pairs, sums, strict=True)]
             if counted is None:
                 return added
-            flags = [counted.read(k, j).ne(0) for j in columns] * len(rows)
+            marks = counted.starting_at(k, column)
+            flags = [marks.read(0, j).ne(0) for j in columns] * len(rows)
             return [*map(Reg.pick, flags, added, sums)]
 
         return code.loop((self.thread.like(0), sizes[2], 1), step, sums)

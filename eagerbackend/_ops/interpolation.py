@@ -1,0 +1,123 @@
+"""Interpolation on a GPU. Positions are rounded as in torch's CPU kernels."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eagerbackend._core.dtypes import FLOATS, widened
+from eagerbackend._ir.value import Value
+from eagerbackend._ops import formulas as f
+from eagerbackend._ops.indexing import pick, put_along
+from eagerbackend._ops.rule import Call, require, require_dtype, rule
+from eagerbackend._ops.shapes import UPSAMPLING
+
+_SHARPNESS = -0.75  # of the cubic kernel
+
+Taps = list[tuple[Value, Value | None]]  # for each output: an input's position, and its weight
+
+
+class _Side(NamedTuple):
+    inputs: int
+    outputs: int
+    aligns_corners: bool
+    scale: float | None
+
+    @property
+    def step(self) -> float:
+        if self.aligns_corners:
+            return (self.inputs - 1) / (self.outputs - 1) if self.outputs > 1 else 0.0
+        return 1 / self.scale if self.scale and self.scale > 0 else self.inputs / self.outputs
+
+
+def _nearest(centre: float, call: Call, side: _Side) -> Taps:
+    """Torch has several kernels for it, with shortcuts and roundings that can differ."""
+    places = np.arange(side.outputs) + centre
+    steps = np.float32(side.step), side.step if call.dtype == "f64" else np.float32(side.step)
+    found = [(places * float(step)).astype(np.float32) // 1 for step in steps]
+    if not centre and side.outputs in (side.inputs, 2 * side.inputs):
+        found.append(places * side.inputs // side.outputs)
+    agree = side.outputs < 2**23 and all(np.array_equal(found[0], other) for other in found)
+    require(agree, "torch's own rounding is kept")
+    own = call.coordinate([side.outputs], 0).to("f32") + centre
+    return [((own * call.number(side.step, "f32")).to(call.index_dtype), None)]
+
+
+def _between(call: Call, side: _Side, lowest: float | None) -> tuple[Value, Value]:
+    """The input before each output, and how far on from it the output lies."""
+    require_dtype(call.dtype, FLOATS)
+    work = widened(call.dtype)
+    own, step = call.coordinate([side.outputs], 0).to(work), call.number(side.step, work)
+    exact = own * step if side.aligns_corners else f.clamp(f.fma(step, own + 0.5, -0.5), lowest)
+    before = f.minimum(f.floor(exact.to("f32")).to(work), call.number(side.inputs - 1, work))
+    return before.to(call.index_dtype), f.clamp(exact - before, 0, 1)
+
+
+def _linear(call: Call, side: _Side) -> Taps:
+    is_same = side.inputs == side.outputs
+    before, beyond = _between(call, side._replace(scale=None) if is_same else side, 0)
+    return [(before, 1 - beyond), (before + call.number(int(not is_same), before.dtype), beyond)]
+
+
+def _cubic(call: Call, side: _Side) -> Taps:
+    def near(x: Value) -> Value:
+        return ((_SHARPNESS + 2) * x - (_SHARPNESS + 3)) * x * x + 1
+
+    def far(x: Value) -> Value:
+        return ((_SHARPNESS * x - 5 * _SHARPNESS) * x + 8 * _SHARPNESS) * x - 4 * _SHARPNESS
+
+    before, beyond = _between(call, side, None)
+    weights = far(beyond + 1), near(beyond), near(1 - beyond), far(1 - beyond + 1)
+    return [(before + shift, weight) for shift, weight in enumerate(weights, -1)]
+
+
+def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
+    count = int(name[-2])
+    scales = dict.fromkeys(("scales", "scales_d", "scales_h", "scales_w"))
+    register = functools.partial(rule, gpu_only=True, exact_probe=True, constants=scales)
+
+    def taps(call: Call, inputs: Sequence[int], outputs: Sequence[int], rest: Any) -> list[Taps]:
+        aligns_corners = len(rest) > count and rest[0]
+        sides = zip(inputs[2:], outputs[2:], rest[-count:], strict=True)
+        return [taps_of(call, _Side(int(i), int(o), aligns_corners, s)) for i, o, s in sides]
+
+    @register(name)
+    def forward(call: Call, x: Value, _: Any, *rest: Any) -> Value:
+        along = taps(call, x.shape, call.shapes[0], rest)
+
+        def mixed(*chosen: Value) -> Value:
+            if (dim := len(chosen)) == count:
+                return pick(call, x, chosen)
+            terms = []
+            for position, weight in along[dim]:
+                term = mixed(*chosen, position.along(dim, count))
+                terms.append(term if weight is None else term.widened() * weight.along(dim, count))
+            return functools.reduce(operator.add, terms)
+
+        return mixed()
+
+    @register(f"{name}_backward")
+    def backward(call: Call, grad: Value, _: Any, shape: Sequence[int], *rest: Any) -> Value:
+        grad = grad.widened()
+        for dim, own in enumerate(taps(call, shape, grad.shape, rest), 2):
+            total = call.temporary(
+                grad.dtype, (*grad.shape[:dim], shape[dim], *grad.shape[dim + 1 :])
+            )
+            call.write(total, total.like(0))
+            for position, weight in own:
+                share = grad if weight is None else grad * weight.along(dim, grad.rank)
+                put_along(call, total, dim, position.along(dim, grad.rank), share, accumulate=True)
+            grad = total
+        return grad
+
+
+_KINDS: dict[str, Callable[[Call, _Side], Taps]] = {
+    "exact": functools.partial(_nearest, 0.5),
+    "nearest": functools.partial(_nearest, 0.0),
+    "linear": _linear,
+    "cubic": _cubic,
+}
+for _name in UPSAMPLING:
+    _register(_name, next(taps for kind, taps in _KINDS.items() if kind in _name))

@@ -1,0 +1,47 @@
+"""A slice of the GPU's work on a second Vulkan driver, and under Khronos's validation."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import require_device, run_python
+
+SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
+VALIDATION = Path("/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json")
+
+SLICE = """
+    import torch.nn.functional as F
+    from tests.support import check_kernel
+    from tests.test_contractions import gradients
+
+    def layers(x, weight):
+        rows = F.linear(x, weight).tanh().softmax(1) * 9 + x.mean()
+        return F.layer_norm(rows, [130]) + F.linear(x[0], weight)
+
+    x, weight = torch.randn(33, 20), torch.randn(130, 20) / 4
+    check_kernel(gradients(layers), x, weight, device="vulkan", rtol=1e-4, atol=1e-4)
+    check_kernel(F.scaled_dot_product_attention, *torch.randn(3, 1, 2, 40, 8), device="vulkan")
+    print(eb.device_of(eb.Tensor(x, "vulkan")).name)
+"""
+
+
+def installed(path, package):
+    require_device("vulkan")
+    if not path.exists() and not os.environ.get("CI"):
+        pytest.skip(f"it needs Debian's {package}")
+    return path
+
+
+def test_swiftshader():
+    """It has no optional types, and subgroups of another size than lavapipe's."""
+    driver = installed(SWIFTSHADER, "chromium-common")
+    assert "SwiftShader" in run_python(code=SLICE, VK_ICD_FILENAMES=driver).stdout
+
+
+def test_the_validation_layer_finds_nothing():
+    installed(VALIDATION, "vulkan-validationlayers")
+    layer = "VK_LAYER_KHRONOS_validation"
+    done = run_python(code=SLICE, VK_INSTANCE_LAYERS=layer, VK_LOADER_DEBUG="layer")
+    assert f"Inserted device layer {layer}" in done.stderr.replace('"', "")
+    assert "Validation Error" not in done.stdout + done.stderr

@@ -1,0 +1,62 @@
+"""The contractions fit in registers, by NVIDIA's and AMD's own compilers."""
+
+import os
+import re
+import subprocess
+
+from tests.support import ROOT, modules_of, require_device, run_python
+from tests.test_cuda import assemble, ptx_of
+
+CONTRACTIONS = """
+import torch, torch.nn.functional as F
+leaves = []
+def ones(*shape):
+    leaves.append(torch.zeros(shape).add(1).requires_grad_())
+    return leaves[-1]
+results = [
+    F.linear(ones(1024, 64), ones(1024, 64), ones(1024)).relu(),
+    F.conv2d(ones(8, 64, 32, 32), ones(64, 64, 3, 3), padding=1),
+    *(F.scaled_dot_product_attention(*ones(3, 1, 2, 99, n), is_causal=True) for n in (64, 128)),
+]
+for result in results:
+    result.square().sum().backward()
+import eagerbackend
+eagerbackend.synchronize()
+"""
+
+
+def contractions_for(target, folder):
+    (script := folder / "script.py").write_text(CONTRACTIONS)
+    run_python("-m", "eagerbackend", "bundle", "--target", target, "-o", folder / "b", script)
+    return folder / "b"
+
+
+def test_ptxas_spills_nothing(tmp_path):
+    bundle = contractions_for("cuda", tmp_path)
+    report = "".join(assemble(ptx, tmp_path, "-v") for ptx in ptx_of(bundle))
+    assert report.count("used 1 barriers") >= 7
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+
+
+def shaders_of(module):
+    """Each is a flatbuffer vector of words, so its length comes just before it."""
+    for start in (found.start() for found in re.finditer(b"\x03\x02\x23\x07", module)):
+        yield module[start:][: 4 * int.from_bytes(module[start - 4 : start], "little")]
+
+
+def test_radv_spills_nothing(tmp_path):
+    require_device("vulkan")
+    command = [tmp_path / "radv"]
+    subprocess.run(
+        ["c++", ROOT / "tests/radv_statistics.cpp", "-lvulkan", "-o", *command], check=True
+    )
+    for module in modules_of(contractions_for("vulkan", tmp_path)):
+        for shader in shaders_of(module):
+            (path := tmp_path / f"{len(command)}.spv").write_bytes(shader)
+            command += [path, *set(re.findall(rb"kernel\d+", shader))]
+    amd = {"RADV_FORCE_FAMILY": "navi21", "RADV_DEBUG": "shaderstats,nocache"}
+    amd["VK_ICD_FILENAMES"] = "/usr/share/vulkan/icd.d/radeon_icd.x86_64.json"
+    done = subprocess.run(command, env=os.environ | amd, check=True, capture_output=True, text=True)
+    spills = re.findall(r"Spilled VGPRs: (\d+)", done.stdout + done.stderr)
+    assert spills == ["0"] * (len(command) // 2)
+    assert len(spills) >= 7
