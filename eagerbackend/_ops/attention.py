@@ -65,6 +65,11 @@ class _Box:
     def by_key(self, x: Value) -> Value:
         return x.unsqueeze(2, 3)
 
+    def form_on_cpu(self, key: Value, value: Value) -> str:
+        """The backward pass takes the same, so that it finds the very scores of the forward one."""
+        is_whole = all(x.attr.strides[3] == 1 for x in (key, value)) and key.shape[3] >= 16
+        return "dots" if is_whole and self.shape[3] <= tiled.FEW_ROWS else "panels"
+
     def node(self, op: str, form: str, scale: Value, *operands: Value) -> Value:
         settings = form, self._causal, bool(self._masks), *self._width
         return Value(op, scale.dtype, self.shape, (scale, *operands, *self._masks), settings)
@@ -75,9 +80,7 @@ def _whole(
 ) -> tuple[Value, Value]:
     box = _Box(call, query, key, causal, options.get("attn_mask"))
     results = call.result(0, query.shape), call.result(1, query.shape[:3])
-    is_whole = all(x.attr.strides[3] == 1 for x in (key, value)) and key.shape[3] >= 16
-    is_dotted = not call.on_gpu and is_whole and box.shape[3] <= tiled.FEW_ROWS
-    form = "queries" if call.on_gpu else "dots" if is_dotted else "panels"
+    form = "queries" if call.on_gpu else box.form_on_cpu(key, value)
     operands = box.by_query(query), box.by_key(key), box.by_key(value)
     node = box.node("attention", form, _scale(call, query, options.get("scale")), *operands)
     call.whole_kernel(node, [_KEY], [*map(box.by_query, results)])
@@ -91,15 +94,14 @@ def _whole_backward(call: Call, *arguments: Any, **options: Any) -> tuple[Value,
     box = _Box(call, query, key, causal, options.get("attn_mask"))
     level = call.materialize(call.reduce("sum", grad.widened() * output.widened(), [3]))
     results = [call.result(i, x.shape) for i, x in enumerate((query, key, value))]
-    is_wide = (
-        call.on_gpu or query.dtype == level.dtype
-    )  # a CPU adds to this gradient, block by block
+    is_wide = call.on_gpu or query.dtype == level.dtype  # a CPU adds to it, block by block
     to_query = results[0] if is_wide else call.temporary(level.dtype, query.shape)
     operands = [box.by_query(query), box.by_key(key), box.by_key(value)]
     operands += map(box.by_query, (grad, logsumexp, level))
     scale = _scale(call, query, options.get("scale"))
     targets = [box.by_query(to_query), *map(box.by_key, results[1:])]
-    shares = {"queries": targets[:1], "keys": targets[1:]} if call.on_gpu else {"panels": targets}
+    shares = {"queries": targets[:1], "keys": targets[1:]}
+    shares = shares if call.on_gpu else {box.form_on_cpu(key, value): targets}
     for form, own in shares.items():
         call.whole_kernel(box.node("attention_backward", form, scale, *operands), [_KEY], own)
     return to_query, results[1], results[2]

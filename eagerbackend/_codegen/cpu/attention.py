@@ -283,10 +283,14 @@ class AttentionBackward(_Attention):
         query, _, _, grad, logsumexp, level = (
             self._rows(access, point, _QUERY).from_(first) for access in self._inputs
         )
+        key = self._rows(self._inputs[1], point, _KEY).from_(start)
         query, grad = (self._copied(source, rows, self._HEIGHT) for source in (query, grad))
         weights, slopes = (self._scratch(self._HEIGHT, self._most) for _ in range(2))
         anew, adding = code.const(False, "i1"), code.const(True, "i1")
-        tiles.multiply(query, self._turned_key, weights, (rows, keys, channels), anew)
+        if self._form == "dots":
+            tiles.dot_rows(query, key, weights, (rows, keys, channels))
+        else:
+            tiles.multiply(query, self._turned_key, weights, (rows, keys, channels), anew)
         tiles.multiply(grad, self._turned_value, slopes, (rows, keys, channels), anew)
 
         def weigh(row: Reg) -> None:
