@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import eagerbackend as eb
 from eagerbackend._core import processor
-from tests.support import SETTINGS, assert_identical, assert_same, check_kernel, plain
+from tests.support import SETTINGS, assert_identical, assert_same, check_kernel, plain, run_python
 
 pytestmark = pytest.mark.skipif("avx2" not in processor.features(), reason="torch computes them")
 
@@ -271,3 +271,27 @@ def test_an_infinite_weight_leaves_out_the_padding(layout):
     weight[3, 0, 0, 0] = weight[17, 0, 2, 1] = math.inf
     run = lambda x, weight: F.conv2d(x, weight, padding=1, groups=20)  # noqa: E731
     assert_identical(as_kernels(run, x, weight), run(x, weight))
+
+
+def test_the_tiles_for_avx2():
+    """They are narrower, and this processor may never ask for them."""
+    run_python(code="""
+        import torch.nn.functional as F
+        from eagerbackend._core import processor
+        from eagerbackend._devices import bundling, cpu
+        from tests.support import check_kernel
+        from tests.test_contractions import gradients, whole
+
+        target = bundling.targets()["x86-64-v3"]
+        cpu.host_target, processor.features = lambda: target, lambda: frozenset(target.features)
+        depthwise = lambda x, w: F.conv2d(x, w, padding=1, groups=19)
+        for function, *shapes in [
+            (F.linear, (3, 77), (45, 77)),
+            (F.linear, (131, 530), (51, 530)),
+            (torch.mm, (2, 77), (77, 45)),
+            (depthwise, (2, 19, 9, 21), (19, 1, 3, 3)),
+        ]:
+            check_kernel(gradients(function), *(whole(*s) for s in shapes), rtol=0, atol=0)
+        check_kernel(gradients(F.scaled_dot_product_attention), *torch.randn(3, 1, 2, 70, 20))
+        assert not eb.stats().library_calls and eb.devices()[0]._target is target
+    """)  # fmt: skip

@@ -82,6 +82,24 @@ def test_a_driver_that_does_not_start(with_fake_driver):
     assert re.search("DeviceError.*cuInit returned error 999. Install", done.stderr)
 
 
+def test_only_huge_tensors_get_64_bit_positions(with_fake_driver):
+    with_fake_driver("""
+        import re
+        from eagerbackend._compiler import library
+        from eagerbackend._runtime import flush, storage
+
+        eb.configure(strict=True)
+        for rows, is_wide in ((1 << 10, False), (1 << 22, True)):
+            y = eb.Tensor(torch.ones(1 << 10), "cuda").expand(rows, -1) + 1
+            run = flush.prepare(storage.cell_of(y).writer)
+            (kernel,) = (launch.kernel for plan, _ in run.plans for launch in plan.launches)
+            binary = library.request({kernel: "add"}, run.device._target)[kernel].result()
+            assert kernel.is_wide == is_wide == (b"div.u64" in binary)
+            assert not (is_wide and re.search(rb"mul.wide.[su]32 .*, 4;", binary))
+            del y, run
+    """)
+
+
 def test_parity_and_model_kernels_compile_and_assemble(tmp_path):
     script, bundle = tmp_path / "script.py", tmp_path / "cuda.ebundle"
     script.write_text(

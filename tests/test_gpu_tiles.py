@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import eagerbackend as eb
 from eagerbackend._devices import gpu as gpu_device
 from eagerbackend._devices import registry, stream
-from tests.support import assert_identical, assert_same, check_kernel
+from tests.support import assert_identical, assert_same, check_kernel, require_device, run_python
 from tests.test_contractions import gradients, whole
 
 
@@ -83,6 +83,30 @@ def test_a_team_reduces_a_row_in_one_kernel(gpu, length):
     check_kernel(lambda x: F.layer_norm(x.softmax(1) * length, [length]), x, device=gpu)
     assert eb.stats().launches == 1
     check_kernel(lambda x: (x.sum(1), *x.max(1), x.sum()), whole(11, length), device=gpu)
+
+
+def test_wide_kernels_compute_the_same():
+    """They are for CUDA's tensors of over a billion elements, which cannot be run here."""
+    require_device("vulkan")
+    run_python(code="""
+        import torch.nn.functional as F
+        from eagerbackend._compiler import library
+        from eagerbackend._devices import registry
+        from tests.support import check_kernel
+        from tests.test_contractions import gradients, whole
+
+        kernels, request = [], library.request
+        library.request = lambda own, *rest: (kernels.extend(own), request(own, *rest))[1]
+        registry.resolve("vulkan")._wide_from = 1
+        for function in [
+            lambda x: (x @ x.t()).softmax(1) + x.sum(1),
+            lambda x: x[x.argmax(1) % 20].cumsum(1).sort(stable=True).values.roll(3, 1),
+            lambda x: F.max_pool2d(F.conv2d(x[None], x[None, None, :3, :3], padding=1), 2),
+        ]:
+            check_kernel(gradients(function), whole(20, 33), device="vulkan", rtol=1e-4, atol=1e-4)
+        check_kernel(F.scaled_dot_product_attention, *torch.randn(3, 1, 1, 40, 8), device="vulkan")
+        assert kernels and all(kernel.is_wide for kernel in kernels)
+    """, timeout=900)  # fmt: skip
 
 
 def test_a_row_may_update_what_it_reads(gpu):

@@ -10,6 +10,7 @@ from eagerbackend._core.sizes import substitution
 from eagerbackend._devices import registry
 from eagerbackend._frontend.tensor import Tensor, unnamed
 from eagerbackend._ir.recipe import Op
+from eagerbackend._runtime import checks
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.flush import flush_all, prepare
 
@@ -27,6 +28,7 @@ def synchronize(*tensors: torch.Tensor) -> None:
     for t in [_unwrapped(t, "synchronize") for t in tensors]:
         if t is not None:
             storages.compute(t, "synchronize")
+    checks.raise_deferred()
     for device in registry.opened() if registry.has_open_gpu else ():
         device._wait()
 

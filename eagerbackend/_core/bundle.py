@@ -32,7 +32,8 @@ def _runtime_version() -> str:
 
 
 def _name_of(kernel: Kernel, target: Target) -> str:
-    return _digest((json.dumps(kernel) + _ON_A_STREAM * target.is_gpu).encode())
+    fields = kernel if kernel.is_wide else kernel[:-1]  # as the first release named it
+    return _digest((json.dumps(fields) + _ON_A_STREAM * target.is_gpu).encode())
 
 
 class Bundle:

@@ -77,6 +77,7 @@ class Kernel(NamedTuple):
     accesses: tuple[Access, ...]
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
+    is_wide: bool = False  # on a GPU, it counts and addresses in 64 bits
 
     @property
     def contraction(self) -> Node | None:

@@ -49,6 +49,7 @@ class Options:
     strict: bool = False
     compile: str = "wait"
     verify: bool = False
+    defer_checks: bool = False
     fast_path: bool = True
     cache_dir: Path = _cache_dir(None)  # noqa: RUF009 - a path is immutable
     bundle: Bundle | None = None
@@ -63,6 +64,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "strict": _switch,
     "compile": _compile_policy,
     "verify": _switch,
+    "defer_checks": _switch,
     "fast_path": _switch,
     "cache_dir": _cache_dir,
     "bundle": _bundle,
@@ -110,8 +112,8 @@ class _Restore:
 def configure(**options: object) -> _Restore:
     """Set options for the process. As a ``with`` block, restore them on exit.
 
-    The options are ``fuse``, ``strict``, ``compile``, ``verify``, ``fast_path``, ``cache_dir``
-    and ``bundle``.
+    The options are ``fuse``, ``strict``, ``compile``, ``verify``, ``defer_checks``, ``fast_path``,
+    ``cache_dir`` and ``bundle``.
     """
     parsed = {name: _parse(name, value, name) for name, value in options.items()}
     previous = {name: getattr(current, name) for name in parsed}

@@ -38,6 +38,9 @@ class BundlingDevice(HostDevice):
         self._most_buffers = limits.get(target.backend, self._most_buffers)
         if target.backend == "vulkan":
             self._most_passes = vulkan.SOFTWARE_PASSES
+        if target.backend == "cuda":
+            self._largest_buffer = cuda.CudaDevice._largest_buffer
+            self._wide_from = cuda.CudaDevice._wide_from
         self._collected = {}
 
     def _load(self, binary: bytes, kernel: Kernel) -> Launcher:

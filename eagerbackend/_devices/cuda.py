@@ -48,6 +48,8 @@ def count() -> int:
 
 class CudaDevice(GpuDevice):
     _most_buffers = MOST_BUFFERS
+    _largest_buffer = 1 << 40
+    _wide_from = 1 << 30
     _is_hardware = True
 
     def __init__(self, index: int) -> None:

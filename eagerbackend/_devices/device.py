@@ -30,6 +30,8 @@ class Device(ABC):
     _most_buffers: int
     _largest_buffer: int
     _is_hardware = False
+    # From this many elements on, a GPU's positions take 64 bits. The sum of two must fit in 32.
+    _wide_from: int | None = None
     _most_passes = 1 << 40  # of all loops of a thread together
     _collected: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
     _native: object = None  # the C++ module's form of this device

@@ -21,7 +21,7 @@ from eagerbackend._devices.stream import MOST_WORK, STAGING_BYTES, Stream
 
 class GpuDevice(Device):
     _is_host = False
-    _largest_buffer = 2**31 - 1  # kernels index with 32 bits
+    _largest_buffer = 2**31 - 1  # unless its kernels can be wide
 
     def __init__(self, kind: str, index: int, memory: int) -> None:
         super().__init__(kind, index)

@@ -65,7 +65,8 @@ def _loops(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, 
         width = smaller(columns, larger(per_tile // 64, 4) * 64)
     height = larger(per_tile // width, 1)
     tiles = geometry.parts * math.prod(outer) * _shares(rows, height) * _shares(columns, width)
-    return height, width, tiles, 4 * _team(points * _cost(kernel), threads)
+    # Its cost counts each load and store as two instructions.
+    return height, width, tiles, 4 * _team(points * _cost(kernel) // 2, threads)
 
 
 def _products(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:

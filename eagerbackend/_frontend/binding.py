@@ -54,6 +54,7 @@ class Binding:
     recipe: Recipe
     returned: list[int | None]
     guard: Recipe | None
+    bounds: Sequence[tuple[int, int, int]]  # if these operands are in range, the guard will pass
     dtype: str  # that its scalars are converted to
     low: float
     high: float
@@ -186,8 +187,10 @@ class _Builder:
 
     def build(self) -> Binding:
         template, rule = self.template, self.schema.rule
-        call = None if self.is_library_call else self._lowered()
+        call = None if self.is_library_call else self._lowered(is_wide=False)
         recipe = self._recipe(call) if call else self._library_recipe()
+        if gpu_limits.is_too_narrow(self.device, recipe):
+            recipe = self._recipe(call := self._lowered(is_wide=True))
         guard = self._guard(call) if call else None
         if not self.device._is_host:
             for one in filter(None, (recipe, guard)):
@@ -199,9 +202,10 @@ class _Builder:
         if call and call.scalars_must_be_positive:
             low = math.ulp(0.0) if dtype in FLOATS else 1
         returned = [self.operands.get(position) for position in range(len(self.probed))]
+        bounds = call.bounds if call and len(call.bounds) == len(call.forbidden) else ()
         return Binding(
-            recipe, returned, guard, dtype, low, high, dtype in FLOATS and low < 0, template,
-            self.stand_ins, bool(rule and rule.pointwise),
+            recipe, returned, guard, bounds, dtype, low, high, dtype in FLOATS and low < 0,
+            template, self.stand_ins, bool(rule and rule.pointwise),
         )  # fmt: skip
 
     def _library_recipe(self) -> Recipe:
@@ -219,7 +223,7 @@ class _Builder:
             LibraryCall(name, overload, has_out, arguments, list(self.operands), formula),
         )  # fmt: skip
 
-    def _lowered(self) -> Call:
+    def _lowered(self, *, is_wide: bool) -> Call:
         template, schema = self.template, self.schema
         assert schema.rule is not None
         result = functools.cache(lambda position, shape: self._memory(self._place(position, shape)))
@@ -229,6 +233,7 @@ class _Builder:
             _short_dtype(self.common),
             lambda position, shape: result(position, tuple(shape)),
             on_gpu=not self.device._is_host,
+            is_wide=is_wide,
             most_passes=self.device._most_passes,
         )
         symbols = [trace.argument(i, NUMBER_DTYPES[type(x)]) for i, x in enumerate(self.scalars)]

@@ -1,10 +1,12 @@
 """What a GPU cannot do correctly, found at the call so that the op falls back with its reason."""
 
+import functools
 import math
 from collections.abc import Iterable
 
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import optional_types
+from eagerbackend._core.sizes import larger
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.pool import largest_within
 from eagerbackend._ir.recipe import Recipe
@@ -13,10 +15,19 @@ _TYPE_NAMES = {"f64": "64-bit floats", "i64": "64-bit integers", "i16": "16-bit 
 _TYPE_NAMES |= {"i8": "8-bit types"}
 
 
+def is_too_narrow(device: Device, recipe: Recipe) -> bool:
+    """Whether its rule has to compute positions in 64 bits."""
+    if device._wide_from is None:
+        return False
+    sizes = [n for x in recipe.layouts for n in (x.span, math.prod(x.shape))]
+    largest = functools.reduce(larger, [*sizes, *recipe.temporaries.values()])
+    return bool(largest >= device._wide_from)
+
+
 def check_recipe(device: Device, recipe: Recipe) -> None:
     needed = set[str]()
     for step in recipe.steps:
-        if math.prod(step.sizes) >= 2**31 and not any(step.reduced):
+        if not (device._wide_from or any(step.reduced)) and math.prod(step.sizes) >= 2**31:
             raise NoKernel("it has too many elements for 32-bit indices")
         needed |= optional_types(step.nodes, (walk.dtype for walk in step.walks()))
     if missing := sorted(needed - set(device._target.features)):

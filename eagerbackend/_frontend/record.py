@@ -1,6 +1,5 @@
 """Records an aten call that has a rule, or is a library call."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,10 @@ import torch
 
 from eagerbackend._core import cpp, options, torch_internals
 from eagerbackend._core.caches import Cache, Variants
+from eagerbackend._core.caller import users_frame
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.lock import lock
+from eagerbackend._core.sizes import substitution
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import foreign, hazards, placement, verify
@@ -19,7 +20,7 @@ from eagerbackend._frontend.signature import Signature, describe
 from eagerbackend._frontend.template import Rejected
 from eagerbackend._frontend.tensor import device_of, pending
 from eagerbackend._ir.recipe import Recipe
-from eagerbackend._runtime import budgets, queue, transfer
+from eagerbackend._runtime import budgets, checks, queue
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.flush import flush
 
@@ -40,7 +41,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
         raise NoKernel(NATIVE_IS_FAST)
     # A 0-d operand follows the others from another device.
     tensors = [t if device_of(t) in (device, None) else storages.peek(t) for t in call.tensors]
-    if binding.guard is not None:
+    if binding.guard is not None and not _is_in_range_on_host(binding, tensors, call):
         _check_data(binding, device, tensors, call)
     is_verified = options.current.verify and not recipe.is_library_call
     check = verify.prepare(binding, tensors, call) if is_verified else None
@@ -113,14 +114,32 @@ def _check_data(
     binding: Binding, device: Device, tensors: Sequence[torch.Tensor], call: Signature
 ) -> None:
     assert binding.guard is not None
-    flag, found = pending(device, torch.int32, (), ()), ctypes.c_int32()
-    _submit(binding, binding.guard, device, tensors, [flag], call, "data check")
-    cell = storages.cell_of(flag)
-    assert cell is not None
-    download = type(device)._download if device._is_host else transfer.download_to
-    download(device, cell.buffer, 0, ctypes.addressof(found), 4)
-    if found.value:
+    flag = pending(device, torch.int32, (), ())
+    is_deferred = options.current.defer_checks and not (device._is_host or options.current.verify)
+    hurry = None if is_deferred else checks.REASON
+    _submit(binding, binding.guard, device, tensors, [flag], call, hurry)
+    if is_deferred:
+        frame = users_frame()
+        place = f", at {frame.f_code.co_filename}:{frame.f_lineno}," if frame else ""
+        checks.defer(flag, binding.recipe.name + place)
+    elif checks.is_raised(flag):
         raise Rejected("its data did not pass the check for errors")
+
+
+def _is_in_range_on_host(
+    binding: Binding, tensors: Sequence[torch.Tensor], call: Signature
+) -> bool:
+    """Whether the host has the indices, and finds them valid. Then no GPU has to be waited for."""
+    actual = substitution(call.sizes)
+    for operand, low, high in binding.bounds:
+        cell = storages.cell_of(tensors[operand])
+        if cell is not None and not cell.attached:
+            return False
+        values = storages.peek(tensors[operand])
+        with torch_internals.native():
+            if values.numel() and not actual(low) <= values.min() <= values.max() < actual(high):
+                return False
+    return bool(binding.bounds)
 
 
 def resize_out(refusal: NeedsResize, args: Args, kwargs: Kwargs) -> None:

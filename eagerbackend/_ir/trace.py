@@ -29,9 +29,9 @@ def argument(slot: int, dtype: str) -> Value:
 class Trace:
     """The steps of one op. Its tensors are operands 0, 1, ...; temporaries count down from -2."""
 
-    def __init__(self, *, on_gpu: bool) -> None:
+    def __init__(self, *, on_gpu: bool, is_wide: bool = False) -> None:
         self.on_gpu = on_gpu
-        self.index_dtype = "i32" if on_gpu else "i64"
+        self.index_dtype = "i32" if on_gpu and not is_wide else "i64"
         self.steps: list[Step] = []
         self.temporaries: dict[int, int] = {}
         self.sizes: list[Number] = []

@@ -17,6 +17,8 @@ def checked(call: Call, index: Value, size: int, *, wraps: bool = False) -> Valu
     """An index for which torch raises if it is outside `size`; a negative one may count back."""
     require(index.dtype in ("i32", "i64") and size, "its index is a mask, or has nothing to pick")
     limit = call.number(size, index.dtype)
+    if index.op == "load":
+        call.bounds.append((index.attr.operand, -size if wraps else 0, size))
     index = where(index < 0, index + limit, index) if wraps else index
     call.forbid((index < 0) | (index >= limit))
     return index

@@ -26,6 +26,7 @@ def _slides(count: int, x: Value, outputs: Sequence[int], *settings: Sequence[in
 
 def _input_position(call: Call, along: list[Slide]) -> tuple[Value, Value]:
     """For each (output, tap, ...): the flat input position, and whether it is inside the input."""
+    require(math.prod(s.inputs for s in along) < 2**31, "its positions need over 32 bits")
     position, inside = constant(0, "i32"), constant(True, "bool")
     strides = contiguous_strides([s.inputs for s in along])
     for s, own, stride in zip(along, windows.inputs_of_taps(call, along), strides, strict=True):

@@ -27,15 +27,17 @@ class Call(Trace):
         result: Callable[[int, Sequence[int]], Value],
         *,
         on_gpu: bool,
+        is_wide: bool,
         most_passes: int,
     ) -> None:
-        super().__init__(on_gpu=on_gpu)
+        super().__init__(on_gpu=on_gpu, is_wide=is_wide)
         self.most_passes = most_passes
         self.dtypes = dtypes
         self.shapes = shapes
         self.common = common
         self.result = result
         self.forbidden: list[Value] = []
+        self.bounds: list[tuple[int, int, int]] = []  # operands, with ranges that are harmless
         self.scalars_must_be_positive = False
 
     @property

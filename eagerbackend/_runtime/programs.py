@@ -15,6 +15,7 @@ from eagerbackend._core.sizes import Guards
 from eagerbackend._devices.device import Device, Launcher
 from eagerbackend._ir.recipe import Op
 from eagerbackend._schedule import tasks
+from eagerbackend._schedule.launch import needs_width
 from eagerbackend._schedule.plan import Plan, make_plan
 
 MOST_PLANNED_OPS = 1 << 17
@@ -135,6 +136,8 @@ def _sized(
             outputs.append(number)
     launches = []
     for kernel, geometry, operands, scalars, label in plan.launches:
+        if device._wide_from is not None and needs_width(kernel, geometry, device._wide_from):
+            kernel = kernel._replace(is_wide=True)
         start = len(outputs)
         outputs += device._words(kernel, geometry, threads)
         own = tuple(sources[scalar] for scalar in scalars)

@@ -20,7 +20,7 @@ from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import borrowed_storage, storage_of, swap_memory
 from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Layout
-from eagerbackend._runtime import queue, transfer
+from eagerbackend._runtime import checks, queue, transfer
 from eagerbackend._runtime.flush import flush, flush_until, raise_if_lost
 from eagerbackend._runtime.queue import Cell, Segment
 
@@ -89,6 +89,9 @@ def _in_the_way(read: Sequence[Any], written: Sequence[Any]) -> Segment | None:
 @contextlib.contextmanager
 def idle(reason: str, read: Sequence[Any] = (), written: Sequence[Any] = ()) -> Iterator[None]:
     """Holds the lock, once no op is left to write these storages, or to read the `written`."""
+    cells = filter(None, map(queue.current.cell_of, (*read, *written)))
+    if any(not (cell.attached or cell.device._is_host) for cell in cells):
+        checks.raise_deferred()
     while True:
         with lock:
             if (segment := _in_the_way(read, written)) is None:

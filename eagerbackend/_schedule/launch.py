@@ -1,9 +1,12 @@
 """Turns a fused group into a kernel description and the values that one launch of it needs."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from eagerbackend._core.kernel import DYNAMIC, NO_BUFFER, Access, Geometry, Kernel, Node, Store
+from eagerbackend._core.sizes import larger
 from eagerbackend._ir.step import Axis, NodeList, Step, Walk, Write, is_memory, renumbered
 from eagerbackend._schedule.fusion import Group
 from eagerbackend._schedule.vectorising import vector_order
@@ -144,6 +147,23 @@ def _numbered(step: Step, label: str, kinds: Callable[[Walk], list[int]]) -> Lau
         tuple(node.attr for node in scalars),
         label,
     )
+
+
+def needs_width(kernel: Kernel, geometry: Geometry, limit: int) -> bool:
+    """Whether a count or a position in a GPU's launch can reach `limit`."""
+    sizes, node = geometry.sizes, kernel.contraction
+    if node is None:
+        counts = [math.prod(sizes)]
+    else:  # its loops never count the whole box
+        sides = zip(sizes, kernel.reduced, strict=True)
+        counts = [math.prod(sizes) // (kept := math.prod(n for n, flag in sides if not flag)), kept]
+    for offset, strides in zip(geometry.offsets, geometry.strides, strict=True):
+        spans = (larger(s, -s) * (n - 1) for s, n in zip(strides, sizes, strict=True))
+        counts.append(larger(offset, -offset) + sum(spans))
+    shifts = [n.args[0] for n in kernel.nodes if n.op == "load" and n.args]
+    shifts += [store.shift for store in kernel.stores if store.shift is not None]
+    positions = [kernel.nodes[i] for i in shifts] + [n for n in kernel.nodes if n.op == "index"]
+    return any(n.dtype == "i64" for n in positions) or functools.reduce(larger, counts) >= limit
 
 
 def _without_idle_dimensions(step: Step) -> Step:

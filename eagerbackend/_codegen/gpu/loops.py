@@ -31,11 +31,12 @@ class GpuLoopNest(LoopNest):
     The schedule starts with the launch's first workgroup, and the end of them.
     """
 
-    integer = "i32"
     compensates = True
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, GpuBuilder())
+        self.integer = "i64" if kernel.is_wide else "i32"
+        self._longest = 2**40 if kernel.is_wide and target.backend == "cuda" else 2**31 - 1
         self._divides_roughly = target.backend == "vulkan"
         self._elements = ["i8" if dtype == "bool" else mlir_type(dtype) for dtype in kernel.buffers]
 
@@ -43,8 +44,8 @@ class GpuLoopNest(LoopNest):
         code = self.code
         self.read_parameters()
         x, y = (code.define(f"hal.interface.workgroup.id[{i}] : index", "index") for i in (0, 1))
-        local = code.define("gpu.thread_id x", "index").to("i32")
-        group = y.to("i32") * GPU_GRID_WIDTH + x.to("i32") + self.schedule[0]
+        local = code.define("gpu.thread_id x", "index").to(self.integer)
+        group = y.to(self.integer) * GPU_GRID_WIDTH + x.to(self.integer) + self.schedule[0]
 
         def run() -> list[Reg]:
             self.workgroup(group, local)
@@ -123,11 +124,12 @@ class GpuLoopNest(LoopNest):
         buffer = self.kernel.accesses[access].buffer
         base = self.bases[buffer] // ITEMSIZE[self.kernel.buffers[buffer]]
         position = base + self.position(access, point)
-        return buffer + 1, self._elements[buffer], position if shift is None else position + shift
+        position = position if shift is None else position + shift.to(self.integer)
+        return buffer + 1, self._elements[buffer], position
 
     def _binding(self, binding: int, element: str) -> Reg:
         kind = f"memref<?x{element}, #hal.descriptor_type<storage_buffer>>"
-        length = self.code.const(2**31 - 1, "index").name
+        length = self.code.const(self._longest, "index").name
         subspan = f"hal.interface.binding.subspan layout(#layout) binding({binding})"
         return self.code.at_entry(f"{subspan} : {kind}{{{length}}}", kind)
 

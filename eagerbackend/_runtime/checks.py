@@ -1,0 +1,48 @@
+"""The outcomes of checks on an op's data. Each is a flag that a kernel writes."""
+
+import ctypes
+
+import torch
+
+from eagerbackend._core.lock import lock
+from eagerbackend._core.torch_internals import storage_of
+from eagerbackend._runtime import queue, transfer
+from eagerbackend._runtime.flush import flush_until, raise_if_lost
+from eagerbackend._runtime.queue import Cell
+
+REASON = "data check"
+_MOST_DEFERRED = 256
+_deferred: dict[torch.Tensor, str] = {}
+
+
+def is_raised(flag: torch.Tensor) -> bool:
+    def cell() -> Cell:
+        with lock:
+            found = queue.current.cell_of(storage_of(flag))
+        assert found is not None
+        return found
+
+    flush_until(lambda: cell().writer, REASON)
+    raise_if_lost(own := cell())
+    device, value = own.device, ctypes.c_int32()
+    download = type(device)._download if device._is_host else transfer.download_to
+    download(device, own.buffer, 0, ctypes.addressof(value), 4)
+    return bool(value.value)
+
+
+def defer(flag: torch.Tensor, culprit: str) -> None:
+    _deferred[flag] = culprit
+    if len(_deferred) > _MOST_DEFERRED:
+        raise_deferred()
+
+
+def raise_deferred() -> None:
+    """Before values come back from a GPU."""
+    for flag, culprit in _deferred.copy().items():
+        has_failed = is_raised(flag)
+        _deferred.pop(flag, None)  # only now, so that Ctrl-C does not lose the check
+        if has_failed:
+            raise RuntimeError(
+                f"{culprit} was given data that torch rejects, such as an index out of range, "
+                "so what follows from it is wrong. Turn `defer_checks` off for torch's error."
+            )
