@@ -1,5 +1,7 @@
 """Whole steps as programs: library calls within them, sizes as arguments, and threads."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ from eagerbackend._core.caches import Cache
 from eagerbackend._core.sizes import Guards, larger, smaller
 from eagerbackend._frontend import record
 from eagerbackend._runtime import programs
-from tests.support import SETTINGS, assert_identical, assert_same, run_python
+from tests.support import SETTINGS, assert_identical, assert_same, long_strides, run_python
 
 
 def count_calls(monkeypatch, module, name):
@@ -141,3 +143,53 @@ def test_operators_keep_their_meaning_with_any_operand():
             ours * ours.t()
         with pytest.raises(TypeError):
             ours - "text"
+
+
+@pytest.mark.parametrize(
+    ("function", "first", "second"),
+    [
+        (lambda x: F.pad(x, (-1, -2, -3, -4)), (2, 3, 8, 4), (2, 3, 11, 9)),
+        (lambda x: F.conv2d(x, x.new_ones(6, 3, 5, 4), padding=(1, 0)), (2, 3, 3, 4), (2, 3, 3, 9)),
+        (lambda x: F.conv2d(x, x.new_ones(6, 3, 4, 4), stride=4), (2, 3, 5, 7), (2, 3, 9, 13)),
+        (lambda x: F.glu(x, 1), (5, 2, 7), (5, 6, 7)),
+    ],
+)
+def test_a_result_of_size_one_does_not_stand_for_larger_ones(function, first, second, device):
+    for x in (torch.randn(first), torch.randn(second)):
+        ours, native = function(eb.Tensor(x, device)), function(x)
+        assert_same(ours, native)
+        assert long_strides(ours) == long_strides(native)
+    assert not eb.stats().fallback_ops
+
+
+RESHAPING = {
+    "crop": lambda x: F.pad(x, (-1, 0, 1, -2)),
+    "reflect": lambda x: F.pad(x, (1, 1, -1, 0), "reflect"),
+    "convolve": lambda x: F.conv2d(x, x.new_ones(2, x.shape[1], 2, 3), stride=(2, 1)),
+    "transposed": lambda x: F.conv_transpose2d(x, x.new_ones(x.shape[1], 2, 2, 2), padding=1),
+    "pool": lambda x: F.avg_pool2d(x, 2),
+    "resize": lambda x: F.interpolate(x, scale_factor=0.5),
+    "repeat": lambda x: x.repeat(1, x.shape[0], 1, 2),
+    "join": lambda x: torch.cat([x] * 9, 2),
+    "flip": lambda x: x.flip(1).roll(1, 2).cumsum(3),
+    "glu": lambda x: F.glu(x, 2),
+    "attend": lambda x: F.scaled_dot_product_attention(x.int().double(), *[x.double()] * 2),
+}
+
+
+@pytest.mark.parametrize("name", RESHAPING)
+def test_a_decision_serves_only_the_sizes_that_it_fits(name):
+    chance = random.Random(0)
+    for _ in range(60):
+        x = torch.randint(-3, 4, [chance.randint(1, 6) for _ in range(4)]).float()
+        x = x.contiguous(
+            memory_format=chance.choice([torch.contiguous_format, torch.channels_last])
+        )
+        try:
+            native = RESHAPING[name](x)
+        except RuntimeError:
+            with pytest.raises(RuntimeError):
+                RESHAPING[name](eb.Tensor(x))
+            continue
+        assert_same(ours := RESHAPING[name](eb.Tensor(x)), native)
+        assert not native.numel() or long_strides(ours) == long_strides(native)

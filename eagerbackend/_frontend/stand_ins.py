@@ -75,7 +75,8 @@ class StandIns:
         fits = tuple(map(self.size, hints(shape))) == result.shape
         if not (fits and is_dense) or result.storage_offset():
             raise NoKernel("its result has an unusual layout")
-        return _dense_strides(shape, small)
+        # A dimension of size 1 shares its stride with another, which shows no order between them.
+        return _dense_strides([int(n) if hint(n) < 2 else n for n in shape], small)
 
     def _shrunk(self, layout: Layout) -> Layout:
         """With strides in the same order, that leave gaps where the real ones do."""

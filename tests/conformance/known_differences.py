@@ -72,6 +72,26 @@ def _native_ignores_strides(trial, ours, native, rerun):
     return disagrees and all(_close(a, b).all() for a, b in zip(ours, dense, strict=True))
 
 
+def _ill_conditioned(trial, ours, native, rerun):
+    """Only for a module or an optimizer: an op that has a jump must jump at the right place."""
+    if not trial.label:
+        return False
+    generator = torch.Generator().manual_seed(0)
+
+    def nudged(t):
+        if not (t.is_floating_point() or t.is_complex()):
+            return t
+        places = torch.randint(-1, 2, t.shape, generator=generator).to(t.dtype)
+        return t + t * places * (torch.finfo(t.dtype).eps / 2)
+
+    others = [_tensors(rerun(_changed(trial, nudged))) for _ in range(8)]
+    others = [native, *(x for x in others if [t.shape for t in x] == [t.shape for t in native])]
+    return all(
+        _close(a, b).all() or (a - b).abs().max() <= max((c - b).abs().max() for c in moved)
+        for a, b, *moved in zip(ours, native, *others, strict=True)
+    )
+
+
 class _StableOrder(TorchDispatchMode):
     """Sorts stably where torch leaves the order open."""
 
@@ -101,6 +121,7 @@ CAUSES = {
     "native ignores the strides of out": _native_ignores_strides,
     "rounding order": _rounding,
     "order of ties": _order_of_ties,
+    "ill-conditioned": _ill_conditioned,
 }
 
 

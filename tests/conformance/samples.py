@@ -46,7 +46,7 @@ class Trial:
     kind: str
     run: Callable
     operands: tuple
-    label: str = ""
+    label: str = ""  # for a module or an optimizer
 
 
 def seeded(make):
