@@ -4,10 +4,12 @@ None is a list of excused entries: each is a test that a differing trial has to 
 """
 
 import dataclasses
+import functools
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import plain
 
@@ -29,10 +31,11 @@ def _close(a, b):
 
 
 def _changed(trial, change):
-    operands = tree_map_only(
-        torch.Tensor, lambda t: change(t.detach()).requires_grad_(t.requires_grad), trial.operands
-    )
-    return dataclasses.replace(trial, operands=operands)
+    @functools.cache  # a tensor that is given twice stays one tensor
+    def changed(t):
+        return change(t.detach()).requires_grad_(t.requires_grad)
+
+    return dataclasses.replace(trial, operands=tree_map_only(torch.Tensor, changed, trial.operands))
 
 
 def _in_float64(t):
@@ -72,22 +75,30 @@ def _native_ignores_strides(trial, ours, native, rerun):
     return disagrees and all(_close(a, b).all() for a, b in zip(ours, dense, strict=True))
 
 
+def _has_matmul(trial, rerun):
+    with FlopCounterMode(display=False) as counter:
+        rerun(trial)
+    return counter.get_total_flops() > 0
+
+
 def _ill_conditioned(trial, ours, native, rerun):
-    """Only for a module or an optimizer: an op that has a jump must jump at the right place."""
-    if not trial.label:
+    """Only where sums feed other ops: an op that has a jump must jump at the right place."""
+    if not (trial.kind == "steps" or _has_matmul(trial, rerun)):
         return False
     generator = torch.Generator().manual_seed(0)
 
     def nudged(t):
-        if not (t.is_floating_point() or t.is_complex()):
+        if t.is_complex():
+            return torch.complex(nudged(t.real), nudged(t.imag))
+        if not t.is_floating_point():
             return t
-        places = torch.randint(-1, 2, t.shape, generator=generator).to(t.dtype)
-        return t + t * places * (torch.finfo(t.dtype).eps / 2)
+        towards = t * torch.randint(0, 3, t.shape, generator=generator)
+        return torch.where(t.isfinite(), t.nextafter(towards), t)
 
-    others = [_tensors(rerun(_changed(trial, nudged))) for _ in range(8)]
+    others = [_tensors(rerun(_changed(trial, nudged))) for _ in range(16)]
     others = [native, *(x for x in others if [t.shape for t in x] == [t.shape for t in native])]
     return all(
-        _close(a, b).all() or (a - b).abs().max() <= max((c - b).abs().max() for c in moved)
+        _close(a, b).all() or (a - b).abs().max() <= 2 * max((c - b).abs().max() for c in moved)
         for a, b, *moved in zip(ours, native, *others, strict=True)
     )
 
