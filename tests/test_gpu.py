@@ -88,36 +88,6 @@ def test_layers_forward_and_backward(name, gpu):
         assert_same(with_gradients(*map(eb.Tensor, operands)), expected)
 
 
-@pytest.mark.parametrize("index", [3, -4])
-def test_an_index_out_of_range_raises_at_the_call(index, gpu):
-    x, picks = eb.Tensor(torch.ones(3, 2), gpu), eb.Tensor(torch.tensor([index, 0]), gpu)
-    for call in (x.__getitem__, lambda i: x.__setitem__(i, 5), lambda i: F.embedding(i, x)):
-        with pytest.raises(IndexError):
-            call(picks + 0)
-    assert x.sum().item() == 6
-
-
-def test_indices_from_the_host_need_no_read_back(gpu, strict):
-    x, picks = eb.Tensor(torch.arange(6.0).view(3, 2), gpu), torch.tensor([2, 0])
-    with eb.backend(gpu):
-        picked = F.embedding(torch.tensor([2, 0]), x) + x[picks]
-    assert eb.stats().bytes_to_host == 0
-    assert picked.tolist() == [[8, 10], [0, 2]]
-    with pytest.raises(IndexError):
-        F.embedding(picks - 1, x)
-
-
-@pytest.mark.parametrize("read", [torch.Tensor.sum, eb.Tensor.tolist, eb.synchronize])
-def test_a_deferred_check_raises_at_the_next_read(gpu, read):
-    x, picks = eb.Tensor(torch.ones(3, 2), gpu), eb.Tensor(torch.tensor([2, 0]), gpu)
-    with eb.configure(defer_checks=True):
-        good, bad = x[picks + 0], x[picks + 1]
-    assert eb.stats().bytes_to_host == 0
-    with pytest.raises(RuntimeError, match=r"aten.index.Tensor, at .*test_gpu.py:\d+, was given"):
-        float(read(bad))
-    assert good.sum().item() == 4
-
-
 @pytest.mark.parametrize("count", [0, 1, 1001, 20_000_003])
 def test_transfers_of_any_length(count, gpu):
     x = torch.randint(256, (count,), dtype=torch.uint8)

@@ -120,15 +120,26 @@ void define_cell(py::module_& module) {
 py::object cast_cell(const Ref<Cell>& cell) { return py::cast(cell); }
 py::object cast_integer(int64_t value) { return py::int_(value); }
 
-py::tuple batch(const Segment& segment, size_t count) {
+py::list ops_of(const Segment& segment, size_t start, size_t stop, auto cast_slot) {
   py::list ops;
-  count = std::min(count, segment.ops.size());
-  for (size_t op = 0; op < count; ++op) {
+  for (size_t op = start; op < stop; ++op) {
     ops.append(py::make_tuple(segment.ops[op].keep_recipe,
-                              tuple_of(segment.slots_of(op), cast_integer),
+                              tuple_of(segment.slots_of(op), cast_slot),
                               tuple_of(segment.inputs_of(op), cast_integer),
                               tuple_of(segment.scalars_of(op), std::mem_fn(&Number::to_python))));
   }
+  return ops;
+}
+
+py::list last_ops(const Segment& segment, size_t count) {
+  const size_t stop = segment.ops.size();
+  return ops_of(segment, stop - std::min(count, stop), stop,
+                [&](int64_t slot) { return cast_cell(segment.cells[slot]); });
+}
+
+py::tuple batch(const Segment& segment, size_t count) {
+  count = std::min(count, segment.ops.size());
+  const py::list ops = ops_of(segment, 0, count, cast_integer);
   const std::vector<int64_t> alive = segment.alive(count);
   return py::make_tuple(ops, tuple_of(std::span(segment.cells).first(alive.size()), cast_cell),
                         tuple_of(alive, [](int64_t flag) { return py::bool_(flag != 0); }));
@@ -170,6 +181,7 @@ void define_queue(py::module_& module) {
       .def("recipes",
            [](Segment& self) { return tuple_of(self.ops, std::mem_fn(&Segment::Op::keep_recipe)); })
       .def("cells", [](Segment& self) { return tuple_of(self.cells, cast_cell); })
+      .def("last_ops", &last_ops)
       .def("batch", &batch);
   py::class_<Queue>(module, "Queue")
       .def_readonly("op_count", &Queue::op_count)

@@ -24,7 +24,7 @@ from eagerbackend._ir import trace
 from eagerbackend._ir.recipe import Layout, LibraryCall, Recipe
 from eagerbackend._ir.value import Value
 from eagerbackend._ops.library import WITH_OUT
-from eagerbackend._ops.rule import Call, require
+from eagerbackend._ops.rule import Bound, Call, require
 
 DTYPES = {getattr(torch, name): short for short, name in TORCH_NAMES.items()}
 NATIVE_IS_FAST = "torch's own CPU kernel is at least as fast"
@@ -54,7 +54,7 @@ class Binding:
     recipe: Recipe
     returned: list[int | None]
     guard: Recipe | None
-    bounds: Sequence[tuple[int, int, int]]  # if these operands are in range, the guard will pass
+    bounds: Sequence[Bound]  # if they hold, the guard will pass
     dtype: str  # that its scalars are converted to
     low: float
     high: float

@@ -10,11 +10,11 @@ from eagerbackend._core.caches import Cache, Variants
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.lock import lock
-from eagerbackend._core.sizes import substitution
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import foreign, hazards, placement, verify
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, Binding, NeedsResize, Refusal, bind
+from eagerbackend._frontend.known_indices import are_in_range
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._frontend.signature import Signature, describe
 from eagerbackend._frontend.template import Rejected
@@ -41,7 +41,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
         raise NoKernel(NATIVE_IS_FAST)
     # A 0-d operand follows the others from another device.
     tensors = [t if device_of(t) in (device, None) else storages.peek(t) for t in call.tensors]
-    if binding.guard is not None and not _is_in_range_on_host(binding, tensors, call):
+    if binding.guard is not None and not are_in_range(binding.bounds, tensors, call.sizes):
         _check_data(binding, device, tensors, call)
     is_verified = options.current.verify and not recipe.is_library_call
     check = verify.prepare(binding, tensors, call) if is_verified else None
@@ -124,22 +124,6 @@ def _check_data(
         checks.defer(flag, binding.recipe.name + place)
     elif checks.is_raised(flag):
         raise Rejected("its data did not pass the check for errors")
-
-
-def _is_in_range_on_host(
-    binding: Binding, tensors: Sequence[torch.Tensor], call: Signature
-) -> bool:
-    """Whether the host has the indices, and finds them valid. Then no GPU has to be waited for."""
-    actual = substitution(call.sizes)
-    for operand, low, high in binding.bounds:
-        cell = storages.cell_of(tensors[operand])
-        if cell is not None and not cell.attached:
-            return False
-        values = storages.peek(tensors[operand])
-        with torch_internals.native():
-            if values.numel() and not actual(low) <= values.min() <= values.max() < actual(high):
-                return False
-    return bool(binding.bounds)
 
 
 def resize_out(refusal: NeedsResize, args: Args, kwargs: Kwargs) -> None:

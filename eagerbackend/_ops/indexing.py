@@ -8,17 +8,21 @@ from eagerbackend._core.dtypes import HALVES
 from eagerbackend._ir.value import Value, broadcast_shapes, broadcast_walk, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.losses import MEAN, NONE
-from eagerbackend._ops.rule import Call, require, rule
+from eagerbackend._ops.rule import Bound, Call, require, rule
 
 _on_gpu = functools.partial(rule, gpu_only=True)
 
 
-def checked(call: Call, index: Value, size: int, *, wraps: bool = False) -> Value:
+def checked(
+    call: Call, index: Value, size: int, *, wraps: bool = False, ignored: int | None = None
+) -> Value:
     """An index for which torch raises if it is outside `size`; a negative one may count back."""
     require(index.dtype in ("i32", "i64") and size, "its index is a mask, or has nothing to pick")
     limit = call.number(size, index.dtype)
     if index.op == "load":
-        call.bounds.append((index.attr.operand, -size if wraps else 0, size))
+        call.bounds.append(Bound(index.attr.operand, -size if wraps else 0, size, ignored))
+    if ignored is not None:
+        index = where(index.ne(call.number(ignored, index.dtype)), index, 0)
     index = where(index < 0, index + limit, index) if wraps else index
     call.forbid((index < 0) | (index >= limit))
     return index
@@ -223,7 +227,7 @@ def _nll_loss(
     call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
 ) -> tuple[Value, Value]:
     dim, target, counts, weight = _class_terms(call, x, target, weight, ignored)
-    checked(call, where(counts, target, 0), x.shape[dim])
+    checked(call, target, x.shape[dim], ignored=ignored)
     losses = where(counts, -take_along(call, x, dim, target).widened() * weight, 0)
     if reduction == NONE and x.rank > 1:
         return losses.squeeze([dim]), weight.like(0)

@@ -58,8 +58,8 @@ def first_position_of(call: Call, x: Value, best: Value, dims: Sequence[int]) ->
     require(count(x, dims) < finite_range(positions.dtype)[1], "its positions need over 32 bits")
     positions = positions.to("i32") if count(x, dims) < 2**31 else positions
     x = x.to(best.dtype)
-    missing = finite_range(positions.dtype)[1]
-    return call.reduce("min", where(x.eq(best) | f.isnan(x), positions, missing), dims)
+    last = call.number(count(x, dims) - 1, positions.dtype)  # so the result is known to be in range
+    return call.reduce("min", where(x.eq(best) | f.isnan(x), positions, last), dims)
 
 
 def _shaped(value: Value, dims: Sequence[int], keepdim: bool) -> Value:

@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from eagerbackend._core.dtypes import FLOATS, TORCH_NAMES, widened
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._ir.trace import Trace
 from eagerbackend._ir.value import Value, broadcast_shapes
+
+
+class Bound(NamedTuple):
+    """The values that an operand, which is an index, may have."""
+
+    operand: int
+    start: int
+    stop: int
+    ignored: int | None
 
 
 class Call(Trace):
@@ -37,7 +46,7 @@ class Call(Trace):
         self.common = common
         self.result = result
         self.forbidden: list[Value] = []
-        self.bounds: list[tuple[int, int, int]] = []  # operands, with ranges that are harmless
+        self.bounds: list[Bound] = []
         self.scalars_must_be_positive = False
 
     @property

@@ -71,6 +71,10 @@ class Segment:
     def cells(self) -> list[Cell]:
         return list(_cells_of(self.entries))
 
+    def last_ops(self, count: int) -> list[Any]:
+        """With cells in place of slots."""
+        return self.entries[-count:]
+
     def batch(self, count: int) -> tuple[list[Any], list[Cell], tuple[bool, ...]]:
         """Its first ops, their cells in order of use, and whether each is needed afterwards."""
         slots: dict[Cell, int] = {}

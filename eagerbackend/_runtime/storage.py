@@ -161,10 +161,10 @@ def rehome(tensor: torch.Tensor, device: Device) -> None:
             cell.device = device
 
 
-def settle(tensor: torch.Tensor) -> None:
+def settle(tensor: torch.Tensor, reason: str = "read") -> None:
     """Attach the tensor's storage, for torch code that is about to read it directly."""
     if has_cell(storage := storage_of(tensor)):
-        with idle("read", [storage]):
+        with idle(reason, [storage]):
             attach(storage)
 
 

@@ -1,0 +1,57 @@
+"""Checks the indices of an op on a GPU from the host, with no wait where it can."""
+
+from collections.abc import Sequence
+
+import torch
+
+from eagerbackend._core import options, torch_internals
+from eagerbackend._core.lock import lock
+from eagerbackend._core.sizes import substitution
+from eagerbackend._frontend.binding import DTYPES
+from eagerbackend._ir.ranges import range_after
+from eagerbackend._ir.recipe import Op
+from eagerbackend._ops.rule import Bound
+from eagerbackend._runtime import checks
+from eagerbackend._runtime import storage as storages
+
+_OPS_LOOKED_AT = 128
+
+
+def are_in_range(
+    bounds: Sequence[Bound], tensors: Sequence[torch.Tensor], sizes: Sequence[int]
+) -> bool:
+    """Whether the host can tell that the indices are valid. If not, a kernel has to."""
+    actual = substitution(sizes)
+
+    def holds(bound: Bound) -> bool:
+        index, start, stop = tensors[bound.operand], actual(bound.start), actual(bound.stop)
+        ignored = actual(bound.ignored)
+        return _is_certain(index, start, stop) or _is_seen(index, start, stop, ignored)
+
+    return bool(bounds) and all(map(holds, bounds))
+
+
+def _is_certain(index: torch.Tensor, start: int, stop: int) -> bool:
+    with lock:
+        cell = storages.cell_of(index)
+        if cell is None or cell.writer is None:
+            return False
+        ops = [Op(*op) for op in cell.writer.last_ops(_OPS_LOOKED_AT)]
+    try:
+        low, high = range_after(ops, cell, DTYPES[index.dtype])
+    except RecursionError:  # a long chain of integer ops
+        return False
+    return bool(start <= low and high < stop)
+
+
+def _is_seen(index: torch.Tensor, start: int, stop: int, ignored: int | None) -> bool:
+    """A small index is fetched, and then stays on the host for its later uses."""
+    cell = storages.cell_of(index)
+    if cell is not None and not cell.attached:
+        if cell.nbytes > storages.SMALL_BYTES or options.current.defer_checks:
+            return False
+        storages.settle(index, checks.REASON)
+    values = storages.peek(index)
+    with torch_internals.native():
+        values = values if ignored is None else values[values != ignored]
+        return not values.numel() or bool(start <= values.min() <= values.max() < stop)
