@@ -85,7 +85,9 @@ def _products(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, in
         height, width = rows, _rounded_up(_shares(each, strips), 16)
     else:
         panels = _shares(columns, _PANEL)
-        most = MOST_PACKED_COLUMNS // _PANEL - (count > 1)
+        # Two panels suit the second cache best, but strips of one width share out evenly.
+        only_thirds = panels % 2 * (1 - smaller(panels % 3, 1))
+        most = MOST_PACKED_COLUMNS // _PANEL - 1 + only_thirds * (count == 1)
         height, width = TILE_ROWS, _PANEL * _shares(panels, _shares(panels, most))
     strips = matrices * _shares(columns, width)
     turns = strips * _shares(rows, 384) // threads

@@ -12,7 +12,8 @@ from eagerbackend._ir.value import Value, broadcast_shapes, broadcast_walk
 from eagerbackend._ops.rule import Call
 
 # Up to so many rows, or columns, a copy of the other operand costs more than it saves.
-_MOST_DOTTED_ROWS, _MOST_DOTTED_COLUMNS = 96, 12
+# Intel's cores multiply twice as fast, so they wait for the loads of dot products sooner.
+_MOST_DOTTED_ROWS, _MOST_DOTTED_COLUMNS = 20 if processor.is_intel() else 96, 12
 _LEAST_DOTTED_DEPTH = 64
 FEW_ROWS = 8
 _LONG_RUN = 64

@@ -87,16 +87,20 @@ def multiply(
                 updated += [fma(left, x, sums[len(updated) + j]) for j, x in enumerate(right)]
             return updated
 
+        # Once all is fetched, the depth is one stretch, and nothing else competes for the core.
+        turn = (row + upcoming[1]) // TILE_ROWS if upcoming else code.count(line)
+        length = (turn < line).pick(line, depth.at_least(1))
+
         def stretch(first: Reg, sums: list[Reg]) -> list[Reg]:
             if upcoming is not None:
-                turn = ((row + upcoming[1]) // TILE_ROWS).at_most(line - 1)
-                _fetch(upcoming[0].from_(0, column), turn, first // line, line, width)
+                coming = upcoming[0].from_(0, column)
+                _fetch(coming, turn.at_most(line - 1), first // line, line, width)
                 for start in starts if a.column_stride == 1 else ():
                     (start + (first + TILE_ROWS * a.row_stride)).prefetch(level=1)
-            return code.loop((first, (first + line).at_most(depth), 1), step, sums)
+            return code.loop((first, (first + length).at_most(depth), 1), step, sums)
 
         zeros = [code.const(0, dtype, lanes)] * (TILE_ROWS * vectors)
-        sums = code.loop((0, depth, line), stretch, zeros)
+        sums = code.loop((0, depth, length), stretch, zeros)
         _finish([c.at(i, column + j * lanes) for i in own for j in range(vectors)], sums, adds)
 
     def fitting(row: Reg, column: Reg, vectors: int) -> None:
