@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import fresh, kernels, linear, memory, overhead, programs, report
 
+MANUAL = Path(__file__).parent.parent / "docs"
 RACES = {
     "models": programs.MODELS,
     "more_models": programs.MORE_MODELS,
@@ -57,6 +58,9 @@ def parse_arguments():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--report", action="store_true", help="only report what is in --out")
+    parser.add_argument(
+        "--write-tables", action="store_true", help="put what is in --out into the manual"
+    )
     given = parser.parse_args()
     if given.sections is None and given.programs:
         given.sections = [section for section in RACES if chosen_programs(section, given)]
@@ -117,6 +121,10 @@ def main():
         print(f"## summary\n\n{report.summary(results)}")
         (given.out / "summary.md").write_text(report.summary(results))
         report.plot(results, given.out / "speed.svg")
+    if given.write_tables:
+        kept = {path.stem: json.loads(path.read_text()) for path in given.out.glob("*.json")}
+        report.write_tables(kept, MANUAL / "performance.md")
+        report.plot(kept, MANUAL / "speed.svg")
 
 
 main()

@@ -1,5 +1,6 @@
 """Results as Markdown tables and as a plot."""
 
+import re
 import statistics
 
 COLUMNS = {
@@ -69,10 +70,11 @@ def mean_speed_up(rows, name):
 
 
 def kernels(results):
+    """Each group at the last size, and the means of all sizes."""
     rows, columns = [], columns_of([row["times"] for row in results])
     for size in dict.fromkeys(row["size"] for row in results):
         own = [row for row in results if row["size"] == size]
-        for row in own:
+        for row in own if size == results[-1]["size"] else ():
             rates = (
                 f"{row['bytes_per_second'] / 1e9:.3g} / {row['copy_bytes_per_second'] / 1e9:.3g}"
             )
@@ -199,6 +201,16 @@ SECTIONS = {
     "per_op": per_op,
     "growth": growth,
 }
+
+
+def write_tables(results, page):
+    """Replaces the table that follows each section's marker, such as `<!-- models -->`."""
+    text = page.read_text()
+    for section, own in results.items():
+        marked = rf"(?<=<!-- {section} -->\n)(\|.*\n)+"
+        text, found = re.subn(marked, SECTIONS[section](own), text)
+        assert found, f"{page} has no table for {section}"
+    page.write_text(text)
 
 
 def summary(results):
