@@ -196,11 +196,17 @@ def attention(options):
        st.sampled_from(sorted(MASKS)))  # fmt: skip
 def test_attention_and_its_gradients(queries, keys, channels, members, mask):
     torch.manual_seed(0)
-    query = torch.randn(2, queries, 2 * members, channels).transpose(1, 2)
-    operands = query, *torch.randn(2, 2, 2, keys, channels)
     run = gradients(attention(MASKS[mask](queries, keys)))
-    exact, native = run(*(t.double() for t in operands)), run(*(t.clone() for t in operands))
-    for ours, theirs, truth in zip(as_kernels(run, *operands), native, exact, strict=True):
+
+    def draw():
+        query = torch.randn(2, queries, 2 * members, channels).transpose(1, 2)
+        operands = query, *torch.randn(2, 2, 2, keys, channels)
+        exact, native = run(*(t.double() for t in operands)), run(*(t.clone() for t in operands))
+        return zip(as_kernels(run, *operands), native, exact, strict=True)
+
+    # Several, since the error of a handful of numbers is luck.
+    for results in zip(*(draw() for _ in range(1 + 32 // min(queries, keys))), strict=True):
+        ours, theirs, truth = map(torch.stack, zip(*results, strict=True))
         # With one key, a gradient is the difference of two roundings of the same sum.
         assert error(ours, truth) <= max(2 * error(theirs, truth), 1e-6 if keys == 1 else 2e-7)
 
