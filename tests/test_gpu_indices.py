@@ -71,6 +71,7 @@ def test_indices_of_known_range_need_no_read_back(name, fast_path, gpu):
         picked = x[KNOWN[name](x, n)]
         assert (eb.stats().bytes_to_host, eb.stats().launches) == (0, 0)
         assert_identical(picked, expected)
+        assert eb.stats().launches and not eb.stats().fallback_ops
         with pytest.raises(IndexError):
             x[:4][KNOWN[name](x, n)]
 
@@ -148,7 +149,7 @@ def test_a_range_holds_the_true_values(steps):
 
     gpu, unknown = require_device("vulkan"), torch.tensor([-(2**63), -3, 77, 2**63 - 1])
     expected = run(unknown)
-    with eb.backend(gpu):
+    with eb.backend(gpu), eb.configure(strict=True):
         ours = run(eb.Tensor(unknown, gpu))
     cell = cell_of(ours)
     ops = [Op(*op) for op in cell.writer.last_ops(100)] if cell.writer else []
