@@ -12,6 +12,7 @@ from eagerbackend._core.options import configure
 from eagerbackend._core.stats import reset_stats, stats
 from eagerbackend._devices.registry import devices
 from eagerbackend._frontend.tensor import Tensor, device_of
+from eagerbackend._report.report import report
 
 __all__ = [
     "DeviceError",
@@ -28,6 +29,7 @@ __all__ = [
     "memory_info",
     "parallel",
     "register_torch_devices",
+    "report",
     "reset_peak_memory",
     "reset_stats",
     "set_backend",

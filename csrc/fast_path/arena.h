@@ -1,7 +1,5 @@
-// Host memory for results. Any thread may take and free it, without the GIL.
+// Memory for results. Any thread may take and free it, without the GIL.
 #pragma once
-
-#include <sys/mman.h>
 
 #include <atomic>
 #include <mutex>
@@ -48,16 +46,17 @@ struct Buffer {
   inline void end();
 };
 
-// Small buffers are kept in lists by size. Large ones are cut from chunks by best fit and joined
-// again, so that sizes that keep changing reuse the same pages.
+// Buffers are cut from chunks by best fit and joined again, so that sizes that keep changing reuse
+// the same memory.
 class Arena {
  public:
   explicit Arena(int64_t idle_limit) : idle_limit_(idle_limit) {}
+  virtual ~Arena() = default;
 
   Ref<Buffer> allocate(int64_t nbytes) {
     if (nbytes > kMostBytes) throw std::bad_alloc();
     std::lock_guard lock(mutex);
-    Buffer* buffer = nbytes <= kSmall ? take_small(nbytes) : take_large(nbytes);
+    Buffer* buffer = take(nbytes);
     return count(buffer->capacity), buffer;
   }
 
@@ -75,29 +74,21 @@ class Arena {
   void give_back(Buffer* buffer) {
     std::lock_guard lock(mutex);
     allocated_ -= buffer->capacity;
-    if (buffer->free) return;
-    buffer->owner ? free_large(buffer) : free_small(buffer);
+    if (!buffer->free) put(buffer);
   }
 
-  py::tuple usage() const { return py::make_tuple(allocated_, peak_, small_idle_ + large_idle_); }
+  py::tuple usage() const { return py::make_tuple(allocated_, peak_, idle()); }
   void reset_peak() { peak_ = allocated_; }
 
-  void free_idle() {
+  virtual void free_idle() {
     std::lock_guard lock(mutex);
-    for (std::vector<Buffer*>& list : small_) {
-      for (Buffer* buffer : std::exchange(list, {})) std::free(buffer);
-    }
-    small_idle_ = 0;
-    large_peak_ = large_used_;
     trim(0);
   }
 
   static inline std::mutex mutex;
 
- private:
-  static constexpr int64_t kLine = 64, kTiny = 32, kSmall = 4096, kMostSmallIdle = 4 << 20;
-  static constexpr int64_t kPage = 4096, kHugePage = 2 << 20, kChunk = 1 << 30;
-  static constexpr int64_t kMostBytes = int64_t{1} << 56;
+ protected:
+  static constexpr int64_t kLine = 64, kHugePage = 2 << 20;
 
   // A stretch of a chunk. Of a free one, about `resident` bytes have pages, mostly at its start.
   struct Block {
@@ -113,32 +104,25 @@ class Arena {
   };
 
   static int64_t round_up(int64_t size, int64_t step) { return (size + step - 1) / step * step; }
-  void count(int64_t nbytes) { peak_ = std::max(peak_, allocated_ += nbytes); }
 
-  // A buffer and its memory are one allocation. Aligning the smallest would double them.
-  Buffer* take_small(int64_t nbytes) {
-    const int64_t capacity = nbytes <= kTiny ? kTiny : round_up(nbytes, kLine);
-    if (std::vector<Buffer*>& list = small_[capacity / kLine]; !list.empty()) {
-      Buffer* buffer = list.back();
-      return list.pop_back(), small_idle_ -= capacity, buffer;
-    }
-    const int64_t header = capacity == kTiny ? sizeof(Buffer) : kLine;
-    void* memory = capacity == kTiny ? std::malloc(header + capacity)
-                                     : std::aligned_alloc(kLine, header + capacity);
-    if (memory == nullptr) throw std::bad_alloc();
-    return new (memory) Buffer{0, static_cast<char*>(memory) + header, capacity, this};
+  virtual Buffer* take(int64_t nbytes) = 0;
+  virtual Block* new_chunk(int64_t least) = 0;
+  virtual void trim(int64_t keep) = 0;  // gives memory back, until `idle_` is no more
+  virtual int64_t idle() const { return idle_; }
+
+  virtual void put(Buffer* buffer) {
+    Block* block = static_cast<Block*>(buffer->owner);
+    delete buffer;
+    block->is_free = true, block->resident = block->size;
+    used_ -= block->size, idle_ += block->size;
+    if (block->after && block->after->is_free) free_.erase(block->after), join(block);
+    if (block->before && block->before->is_free) free_.erase(block = block->before), join(block);
+    free_.insert(block);
+    trim(idle_limit_);
   }
 
-  void free_small(Buffer* buffer) {
-    if (small_idle_ > kMostSmallIdle) return std::free(buffer);
-    small_idle_ += buffer->capacity;
-    small_[buffer->capacity / kLine].push_back(buffer);
-  }
-
-  Buffer* take_large(int64_t nbytes) {
-    // Equally aligned operands would all compete for the same cache sets.
-    const int64_t size =
-        nbytes < 16 * kPage ? round_up(nbytes, kLine) : round_up(nbytes, kPage) + 4352;
+  // A buffer of `nbytes` that takes up `size`.
+  Buffer* cut(int64_t nbytes, int64_t size) {
     Block wanted{nullptr, size};
     const auto found = free_.lower_bound(&wanted);
     Block* block = found == free_.end() ? new_chunk(size) : free_.extract(found).value();
@@ -150,36 +134,17 @@ class Arena {
       free_.insert(block->after = rest);
     }
     block->size = size, block->is_free = false;
-    large_idle_ -= reused;
-    large_peak_ = std::max(large_peak_, large_used_ += size);
-    // Gaps that are too small must not push the footprint far past the most ever in use.
-    if (reused < size) trim(large_peak_ + large_peak_ / 8 + (16 << 20) - large_used_);
+    idle_ -= reused, used_ += size;
     return new Buffer{0, block->address, round_up(nbytes, kLine), this, block};
   }
 
-  Block* new_chunk(int64_t least) {
-    for (int64_t size : {std::max(least, kChunk), least, least}) {
-      size = round_up(size, kHugePage);
-      void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      if (start != MAP_FAILED) {
-        madvise(start, size, MADV_HUGEPAGE);
-        return new Block{static_cast<char*>(start), size};
-      }
-      if (size < kChunk || least >= kChunk) trim(0);
-    }
-    throw std::bad_alloc();
-  }
+  int64_t used_ = 0, idle_ = 0;  // of the chunks
+  std::set<Block*, BySize> free_;
 
-  void free_large(Buffer* buffer) {
-    Block* block = static_cast<Block*>(buffer->owner);
-    delete buffer;
-    block->is_free = true, block->resident = block->size;
-    large_used_ -= block->size, large_idle_ += block->size;
-    if (block->after && block->after->is_free) free_.erase(block->after), join(block);
-    if (block->before && block->before->is_free) free_.erase(block = block->before), join(block);
-    free_.insert(block);
-    trim(idle_limit_);
-  }
+ private:
+  static constexpr int64_t kMostBytes = int64_t{1} << 56;
+
+  void count(int64_t nbytes) { peak_ = std::max(peak_, allocated_ += nbytes); }
 
   static void join(Block* block) {
     const std::unique_ptr<Block> next(block->after);
@@ -187,28 +152,8 @@ class Arena {
     if (block->after) block->after->before = block;
   }
 
-  // Gives the pages of free blocks back to the system, smallest first.
-  void trim(int64_t keep) {
-    for (auto place = free_.begin(); place != free_.end() && (large_idle_ > keep || keep == 0);) {
-      Block* block = *place++;
-      const int64_t resident = std::exchange(block->resident, 0);
-      large_idle_ -= resident;
-      if (!block->before && !block->after) {
-        munmap(block->address, block->size);
-        free_.erase(block), delete block;
-      } else if (resident > 0) {
-        const int64_t start = reinterpret_cast<int64_t>(block->address);
-        const int64_t first = round_up(start, kPage), end = (start + block->size) / kPage * kPage;
-        if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
-      }
-    }
-  }
-
   const int64_t idle_limit_;
-  int64_t allocated_ = 0, peak_ = 0, small_idle_ = 0;
-  int64_t large_used_ = 0, large_peak_ = 0, large_idle_ = 0;
-  std::vector<Buffer*> small_[kSmall / kLine + 1];
-  std::set<Block*, BySize> free_;
+  int64_t allocated_ = 0, peak_ = 0;
 };
 
 inline void Buffer::end() {

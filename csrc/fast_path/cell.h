@@ -1,7 +1,8 @@
 // Cells, and the storages and tensors that they belong to. `_runtime/storage.py` has the rules.
 #pragma once
 
-#include "arena.h"
+#include "cuda.h"
+#include "host_arena.h"
 
 namespace eagerbackend {
 
@@ -10,8 +11,7 @@ struct Device {
   explicit Device(py::handle device)
       : object(borrow(device).release()), is_host(flag(device, NAME("_is_host"))) {
     if (is_host) {
-      arena = new Arena(integer(device.attr("_pool").attr("limit")));
-      device.attr("_pool").attr("arena") = py::cast(arena, py::return_value_policy::reference);
+      take_over_pool<HostArena>();
     } else {
       largest_buffer = integer(device.attr("_largest_buffer"));
     }
@@ -20,10 +20,26 @@ struct Device {
     return device.is_none() ? nullptr : &native_form<Device>(device, NAME("_native"));
   }
 
+  // Whether the module can run its kernels. Python has to start a GPU first.
+  bool connect() {
+    if (arena != nullptr) return true;
+    const py::object addresses = object.attr("_driver_addresses")();
+    if (addresses.is_none()) return false;
+    return take_over_pool<CudaArena>(*(cuda = CudaDriver::from(addresses))), true;
+  }
+
   const py::handle object;
   const bool is_host;
   Arena* arena = nullptr;
+  CudaDriver* cuda = nullptr;
   int64_t largest_buffer = INT64_MAX;
+
+ private:
+  template <typename Kind>
+  void take_over_pool(const auto&... more) {
+    arena = new Kind(integer(object.attr("_pool").attr("limit")), more...);
+    object.attr("_pool").attr("arena") = py::cast(arena, py::return_value_policy::reference);
+  }
 };
 
 struct Segment;

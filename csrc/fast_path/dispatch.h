@@ -65,6 +65,11 @@ class Call {
 
   // False if Python has to take the call, which is then untouched.
   bool take() {
+    return is_watched() ? in_a_span([this] { return follow_route(); }) : follow_route();
+  }
+
+ private:
+  bool follow_route() {
     const py::handle mode = only_mode();
     if (!mode || !may_act()) return false;
     if (route_.kind == Kind::kPassed) return run_natively(), true;
@@ -74,12 +79,12 @@ class Call {
     if (route_.kind == Kind::kComposed) return is_on_device_of(mode) && compose();
     if (route_.kind == Kind::kFresh) return is_host && lift();
     if (route_.kind == Kind::kAllocation) return is_host && allocate();
+    if (route_.kind == Kind::kDrawn && flag(package.options, NAME("kernel_random"))) return false;
     if (route_.kind == Kind::kCounting && is_counter()) return fall_back(Py_None);
     if (!route_.reason_on_host.is_none() && is_host) return fall_back(route_.reason_on_host);
     return route_.roles && record();
   }
 
- private:
   bool is_on_device_of(py::handle mode) const {
     return !mode.is_none() && get(mode, NAME("device")).is(operands_.device->object);
   }
@@ -154,6 +159,7 @@ class Call {
   bool fall_back(py::handle reason) {
     const bool is_intended = reason.is_none() || reason.equal(package.native_is_fast);
     if (!is_intended && flag(package.options, NAME("strict"))) return false;
+    if (!reason.is_none() && is_watched()) return false;
     if (route_.kind == Kind::kDrawn) package.wait_for_turn();
     for (int64_t position : route_.written) {
       for_each_tensor(arguments_[position], [&](const at::Tensor& tensor) {

@@ -1,4 +1,4 @@
-// Runs segments on the CPU, by the programs that Python has made for them.
+// Runs segments on the CPU or on CUDA, by the programs that Python has made for them.
 #pragma once
 
 #include "launch.h"
@@ -33,7 +33,7 @@ inline Key key_of(const Segment& segment, size_t count, std::vector<int64_t>& al
 inline void remember(Segment& segment, size_t count, py::handle is_alive, py::handle tasks) {
   std::vector<int64_t> alive = integers(is_alive);
   const Key key = key_of(segment, count, alive);
-  if (!segment.device->is_host || programs.find(key)) return;
+  if (!segment.device->connect() || programs.find(key)) return;
   const auto program = std::make_shared<Program>();
   for (py::handle task : tasks) program->emplace_back(task);
   programs.add(key, program, std::max<int64_t>(count, kLeastWeight));
@@ -75,6 +75,7 @@ class Run {
     {
       py::gil_scoped_release unlocked;
       c10::impl::ForceDispatchKeyGuard native(package.native_included, package.native_excluded);
+      CudaDriver::Current current(segment_.device->cuda);
       while (done < program_->size() && run_task(done)) ++done;
     }
     count(done, reason);
@@ -115,7 +116,7 @@ class Run {
     return true;
   }
 
-  // All memory is taken before the first launch, so that a failure leaves nothing half done.
+  // All memory is taken before the first launch, so that a lack of it leaves nothing half done.
   bool launch(const Task& task, const Plan& plan, const int64_t* outputs) {
     Words addresses;
     addresses.resize_for_overwrite(task.slots.size());
@@ -135,7 +136,9 @@ class Run {
       numbers.append(own.begin(), own.end());
     }
     numbers.append(plan.constants.begin(), plan.constants.end());
-    for (const Launch& one : plan.launches) one.start(outputs, addresses, numbers, threads_);
+    for (const Launch& one : plan.launches) {
+      one.start(outputs, addresses, numbers, threads_, segment_.device->cuda);
+    }
     return true;
   }
 
@@ -168,7 +171,9 @@ class Run {
 // Runs the first `count` ops of a segment, if all that they need is known.
 inline bool run_known(Segment& segment, size_t count, py::handle reason) {
   const bool is_free = segment.is_queued && !segment.is_running && !segment.needs_python;
-  if (!is_free || !segment.device->is_host || !may_act()) return false;
+  const Device& device = *segment.device;
+  const bool has_failed = device.cuda && *device.cuda->failure;
+  if (!is_free || !device.arena || has_failed || !may_act() || is_watched()) return false;
   Run run(segment, std::min(count, segment.ops.size()));
   return run.prepare() && (run.execute(reason), true);
 }

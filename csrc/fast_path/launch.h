@@ -1,8 +1,9 @@
-// Starts kernels on the CPU, from a `SizedPlan` of `_runtime/programs.py`.
+// Starts kernels, from a `SizedPlan` of `_runtime/programs.py`.
 #pragma once
 
 #include <atomic>
 
+#include "cuda.h"
 #include "tables.h"
 
 namespace at {
@@ -60,21 +61,24 @@ class Team {
 
 class Launch {
  public:
-  Launch(py::handle launch, Function function)
+  Launch(py::handle launch, py::handle launcher)
       : label_("iree::" + launch.attr("label").cast<std::string>()),
         words_(integers(launch.attr("words"))),
         operands_(integers(launch.attr("operands"))),
         scalars_(integers(launch.attr("scalars"))),
-        function_(function) {
+        function_(reinterpret_cast<Function>(integer(launcher.attr("function")))) {
+    if (!launcher.attr("entry").is_none()) on_cuda_.emplace(launcher.attr("entry"));
     for (py::handle dtype : launch.attr("kernel").attr("scalars")) {
       const auto name = dtype.cast<std::string>();
       float_bits_.push_back(name == "f64" ? 64 : name == "f32" ? 32 : 0);
     }
   }
 
+  bool can_start() const { return function_ || on_cuda_; }
+
   // `numbers` are the ops' scalars and the plan's constants.
   void start(const int64_t* outputs, const Words& addresses, c10::ArrayRef<Number> numbers,
-             int threads) const {
+             int threads, const CudaDriver* cuda) const {
     c10::SmallVector<int64_t, 256> block(outputs + words_[0], outputs + words_[1]);
     for (int64_t operand : operands_) block.push_back(addresses[operand]);
     for (size_t i = 0; i < scalars_.size(); ++i) {
@@ -85,6 +89,7 @@ class Launch {
                                              : number.whole);
     }
     RECORD_FUNCTION(label_, c10::ArrayRef<const c10::IValue>());
+    if (on_cuda_) return on_cuda_->start(*cuda, block);
     block[Team::kEnd] > 1 ? Team(function_, block, threads).run() : function_(block.data());
   }
 
@@ -93,6 +98,7 @@ class Launch {
   std::vector<int64_t> words_, operands_, scalars_;
   std::vector<int> float_bits_;
   Function function_;
+  std::optional<CudaKernel> on_cuda_;
 };
 
 struct Plan {
@@ -103,7 +109,7 @@ struct Plan {
     for (py::handle constant : plan.attr("constants")) constants.push_back(Number::of(constant));
   }
 
-  // Whether its kernels are loaded, and are C functions.
+  // Whether its kernels are loaded, and the module can start them.
   bool is_ready() {
     if (launchers_) return true;
     const py::object found = get(object, NAME("launchers"));
@@ -111,9 +117,8 @@ struct Plan {
     WithoutCollection quiet;
     launches.clear();
     for (py::handle launcher : found) {
-      const auto function = reinterpret_cast<Function>(integer(launcher.attr("function")));
-      if (function == nullptr) return false;
-      launches.emplace_back(object.attr("launches")[py::int_(launches.size())], function);
+      const py::object launch = object.attr("launches")[py::int_(launches.size())];
+      if (!launches.emplace_back(launch, launcher).can_start()) return false;
     }
     return launchers_ = found, true;
   }

@@ -28,8 +28,9 @@ void connect(py::dict given) {
   package = {
       KEEP(tensor_type), KEEP(mode_type), KEEP(binding_type), KEEP(slot_type), KEEP(options),
       KEEP(counters), KEEP(native_is_fast), KEEP(flush), KEEP(enforce_budgets), KEEP(wrap),
-      KEEP(count_fallback), KEEP(wait_for_turn), KEEP(take_cell),
+      KEEP(count_fallback), KEEP(wait_for_turn), KEEP(take_cell), KEEP(listeners), KEEP(new_span),
       NUMBER(snapshot_bytes), NUMBER(segment_ops), NUMBER(total_ops), NUMBER(segments),
+      NUMBER(head_start_ops),
       NUMBER(dead_bytes), KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),
       .lock_depth = reinterpret_cast<const int*>(number("lock_depth"))};
   // clang-format on

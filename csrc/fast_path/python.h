@@ -5,6 +5,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/FunctionRef.h>
 #include <pybind11/pybind11.h>
 #include <structmember.h>
 #include <torch/csrc/Dtype.h>
@@ -147,7 +148,8 @@ Native& native_form(py::handle table, Name& attribute) {
 struct Package {
   py::handle tensor_type, mode_type, binding_type, slot_type, options, counters, native_is_fast;
   py::handle flush, enforce_budgets, wrap, count_fallback, wait_for_turn, take_cell;
-  int64_t snapshot_bytes, segment_ops, total_ops, segments, dead_bytes;
+  py::handle listeners, new_span;
+  int64_t snapshot_bytes, segment_ops, total_ops, segments, head_start_ops, dead_bytes;
   c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
   const int* lock_depth;
 };
@@ -156,6 +158,22 @@ inline Package package;
 // Python may be halfway through a change while it holds its lock.
 inline bool may_act() {
   return *package.lock_depth == 0 && flag(package.options, NAME("fast_path"));
+}
+
+// As in `_core/timeline.py`.
+inline bool is_watched() { return PyList_GET_SIZE(package.listeners.ptr()) > 0; }
+
+inline bool in_a_span(c10::function_ref<bool()> work) {
+  const py::object span = package.new_span();
+  span.attr("__enter__")();
+  bool result;
+  try {
+    result = work();
+  } catch (...) {
+    span.attr("__exit__")();
+    throw;
+  }
+  return span.attr("__exit__")(), result;
 }
 
 inline py::handle counter(Name& name) { return PyDict_GetItem(package.counters.ptr(), name.text); }

@@ -99,8 +99,11 @@ class Queue {
   }
 
   bool is_over_budget(const Segment& segment) const {
-    return std::ssize(segment.ops) >= package.segment_ops || op_count > package.total_ops ||
-           std::ssize(segments) > package.segments || new_bytes > package.dead_bytes;
+    const bool is_gpu_idle = !segment.device->is_host && segment.ops.back().recipe->is_heavy &&
+                             std::ssize(segment.ops) >= package.head_start_ops;
+    return is_gpu_idle || std::ssize(segment.ops) >= package.segment_ops ||
+           op_count > package.total_ops || std::ssize(segments) > package.segments ||
+           new_bytes > package.dead_bytes;
   }
 
   std::list<std::shared_ptr<Segment>> segments;  // oldest first

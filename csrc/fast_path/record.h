@@ -78,8 +78,15 @@ class Binding {
 
  private:
   bool read_scalars(Values arguments, auto& scalars) const {
+    int64_t previous = -1;
     for (int64_t position : scalars_) {
-      const double value = scalars.emplace_back(*as_number(arguments[position])).real;
+      const bool is_second = std::exchange(previous, position) == position;
+      auto number = as_number(arguments[position]);
+      if (!number) {  // a complex one is listed twice
+        const auto both = *as_complex(arguments[position]);
+        number = Number::of(is_second ? both.imag() : both.real());
+      }
+      const double value = scalars.emplace_back(*number).real;
       if (std::isinf(value) ? !takes_infinity_ : !(low_ <= value && value <= high_)) return false;
     }
     return true;

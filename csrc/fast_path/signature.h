@@ -27,6 +27,13 @@ inline std::optional<Number> as_number(const c10::IValue& value) {
   return {};
 }
 
+inline std::optional<c10::complex<double>> as_complex(const c10::IValue& value) {
+  if (value.isComplexDouble()) return value.toComplexDouble();
+  if (!value.isTensor() || !is_number(value.toTensor())) return {};
+  if (value.toTensor().scalar_type() != c10::kComplexDouble) return {};
+  return *static_cast<const c10::complex<double>*>(value.toTensor().const_data_ptr());
+}
+
 class Signature {
  public:
   // False if an argument is of a kind that has no place in a key.
@@ -74,9 +81,7 @@ class Signature {
           is_float ? std::bit_cast<int64_t>(number->real) : number->whole);
       return !is_size;
     }
-    // These are never bound, whatever their values.
-    if (value.isComplexDouble() || (value.isTensor() && value.toTensor().is_complex()))
-      return add(kComplex);
+    if (as_complex(value)) return add(kComplex);  // never a constant of a recipe
     if (value.isDevice()) return add(kCpu);
     if (value.isString()) {
       add(kString, value.toStringRef().size());

@@ -50,7 +50,7 @@ def explain(t: torch.Tensor) -> str:
         for launch in planned[0].launches:
             box = f"{launch.sizes(planned[1])}{_inner_loop(launch.kernel)}"
             lines.append(f"\nKernel {next(numbers)}: {launch.label}, over {box}")
-            (answer,) = workers.submit("explain", [launch.kernel], run.device._target)
+            workers.submit([answer := workers.Job("explain", launch.kernel, run.device._target)])
             lines.append(answer.result().decode())
     return "\n".join(lines)
 

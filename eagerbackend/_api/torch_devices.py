@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from eagerbackend._api import accelerator
+from eagerbackend._api import accelerator, autocast
 from eagerbackend._core import nn_internals
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.torch_internals import storage_of
@@ -62,7 +62,7 @@ def _install() -> object:
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     for op in _BELOW_PYTHON:
         kernels.impl(op, functools.partial(iree_tensor.dispatch, op), "PrivateUse1")
-    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    autocast.register(kernels, fallbacks)
     # Torch now has an accelerator, so data loaders pin their batches for it.
     kernels.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     torch.serialization.register_package(0, lambda storage: None, _restore_storage)

@@ -132,6 +132,11 @@ class Reg:
 Operand = Reg | float | int
 
 
+def for_effect(write: Callable[..., Any], *arguments: Reg) -> list[Reg]:
+    write(*arguments)
+    return []
+
+
 class Builder:
     """Collects the lines of one function body."""
 
@@ -225,6 +230,11 @@ class Builder:
         self._lines[header] = f"{_assign(results)}scf.if {condition.name} -> ({_types(values)}) {{"
         return results
 
+    def either(
+        self, condition: Reg, then: Callable[[], Any], otherwise: Callable[[], Any] = tuple
+    ) -> None:
+        self.branch(condition, lambda: for_effect(then), lambda: for_effect(otherwise))
+
     def repeat(
         self,
         condition: Callable[..., Reg],
@@ -260,22 +270,6 @@ class Builder:
     def _close(self, values: Sequence[Reg], closing: str = "}") -> None:
         self.line(f"scf.yield {_names(values)} : {_types(values)}" if values else "scf.yield")
         self.line(closing)
-
-
-class GpuBuilder(Builder):
-    def loop(
-        self,
-        bounds: tuple[Operand, Operand, Operand],
-        body: Callable[[Reg, list[Reg]], Sequence[Reg]],
-        carried: Sequence[Reg] = (),
-    ) -> list[Reg]:
-        """In SPIR-V, an `scf.for` keeps each value twice, and a driver gives it two registers."""
-        start, stop, step = self.unify(*bounds)
-
-        def turn(counter: Reg, *values: Reg) -> list[Reg]:
-            return [counter + step, *body(counter, list(values))]
-
-        return self._while(lambda counter, *_: counter < stop, turn, [start, *carried])[1:]
 
 
 def _literal(value: Any, element: str) -> str:

@@ -36,6 +36,7 @@ class LoopNest(ABC):
     """Writes the body of one kernel. `kernel` has been through `linalg.scalarize`."""
 
     integer: str
+    base_type = "i64"
     compensates = False  # whether float32 sums also add up their rounding errors
 
     def __init__(self, kernel: Kernel, code: Builder) -> None:
@@ -52,7 +53,8 @@ class LoopNest(ABC):
         dims = frozenset[int]().union(*(self.dims[arg] for arg in node.args))
         if node.op in ("load", "index"):
             dims |= self._access_dims(node.attr)
-        self.dims.append(frozenset(self.kept) if node.op == "reduce" else dims)
+        spanned = {"reduce": self.kept, "scan": self.kept + self.reduced}
+        self.dims.append(frozenset(spanned.get(node.op, dims)))
         earlier = max((self.phases[arg] for arg in node.args), default=0)
         self.phases.append(earlier + (node.op == "reduce"))
 
@@ -72,7 +74,7 @@ class LoopNest(ABC):
         for access in self.kernel.accesses:
             self.offsets.append(word())
             self.strides.append([word() if k == DYNAMIC else k for k in access.strides])
-        self.bases = [word() for _ in self.kernel.buffers]
+        self.bases = [word(self.base_type) for _ in self.kernel.buffers]
         self.scalars = [word(mlir_type(dtype)) for dtype in self.kernel.scalars]
 
     @abstractmethod
@@ -190,7 +192,7 @@ class LoopNest(ABC):
         nodes = [self.kernel.nodes[i] for i in reductions]
         roots = [node.args[0] for node in nodes] + _roots(stores)
         lanes = self.accumulator_lanes()
-        identities = [self.code.const(_identity(n.attr, n.dtype), n.dtype, lanes) for n in nodes]
+        identities = [self.code.const(identity_of(n.attr, n.dtype), n.dtype, lanes) for n in nodes]
 
         compensated = [
             i
@@ -235,9 +237,11 @@ class LoopNest(ABC):
             if node.op == "load":
                 (values[i],) = self.load_all([i], point)
             else:
-                values[i] = self._compute(node, [values[arg] for arg in node.args])
+                values[i] = self.compute(i, point)
 
-    def _compute(self, node: Node, args: list[Reg]) -> Reg:
+    def compute(self, position: int, point: Point) -> Reg:
+        node = self.kernel.nodes[position]
+        args = [point.values[arg] for arg in node.args]
         if node.op == "scalar":
             return self.scalars[node.attr]
         if node.op == "const":
@@ -259,11 +263,11 @@ def combine(kind: str, total: Reg, value: Reg) -> Reg:
     return (wins | value.ne(value) if value.is_float else wins).pick(value, total)
 
 
-def _identity(kind: str, element: str) -> float:
+def identity_of(kind: str, element: str) -> float:
     if kind in ("sum", "prod"):
         return int(kind == "prod")
     if element[0] == "f":
-        return -math.inf if kind == "max" else math.inf
+        return math.inf if kind == "min" else -math.inf
     half = 1 << (int(element[1:]) - 1)
     return -half if kind == "max" else half - 1
 

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from eagerbackend._codegen import cpu, gpu, linalg
 from eagerbackend._codegen.cpu.pointers import CpuBuilder, Function
-from eagerbackend._core.kernel import GPU_WORKGROUP, Kernel, Target
+from eagerbackend._codegen.gpu.builders import PtxBuilder
+from eagerbackend._core.kernel import CUDA_MOST_WORDS, Kernel, Target
 
 _TO_LLVM = (
     "builtin.module(convert-math-to-libm,convert-scf-to-cf,convert-vector-to-llvm,"
@@ -148,7 +150,7 @@ util.func public @launch{n}(%x: index, %y: index, %b0: !hal.buffer) attributes {
 """
 
 # It adds to a command buffer. The parameter block is a stretch of the first buffer.
-_GPU_LAUNCHER = """
+_VULKAN_LAUNCHER = """
 util.func public @launch{n}(%x: index, %y: index, %start: index, %size: index,
     %commands: !hal.command_buffer, {buffers}) attributes {{iree.abi.stub}} {{
   %device = util.global.load @device : !hal.device
@@ -157,7 +159,19 @@ util.func public @launch{n}(%x: index, %y: index, %start: index, %size: index,
 }}
 """
 
-_GPU_BARRIER = """
+# Nobody calls it. The executable would be dropped without it.
+_CUDA_LAUNCHER = """
+util.func public @launch{n}() -> i64 {{
+  %device = util.global.load @device : !hal.device
+  %code = hal.executable.lookup device(%device : !hal.device) executable(@executable{first})
+      : !hal.executable
+  %entry = hal.executable.lookup.function target(%code : !hal.executable)
+      function(@executable{first}::@variant::@kernel{n}) : i64
+  util.return %entry : i64
+}}
+"""
+
+_VULKAN_BARRIER = """
 util.func public @barrier(%commands: !hal.command_buffer) attributes {{iree.abi.stub}} {{
   {barrier}
   util.return
@@ -165,37 +179,56 @@ util.func public @barrier(%commands: !hal.command_buffer) attributes {{iree.abi.
 """
 
 
-def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> str:
+class Module(NamedTuple):
+    text: str
+    needs: list[gpu.Needs]  # of each kernel, on a GPU
+
+
+class _Pieces(NamedTuple):
+    layout: str
+    function: str
+    launcher: str
+    needs: gpu.Needs | None = None
+
+
+def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> Module:
     """A module in which ``launch<n>`` runs the nth kernel on a grid of workgroups.
 
     `attribute` is IREE's own description of the target.
     """
     # Each Vulkan shader would hold all kernels of its executable, and all their workgroup memory.
     each = 1 if target.backend == "vulkan" else len(kernels)
-    groups = (
-        _executable(kernels[first : first + each], first, target, attribute)
-        for first in range(0, len(kernels), each)
-    )
-    executables, launchers = map("\n".join, zip(*groups, strict=True))
-    if target.is_gpu:  # on CUDA, the host sees a copy without a barrier, and IREE has none
-        barrier = _BARRIER.format(more="|Host" * (target.backend == "vulkan"))
-        launchers += _GPU_BARRIER.format(barrier=barrier)
-    driver = target.backend if target.is_gpu else "local"
-    return _MODULE.format(
-        target=attribute, driver=driver, executables=executables, launchers=launchers
-    )
-
-
-def _executable(
-    kernels: Sequence[Kernel], first: int, target: Target, attribute: str
-) -> tuple[str, str]:
-    """Its text, and that of its launchers."""
     shared: dict[str, Function] = {}
-    scalarized = enumerate(map(linalg.scalarize, kernels), first)
-    pieces = [_pieces(n, first, kernel, target, attribute, shared) for n, kernel in scalarized]
-    exports, functions, launchers = map("\n".join, zip(*pieces, strict=True))
-    functions = _text_of(shared, f"no_inline, {_AS_WRITTEN.format(threads=1)}") + functions
-    return _EXECUTABLE.format(first=first, exports=exports, functions=functions), launchers
+    pieces = [
+        _gpu_pieces(n, n - n % each, kernel, target)
+        if target.is_gpu
+        else _cpu_pieces(n, kernel, attribute, shared)
+        for n, kernel in enumerate(map(linalg.scalarize, kernels))
+    ]
+    common = _text_of(shared, f"no_inline, {_AS_WRITTEN.format(threads=1)}")
+    common += PtxBuilder.DECLARATIONS * (target.backend == "cuda")
+    executables = [
+        _executable(pieces[n : n + each], n, common) for n in range(0, len(pieces), each)
+    ]
+    launchers = [piece.launcher for piece in pieces]
+    if target.backend == "vulkan":
+        launchers.append(_VULKAN_BARRIER.format(barrier=_BARRIER.format(more="|Host")))
+    text = _MODULE.format(
+        target=attribute,
+        driver=target.backend if target.is_gpu else "local",
+        executables="\n".join(executables),
+        launchers="\n".join(launchers),
+    )
+    return Module(text, [piece.needs for piece in pieces if piece.needs])
+
+
+def _executable(pieces: Sequence[_Pieces], first: int, common: str) -> str:
+    exports, functions = "", common
+    for ordinal, piece in enumerate(pieces):
+        layout = f"#hal.pipeline.layout<{piece.layout}>"
+        exports += _EXPORT.format(n=first + ordinal, ordinal=ordinal).replace("#layout", layout)
+        functions += piece.function.replace("#layout", layout)
+    return _EXECUTABLE.format(first=first, exports=exports, functions=functions)
 
 
 def _text_of(functions: dict[str, Function], attributes: str = "") -> str:
@@ -205,37 +238,49 @@ def _text_of(functions: dict[str, Function], attributes: str = "") -> str:
     )
 
 
-def _pieces(
-    n: int, first: int, kernel: Kernel, target: Target, attribute: str, shared: dict[str, Function]
-) -> list[str]:
-    bindings = range(1 + len(kernel.buffers) * target.is_gpu)  # a CPU kernel is given addresses
-    kinds = ", ".join("#hal.pipeline.binding<storage_buffer>" for _ in bindings)
-    body = gpu.body_of(kernel, target) if target.is_gpu else _CPU_ENTRY.format(n=n)
-    as_written = _AS_WRITTEN.format(threads=GPU_WORKGROUP if target.is_gpu else 1)
-    if target.backend == "cuda" and kernel.contraction:
-        as_written += ", nvvm.minctasm = 4 : i32"  # or ptxas spills, for the sake of occupancy
-    function = _FUNCTION.format(n=n, as_written=as_written, body=body)
-    if not target.is_gpu:
-        function += _CPU_HELPERS.format(
-            n=n, as_written=as_written, body=_cpu_body(kernel, attribute, shared)
-        )
-    spans = ["%start, %size" if target.is_gpu and not i else f"%zero, %n{i}" for i in bindings]
+def _bindings(count: int) -> str:
+    return f"bindings = [{', '.join(['#hal.pipeline.binding<storage_buffer>'] * count)}]"
+
+
+def _dispatch(n: int, first: int, spans: list[str]) -> str:
+    length = "%n{0} = hal.buffer.length<%b{0} : !hal.buffer> : index"
     dispatch = _DISPATCH.format(
         n=n,
         first=first,
-        lengths="\n".join(
-            f"%n{i} = hal.buffer.length<%b{i} : !hal.buffer> : index" for i in bindings
-        ),
-        bindings=", ".join(f"(%b{i} : !hal.buffer)[{spans[i]}]" for i in bindings),
+        lengths="\n".join(map(length.format, range(len(spans)))),
+        bindings=", ".join(f"(%b{i} : !hal.buffer)[{span}]" for i, span in enumerate(spans)),
     )
-    launcher = (_GPU_LAUNCHER if target.is_gpu else _CPU_LAUNCHER).format(
-        n=n,
-        buffers=", ".join(f"%b{i}: !hal.buffer" for i in bindings),
-        dispatch=dispatch + _BARRIER.format(more=""),
-    )
-    layout = f"#hal.pipeline.layout<bindings = [{kinds}]>"
-    export = _EXPORT.format(n=n, ordinal=n - first)
-    return [text.replace("#layout", layout) for text in (export, function, launcher)]
+    return dispatch + _BARRIER.format(more="")
+
+
+def _cpu_pieces(n: int, kernel: Kernel, attribute: str, shared: dict[str, Function]) -> _Pieces:
+    """Its one binding is the parameter block, which has the addresses of the buffers."""
+    as_written, body = _AS_WRITTEN.format(threads=1), _cpu_body(kernel, attribute, shared)
+    function = _FUNCTION.format(n=n, as_written=as_written, body=_CPU_ENTRY.format(n=n))
+    function += _CPU_HELPERS.format(n=n, as_written=as_written, body=body)
+    launcher = _CPU_LAUNCHER.format(n=n, dispatch=_dispatch(n, 0, ["%zero, %n0"]))
+    return _Pieces(_bindings(1), function, launcher)
+
+
+def _gpu_pieces(n: int, first: int, kernel: Kernel, target: Target) -> _Pieces:
+    body, needs = gpu.body_of(kernel, target)
+    as_written = _AS_WRITTEN.format(threads=needs.threads)
+    if target.backend == "cuda":
+        if kernel.words > CUDA_MOST_WORDS:
+            raise ValueError("the kernel has more parameters than CUDA allows")
+        if kernel.contraction:  # or ptxas spills, for the sake of occupancy
+            as_written += f", nvvm.minctasm = {needs.at_once} : i32"
+        layout = f"constants = {2 * kernel.words}, {_bindings(0)}"
+        launcher = _CUDA_LAUNCHER.format(n=n, first=first)
+    else:
+        count = 1 + len(kernel.buffers)
+        spans = ["%start, %size", *(f"%zero, %n{i}" for i in range(1, count))]
+        layout, buffers = _bindings(count), ", ".join(f"%b{i}: !hal.buffer" for i in range(count))
+        launcher = _VULKAN_LAUNCHER.format(
+            n=n, buffers=buffers, dispatch=_dispatch(n, first, spans)
+        )
+    function = _FUNCTION.format(n=n, as_written=as_written, body=body)
+    return _Pieces(layout, function, launcher, needs)
 
 
 def _cpu_body(kernel: Kernel, attribute: str, shared: dict[str, Function]) -> str:

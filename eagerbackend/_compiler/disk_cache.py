@@ -14,7 +14,6 @@ import time
 import warnings
 from pathlib import Path
 
-from eagerbackend._core import options
 from eagerbackend._core.kernel import Kernel, Target
 
 SIZE_LIMIT = 512 << 20
@@ -88,10 +87,10 @@ def write(folder: Path, key: str, binary: bytes) -> None:
     _writes += 1
 
 
-def entries(folder: Path | None = None) -> list[tuple[Path, os.stat_result]]:
+def entries(folder: Path) -> list[tuple[Path, os.stat_result]]:
     """Our files in the folder, most recently used first."""
     found = []
-    for path in (folder or options.current.cache_dir).glob("*" + _SUFFIX):
+    for path in folder.glob("*" + _SUFFIX):
         with contextlib.suppress(OSError):  # another process may be evicting too
             found.append((path, path.stat()))
     return sorted(found, key=lambda entry: -entry[1].st_mtime)

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 from iree.compiler.api import ctypes_dl as api
 
-from eagerbackend._codegen import module
-from eagerbackend._core.kernel import KEEPS_NAN, Kernel, Target
+from eagerbackend._codegen import gpu, module
+from eagerbackend._core.kernel import GPU_WORKGROUP, GPU_WORKGROUP_BYTES, KEEPS_NAN, Kernel, Target
 
 _FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-bytecode-module-strip-source-map")
 
 
 def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
     """Each binary is a position, in one byte, and then the module that all of them share."""
-    text = module.for_iree(kernels, target, _target_attribute(target))
+    text, needs = module.for_iree(kernels, target, _target_attribute(target))
     # The module is written at the HAL level, so the tensor phases have nothing to do.
     if target.backend == "vulkan":
         spirv = _run(text, _FLAGS, start="executable-sources", stop="executable-targets").decode()
@@ -24,7 +24,16 @@ def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
         shared = _run(spirv, _FLAGS, start="executable-targets")
     else:
         shared = _run(text, _FLAGS, start="executable-sources")
+    if target.backend == "cuda":
+        shared = _ptx_in(shared, needs)
     return [bytes([position]) + shared for position in range(len(kernels))]
+
+
+def _ptx_in(compiled: bytes, needs: Sequence[gpu.Needs]) -> bytes:
+    """With comments that say how to launch each kernel."""
+    (ptx,) = re.findall(rb"\.version \d[^\0]*", compiled)
+    note = b"// kernel%d takes %d threads and %d bytes\n"
+    return ptx + b"".join(note % (n, own.threads, own.nbytes) for n, own in enumerate(needs))
 
 
 def _with_valid_version(spirv: str) -> str:
@@ -69,8 +78,9 @@ def _vulkan_attribute(target: Target) -> str:
         iree_codegen.target_info = #iree_gpu.target<
             arch = "", features = "spirv:v1.6,{",".join(capabilities)}", wgp = <
             compute = {"|".join(compute)}, storage = {"|".join(storage)}, subgroup = none,
-            subgroup_size_choices = [32], max_workgroup_sizes = [128, 128, 64],
-            max_thread_count_per_workgroup = 128, max_workgroup_memory_bytes = 16384,
+            subgroup_size_choices = [32], max_workgroup_sizes = [{GPU_WORKGROUP}, 1, 1],
+            max_thread_count_per_workgroup = {GPU_WORKGROUP},
+            max_workgroup_memory_bytes = {GPU_WORKGROUP_BYTES},
             max_workgroup_counts = [65535, 65535, 65535]>>}}>"""
 
 

@@ -1,10 +1,11 @@
 """Finds the binary of a kernel: in memory, on disk, or by compiling it."""
 
+import atexit
 import functools
 import os
 import warnings
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -20,13 +21,14 @@ _MOST_BINARIES = 1024
 # Failures stay here too, so that a kernel that does not compile is tried once.
 _binaries: OrderedDict[tuple[Kernel, Target], Future[bytes]] = OrderedDict()
 _unused: weakref.WeakSet[Future[bytes]] = weakref.WeakSet()
+_compiling: dict[Future[bytes], tuple[workers.Job, Path, str]] = {}  # with its place in the cache
 
 
 def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future[bytes]]:
     """Each kernel's binary, or `workers.CompileError`, as soon as either is known."""
     found = {k: _from_bundle(k, target) or _binaries.pop((k, target), None) for k in labels}
     futures = {kernel: future or Future() for kernel, future in found.items()}
-    folder, missing = options.current.cache_dir, {}
+    folder, missing = options.current.cache_dir, []
     for kernel in (kernel for kernel in labels if found[kernel] is None):
         key = disk_cache.key_of(kernel, target)
         if (binary := disk_cache.read(folder, key)) is not None:
@@ -35,12 +37,12 @@ def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future
             futures[kernel].set_exception(workers.CompileError(absence))
         else:
             notices.log_cause(kernel, labels[kernel], target)
-            missing[kernel] = key
+            missing.append(job := workers.Job("compile", kernel, target))
+            _compiling[futures[kernel]] = job, folder, key
+            job.add_done_callback(functools.partial(_finish, futures[kernel]))
             _unused.add(futures[kernel])
     counters.compiles += len(missing)
-    compiling = workers.submit("compile", list(missing), target)
-    for (kernel, key), future in zip(missing.items(), compiling, strict=True):
-        future.add_done_callback(functools.partial(_finish, futures[kernel], folder, key))
+    workers.submit(missing)
     _binaries.update({(kernel, target): future for kernel, future in futures.items()})
     while len(_binaries) > _MOST_BINARIES:
         _binaries.popitem(last=False)
@@ -95,7 +97,18 @@ def was_just_compiled(binary: Future[bytes]) -> bool:
     return fresh
 
 
-def _finish(result: Future[bytes], folder: Path, key: str, compiled: Future[bytes]) -> None:
+def backlog() -> int:
+    return len(_compiling)
+
+
+def hurry(binary: Future[bytes], heat: float) -> None:
+    """The hottest of those that are still to be compiled go first."""
+    if entry := _compiling.get(binary):
+        entry[0].heat = max(entry[0].heat, heat)
+
+
+def _finish(result: Future[bytes], compiled: Future[bytes]) -> None:
+    _, folder, key = _compiling.pop(result)
     if (error := compiled.exception()) is not None:
         result.set_exception(error)
         return
@@ -109,6 +122,17 @@ def _forget_unfinished() -> None:
     """A forked child has none of the threads that would finish them."""
     for key in [key for key, future in _binaries.items() if not future.done()]:
         del _binaries[key]
+    _compiling.clear()
+
+
+@atexit.register
+def _leave_unfinished_behind() -> None:
+    """Or a program that ends sooner than its compiles would never have its kernels."""
+    by_folder = defaultdict[Path, dict[str, workers.Job]](dict)
+    for job, folder, key in list(_compiling.values()):
+        by_folder[folder][key] = job
+    for folder, jobs in by_folder.items():
+        workers.leave_behind(folder, jobs)
 
 
 os.register_at_fork(after_in_child=_forget_unfinished)

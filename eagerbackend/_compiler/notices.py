@@ -2,6 +2,7 @@
 loop keeps causing them."""
 
 import concurrent.futures
+import math
 import sys
 import time
 import warnings
@@ -10,11 +11,13 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any
 
+from eagerbackend._core import timeline
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.kernel import Kernel, Target
 from eagerbackend._core.stats import log
 
+FIRST_TIME = "these ops are new"
 PATIENCE_SECONDS = 0.5
 _POLL_SECONDS = 0.05
 _TOO_MANY = 40
@@ -39,8 +42,10 @@ def log_cause(kernel: Kernel, label: str, target: Target) -> None:
     changed = (
         text for name, text in _ASPECTS.items() if getattr(kernel, name) != getattr(earlier, name)
     )
-    cause = f"new {next(changed, 'cache')}" if earlier else "these ops are new"
+    cause = f"new {next(changed, 'cache')}" if earlier else FIRST_TIME
     log.info("compiling %s for %s: %s", label, target.backend, cause)
+    for listener in timeline.listeners:
+        listener.compiles(label, cause)
     _latest[label, target] = kernel
     if len(_latest) > _MOST_REMEMBERED:
         del _latest[next(iter(_latest))]
@@ -62,11 +67,12 @@ def watch_for_loops() -> None:
         warnings.warn_explicit(message, RuntimeWarning, *place)
 
 
-def wait(jobs: Collection[Future[Any]]) -> None:
+def wait(jobs: Collection[Future[Any]], most_seconds: float = math.inf) -> None:
     """Only a terminal is shown progress."""
     shown, next_word = False, time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + most_seconds
     try:
-        while waiting := _unfinished(jobs):
+        while (waiting := _unfinished(jobs)) and time.monotonic() < deadline:
             if time.monotonic() > next_word and sys.stderr is not None and sys.stderr.isatty():
                 shown, next_word = True, time.monotonic() + PATIENCE_SECONDS
                 text = f"compiling, {len(jobs) - waiting} of {len(jobs)} kernels done"

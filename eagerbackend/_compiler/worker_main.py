@@ -1,8 +1,13 @@
-"""The compiler process: answers pickled requests on its standard streams until they close."""
+"""The compiler process. Given a scratch folder, it answers pickled requests on its standard streams
+until they close. Without one, it compiles what a program left unfinished, for the cache."""
 
+import contextlib
+import fcntl
+import math
 import os
 import pickle
 import shutil
+import signal
 import sys
 import traceback
 import types
@@ -31,15 +36,37 @@ def _leave() -> NoReturn:
     os._exit(0)
 
 
+def _finish(folder: Path, work: list[Any], most_kernels: int, time_limit: float) -> None:
+    from eagerbackend._compiler import disk_cache
+
+    # If another is at work, it has probably been left the same kernels.
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    while folder.exists() and (work := [w for w in work if not disk_cache.read(folder, w[0])]):
+        taken = [one for one in work if one[3] == work[0][3]][:most_kernels]
+        work = [one for one in work if one not in taken]
+        keys, kernels, targets, _ = zip(*taken, strict=True)
+        signal.alarm(math.ceil(time_limit))
+        with contextlib.suppress(RuntimeError):  # the next program that needs them is told why
+            for key, binary in zip(keys, _answer("compile", [*kernels], targets[0]), strict=True):
+                if folder.exists():
+                    disk_cache.write(folder, key, binary)
+
+
 def main() -> None:
     # A bare package in place of the real one, whose import of torch would cost seconds.
     package = types.ModuleType("eagerbackend")
     package.__path__ = [str(Path(__file__).parents[1])]
     sys.modules["eagerbackend"] = package
     sys.setrecursionlimit(100_000)  # payloads are read depth first
+    sys.path[:] = pickle.load(sys.stdin.buffer)
+    if sys.argv[1:]:
+        _serve()
+    _finish(*pickle.load(sys.stdin.buffer))
+
+
+def _serve() -> NoReturn:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing a library prints can reach the replies
-    sys.path[:] = pickle.load(sys.stdin.buffer)
     while True:
         try:
             request = pickle.load(sys.stdin.buffer)

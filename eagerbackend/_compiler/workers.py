@@ -1,7 +1,6 @@
 """A pool of compiler processes, so that a compiler crash cannot take the program with it."""
 
 import atexit
-import collections
 import contextlib
 import os
 import pickle
@@ -12,12 +11,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
 
-from eagerbackend._core import options
 from eagerbackend._core.kernel import Kernel, Target, optional_types
+from eagerbackend._core.leaks import never_free
 from eagerbackend._core.stats import log
 
 TIME_LIMIT_SECONDS = 120.0
@@ -25,22 +24,31 @@ _IDLE_SECONDS = 60.0
 _MOST_WORKERS = min(os.cpu_count() or 1, 4)
 _MOST_KERNELS_A_MODULE = 12
 _BACKGROUND_NICENESS = 10
+_ORPHAN_NICENESS = 19
 _COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py"))]
 
 _Request = tuple[str, list[Kernel], Target]
 
 
-class _Job(NamedTuple):
-    task: str
-    target: Target
-    types: frozenset[str]
-    kernels: list[Kernel]
-    futures: list[Future[bytes]]
-    alone: bool = False  # it was in a module that failed
+class Job(Future[bytes]):
+    """The `task` is to "compile" or "explain" the kernel. The hottest jobs are taken first."""
+
+    def __init__(self, task: str, kernel: Kernel, target: Target) -> None:
+        super().__init__()
+        self.task, self.kernel, self.target, self.heat = task, kernel, target, 0.0
+        # Most of the time for one kernel is fixed cost, so those of a kind share a module. A Vulkan
+        # device loads all of a module, so its kernels must need the same optional types.
+        types = target.backend == "vulkan" and optional_types(kernel.nodes, kernel.buffers)
+        self.kind: object = task, target, types
 
 
 class CompileError(Exception):
     """The compiler gave no kernel. The message says why."""
+
+
+def _lower_priority(leader: "subprocess.Popen[bytes]", niceness: int) -> None:
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PGRP, leader.pid, niceness)
 
 
 class _Process:
@@ -56,20 +64,17 @@ class _Process:
                 env=os.environ | {"TMPDIR": self._scratch, "OPENBLAS_NUM_THREADS": "1"},
                 process_group=0,  # Ctrl-C is for the program; the linker dies with the group
             )
-        self._is_polite = not options.current.waits_for_kernels  # the program is running too
-        if self._is_polite:
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, self._child.pid, _BACKGROUND_NICENESS)
+        self.is_polite = False
         self._send(sys.path)
 
     @property
     def alive(self) -> bool:
         return self._child.poll() is None
 
-    @property
-    def is_usable(self) -> bool:
-        """A process cannot take back the priority that it gave up."""
-        return self.alive and not (self._is_polite and options.current.waits_for_kernels)
+    def step_back(self) -> None:
+        """For good: a process cannot take back the priority that it gave up."""
+        self.is_polite = True
+        _lower_priority(self._child, _BACKGROUND_NICENESS)
 
     def ask(self, request: _Request) -> list[bytes]:
         assert self._child.stdout
@@ -120,64 +125,68 @@ class _Pool:
     """One thread for each process. Both start on demand, and end after a minute without work."""
 
     def __init__(self) -> None:
-        self._waiting = collections.deque[_Job]()
+        self._waiting: list[Job] = []
         self._lock = threading.Condition()
-        self._threads = 0
-        self._unanswered = 0
-        self._closed = False
+        self._threads = self._busy = 0
+        self._closed = self.is_polite = False
         self._processes: set[_Process] = set()
 
-    def submit(self, job: _Job) -> None:
+    def submit(self, jobs: Sequence[Job]) -> None:
         with self._lock:
-            self._waiting.append(job)
-            self._lock.notify()
-            self._unanswered += 1
-            if self._threads < min(self._unanswered, _MOST_WORKERS):
+            self._waiting += jobs
+            self._lock.notify_all()
+            while self._threads < min(self._busy + len(self._waiting), _MOST_WORKERS):
                 self._threads += 1
                 threading.Thread(target=self._serve, name="eagerbackend", daemon=True).start()
 
+    def set_politeness(self, is_polite: bool) -> None:
+        with self._lock:
+            if is_polite and not self.is_polite:
+                for process in list(self._processes):
+                    process.step_back()
+            self.is_polite = is_polite
+
     def _serve(self) -> None:
         process = None
-        while job := self._next():
+        while jobs := self._next():
             outcome: list[bytes] | CompileError
             try:
-                process = process if process and process.is_usable else self._replace(process)
-                outcome = process.ask((job.task, job.kernels, job.target))
+                if not (process and process.alive and process.is_polite <= self.is_polite):
+                    process = self._replace(process)
+                outcome = process.ask((jobs[0].task, [job.kernel for job in jobs], jobs[0].target))
             except CompileError as error:
                 outcome = error
             except (OSError, ValueError) as error:
                 outcome = CompileError(f"the compiler could not run ({error})")
             with self._lock:
-                self._unanswered -= 1
-            self._deliver(job, outcome)
+                self._busy -= 1
+            self._deliver(jobs, outcome)
         self._retire(process)
 
-    def _deliver(self, job: _Job, outcome: list[bytes] | CompileError) -> None:
+    def _deliver(self, jobs: list[Job], outcome: list[bytes] | CompileError) -> None:
         if isinstance(outcome, list):
-            for future, answer in zip(job.futures, outcome, strict=True):
-                future.set_result(answer)
-        elif len(job.kernels) == 1 or self._closed:
-            for future in job.futures:
-                future.set_exception(outcome)
+            for job, answer in zip(jobs, outcome, strict=True):
+                job.set_result(answer)
+        elif len(jobs) == 1 or self._closed:
+            for job in jobs:
+                job.set_exception(outcome)
         else:  # find out which of them is to blame
-            for kernel, future in zip(job.kernels, job.futures, strict=True):
-                self.submit(_Job(*job[:3], [kernel], [future], alone=True))
+            for job in jobs:
+                job.kind = object()
+            self.submit(jobs)
 
-    def _next(self) -> _Job | None:
+    def _next(self) -> list[Job]:
         with self._lock:
             if not self._lock.wait_for(lambda: self._waiting, _IDLE_SECONDS):
                 self._threads -= 1
-                return None
-            job = self._waiting.popleft()
-            while self._unanswered > self._threads and self._waiting:
-                other = self._waiting[0]
-                full = len(job.kernels + other.kernels) > _MOST_KERNELS_A_MODULE
-                if full or job.alone or other.alone or job[:3] != other[:3]:
-                    break
-                self._waiting.popleft()
-                self._unanswered -= 1
-                job = _Job(*job[:3], job.kernels + other.kernels, job.futures + other.futures)
-            return job
+                return []
+            self._waiting.sort(key=lambda job: -job.heat)
+            share = -(-len(self._waiting) // (self._threads - self._busy))
+            alike = [job for job in self._waiting if job.kind == self._waiting[0].kind]
+            taken = alike[: min(share, _MOST_KERNELS_A_MODULE)]
+            self._waiting = [job for job in self._waiting if job not in taken]
+            self._busy += 1
+            return taken
 
     def _replace(self, old: _Process | None) -> _Process:
         self._retire(old)
@@ -186,6 +195,8 @@ class _Pool:
                 raise CompileError("the program is exiting")
             process = _Process()
             self._processes.add(process)
+            if self.is_polite:
+                process.step_back()
         return process
 
     def _retire(self, process: _Process | None) -> None:
@@ -204,23 +215,32 @@ _pool = _Pool()
 _inherited: list[_Pool] = []
 
 
-def submit(task: str, kernels: list[Kernel], target: Target) -> list[Future[bytes]]:
-    """Ask the compiler processes to "compile" or "explain" some kernels.
+def submit(jobs: Sequence[Job]) -> None:
+    _pool.submit(jobs)
 
-    Most of the time for one kernel is fixed cost, so several go into each module. A Vulkan device
-    loads all of a module, so its kernels must need the same optional types.
-    """
-    futures: list[Future[bytes]] = [Future() for _ in kernels]
-    alike = collections.defaultdict(list)
-    for kernel, future in zip(kernels, futures, strict=True):
-        types = optional_types(kernel.nodes, kernel.buffers)
-        alike[types if target.backend == "vulkan" else frozenset()].append((kernel, future))
-    size = min(-(-len(kernels) // _MOST_WORKERS), _MOST_KERNELS_A_MODULE)
-    for types, pairs in alike.items():
-        for start in range(0, len(pairs), size):
-            own, promised = zip(*pairs[start : start + size], strict=True)
-            _pool.submit(_Job(task, target, types, list(own), list(promised)))
-    return futures
+
+def set_politeness(is_polite: bool) -> None:
+    """The compilers give way to the program while it goes on without them."""
+    _pool.set_politeness(is_polite)
+
+
+def leave_behind(folder: Path, jobs: dict[str, Job]) -> None:
+    """Start a process that outlives the program, and puts these kernels in the cache by key."""
+    if not _pool.is_polite:  # the program was waiting for them, and has been stopped
+        return
+    hottest = sorted(jobs.items(), key=lambda item: -item[1].heat)
+    work = [(key, job.kernel, job.target, job.kind) for key, job in hottest]
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as request:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for message in (sys.path, (folder, work, _MOST_KERNELS_A_MODULE, TIME_LIMIT_SECONDS)):
+            pickle.dump(message, request)
+        request.seek(0)
+        nowhere = subprocess.DEVNULL
+        orphan = subprocess.Popen(
+            _COMMAND, stdin=request, stdout=nowhere, stderr=nowhere, process_group=0
+        )
+        never_free(orphan)  # it would warn of a process that is still running
+        _lower_priority(orphan, _ORPHAN_NICENESS)
 
 
 def _after_fork() -> None:

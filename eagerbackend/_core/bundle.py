@@ -20,7 +20,7 @@ from pathlib import Path
 from eagerbackend._core.kernel import KEEPS_NAN, Kernel, Target
 
 FORMAT = 1
-_ON_A_STREAM = " on a stream"
+_GPU_MARK = " by workgroups of 256"
 
 
 def _digest(data: bytes) -> str:
@@ -32,8 +32,9 @@ def _runtime_version() -> str:
 
 
 def _name_of(kernel: Kernel, target: Target) -> str:
-    fields = kernel if kernel.is_wide else kernel[:-1]  # as the first release named it
-    return _digest((json.dumps(fields) + _ON_A_STREAM * target.is_gpu).encode())
+    """A CPU kernel has the fields that the first release knew, and keeps its name."""
+    text = json.dumps(kernel) + _GPU_MARK if target.is_gpu else json.dumps(kernel[:7])
+    return _digest(text.encode())
 
 
 class Bundle:

@@ -1,12 +1,17 @@
 """Finds the user's line on the stack."""
 
+import contextlib
 import inspect
 from pathlib import Path
 from types import FrameType
 
 import torch
 
-_LIBRARIES = (f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/")
+_LIBRARIES = (
+    f"{Path(__file__).parents[1]}/",
+    f"{Path(torch.__file__).parent}/",
+    contextlib.__file__,
+)
 
 
 def users_frame() -> FrameType | None:

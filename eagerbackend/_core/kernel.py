@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 SCHEDULE_WORDS = 6
 TRANSPOSE_TILE = 128
-GPU_WORKGROUP = 64
-GPU_SMALL_TEAM = 8  # a team has one thread, this many, or their square
+GPU_WORKGROUP = 256
+GPU_WORKGROUP_BYTES = 32 << 10  # the most that a Vulkan kernel takes
+GPU_BUSY_THREADS = 1 << 18  # they fill the largest GPUs
 GPU_GRID_WIDTH = 32768
 GPU_ATTENTION_TILE = 32
+CUDA_MOST_WORDS = 512  # of a kernel's arguments
 KEEPS_NAN = "nan"  # a feature of a Vulkan target
 DYNAMIC = -1
 NO_BUFFER = -1
@@ -39,6 +41,7 @@ class Node(NamedTuple):
     which keeps -0.0 apart from 0.0). A ``reduce`` (`attr` is sum, prod, max or min) spans all
     reduced dimensions. So does a ``product``, the sum of the products of two loads, where `attr`
     names the inner loop. An attention node is a whole kernel's work, and all its stores name it.
+    A ``scan``, which only a CPU has, is a reduce (or a logsum) of the points up to its own.
     """
 
     op: str
@@ -78,6 +81,11 @@ class Kernel(NamedTuple):
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
     is_wide: bool = False  # on a GPU, it counts and addresses in 64 bits
+    # On a GPU, the neighbours along `vector_dim` that a thread takes at once. They divide its size,
+    # and the offset and other strides of each access whose stride there is marked as 1.
+    lanes: int = 1
+    # How halves reach a GPU's matrix units: "copied" in runs of 16 aligned bytes, or "staged".
+    matrix_form: str = ""
 
     @property
     def contraction(self) -> Node | None:
@@ -85,9 +93,29 @@ class Kernel(NamedTuple):
 
     @property
     def has_teams(self) -> bool:
-        """Whether several threads of a GPU take each row, so that they read it side by side."""
-        is_serial = any(store.shift is not None for store in self.stores)
-        return self.reduced[-1] and not is_serial and self.contraction is None
+        """Whether several threads of a GPU may share a row."""
+        return any(self.reduced) and not self.is_scattered and self.contraction is None
+
+    @property
+    def is_scattered(self) -> bool:
+        return any(store.shift is not None for store in self.stores)
+
+    @property
+    def vector_dim(self) -> int:
+        """On a GPU, the last dimension, or that of a product's result."""
+        return (self.reduced.count(False) if self.contraction else len(self.reduced)) - 1
+
+    @property
+    def words(self) -> int:
+        """Of its parameter block."""
+        accesses = sum(1 + access.strides.count(DYNAMIC) for access in self.accesses)
+        geometry = 1 + len(self.reduced) + accesses
+        return SCHEDULE_WORDS + geometry + len(self.buffers) + len(self.scalars)
+
+
+def attention_rows(kernel: Kernel) -> int:
+    """Those of a GPU's workgroup."""
+    return GPU_ATTENTION_TILE * (2 if kernel.matrix_form else 1)
 
 
 def sides_of(kernel: Kernel) -> tuple[list[int], list[int], list[int]]:
@@ -103,6 +131,14 @@ def sides_of(kernel: Kernel) -> tuple[list[int], list[int], list[int]]:
     kept = [dim for dim, reduced in enumerate(kernel.reduced) if not reduced]
     batch, columns = [d for d in kept if d in first & second], [d for d in kept if d not in first]
     return batch, [dim for dim in kept if dim not in batch + columns], columns
+
+
+def lies_across(kernel: Kernel, factor: int, side: list[int]) -> bool:
+    """Whether a factor's neighbours in memory are along its side, and not along the depth."""
+    node = kernel.nodes[factor]
+    if node.op == "load" and any(kernel.accesses[node.attr].strides[dim] == 1 for dim in side):
+        return True
+    return any(lies_across(kernel, arg, side) for arg in node.args)
 
 
 # The optional type of a Vulkan device that holds each dtype.
@@ -121,6 +157,9 @@ def optional_types(nodes: Iterable[Node], stored: Iterable[str]) -> frozenset[st
 _COSTS = {"load": 2, "div": 3, "sqrt": 3, "pow": 60, "fmod": 60, "const": 0, "scalar": 0}
 _COSTS |= dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "log2", "log10"), 20)
 _COSTS |= dict.fromkeys(("sin", "cos", "tan", "atan", "tanh", "erf", "erfc"), 30)
+_COSTS |= dict.fromkeys("lgamma digamma trigamma erfinv erfcx i0e i1e".split(), 60)
+_COSTS |= dict.fromkeys("k0 k1 k0e k1e j0 j1 y0 y1".split(), 100) | {"zeta": 1000}
+_COSTS |= dict.fromkeys(("threefry_0", "threefry_1"), 70) | {"scan": 19, "central_sin_pi": 6}
 
 
 def cost_of(node: Node) -> int:
@@ -145,6 +184,15 @@ class Geometry(NamedTuple):
             words += [s for s, kind in zip(strides, access.strides, strict=True) if kind == DYNAMIC]
         return words
 
+    @staticmethod
+    def from_words(kernel: Kernel, words: Iterable[int]) -> "Geometry":
+        rest, offsets, strides = iter(words), [], []
+        parts, sizes = next(rest), tuple(next(rest) for _ in kernel.reduced)
+        for access in kernel.accesses:
+            offsets.append(next(rest))
+            strides.append(tuple(next(rest) if k == DYNAMIC else k for k in access.strides))
+        return Geometry(parts, sizes, tuple(offsets), tuple(strides))
+
 
 class Target(NamedTuple):
     """What a kernel is compiled for. `backend` is cpu, refbackend, vulkan or cuda."""
@@ -156,3 +204,7 @@ class Target(NamedTuple):
     @property
     def is_gpu(self) -> bool:
         return self.backend in ("vulkan", "cuda")
+
+    @property
+    def has_matrix_units(self) -> bool:
+        return self.backend == "cuda" and int(self.arch[3:]) >= 80

@@ -10,6 +10,7 @@ from eagerbackend._core.bundle import Bundle
 
 # The process-wide backend. It is no option, as setting it does more than note a value.
 DEVICE_VARIABLE = "EAGERBACKEND_DEVICE"
+COMPILE_POLICIES = ("auto", "wait", "background")
 
 _SWITCHES = {"1": True, "true": True, "on": True, "yes": True}
 _SWITCHES |= {"0": False, "false": False, "off": False, "no": False}
@@ -24,8 +25,8 @@ def _switch(value: object) -> bool:
 
 def _compile_policy(value: object) -> str:
     policy = str(value).strip().lower()
-    if policy not in ("wait", "background"):
-        raise ValueError("choose one of wait, background")
+    if policy not in COMPILE_POLICIES:
+        raise ValueError(f"choose one of {', '.join(COMPILE_POLICIES)}")
     return policy
 
 
@@ -47,16 +48,13 @@ def _bundle(value: object) -> Bundle | None:
 class Options:
     fuse: bool = True
     strict: bool = False
-    compile: str = "wait"
+    compile: str = "auto"
     verify: bool = False
     defer_checks: bool = False
+    kernel_random: bool = False
     fast_path: bool = True
     cache_dir: Path = _cache_dir(None)  # noqa: RUF009 - a path is immutable
     bundle: Bundle | None = None
-
-    @property
-    def waits_for_kernels(self) -> bool:
-        return self.compile == "wait" or self.strict or self.verify
 
 
 _PARSERS: dict[str, Callable[[object], Any]] = {
@@ -65,6 +63,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "compile": _compile_policy,
     "verify": _switch,
     "defer_checks": _switch,
+    "kernel_random": _switch,
     "fast_path": _switch,
     "cache_dir": _cache_dir,
     "bundle": _bundle,
@@ -112,8 +111,8 @@ class _Restore:
 def configure(**options: object) -> _Restore:
     """Set options for the process. As a ``with`` block, restore them on exit.
 
-    The options are ``fuse``, ``strict``, ``compile``, ``verify``, ``defer_checks``, ``fast_path``,
-    ``cache_dir`` and ``bundle``.
+    The options are ``fuse``, ``strict``, ``compile``, ``verify``, ``defer_checks``,
+    ``kernel_random``, ``fast_path``, ``cache_dir`` and ``bundle``.
     """
     parsed = {name: _parse(name, value, name) for name, value in options.items()}
     previous = {name: getattr(current, name) for name in parsed}

@@ -34,6 +34,7 @@ class BundlingDevice(HostDevice):
             raise DeviceError(f"unknown target {name!r}: choose from {', '.join(targets())}")
         super().__init__(target.backend, 0)
         self._target, self._is_host = target, not target.is_gpu
+        self._vectors_from = GpuDevice._vectors_from if target.is_gpu else None
         limits = {"vulkan": vulkan.MOST_BUFFERS, "cuda": cuda.MOST_BUFFERS}
         self._most_buffers = limits.get(target.backend, self._most_buffers)
         if target.backend == "vulkan":

@@ -1,49 +1,31 @@
-"""The "cuda" devices, on IREE's CUDA driver. They do not need a CUDA build of torch."""
+"""The "cuda" devices, straight on NVIDIA's driver. They do not need a CUDA build of torch."""
 
 import contextlib
 import ctypes
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.kernel import Target
-from eagerbackend._devices import iree_vm, library_alias, reporter
+from eagerbackend._devices import cuda_driver as driver
+from eagerbackend._devices import reporter
+from eagerbackend._devices.cuda_driver import Word
+from eagerbackend._devices.cuda_stream import CudaStream
 from eagerbackend._devices.gpu import GpuDevice
 
 MOST_BUFFERS = 24
-_INSTALL = "Install NVIDIA's driver; in a container, give it access to the GPU"
-_CAPABILITY_MAJOR = 75
-# IREE cannot compile for sm_90 and later. The driver compiles older PTX for them when it loads it.
+_HAS_WATCHDOG, _CAPABILITY_MAJOR = 17, 75
+# The driver compiles older PTX for a newer GPU when it loads it.
 ARCHITECTURES = {8: "sm_80", 7: "sm_70", 6: "sm_60"}
 ALL_TYPES = ("f64", "i16", "i64", "i8")
 
 
-@functools.cache
-def _driver_library() -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise DeviceError(f"libcuda.so.1 was not found. {_INSTALL}") from None
-    # IREE asks for libcuda.so, which containers lack, or have as the toolkit's stub.
-    library_alias.provide("libcuda.so", "libcuda.so.1")
-    return library
-
-
-def _call(function: str, *arguments: Any) -> None:
-    if status := getattr(_driver_library(), function)(*arguments):
-        raise DeviceError(f"the CUDA driver's {function} returned error {status}. {_INSTALL}")
-
-
-def _integer(function: str, *arguments: Any) -> int:
-    result = ctypes.c_int()
-    _call(function, ctypes.byref(result), *arguments)
-    return result.value
-
-
 def count() -> int:
-    _call("cuInit", 0)
-    return _integer("cuDeviceGetCount")
+    driver.address_of("cuInit")
+    try:
+        driver.call("cuInit", 0)
+    except DeviceError as error:
+        raise DeviceError(f"{error}. {driver.INSTALL}") from None
+    return driver.integer("cuDeviceGetCount")
 
 
 class CudaDevice(GpuDevice):
@@ -51,42 +33,45 @@ class CudaDevice(GpuDevice):
     _largest_buffer = 1 << 40
     _wide_from = 1 << 30
     _is_hardware = True
+    _stream: CudaStream
 
     def __init__(self, index: int) -> None:
         if index >= count():
             raise DeviceError(f"the CUDA driver has {count()} device(s)")
-        handle = _integer("cuDeviceGet", index)
-        major = _integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
+        handle = self._handle = driver.integer("cuDeviceGet", index)
+        major = driver.integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
         if major < min(ARCHITECTURES):
             raise DeviceError(f"it has compute capability {major}, and 6 is the least")
         self._target = Target("cuda", ARCHITECTURES[min(major, 8)], ALL_TYPES)
         name = ctypes.create_string_buffer(256)
-        _call("cuDeviceGetName", name, len(name), handle)
+        driver.call("cuDeviceGetName", name, len(name), handle)
         self.name = name.value.decode()
-        self._handle = handle
-        memory = ctypes.c_size_t()
-        _call("cuDeviceTotalMem_v2", ctypes.byref(memory), handle)
-        super().__init__("cuda", index, memory.value)
+        if not driver.integer("cuDeviceGetAttribute", _HAS_WATCHDOG, handle):
+            self._most_work = 1 << 60
+        super().__init__("cuda", index, driver.result_of("cuDeviceTotalMem_v2", handle).value)
+        self._pool.free_block = self._free_block
 
-    def _create_hal_device(self) -> Any:
-        # IREE's ids are the driver's handles plus one.
-        return iree_vm.runtime().get_cached_hal_driver("cuda").create_device(self._handle + 1)
+    def _start(self) -> CudaStream:
+        """In the primary context, which torch uses too."""
+        self._context = driver.result_of("cuDevicePrimaryCtxRetain", self._handle)
+        with self._active():
+            return CudaStream(self._context)
 
-    @functools.cached_property
-    def _context(self) -> ctypes.c_void_p:
-        """The primary context, which IREE and torch use too."""
-        context = ctypes.c_void_p()
-        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._handle)
-        return context
+    def _active(self) -> contextlib.AbstractContextManager[None]:
+        return driver.current(self._context)
 
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        """IREE uses whichever context is current on the calling thread, and so does torch."""
-        _call("cuCtxPushCurrent_v2", self._context)
-        try:
-            yield
-        finally:
-            _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+    def _driver_addresses(self) -> list[int] | None:
+        return None if self._process is None else self._stream.addresses()
+
+    def _new_block(self, capacity: int) -> tuple[Any, int]:
+        with self._in_use():
+            return None, driver.result_of("cuMemAlloc_v2", Word(capacity)).value
+
+    def _free_block(self, address: int) -> None:
+        """A forked child, or a GPU that has failed, has nothing left to free."""
+        with contextlib.suppress(DeviceError), self._in_use() as stream:
+            stream.wait()
+            driver.call("cuMemFree_v2", Word(address))
 
     def _driver_memory(self) -> reporter.DriverMemory:
         return reporter.ask("cuda", self.index)

@@ -3,22 +3,26 @@
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from eagerbackend._core.kernel import DYNAMIC, SCHEDULE_WORDS, Geometry, Kernel, Target
+from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel, Target
 from eagerbackend._devices.pool import Buffer, Pool
 
 _WORD_FORMATS = {"f32": "f4x", "f64": "d", "i32": "q", "i64": "q"}
 
 
-class Launcher(NamedTuple):
+@dataclass(eq=False)
+class Launcher:
     """A loaded kernel. `start` takes the words of `Device._words`, buffers and scalars. On
-    the host it returns when done. `function` is the kernel as a C function of its parameters."""
+    the host it returns when done. `function` is the kernel as a C function of its parameters, and
+    `entry` is what a GPU's stream knows it by."""
 
     start: Callable[[Sequence[int], Sequence[Buffer], Sequence[Any]], None]
     function: int = 0
+    entry: Any = None
 
 
 class Device(ABC):
@@ -32,6 +36,7 @@ class Device(ABC):
     _is_hardware = False
     # From this many elements on, a GPU's positions take 64 bits. The sum of two must fit in 32.
     _wide_from: int | None = None
+    _vectors_from: int | None = None  # so many points make a GPU's threads take several each
     _most_passes = 1 << 40  # of all loops of a thread together
     _collected: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
     _native: object = None  # the C++ module's form of this device
@@ -62,6 +67,10 @@ class Device(ABC):
     def _wait(self) -> None:  # noqa: B027
         """Until all that was launched has run."""
 
+    def _driver_addresses(self) -> list[int] | None:
+        """What the C++ module needs to launch kernels on a GPU, if it can."""
+        return None
+
     def _driver_memory(self) -> tuple[int | None, int | None]:
         """Bytes used and in all."""
         return None, None
@@ -83,9 +92,7 @@ class ParameterBlock:
     """Packs the words that `_core.kernel` describes."""
 
     def __init__(self, kernel: Kernel) -> None:
-        accesses = sum(1 + access.strides.count(DYNAMIC) for access in kernel.accesses)
-        words = SCHEDULE_WORDS + 1 + len(kernel.reduced) + accesses + len(kernel.buffers)
-        self._dtypes = kernel.scalars
+        self._dtypes, words = kernel.scalars, kernel.words - len(kernel.scalars)
         layout = struct.Struct(f"<{words}q" + "".join(map(_WORD_FORMATS.__getitem__, self._dtypes)))
         self._pack_into = layout.pack_into
         self.size = layout.size

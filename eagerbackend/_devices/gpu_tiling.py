@@ -3,34 +3,45 @@
 import math
 
 from eagerbackend._core.kernel import (
-    GPU_ATTENTION_TILE,
-    GPU_SMALL_TEAM,
+    GPU_BUSY_THREADS,
     GPU_WORKGROUP,
     Geometry,
     Kernel,
+    attention_rows,
     cost_of,
     sides_of,
 )
-from eagerbackend._core.sizes import larger
+from eagerbackend._core.sizes import larger, smaller
+
+_LEAST_STEPS = 4  # of a member of a team
+_SEGMENT = 8  # so many neighbouring threads should read neighbours
 
 
-def schedule(kernel: Kernel, geometry: Geometry) -> list[int]:
-    """The first workgroup, the end of them, roughly the instructions of each, and the threads of
-    a team."""
+def _team_size(kernel: Kernel, rows: int, steps: int) -> int:
+    """Powers of four, since each choice is a plan of its own."""
+    if kernel.reduced[-1]:
+        wanted = steps // _LEAST_STEPS
+    else:
+        most = GPU_WORKGROUP // smaller(rows, _SEGMENT)
+        wanted = smaller(smaller(steps // _LEAST_STEPS, GPU_BUSY_THREADS // rows), most)
+    return next(size for size in (GPU_WORKGROUP, 64, 16, 4, 1) if size == 1 or wanted >= size)
+
+
+def workgroups(kernel: Kernel, geometry: Geometry) -> tuple[int, int, int]:
+    """Their number, the threads of a team, and roughly the instructions of a workgroup."""
     sizes, node, team = geometry.sizes, kernel.contraction, 1
     if node is None:
-        rows = math.prod(n for n, reduced in zip(sizes, kernel.reduced, strict=True) if not reduced)
-        if kernel.has_teams and math.prod(sizes) >= 2 * GPU_WORKGROUP * rows:
-            team = GPU_WORKGROUP
-        elif kernel.has_teams and sizes[-1] >= 2 * GPU_SMALL_TEAM:
-            team = GPU_SMALL_TEAM
-        groups = -(-rows * geometry.parts * team // GPU_WORKGROUP)
-        cost = 8 + sum(map(cost_of, kernel.nodes))
+        vectors = *sizes[:-1], sizes[-1] // kernel.lanes
+        rows = math.prod(n for n, flag in zip(vectors, kernel.reduced, strict=True) if not flag)
+        rows *= geometry.parts
+        if kernel.has_teams:
+            team = _team_size(kernel, rows, math.prod(vectors) // rows)
+        groups, cost = -(-rows * team // GPU_WORKGROUP), 8 + sum(map(cost_of, kernel.nodes))
     elif node.op == "product":
         batch, rows, columns = (math.prod(sizes[d] for d in dims) for dims in sides_of(kernel))
         groups, cost = geometry.parts * batch * -(-rows // node.attr) * -(-columns // node.attr), 2
     else:
         batch, heads, members, queries, keys, _ = sizes
         rows, repeats = (keys, 1) if node.attr[0] == "keys" else (queries, members)
-        groups, cost = batch * heads * repeats * -(-rows // GPU_ATTENTION_TILE), 8
-    return [0, groups, larger(math.prod(sizes) * cost // groups, 1), team]
+        groups, cost = batch * heads * repeats * -(-rows // attention_rows(kernel)), 8
+    return groups, team, larger(math.prod(sizes) * cost // groups, 1)

@@ -1,27 +1,14 @@
-"""Makes a loaded shared library answer to a second name.
+"""Writes a shared library that has no code of its own.
 
-The search path is fixed when a process starts, so a symlink cannot do this. But `dlopen` first
-matches the names of loaded libraries, and `dlsym` searches a library's dependencies. So it is
-enough to load an empty library that has the wanted name and depends on the real one.
+`dlsym` searches a library's dependencies, so it stands in for one, and replaces one of its symbols.
 """
 
-import ctypes
-import os
 import struct
 import sys
 
-_CLOSE_ON_EXEC = 1
 _GLOBAL_FUNCTION, _ABSOLUTE = 0x12, 0xFFF1
 _LOAD, _DYNAMIC, _STACK = 1, 2, 0x6474E551
 _NEEDED, _HASH, _STRTAB, _SYMTAB, _STRSZ, _SYMENT, _SONAME = 1, 4, 5, 6, 10, 11, 14
-
-
-def provide(alias: str, real: str) -> None:
-    # Conda's Python has no `os.memfd_create`. The file stays open, or its path could name another
-    # library later.
-    descriptor = ctypes.CDLL(None).memfd_create(alias.encode(), _CLOSE_ON_EXEC)
-    os.write(descriptor, empty_library(alias, real))
-    ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
 
 def empty_library(name: str, dependency: str, symbol: tuple[str, int] = ("", 0)) -> bytes:

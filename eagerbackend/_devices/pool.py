@@ -1,6 +1,5 @@
 """Device buffers, and the pool that keeps freed ones for reuse."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -60,7 +59,7 @@ class Pool:
     ) -> None:
         self.limit = limit
         self.arena: Any = None  # the C++ module's allocator, which takes over from this one
-        self.freeing: Callable[[], Any] = contextlib.nullcontext  # around the end of a block
+        self.free_block: Callable[[int], None] | None = None  # by address, if nothing owns it
         self._name, self._new_block, self._follows_peak = name, new_block, follows_peak
         self._free: dict[int, list[tuple[Any, int]]] = {}
         self._leases: set[_Lease] = set()
@@ -138,8 +137,7 @@ class Pool:
                 self._cached += lease.capacity
                 self._free.setdefault(lease.capacity, []).append(lease.reusable)
             elif lease.reusable:
-                with self.freeing():
-                    lease.reusable = None
+                self._discard(lease.reusable[1])
 
     def _grow(self, capacity: int) -> tuple[Any, int]:
         if self._follows_peak:
@@ -155,6 +153,9 @@ class Pool:
     def _trim(self, keep: int) -> None:
         for capacity, free in self._free.items():
             while free and self._cached > keep:
-                with self.freeing():
-                    free.pop()
                 self._cached -= capacity
+                self._discard(free.pop()[1])
+
+    def _discard(self, address: int) -> None:
+        if self.free_block is not None:
+            self.free_block(address)

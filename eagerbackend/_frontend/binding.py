@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from eagerbackend._core.caches import Variants
-from eagerbackend._core.dtypes import FLOATS, INTEGERS, TORCH_NAMES, finite_range
+from eagerbackend._core.dtypes import FLOATS, INTEGERS, finite_range
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Formula, Guards, hint
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import gpu_limits
+from eagerbackend._frontend import gpu_limits, lowering
+from eagerbackend._frontend.lowering import DTYPES, short_dtype
 from eagerbackend._frontend.overlap import overlaps_itself
 from eagerbackend._frontend.schema import Args, Kwargs, Schema
 from eagerbackend._frontend.signature import NUMBER_DTYPES
@@ -26,7 +27,7 @@ from eagerbackend._ir.value import Value
 from eagerbackend._ops.library import WITH_OUT
 from eagerbackend._ops.rule import Bound, Call, require
 
-DTYPES = {getattr(torch, name): short for short, name in TORCH_NAMES.items()}
+NO_COMPLEX_RULE = "there is no kernel for complex numbers"
 NATIVE_IS_FAST = "torch's own CPU kernel is at least as fast"
 
 
@@ -96,15 +97,10 @@ def bind(
 
 def _check_options(template: Template) -> None:
     given = template.given
-    require(not any(type(value) is complex for value in given.values()), "a scalar is complex")
+    require(not any(type(value) is complex for value in given.values()), "a constant is complex")
     require(given.get("layout") in (None, torch.strided), "its result is not strided")
     require(getattr(given.get("device"), "type", "cpu") == "cpu", "it leaves for another device")
     require(not given.get("pin_memory"), "its result is pinned")
-
-
-def _short_dtype(dtype: torch.dtype) -> str:
-    require(dtype in DTYPES, f"there is no kernel for {str(dtype).removeprefix('torch.')}")
-    return DTYPES[dtype]
 
 
 class _Builder:
@@ -118,7 +114,7 @@ class _Builder:
         self.args = self.schema.with_defaults(args)
         self.is_library_call = self._is_left_to_torch()
         if not self.is_library_call:
-            self.inputs = [self._memory(operand) for operand in range(len(self.layouts))]
+            self.inputs = [lowering.memory(*numbered) for numbered in enumerate(self.layouts)]
         self._probe()
         first = len(self.layouts)
         made = (position for position, result in enumerate(self.probed) if result is not None)
@@ -141,8 +137,9 @@ class _Builder:
     def _probe(self) -> None:
         template, rule, shape_rule = self.template, self.schema.rule, self.schema.shape_rule
         exact = bool(rule and rule.exact_probe) or (self.is_library_call and bool(shape_rule))
+        indexes = not rule or rule.has_indices or rule.gpu_only
         self.stand_ins = StandIns(
-            self.layouts, template.shape_arguments(), exact=exact, indexes=not rule or rule.gpu_only
+            self.layouts, template.shape_arguments(), exact=exact, indexes=indexes
         )
         self.probed, self.common = template.probe(self.stand_ins, self.scalars)
         is_empty = not any(result is not None and result.numel() for result in self.probed)
@@ -162,10 +159,6 @@ class _Builder:
             else:
                 self.shapes.append(self.stand_ins.real_shape(result))
 
-    def _memory(self, operand: int) -> Value:
-        dtype, shape, strides = self.layouts[operand]
-        return trace.memory(operand, _short_dtype(dtype), shape, strides)
-
     def _place(self, position: int, shape: Sequence[int]) -> int:
         """Give a result its layout, and return its operand."""
         operand, probed, shape = self.operands[position], self.probed[position], tuple(shape)
@@ -179,7 +172,7 @@ class _Builder:
         target = self.layouts[operand]
         assert self.schema.rule is not None
         exact = target.dtype == probed.dtype
-        require(exact or self.schema.rule.pointwise, "the dtype of `out` changes the computation")
+        require(exact or self.schema.rule.pointwise, "the dtype of out changes the computation")
         if target.shape != shape:
             require(0 in target.shape and self.schema.outs, "out is resized")
             raise NeedsResize(operand, layout().with_sizes(hint))
@@ -210,6 +203,7 @@ class _Builder:
 
     def _library_recipe(self) -> Recipe:
         template, schema = self.template, self.schema
+        require(not template.has_complex_scalar, NO_COMPLEX_RULE)
         for position in self.operands:
             self._place(position, self.shapes[position])
         sizes = [n for layout in self.layouts for n in (*layout.shape, *layout.strides)]
@@ -225,26 +219,38 @@ class _Builder:
 
     def _lowered(self, *, is_wide: bool) -> Call:
         template, schema = self.template, self.schema
-        assert schema.rule is not None
-        result = functools.cache(lambda position, shape: self._memory(self._place(position, shape)))
+
+        @functools.cache
+        def result(position: int, shape: tuple[int, ...]) -> Any:
+            operand = self._place(position, shape)
+            return lowering.memory(operand, self.layouts[operand])
+
+        results = [one for one in self.probed if one is not None]
         call = Call(
-            [None if one is None else _short_dtype(one.dtype) for one in self.probed],
+            [None if one is None else short_dtype(one.dtype) for one in self.probed],
             self.shapes,
-            _short_dtype(self.common),
+            short_dtype(self.common),
             lambda position, shape: result(position, tuple(shape)),
             on_gpu=not self.device._is_host,
             is_wide=is_wide,
             most_passes=self.device._most_passes,
+            has_complex_result=any(one.is_complex() for one in results),
         )
         symbols = [trace.argument(i, NUMBER_DTYPES[type(x)]) for i, x in enumerate(self.scalars)]
         args, kwargs = template.fill(self.inputs, template.inputs, symbols)
         kwargs = {name: value for name, value in kwargs.items() if name not in schema.outs}
-        values = schema.rule.lower(call, *schema.with_defaults(args), **kwargs)
-        for position, value in enumerate(values if isinstance(values, tuple) else [values]):
-            dtype = call.dtypes[position]
-            if dtype is not None and value is not (target := call.result(position, value.shape)):
-                call.write(target, value.to(dtype))
+        is_complex = self._has_complex_operand() or call.has_complex_result
+        if is_complex:
+            require(lowering.has_complex_rule(schema), NO_COMPLEX_RULE)
+            is_cast = any(self.layouts[i].dtype != results[0].dtype for i in template.targets)
+            require(not is_cast, "its complex result is cast")
+        lower = lowering.lower_complex if is_complex else lowering.lower_real
+        lower(schema, call, schema.with_defaults(args), kwargs)
         return call
+
+    def _has_complex_operand(self) -> bool:
+        given = self.layouts[: len(self.inputs)]
+        return self.template.has_complex_scalar or any(x.dtype.is_complex for x in given)
 
     def _recipe(self, call: Call) -> Recipe:
         written = {write.walk.operand for step in call.steps for write in step.writes}

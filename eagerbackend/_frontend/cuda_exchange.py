@@ -1,7 +1,6 @@
 """Copies between native CUDA tensors and a "cuda" backend device that never leave the GPU.
 
-IREE wraps torch's memory through DLPack, without a copy of its own. It works on its own stream and
-cannot wait for torch's, so torch's is drained first; IREE's copy has finished when it returns.
+Torch's stream is drained first, and the copy has finished when the call returns.
 """
 
 from typing import Any
@@ -16,28 +15,21 @@ from eagerbackend._runtime import storage as storages
 
 
 def is_direct(device: Device | None, place: torch.device) -> bool:
-    """IREE checks neither the type nor the ordinal of what it wraps."""
     if not isinstance(device, CudaDevice) or place.type != "cuda":
         return False
     return device.index == (torch.cuda.current_device() if place.index is None else place.index)
 
 
-def _wrapped(device: Any, dense: torch.Tensor) -> Any:
-    raw = dense.detach().as_strided((dense.numel(),), (1,)).view(torch.uint8)
-    torch.cuda.current_stream(dense.device).synchronize()
-    with device._in_use():
-        return device._driver.device.from_dlpack_capsule(torch.to_dlpack(raw)).get_buffer()
-
-
-def _copy(device: Any, source: Any, target: Any, nbytes: int) -> None:
+def _copy(device: Any, target: int, source: int, theirs: torch.Tensor) -> None:
+    torch.cuda.current_stream(theirs.device).synchronize()
     with device._in_use() as stream:
-        stream.copy(source, target, nbytes)
+        stream.copy(target, source, theirs.nbytes)
         stream.wait()
 
 
 def copy_in(device: Any, dense: torch.Tensor, buffer: Buffer) -> None:
     if dense.numel():
-        _copy(device, _wrapped(device, dense), buffer.block, dense.nbytes)
+        _copy(device, buffer.address, dense.data_ptr(), dense)
 
 
 def to_native(dense: torch.Tensor, place: torch.device) -> torch.Tensor:
@@ -49,5 +41,5 @@ def to_native(dense: torch.Tensor, place: torch.device) -> torch.Tensor:
         if cell.buffer is None or not dense.numel():  # a fallback left it on the host
             return storages.peek(dense).to(place)
         result = torch.empty_strided(dense.shape, dense.stride(), dtype=dense.dtype, device=place)
-        _copy(cell.device, cell.buffer.block, _wrapped(cell.device, result), result.nbytes)
+        _copy(cell.device, result.data_ptr(), cell.buffer.address, result)
     return result

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import options, torch_internals
+from eagerbackend._core import options, timeline, torch_internals
 from eagerbackend._core.errors import UnsupportedOpError
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
@@ -22,6 +22,7 @@ from eagerbackend._runtime import storage as storages
 
 RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
 LAYOUT_ONLY = ("rand_like", "randn_like", "randint_like")
+_ACTIVITIES = {None: timeline.RECORDING, NATIVE_IS_FAST: timeline.LIBRARY_CALLS}
 
 
 def run(
@@ -36,7 +37,8 @@ def run(
     if reason not in (None, NATIVE_IS_FAST) and options.current.strict and not schema.is_random:
         _refuse(schema, args, kwargs, reason)
 
-    with _attached(schema, ours), native():
+    activity = _ACTIVITIES.get(reason, timeline.FALLBACKS)
+    with timeline.span(activity, schema.name, reason), _attached(schema, ours), native():
         results = call(schema, args, kwargs)
     if reason == NATIVE_IS_FAST:
         count_library_call(schema.name)
@@ -130,7 +132,10 @@ def run_outside_aten(schema: Schema, args: Args, kwargs: Kwargs, default: Device
     plain_args, plain_kwargs = (
         map_tensors(lambda t: lent.get(id(t), t), x) for x in (args, kwargs)
     )
-    with torch_internals.redispatching(None):
+    with (
+        timeline.span(timeline.FALLBACKS, schema.name, reason),
+        torch_internals.redispatching(None),
+    ):
         results = schema.call(*plain_args, **plain_kwargs)
     count_fallback(schema.name, reason)
     cell = storages.cell_of(ours[0]) if ours else None

@@ -10,11 +10,11 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from eagerbackend._compiler import extension
-from eagerbackend._core import cpp, options, torch_internals
+from eagerbackend._core import cpp, options, timeline, torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
 from eagerbackend._devices import openmp
-from eagerbackend._frontend import fallback, foreign, random_order
+from eagerbackend._frontend import fallback, foreign, random_order, stopgap
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, Binding
 from eagerbackend._frontend.schema import Schema
 from eagerbackend._frontend.template import Slot
@@ -83,6 +83,7 @@ def consider(mode_type: type) -> None:
         except extension.BuildError as error:
             is_undecided = False
             log.info("the C++ fast path is not used: %s", error)
+        stopgap.follow(_calls, is_building=is_undecided and _build is not None)
 
 
 def _is_built() -> bool:
@@ -109,8 +110,10 @@ def _load(mode_type: type) -> None:
     module.connect(callbacks | torch_internals.key_sets() | {
         "tensor_type": Tensor, "mode_type": mode_type, "binding_type": Binding, "slot_type": Slot,
         "options": options.current, "counters": vars(counters), "lock_depth": lock.depth_address,
+        "listeners": timeline.listeners, "new_span": timeline.Span,
         "native_is_fast": NATIVE_IS_FAST, "snapshot_bytes": foreign.SNAPSHOT_BYTES,
         "segment_ops": budgets.SEGMENT_OPS, "total_ops": budgets.TOTAL_OPS,
+        "head_start_ops": budgets.HEAD_START_OPS,
         "segments": budgets.SEGMENTS, "dead_bytes": budgets.DEAD_BYTES,
     })  # fmt: skip
     module.use_threads(*openmp.addresses())

@@ -11,17 +11,17 @@ from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import cuda_exchange, fallback, placement, random_order, record, tensor
+from eagerbackend._frontend import cuda_exchange, fallback, placement, record, stopgap, tensor
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, NeedsResize
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._frontend.signature import is_ordinary
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._runtime import storage as storages
 
-TORCH_DRAWS = "random numbers are drawn by torch"
-
 
 def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    if stopgap.is_needed and stopgap.is_allowed():
+        return fallback.run(schema, args, kwargs, default, stopgap.REASON)
     try:
         return record.record(schema, args, kwargs, default)
     except NeedsResize as refusal:
@@ -30,11 +30,6 @@ def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None)
     except NoKernel as refusal:
         reason = str(refusal) or None
     return fallback.run(schema, args, kwargs, default, reason)
-
-
-def draw(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    random_order.wait_for_turn()
-    return fallback.run(schema, args, kwargs, default, TORCH_DRAWS)
 
 
 def uncounted(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:

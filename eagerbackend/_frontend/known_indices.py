@@ -7,7 +7,7 @@ import torch
 from eagerbackend._core import options, torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.sizes import substitution
-from eagerbackend._frontend.binding import DTYPES
+from eagerbackend._frontend.lowering import DTYPES
 from eagerbackend._ir.ranges import range_after
 from eagerbackend._ir.recipe import Op
 from eagerbackend._ops.rule import Bound
@@ -54,4 +54,5 @@ def _is_seen(index: torch.Tensor, start: int, stop: int, ignored: int | None) ->
     values = storages.peek(index)
     with torch_internals.native():
         values = values if ignored is None else values[values != ignored]
-        return not values.numel() or bool(start <= values.min() <= values.max() < stop)
+        ends = values.aminmax() if values.numel() else ()
+        return all(start <= end.item() < stop for end in ends)

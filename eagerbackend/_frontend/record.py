@@ -1,6 +1,7 @@
 """Records an aten call that has a rule, or is a library call."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from eagerbackend._frontend.known_indices import are_in_range
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._frontend.signature import Signature, describe
 from eagerbackend._frontend.template import Rejected
-from eagerbackend._frontend.tensor import device_of, pending
-from eagerbackend._ir.recipe import Recipe
+from eagerbackend._frontend.tensor import Tensor, device_of, pending
+from eagerbackend._ir.recipe import Layout, Recipe
 from eagerbackend._runtime import budgets, checks, queue
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.flush import flush
@@ -48,11 +49,9 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
 
     results, sizes = [], iter(numbers)
     for dtype, shape, _ in map(recipe.layouts.__getitem__, recipe.created):
-        shape_and_strides = [[next(sizes) for _ in shape] for _ in range(2)]
-        results.append(pending(device, dtype, *shape_and_strides))
+        results.append(Layout(dtype, *(tuple(islice(sizes, len(shape))) for _ in range(2))))
     hurry = "verify" if check else None if options.current.fuse else "fuse is off"
-    _submit(binding, recipe, device, tensors, results, call, hurry)
-    tensors += results
+    tensors += _submit(binding, recipe, device, tensors, results, call, hurry)
     if check:
         check(tensors)
     if len(binding.returned) == 1:
@@ -85,16 +84,17 @@ def _submit(
     recipe: Recipe,
     device: Device,
     tensors: Sequence[torch.Tensor],
-    results: Sequence[torch.Tensor],
+    layouts: Sequence[Layout],
     call: Signature,
     hurry: str | None,
-) -> None:
-    """Queue the op, and run it at once if there is a reason to `hurry`."""
+) -> list[Tensor]:
+    """Queue the op, and return its new results. It runs at once if there is a reason to `hurry`."""
     segment = None
     try:
         while True:
             with lock:
                 if (obstacle := hazards.must_run_first(recipe, tensors)) is None:
+                    results = [pending(device, *layout) for layout in layouts]
                     operands = foreign.Operands(device, recipe, tensors, results)
                     cells, inputs = operands.cells, (*call.sizes, *operands.offsets)
                     hazards.prepare(binding, recipe, device, tensors, cells, inputs)
@@ -108,16 +108,17 @@ def _submit(
             operands.run_now(hurry)
     if not hurry:
         budgets.enforce(segment)
+    return results
 
 
 def _check_data(
     binding: Binding, device: Device, tensors: Sequence[torch.Tensor], call: Signature
 ) -> None:
     assert binding.guard is not None
-    flag = pending(device, torch.int32, (), ())
     is_deferred = options.current.defer_checks and not (device._is_host or options.current.verify)
     hurry = None if is_deferred else checks.REASON
-    _submit(binding, binding.guard, device, tensors, [flag], call, hurry)
+    layouts = binding.guard.layouts[-1:]
+    (flag,) = _submit(binding, binding.guard, device, tensors, layouts, call, hurry)
     if is_deferred:
         frame = users_frame()
         place = f", at {frame.f_code.co_filename}:{frame.f_lineno}," if frame else ""

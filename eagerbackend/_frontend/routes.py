@@ -1,31 +1,36 @@
 """Decides, once for each op, how its calls are handled."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import timeline, torch_internals
 from eagerbackend._core.torch_internals import Op, is_tracing
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import (
+    composing,
     composites,
     fallback,
     fast_path,
     handlers,
+    masks,
     optimizers,
-    placement,
+    own_ops,
     tensor,
 )
 from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.fast_path import Kind, Shortcut
-from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
+from eagerbackend._frontend.schema import Args, Kwargs, Schema
 from eagerbackend._frontend.stepping_aside import call_on_plain, call_with_numbers, lacks_tensor
 from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._ops.library import is_linear_algebra
 
 Route = Callable[[Args, Kwargs, Device | None], Any]
+_FAST_NAMESPACES = "aten", "profiler", own_ops.NAMESPACE
+_NO_RULE = "there is no rule for it"
 
 # Ops that only compute sizes, strides and offsets. A schema that says "view" is not enough.
 _VIEWS = set(
@@ -38,12 +43,14 @@ _ALLOCATIONS = set(
     "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()
 )
 _SPECIAL = {"arange": handlers.sequence, "linspace": handlers.sequence, "set": handlers.set_}
-_COPIES = {"copy": handlers.copy, "clone": handlers.clone, "_to_copy": handlers.clone}
+_COPIES = {"copy": handlers.copy, "_to_copy": handlers.clone}
 # Torch computes these from other aten ops that have kernels, so its own code is run.
 _COMPOSED = set(
     """binary_cross_entropy_with_logits diagonal_backward select_backward slice_backward
-    diag_embed""".split()
+    diag_embed select_scatter slice_scatter diagonal_scatter as_strided_scatter block_diag
+    _chunk_cat _unsafe_masked_index dist rot90 _trilinear _euclidean_dist""".split()
 )
+_COMPOSED |= {f"{view}_copy" for view in _VIEWS}
 
 
 class Mode(torch_internals.DispatchMode):
@@ -79,7 +86,8 @@ class Mode(torch_internals.DispatchMode):
             fast_path.consider(Mode)
         route = _routes.get(id(func)) or _add_route(func)
         try:
-            return route(args, kwargs or {}, self.device)
+            with timeline.span(timeline.RECORDING):
+                return route(args, kwargs or {}, self.device)
         except RuntimeError as error:
             if types or not lacks_tensor(error):
                 raise
@@ -103,7 +111,7 @@ def _add_route(op: Op) -> Route:
     schema = Schema(op)
     handler, shortcut = _choose(schema)
     route = _routes[id(op)] = functools.partial(handler, schema)
-    if shortcut is not None and op.namespace in ("aten", "profiler") and not schema.outs:
+    if shortcut is not None and op.namespace in _FAST_NAMESPACES and not schema.outs:
         fast_path.offer(schema, shortcut)
     return route
 
@@ -114,12 +122,16 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
         return _composition(schema, composite)
     if op.namespace == "profiler" and "Tensor" not in schema.text:  # optimizers call these
         return fallback.run_outside_aten, Shortcut(Kind.PASSED)
+    if op.namespace == own_ops.NAMESPACE:
+        return handlers.recorded, _recorded(schema)
     if op.namespace != "aten":
         return fallback.run_outside_aten, None
     if base in _VIEWS and not schema.outs:
         return handlers.view, Shortcut(Kind.VIEW) if schema.returns_tensors else None
     if base in _SPECIAL and not schema.outs:
         return _SPECIAL[base], _recorded(schema) if base == "arange" else None
+    if base == "clone" and not schema.outs:
+        return composing.clone, _recorded(schema)
     if base in _COPIES and not schema.outs:
         return _COPIES[base], _recorded(schema)
     if base == "lift_fresh":
@@ -129,14 +141,18 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if base in ("resize", "resize_as"):
         return handlers.uncounted, None
     if base == "ldexp" and (composite := torch_internals.composite_kernel(op, implicit=False)):
-        return functools.partial(_ldexp, composite), None
+        return functools.partial(composing.ldexp, composite), None
     if base.startswith("_foreach_") or (base in _COMPOSED and not schema.outs):
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
             return _composition(schema, composite)
     if base in optimizers.STEPS and schema.in_place:
-        handler = functools.partial(_composed_on_gpu, optimizers.STEPS[base])
+        handler = functools.partial(composing.composed_on_gpu, optimizers.STEPS[base])
         return handler, _native_on_host(schema, NATIVE_IS_FAST)
+    if schema.name == "aten.addbmm.default":
+        return composing.summed_products, None
+    if schema.name in masks.BY_NAME:
+        return composing.indexed, _recorded(schema)
     rule = schema.rule
     if rule is not None and rule.gpu_only and not (rule.pays_on_host or schema.is_library_call):
         shortcut = _native_on_host(schema, NATIVE_IS_FAST)._replace(is_recorded=True)
@@ -148,16 +164,18 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if not schema.returns_tensors and not schema.written:
         return handlers.read, None
     if schema.is_random:
-        return handlers.draw, _native_on_host(schema, handlers.TORCH_DRAWS, Kind.DRAWN)
-    reason = "there is no rule for it"
-    return functools.partial(fallback.run, reason=reason), _native_on_host(schema, reason)
+        return composing.draw, _native_on_host(schema, composing.TORCH_DRAWS, Kind.DRAWN)
+    if is_linear_algebra(base):
+        handler = functools.partial(composing.with_torch, why=_NO_RULE)
+        return handler, _native_on_host(schema, NATIVE_IS_FAST)
+    return functools.partial(fallback.run, reason=_NO_RULE), _native_on_host(schema, _NO_RULE)
 
 
 def _composition(
     schema: Schema, kernel: Callable[..., Any]
 ) -> tuple[Callable[..., Any], Shortcut | None]:
-    handler = functools.partial(_composed, composites.guarded(schema.name, kernel))
-    shortcut = Shortcut(Kind.COMPOSED, written=_unversioned(schema))
+    handler = functools.partial(composing.composed, composites.guarded(schema.name, kernel))
+    shortcut = Shortcut(Kind.COMPOSED, written=composing.unversioned(schema))
     return handler, shortcut if composites.is_sound(schema.name) else None
 
 
@@ -170,42 +188,8 @@ def _native_on_host(schema: Schema, reason: str, kind: Kind = Kind.COMPUTED) -> 
     return Shortcut(kind, None if is_unusual else reason, written=schema.written)
 
 
-def _unversioned(schema: Schema) -> Collection[str]:
-    """The written arguments whose versions autograd leaves to the kernel."""
-    return schema.written if schema.base.startswith("_foreach_") else ()
-
-
-def _composed(
-    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
-) -> Any:
-    device = next(filter(None, map(tensor.device_of, tensors_in(args))), default)
-    with torch_internals.redispatching(Mode(device)):
-        results = kernel(*args, **kwargs)
-    if written := _unversioned(schema):
-        for name, value in schema.named(args, kwargs):
-            if name in written:
-                torch_internals.bump_versions([t for t in value if not t.is_inference()])
-    return results
-
-
-def _composed_on_gpu(
-    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
-) -> Any:
-    if placement.choose(schema, args, kwargs, default)._is_host:
-        return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
-    return _composed(kernel, schema, args, kwargs, default)
-
-
-def _ldexp(
-    kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
-) -> Any:
-    """For a whole exponent, torch's code reads the memory itself."""
-    if all(t.is_floating_point() for t in tensors_in(args)):
-        return _composed(kernel, schema, args, kwargs, default)
-    return fallback.run(schema, args, kwargs, default, "there is no rule for a whole exponent")
-
-
 _ABSENT = Mode(None)
+composing.mode_type = Mode
 
 
 def _subclass_dispatch(cls: type, func: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:

@@ -47,6 +47,9 @@ def describe(schema: Schema, args: Args, kwargs: Kwargs) -> Signature:
         elif kind in NUMBER_DTYPES and schema.is_scalar(name, value):
             scalars.append(value)
             key.append(kind)
+        elif kind is complex and name in schema.scalars:
+            scalars += value.real, value.imag
+            key.append(kind)
         else:
             key.append((kind, value))
     return Signature(tuple(key), tensors, tuple(sizes), tuple(scalars))

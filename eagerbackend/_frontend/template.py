@@ -12,7 +12,9 @@ from eagerbackend._core.sizes import Guards, hint
 from eagerbackend._frontend.schema import SHAPE_ARGUMENTS, Args, Kwargs, Schema, tensors_in
 from eagerbackend._frontend.signature import NUMBER_DTYPES
 from eagerbackend._frontend.stand_ins import StandIns
+from eagerbackend._ir.complex_value import Complex
 from eagerbackend._ir.recipe import Layout
+from eagerbackend._ir.value import Value
 from eagerbackend._ops.rule import require
 
 
@@ -27,12 +29,22 @@ class Slot(NamedTuple):
     position: int
 
 
+class _ComplexScalar(NamedTuple):
+    """Its parts are two of the call's scalars, from `position` on."""
+
+    position: int
+
+
 _TENSOR, _INPUT, _SCALAR = range(3)
+_OWN_ARGUMENTS = ("copy", "fill", "zero", "polygamma")  # in place, these have no functional twin
 
 
 def _filled(value: Any, sources: Sequence[Sequence[Any]]) -> Any:
     if isinstance(value, Slot):
         return sources[value.source][value.position]
+    if isinstance(value, _ComplexScalar):
+        real, imag = sources[_SCALAR][value.position :][:2]
+        return Complex(real, imag) if isinstance(real, Value) else complex(real, imag)
     return [_filled(item, sources) for item in value] if isinstance(value, list) else value
 
 
@@ -66,7 +78,14 @@ class Template:
         if type(value) in NUMBER_DTYPES and self.schema.is_scalar(name, value):
             self.scalar_arguments.append(self.schema.names.index(name))
             return Slot(_SCALAR, len(self.scalar_arguments) - 1)
+        if type(value) is complex and name in self.schema.scalars:
+            self.scalar_arguments += [self.schema.names.index(name)] * 2
+            return _ComplexScalar(len(self.scalar_arguments) - 2)
         return value
+
+    @property
+    def has_complex_scalar(self) -> bool:
+        return any(isinstance(value, _ComplexScalar) for value in self.given.values())
 
     def _input(self, value: int) -> Any:
         self.inputs.append(self._guards.input(value))
@@ -102,7 +121,7 @@ class Template:
             except Exception as error:
                 raise Rejected(f"native torch rejects a call like it ({error})") from None
             operands: Any = [
-                x for x in args[:2] if isinstance(x, torch.Tensor | bool | int | float)
+                x for x in args[:2] if isinstance(x, torch.Tensor | bool | int | float | complex)
             ]
             common = torch.result_type(*(operands * 2)[:2]) if operands else torch.float64
         returned = list(results) if isinstance(results, tuple) else [results]
@@ -112,7 +131,7 @@ class Template:
     def _probe_with_targets(self, args: Args, kwargs: Kwargs) -> Any:
         schema = self.schema
         results = args[0]
-        if not (schema.in_place and schema.base in ("copy", "fill", "zero")):
+        if not (schema.in_place and schema.base in _OWN_ARGUMENTS):
             inputs = {name: value for name, value in kwargs.items() if name not in schema.outs}
             results = getattr(torch.ops.aten, schema.base)(*args, **inputs)
         for name, result in zip(schema.outs, tensors_in(results), strict=False):

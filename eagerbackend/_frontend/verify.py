@@ -54,10 +54,13 @@ def _strided_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _mismatches(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    if actual.dtype not in _TOLERANCES:
+    if (tolerances := _TOLERANCES.get(actual.dtype.to_real())) is None:
         return actual != expected
-    relative, absolute = _TOLERANCES[actual.dtype]
-    return ~torch.isclose(actual.double(), expected.double(), relative, absolute, equal_nan=True)
+    return ~torch.isclose(_widest(actual), _widest(expected), *tolerances, equal_nan=True)
+
+
+def _widest(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 
 def _as_accurate(
@@ -69,14 +72,14 @@ def _as_accurate(
     expected: list[torch.Tensor],
 ) -> bool:
     """Sums in another order round differently, and native torch may be the one further off."""
-    if binding.pointwise or not actual.is_floating_point():
+    if binding.pointwise or not (actual.is_floating_point() or actual.is_complex()):
         return False
-    exact = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
+    exact = [_widest(x) if x.is_floating_point() or x.is_complex() else x for x in inputs]
     try:
         exact += binding.recipe.run_natively(exact, call.sizes, call.scalars)
     except RuntimeError:
         return False
-    truth = exact[operand].double()
+    truth = _widest(exact[operand])
     native_error = (expected[operand] - truth).abs().nan_to_num(0.0, 0.0).max()
     near = (actual - truth).abs() <= 4 * native_error
     return bool(
@@ -91,7 +94,7 @@ def _report(
     expected: torch.Tensor,
     wrong: torch.Tensor,
 ) -> str:
-    error = (actual.double() - expected.double()).abs().nan_to_num(math.inf, math.inf) * wrong
+    error = (_widest(actual) - _widest(expected)).abs().nan_to_num(math.inf, math.inf) * wrong
     worst = tuple(int(i) for i in torch.unravel_index(error.nan_to_num(0.0).argmax(), error.shape))
     described = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in inputs)
     place = "".join(traceback.format_stack(users_frame(), limit=1)).strip()

@@ -68,6 +68,11 @@ class Step(NamedTuple):
     def contractions(self) -> list[Node]:
         return [node for node in self.nodes if node.op in CONTRACTIONS]
 
+    @property
+    def gathered(self) -> set[int]:
+        """The operands that it reads where data decides."""
+        return {node.attr.operand for node in self.nodes if node.op == "load" and node.args}
+
     def loads(self) -> Iterator[Walk]:
         return (node.attr for node in self.nodes if node.op == "load")
 

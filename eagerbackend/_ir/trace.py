@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, widened
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._core.kernel import GPU_WORKGROUP, NO_BUFFER, Node
+from eagerbackend._core.kernel import GPU_BUSY_THREADS, GPU_WORKGROUP, NO_BUFFER, Node
 from eagerbackend._ir.step import NodeList, Step, Walk, Write, contiguous_strides
 from eagerbackend._ir.value import Number, Shape, Value, broadcast_shapes, broadcast_walk, constant
 
@@ -13,7 +13,6 @@ from eagerbackend._ir.value import Number, Shape, Value, broadcast_shapes, broad
 GPU_SERIAL_LIMIT = 4096
 # A GPU counts the points of a reduction in 32 bits, and its last stride goes past their end.
 GPU_MOST_REDUCED = 1 << 30
-_BUSY_THREADS = 1 << 16
 _FIRST_TEMPORARY = NO_BUFFER - 1
 
 
@@ -72,7 +71,7 @@ class Trace:
         one thread takes them in order."""
         if 0 in target.shape:
             return
-        if math.prod(target.shape[dim] for dim in serial) <= GPU_SERIAL_LIMIT:
+        if not self.on_gpu or math.prod(target.shape[dim] for dim in serial) <= GPU_SERIAL_LIMIT:
             step = _step(target.shape, serial, target, value, shift, accumulate)
             self.steps.append(step.reordered(range(target.rank)))
             return
@@ -114,6 +113,17 @@ class Trace:
         writes = (draft.writes[0]._replace(walk=walk),)
         self.steps.append(draft._replace(parts=parts, writes=writes).reordered(order))
         return (self.reduce(kind, stored, [0]) if parts > 1 else stored).squeeze([0])
+
+    def scan(self, kind: str, value: Value, dim: int) -> Value:
+        """On a CPU, the running sum, prod, max, min or logsum along `dim`."""
+        if value.shape[dim] == 1:
+            return value + 0 if kind == "sum" and value.dtype in FLOATS else value
+        running = Value("scan", value.dtype, value.shape, (value,), kind)
+        draft = _step(value.shape, [dim], memory(0, value.dtype, (), ()), running)
+        order = _reading_order(draft, on_gpu=False)
+        stored = self._partial_results(value.dtype, value.shape, order, 1).squeeze([0])
+        self.steps.append(_step(value.shape, [dim], stored, running).reordered(order))
+        return stored
 
     def product(
         self,
@@ -160,9 +170,9 @@ class Trace:
         count, points = math.prod(reduced), math.prod(step.sizes)
         rows = points // count
         if self.on_gpu:
-            team = GPU_WORKGROUP if step.reduced[-1] else 1
-            each = -(-count // team)
-            busy = min(each // 32, _BUSY_THREADS // (rows * team)) if each > 256 else 1
+            # A workgroup takes a part of a row along memory, or else of several rows.
+            each = -(-count // (GPU_WORKGROUP if step.reduced[-1] else 16))
+            busy = min(each // 16, GPU_BUSY_THREADS * 4 * each // points) if each > 64 else 1
             return max(-(-each // (GPU_SERIAL_LIMIT // 4)), busy)
         if points < 1 << 17:
             return 1

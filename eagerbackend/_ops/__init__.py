@@ -3,7 +3,9 @@
 from eagerbackend._ops import (  # noqa: F401 - each registers its rules
     activations,
     attention,
+    complex_numbers,
     convolution,
+    distances,
     elementwise,
     fills,
     indexing,
@@ -14,8 +16,10 @@ from eagerbackend._ops import (  # noqa: F401 - each registers its rules
     pooling,
     reductions,
     scans,
+    searching,
     shaping,
     sorting,
+    special,
 )
 from eagerbackend._ops.rule import RULES
 

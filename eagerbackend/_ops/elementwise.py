@@ -167,15 +167,6 @@ def _acosh(x: Value) -> Value:
     return where(x < 1, math.nan, _log_of_about_double(x, (x - 1) + f.sqrt((x - 1) * (x + 1))))
 
 
-def _atan2(y: Value, x: Value) -> Value:
-    slope = where(abs(y).eq(abs(x)), y.ne(0).to(y.dtype), abs(y) / abs(x))
-    return f.copysign(where(f.signbit(x), math.pi - f.atan(slope), f.atan(slope)), y)
-
-
-def _log_add(a: Value, b: Value, softened: Callable[[Value], Value]) -> Value:
-    return where(f.isinf(a) & a.eq(b), a, f.maximum(a, b) + softened(-abs(a - b)))
-
-
 def _times_log(x: Value, y: Value, logarithm: Value) -> Value:
     return where(f.isnan(y), y, where(x.eq(0), 0, x * logarithm))
 
@@ -281,7 +272,7 @@ for _name in "sqrt exp exp2 expm1 log log1p log2 log10 sin cos tan atan tanh erf
 pointwise("rsqrt", FLOATS, lambda x: 1 / f.sqrt(x))
 pointwise("asin", FLOATS, lambda x: f.atan(x / f.sqrt((1 - x) * (1 + x))))
 pointwise("acos", FLOATS, lambda x: 2 * f.atan(f.sqrt((1 - x) / (1 + x))))
-pointwise("atan2", FLOATS, _atan2)
+pointwise("atan2", FLOATS, f.atan2)
 pointwise("sinh", FLOATS, _sinh)
 pointwise("cosh", FLOATS, _cosh)
 pointwise("asinh", FLOATS, _asinh)
@@ -292,9 +283,9 @@ pointwise("hypot", FLOATS, f.hypot)
 pointwise("deg2rad", FLOATS, lambda x: x * (math.pi / 180))
 pointwise("rad2deg", FLOATS, lambda x: x * (180 / math.pi))
 pointwise("angle", FLOATS, lambda x: where(f.isnan(x), x, where(x < 0, x.like(math.pi), 0)))
-pointwise("logaddexp", FLOATS, lambda a, b: _log_add(a, b, lambda d: f.log1p(f.exp(d))))
+pointwise("logaddexp", FLOATS, f.log_add)
 pointwise(
-    "logaddexp2", FLOATS, lambda a, b: _log_add(a, b, lambda d: f.log1p(f.exp2(d)) / math.log(2))
+    "logaddexp2", FLOATS, lambda a, b: f.log_add(a, b, lambda d: f.log1p(f.exp2(d)) / math.log(2))
 )
 pointwise("xlogy", FLOATS, lambda x, y: _times_log(x, y, f.log(y)), stepwise=True)
 pointwise("special_xlog1py", FLOATS, lambda x, y: _times_log(x, y, f.log1p(y)), stepwise=True)

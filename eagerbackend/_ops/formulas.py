@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from eagerbackend._core.dtypes import ITEMSIZE, bits_of, finite_range
 from eagerbackend._ir.value import Operand, Value, apply, where
@@ -68,6 +69,42 @@ def hypot(a: Value, b: Value) -> Value:
     scale = where(size > limit, 1 / limit**2, where(size < 1 / limit, a.like(limit**2), 1))
     x, y = a * scale, b * scale
     return where(isinf(a) | isinf(b), math.inf, sqrt(fma(x, x, y * y)) / scale)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    slope = where(abs(y).eq(abs(x)), y.ne(0).to(y.dtype), abs(y) / abs(x))
+    return copysign(where(signbit(x), math.pi - atan(slope), atan(slope)), y)
+
+
+def _fraction_bits_and_bias(x: Value) -> tuple[int, int]:
+    return (23, 127) if x.dtype == "f32" else (52, 1023)
+
+
+def frexp(x: Value) -> tuple[Value, Value]:
+    shift, bias = _fraction_bits_and_bias(x)
+    is_tiny, is_plain = abs(x) < 2.0 ** (1 - bias), x.ne(0) & (abs(x) < math.inf)
+    bits = where(is_tiny, x * 2.0**shift, x).bits()
+    moved = (apply("shr", bits, shift) & (2 * bias + 1)) - (bias - 1)
+    mantissa, exponent = (bits - apply("shl", moved, shift)).bitcast(x.dtype), moved.to("i32")
+    exponent = where(is_tiny, exponent - shift, exponent)
+    return where(is_plain, mantissa, x), where(is_plain, exponent, 0)
+
+
+def ldexp(mantissa: Value, exponent: Value) -> Value:
+    """In two steps, each by a normal number."""
+    shift, bias = _fraction_bits_and_bias(mantissa)
+    exponent = clamp(exponent, 2 - 2 * bias, 2 * bias).to(bits_of(mantissa.dtype))
+    half = apply("shr", exponent, 1)
+    for part in (half, exponent - half):
+        mantissa *= apply("shl", part + bias, shift).bitcast(mantissa.dtype)
+    return mantissa
+
+
+def log_add(a: Value, b: Value, softened: Callable[[Value], Value] | None = None) -> Value:
+    """`softened` is log(1 + exp(x)), in the base of the logarithms."""
+    gap = -abs(a - b)
+    more = softened(gap) if softened else log1p(exp(gap))
+    return where(isinf(a) & a.eq(b), a, maximum(a, b) + more)
 
 
 def power_of_two_below(x: Value) -> tuple[Value, Value]:

@@ -2,6 +2,7 @@
 
 import math
 
+from eagerbackend._core.dtypes import HALVES
 from eagerbackend._core.sizes import larger, smaller
 from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
 from eagerbackend._ir.value import Value, broadcast_shapes, where
@@ -13,13 +14,18 @@ _PASSES_A_TERM = 5
 _LEAST_SHARE = 512  # of a sum that is split
 
 
+def _fills(side: int, narrowest: int, outputs: int, depth: int) -> bool:
+    """Whether tiles of this side are mostly inside the result, and enough to fill a GPU."""
+    shares = larger(depth // _LEAST_SHARE, 1)
+    return narrowest >= side * 3 // 4 and outputs * shares >= _BUSY_WORKGROUPS * side**2
+
+
 def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None) -> Value:
     """The sum of `a * b` over `dims`, which keep size 1, without the terms outside `only`."""
     work = a.widened().dtype if a.is_float or a.dtype == "i64" else "i32"
     shape = broadcast_shapes(a.shape, b.shape)
     kept = [dim for dim in range(len(shape)) if dim not in dims]
     outputs, depth = (math.prod(shape[dim] for dim in own) for own in (kept, dims))
-    a, b = a.to(work), b.to(work)
 
     def own_size(x: Value, other: Value) -> int:
         sizes, others = (broadcast_shapes(y.shape, (1,) * len(shape)) for y in (x, other))
@@ -31,14 +37,15 @@ def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None)
         a, b = (a, b) if own_size(only, b) == 1 else (b, a)
         is_tiled = own_size(only, b) == 1
     if not is_tiled:
-        terms = a * b if only is None else where(only, a * b, 0)
+        terms = a.to(work) * b.to(work)
+        terms = terms if only is None else where(only, terms, 0)
         serial = GPU_SERIAL_LIMIT if outputs >= 4096 else 0  # enough threads with the sum whole
         return call.reduce("sum", terms, dims, serial)
 
-    is_large = (
-        work == "f32" and smaller(rows, columns) >= 64 and outputs >= _BUSY_WORKGROUPS * 64**2
-    )
-    side = 64 if is_large else 32
-    for_parallelism = smaller(_BUSY_WORKGROUPS * side**2 // outputs, depth // _LEAST_SHARE)
+    least = 64 if a.dtype in HALVES else 32  # matrix units are fast enough to waste some of a tile
+    sides = (128, 64) if work == "f32" else (64,)
+    side = next((n for n in sides if _fills(n, smaller(rows, columns), outputs, depth)), least)
+    for_parallelism = smaller(2 * _BUSY_WORKGROUPS * side**2 // outputs, depth // _LEAST_SHARE)
     parts = larger(for_parallelism, depth // (call.most_passes // _PASSES_A_TERM) + 1)
-    return call.product((a, b) if only is None else (a, b, only), dims, kept, side, parts)
+    factors = a.to(work), (b if only is None else where(only, b, 0)).to(work)
+    return call.product(factors if only is None else (*factors, only), dims, kept, side, parts)

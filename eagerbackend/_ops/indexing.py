@@ -1,16 +1,58 @@
 """Reads and writes at positions that data decides: gather, scatter, embedding and their kin."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import HALVES
+from eagerbackend._core.sizes import larger
 from eagerbackend._ir.value import Value, broadcast_shapes, broadcast_walk, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.losses import MEAN, NONE
 from eagerbackend._ops.rule import Bound, Call, require, rule
 
 _on_gpu = functools.partial(rule, gpu_only=True)
+
+# On the host, checking the indices of a kernel costs more than torch takes for fewer elements.
+FEWEST_MOVED = 1 << 17
+_LEAST_ROW = 16  # that fills a vector
+_MOST_SCATTERED = 64  # in a row; torch shares longer ones among its threads
+
+
+def _is_index(index: Any) -> bool:
+    return str(index.dtype).endswith(("int32", "int64"))
+
+
+def is_mask(indices: Sequence[Any]) -> bool:
+    return len(indices) == 1 and str(getattr(indices[0], "dtype", "")).endswith("bool")
+
+
+def _picks_many(x: Any, indices: Sequence[Any]) -> bool:
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if not given or not all(map(_is_index, given.values())):
+        return False
+    picks = functools.reduce(larger, (math.prod(index.shape) for index in given.values()))
+    each = math.prod(n for dim, n in enumerate(x.shape) if dim not in given)
+    return picks * each >= FEWEST_MOVED
+
+
+def _selects_many(x: Any, dim: int, index: Any) -> bool:
+    return bool(x.shape) and _picks_many(x, [*[None] * (dim % len(x.shape)), index])
+
+
+def _has_many_places(x: Any, dim: int, index: Any, *_: Any) -> bool:
+    return math.prod(index.shape) >= FEWEST_MOVED
+
+
+def _has_wide_type(x: Any) -> bool:
+    return str(x.dtype).endswith(("32", "64"))
+
+
+def _adds_many_rows(x: Any, dim: int, index: Any, *_: Any) -> bool:
+    row = math.prod(x.shape[1:])
+    is_narrow = dim == 0 and (row == 1 or _LEAST_ROW <= row <= _MOST_SCATTERED)
+    return is_narrow and _has_wide_type(x) and _selects_many(x, dim, index)
 
 
 def checked(
@@ -78,7 +120,7 @@ def _starting_as(call: Call, x: Value) -> Value:
     return result
 
 
-@_on_gpu("gather")
+@_on_gpu("gather", pays_on_host=_has_many_places)
 def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Value:
     x, wide = _at_least_1d(x), _at_least_1d(index)
     dim %= x.rank
@@ -86,7 +128,7 @@ def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Value:
     return taken if index.rank else taken.squeeze([0])
 
 
-@_on_gpu("index_select")
+@_on_gpu("index_select", pays_on_host=_selects_many)
 def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     require(x.rank, "its input is 0-d")
     dim %= x.rank
@@ -144,7 +186,7 @@ def _put_slices(call: Call, x: Value, dim: int, index: Value, source: Value, add
     return result
 
 
-@_on_gpu("index_add")
+@_on_gpu("index_add", pays_on_host=_adds_many_rows)
 def _index_add(
     call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = None
 ) -> Value:
@@ -182,20 +224,31 @@ def _given(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool) -
     return {dim: checked(call, index, x.shape[dim], wraps=wraps) for dim, index in given}
 
 
-@_on_gpu("index")
+@_on_gpu("index", pays_on_host=_picks_many)
 def _index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = True) -> Value:
-    return _moved(*_advanced(call, x, _given(call, x, indices, wraps))[:2])
+    origin, shift, _ = _advanced(call, x, given := _given(call, x, indices, wraps))
+    if not call.on_gpu and len(given) > 1 and 1 < math.prod(origin.shape) < _LEAST_ROW:
+        shift = call.materialize(shift)  # or each element of a row would work it out anew
+    return _moved(origin, shift)
 
 
 def _fills_mask(
     x: Any, indices: Sequence[Any], values: Any, accumulate: Any = False, *_: Any
 ) -> bool:
     """``x[mask] = number``, for tensors and for values alike."""
-    is_mask = len(indices) == 1 and str(getattr(indices[0], "dtype", "")).endswith("bool")
-    return is_mask and values.dtype == x.dtype and not values.shape and not accumulate
+    return is_mask(indices) and values.dtype == x.dtype and not values.shape and not accumulate
 
 
-@_on_gpu("index_put _index_put_impl", pays_on_host=_fills_mask)
+def _puts_many(
+    x: Any, indices: Sequence[Any], values: Any, accumulate: Any = False, *_: Any
+) -> bool:
+    if is_mask(indices):
+        return _fills_mask(x, indices, values, accumulate)
+    adds_singly = accumulate and sum(index is not None for index in indices) == len(x.shape)
+    return adds_singly and _has_wide_type(x) and _picks_many(x, indices)
+
+
+@_on_gpu("index_put _index_put_impl", pays_on_host=_puts_many)
 def _index_put(
     call: Call, x: Value, indices: Sequence[Any], values: Value, accumulate: bool, *_: Any
 ) -> Value:
@@ -245,3 +298,19 @@ def _nll_loss_backward(call: Call, grad: Value, x: Value, *arguments: Any) -> Va
     grad = grad / total_weight.widened() if reduction == MEAN else grad
     hit = counts & call.coordinate(x.shape, dim).eq(target.to(call.index_dtype))
     return where(hit, -grad * weight, 0)
+
+
+@rule("multi_margin_loss", constants={"p": None}, has_indices=True)
+def _multi_margin_loss(call: Call, x: Value, target: Value, p: float, *rest: Any) -> Value:
+    margin, weight, reduction = rest
+    require(0 not in x.shape, "its input is empty")
+    rows = x.unsqueeze(*range(2 - x.rank))
+    own = checked(call, _at_least_1d(target), rows.shape[1]).unsqueeze(1)
+    gap = margin.to(x.dtype) - take_along(call, rows, 1, own) + rows
+    terms = gap if p == 1 else gap * gap
+    if weight is not None:
+        terms = terms * take_along(call, weight.unsqueeze(0), 1, own)
+    counts = (gap > 0) & call.coordinate(rows.shape, 1).ne(own.to(call.index_dtype))
+    total = call.sum(where(counts, terms, 0), dims := [1] if reduction == NONE else [0, 1])
+    total /= call.number(rows.shape[1] * (rows.shape[0] if reduction == MEAN else 1), total.dtype)
+    return total.squeeze(dims if target.rank else [0, 1])

@@ -18,6 +18,15 @@ _WITH_BACKWARD = [
 LIBRARY_CALLS = WITH_OUT | {
     *_WITH_BACKWARD,
     *(f"{name}_backward" for name in _WITH_BACKWARD),
-    *"""dot flip roll repeat constant_pad_nd cumsum cumprod embedding_dense_backward
-    nll_loss_backward nll_loss2d_backward""".split(),
+    *"""dot roll constant_pad_nd embedding_dense_backward nll_loss_backward nll_loss2d_backward
+    _fft_c2c _fft_r2c _fft_c2r""".split(),
 }
+
+_LAPACK = (
+    """cholesky cholesky_inverse cholesky_solve geqrf lu_unpack ormqr triangular_solve""".split()
+)
+
+
+def is_linear_algebra(name: str) -> bool:
+    """These are torch's on purpose too. They run at once, since they can fail on their data."""
+    return name.lstrip("_").startswith("linalg_") or name in _LAPACK

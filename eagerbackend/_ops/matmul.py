@@ -7,7 +7,7 @@ from eagerbackend._core import processor
 from eagerbackend._core.sizes import smaller
 from eagerbackend._ir.value import Operand, Value, where
 from eagerbackend._ops import gpu_products, tiled
-from eagerbackend._ops.rule import Call, rule
+from eagerbackend._ops.rule import Call, require_dtype, rule
 
 _SMALL_PRODUCT = 400  # multiplications; torch has a loop of its own for batches of those
 _MANY = 64
@@ -81,3 +81,26 @@ def _addmm(call: Call, x: Value, a: Value, b: Value, **scales: Value) -> Value:
 @_product("addmv")
 def _addmv(call: Call, x: Value, a: Value, b: Value, **scales: Value) -> Value:
     return _plus_scaled(x, _times_vector(call, a, b), a.dtype in _BLAS_TYPES, **scales)
+
+
+@rule("addr")
+def _addr(call: Call, x: Value, a: Value, b: Value, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    require_dtype(call.dtype, _BLAS_TYPES)
+    a = a.to(call.dtype) * (alpha.to(call.dtype) if isinstance(alpha, Value) else alpha)
+    return _plus_scaled(x, a.unsqueeze(1) * b.to(call.dtype), False, beta)
+
+
+@rule("linalg_cross", exact_probe=True)
+def _cross(call: Call, a: Value, b: Value, dim: int = -1) -> Value:
+    result, dim = call.result(0, call.shapes[0]), dim % a.rank
+    left, right = ([x.narrow(dim, i, 1) for i in range(3)] for x in (a, b))
+    for i in range(3):
+        j, k = (i + 1) % 3, (i + 2) % 3
+        call.write(result.narrow(dim, i, 1), left[j] * right[k] - left[k] * right[j])
+    return result
+
+
+@rule("trace")
+def _trace(call: Call, x: Value) -> Value:
+    diagonal = x.viewed([smaller(*x.shape)], lambda w: w._replace(strides=(sum(w.strides),)))
+    return call.sum(diagonal.to(call.dtype), [0]).squeeze([0])

@@ -187,6 +187,11 @@ def _batch_norm(call: Call, x: Value, *arguments: Any) -> tuple[Value, Value, Va
     return _affine((x - centre) * rstd, weight, bias), centre.squeeze(dims), rstd.squeeze(dims)
 
 
+@rule("_batch_norm_with_update.default")
+def _batch_norm_with_update(call: Call, x: Value, *arguments: Any) -> Any:
+    return *_batch_norm(call, x, *arguments[:4], True, *arguments[4:]), call.result(3, [0])
+
+
 @rule("_native_batch_norm_legit.no_stats")
 def _batch_norm_without_statistics(call: Call, x: Value, *arguments: Any) -> Any:
     return _batch_norm(call, x, *arguments[:2], None, None, *arguments[2:])

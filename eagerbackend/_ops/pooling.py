@@ -1,4 +1,4 @@
-"""Max, average and adaptive average pooling."""
+"""Max and average pooling, their adaptive forms, and windows as columns."""
 
 import functools
 import math
@@ -44,8 +44,14 @@ def _max_pool(count: int, call: Call, x: Value, *settings: Any) -> tuple[Value, 
     *outer, last = (kept[dim] for dim in memory_order(x))
     # A CPU's vectors run across windows.
     loops = () if call.on_gpu else (math.prod(s.taps for s in along), [*outer, *dims, last])
+    return _first_maximum(call, taps, count, *_input_position(call, along), *loops)
+
+
+def _first_maximum(
+    call: Call, taps: Value, count: int, position: Value, inside: Value, *loops: Any
+) -> tuple[Value, Value]:
+    dims = windows.tap_dims(taps.rank, count)
     best = call.reduce("max", taps, dims, *loops)
-    position, inside = _input_position(call, along)
     # Torch picks the first maximum, but the last NaN.
     rank = where(f.isnan(taps), -1 - position, where(taps.eq(best) & inside, position, 2**31 - 1))
     winner = call.reduce("min", rank, dims, *loops)
@@ -155,3 +161,37 @@ for _count in (2, 3):
     _pool(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
     _pool(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
     _pool(f"_adaptive_avg_pool{_count}d_backward")(_adaptive_pool_backward)
+
+
+def _adaptive_max_pool(count: int, call: Call, x: Value, _: Any) -> tuple[Value, Value]:
+    """A short run repeats its last element."""
+    require_dtype(x.dtype, FLOATS)
+    require(0 < math.prod(x.shape[-count:]) < 2**31, "its positions need over 32 bits")
+    places, position = [], constant(0, "i32")
+    for i, (runs, length) in enumerate(zip(call.shapes[0][-count:], x.shape[-count:], strict=True)):
+        longest = length // runs if length % runs == 0 else min(length // runs + 2, length)
+        start, end = (edge.along(2 * i, 2 * count) for edge in _runs(call, runs, length))
+        steps = call.coordinate([longest], 0).along(2 * i + 1, 2 * count)
+        places.append(f.minimum(start + steps, end - 1))
+        position = position * call.number(length, "i32") + places[-1].to("i32")
+    taps = pick(call, x, places).widened()
+    return _first_maximum(call, taps, count, position, constant(True, "bool"))
+
+
+@rule("im2col", exact_probe=True)
+def _unfold(call: Call, x: Value, *settings: Sequence[int]) -> Value:
+    (taps, dilation, padding, stride), result = settings, call.result(0, call.shapes[0])
+    along = windows.slides(x.shape[-2:], (0, 0), taps, stride, padding, dilation)
+    along = [s._replace(outputs=(s.inputs + 2 * s.padding - s.span) // s.stride + 1) for s in along]
+    batch = result.rank - 2
+    blocks = result.unflatten(batch + 1, [s.outputs for s in along])
+    blocks = blocks.unflatten(batch, [x.shape[-3], *(s.taps for s in along)])
+    order = (*range(batch), *(batch + dim for dim in (0, 3, 1, 4, 2)))
+    call.write(blocks.permute(*order), windows.taps_of_outputs(call, x, along))
+    return result
+
+
+for _count in (2, 3):
+    rule(f"adaptive_max_pool{_count}d", exact_probe=True)(
+        functools.partial(_adaptive_max_pool, _count)
+    )

@@ -188,7 +188,7 @@ for _name in ("var", "std"):
 
 
 @rule("linalg_vector_norm", constants={"ord": None})
-def _vector_norm(call: Call, x: Value, order: float, dim: Dims, keepdim: bool, **_: Any) -> Value:
+def vector_norm(call: Call, x: Value, order: float, dim: Dims, keepdim: bool, **_: Any) -> Value:
     dims = dims_of(x, dim)
     size = abs(x.to(call.dtype).widened())
     if order == 0:
@@ -202,6 +202,20 @@ def _vector_norm(call: Call, x: Value, order: float, dim: Dims, keepdim: bool, *
         total = call.sum(apply("pow", size, call.number(order, size.dtype)), dims).to(size.dtype)
         norm = apply("pow", total, call.number(1 / order, size.dtype))
     return _shaped(norm, dims, keepdim)
+
+
+@rule("norm.Scalar norm.ScalarOpt_dim", constants={"p": None})
+def _norm(call: Call, x: Value, p: float | None, dim: Dims = None, keepdim: bool = False) -> Value:
+    return vector_norm(call, x, 2 if p is None else p, dim, keepdim)
+
+
+@rule("renorm", constants={"p": None})
+def _renorm(call: Call, x: Value, p: float, dim: int, most: Value) -> Value:
+    call.doubt_nonpositive_scalars()
+    others = [d for d in range(x.rank) if d != dim % x.rank]
+    norm = vector_norm(call, x, p, others, True)
+    most = most.to(norm.dtype)
+    return x * where(norm > most, most / (norm + 1e-7), 1).to(x.dtype)
 
 
 @rule("logsumexp")

@@ -38,9 +38,10 @@ class Call(Trace):
         on_gpu: bool,
         is_wide: bool,
         most_passes: int,
+        has_complex_result: bool,
     ) -> None:
         super().__init__(on_gpu=on_gpu, is_wide=is_wide)
-        self.most_passes = most_passes
+        self.most_passes, self.has_complex_result = most_passes, has_complex_result
         self.dtypes = dtypes
         self.shapes = shapes
         self.common = common
@@ -81,6 +82,7 @@ class Rule:
     constants: for a scalar argument, the values that get their own kernel; None for all values.
     pointwise: each result element depends only on the operands' elements at the same place.
     exact_probe: sizes are related by arithmetic, so the call cannot be tried on shrunken operands.
+    has_indices: its integer operands are places, so it is tried on zeros. `gpu_only` implies it.
     gpu_only: on the host, torch's own kernel is faster and costs no transfer.
     pays_on_host: given a call's positional arguments, whether it is an exception to `gpu_only`.
     """
@@ -89,6 +91,7 @@ class Rule:
     constants: Mapping[str, Collection[float] | None] = field(default_factory=dict)
     pointwise: bool = False
     exact_probe: bool = False
+    has_indices: bool = False
     gpu_only: bool = False
     pays_on_host: Callable[..., bool] | None = None
 

@@ -39,6 +39,12 @@ def _shapes(names: str, sizes: str = "") -> Callable[[Callable[..., Shapes]], An
     return register
 
 
+def _resized(x: Layout, dim: int, size: int) -> list[int]:
+    shape = list(x.shape)
+    shape[dim] = size
+    return shape
+
+
 _shapes("roll")(lambda probed, x, *_: [x.shape])
 
 
@@ -86,9 +92,17 @@ def _constant_pad(probed: Any, x: Layout, padding: Sequence[int], *_: Any) -> Sh
 def _topk(probed: Any, x: Layout, k: int, dim: int, *_: Any) -> Shapes:
     if not x.shape or k > x.shape[dim]:
         return None
-    shape = list(x.shape)
-    shape[dim] = k
-    return [shape, shape]
+    return [_resized(x, dim, k)] * 2
+
+
+@_shapes("_fft_r2c")
+def _real_fft(probed: Any, x: Layout, dims: Sequence[int], _: int, one_sided: bool) -> Shapes:
+    return [_resized(x, dims[-1], x.shape[dims[-1]] // 2 + 1) if one_sided else x.shape]
+
+
+@_shapes("_fft_c2r", sizes="last_dim_size")
+def _inverse_real_fft(probed: Any, x: Layout, dims: Sequence[int], _: int, size: int) -> Shapes:
+    return [_resized(x, dims[-1], size)] if 0 < size // 2 == x.shape[dims[-1]] - 1 else None
 
 
 @_shapes("glu")

@@ -64,7 +64,12 @@ def _stack(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     return _cat(call, [piece.unsqueeze(dim) for piece in pieces], dim)
 
 
-@_on_gpu("flip", exact_probe=False)
+@rule("narrow_copy", exact_probe=True)
+def _narrow_copy(call: Call, x: Value, dim: int, start: int, length: int) -> Value:
+    return x.narrow(dim % x.rank, start + x.shape[dim] * (start < 0), length)
+
+
+@rule("flip")
 def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     for dim in (dim % x.rank for dim in dims if x.rank):
         x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
@@ -90,7 +95,7 @@ def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> V
     return x
 
 
-@_on_gpu("repeat")
+@rule("repeat", exact_probe=True)
 def _repeat(call: Call, x: Value, counts: Sequence[int]) -> Value:
     result = tiles = call.result(0, call.shapes[0])
     x = x.unsqueeze(*range(len(counts) - x.rank))
@@ -159,3 +164,32 @@ def _register_edge_pad(kind: str, step: int, source_of: Callable[[Value, Value],
 
 _register_edge_pad("reflection", -1, lambda position, last: last - abs(last - abs(position)))
 _register_edge_pad("replication", 0, lambda position, last: f.clamp(position, 0, last))
+
+
+def _shuffled(call: Call, x: Value, sizes: Sequence[int], *, to_space: bool) -> Value:
+    """Moves blocks of `sizes` between the channels and the last two dimensions."""
+    result, dim = call.result(0, call.shapes[0]), x.rank - 3
+    deep, wide = (x, result) if to_space else (result, x)
+    (channels, height, width), (down, across) = (wide.shape[dim], *deep.shape[-2:]), sizes
+    deep = deep.unflatten(dim, (channels, down, across))
+    deep = deep.permute(*range(dim), *(dim + i for i in (0, 3, 1, 4, 2)))
+    wide = wide.unflatten(dim + 2, (width, across)).unflatten(dim + 1, (height, down))
+    if to_space and not call.on_gpu and across <= _FEW:  # so that vectors run along the width
+        for column in range(across):
+            call.write(*(x.narrow(x.rank - 1, column, 1) for x in (wide, deep)))
+    else:
+        call.write(*((wide, deep) if to_space else (deep, wide)))
+    return result
+
+
+_shuffle = functools.partial(rule, exact_probe=True)
+_shuffle("pixel_shuffle")(lambda call, x, n: _shuffled(call, x, (n, n), to_space=True))
+_shuffle("pixel_unshuffle")(lambda call, x, n: _shuffled(call, x, (n, n), to_space=False))
+
+
+@_shuffle("channel_shuffle")
+def _channel_shuffle(call: Call, x: Value, groups: int) -> Value:
+    result, each = call.result(0, x.shape), x.shape[1] // groups
+    dealt = x.unflatten(1, (groups, each)).permute(0, 2, 1, *range(3, x.rank + 1))
+    call.write(result.unflatten(1, (each, groups)), dealt)
+    return result

@@ -9,11 +9,14 @@ from eagerbackend._schedule.tasks import cut_point
 SEGMENT_OPS = 8192
 TOTAL_OPS = 16384
 SEGMENTS = 1024
+HEAD_START_OPS = 96
 DEAD_BYTES = 32 << 20
 
 
 def enforce(segment: Segment) -> None:
     """After an op has joined `segment`."""
+    if not segment.device._is_host and segment.op_count >= HEAD_START_OPS:
+        _give_a_head_start(segment)
     if segment.op_count >= SEGMENT_OPS:
         with lock:
             fingerprints = [recipe.fingerprint for recipe in segment.recipes()]
@@ -27,6 +30,14 @@ def enforce(segment: Segment) -> None:
             ops, segments = queue.current.op_count, queue.current.segment_count
             if ops > TOTAL_OPS // 2 or segments > SEGMENTS // 2:
                 flush(oldest, "op budget")
+
+
+def _give_a_head_start(segment: Segment) -> None:
+    """A GPU works while the host records. The cut is at a heavy op, where fusion ends anyway."""
+    with lock:
+        earlier, last = segment.op_count - 1, segment.last_ops(1)
+    if last and last[0][0].is_heavy:
+        flush(segment, "head start", earlier)
 
 
 def _hoarders() -> dict[Segment, int]:

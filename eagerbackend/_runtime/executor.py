@@ -1,10 +1,12 @@
-"""Runs a program in Python: on GPUs, without the C++ module, and round any obstacle."""
+"""Runs a program in Python: on Vulkan, without the C++ module, and round any obstacle."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from eagerbackend._core import timeline
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, count_library_call, counters
 from eagerbackend._core.torch_internals import profiled
@@ -43,7 +45,9 @@ def execute(run: Run, without_kernels: Mapping[SizedPlan, str]) -> None:
         if planned is None:
             _natively(run, task, None)
         elif obstacle := without_kernels.get(planned[0]) or _launch(run, task, *planned):
+            started = time.perf_counter()
             _natively(run, task, obstacle)
+            planned[0].native_seconds += time.perf_counter() - started
         _release(run, task.released)
 
 
@@ -67,8 +71,14 @@ def _launch(run: Run, task: Task, plan: SizedPlan, outputs: list[int]) -> str | 
         for launch, launcher in zip(plan.launches, plan.launchers, strict=True):
             operands = [buffers[operand] for operand in launch.operands]
             scalars = [numbers[scalar] for scalar in launch.scalars]
-            with profiled(f"iree::{launch.label}"):
-                launcher.start(outputs[slice(*launch.words)], operands, scalars)
+            words = outputs[slice(*launch.words)]
+            span = timeline.span(
+                timeline.KERNELS, launch.label, launch=(run.device, launch.kernel, words)
+            )
+            with profiled(f"iree::{launch.label}"), span:
+                launcher.start(words, operands, scalars)
+                if timeline.listeners:  # or its time on a GPU would not be known
+                    run.device._wait()
     except Exception as error:  # a GPU's driver may fail
         for position in task.ops:
             _spoil(run, run.ops[position], error)
@@ -81,10 +91,12 @@ def _launch(run: Run, task: Task, plan: SizedPlan, outputs: list[int]) -> str | 
 def _natively(run: Run, task: Task, reason: str | None) -> None:
     """With no `reason`, it is a library call."""
     ops = [run.ops[position] for position in task.ops]
+    activity = timeline.FALLBACKS if reason else timeline.LIBRARY_CALLS
     last_use = {slot: position for position, op in enumerate(ops) for slot in op.slots}
     for position, op in enumerate(ops):
         try:
-            replay.run(run.device, op, [run.cells[slot] for slot in op.slots])
+            with timeline.span(activity, op.recipe.name, reason):
+                replay.run(run.device, op, [run.cells[slot] for slot in op.slots])
         except Exception as error:
             _spoil(run, op, error)
         else:

@@ -4,7 +4,7 @@ Ctrl-C leaves it pending, and another thread or a signal handler can run it mean
 import time
 from collections.abc import Callable
 
-from eagerbackend._core import options
+from eagerbackend._core import options, timeline
 from eagerbackend._core.errors import UnsupportedOpError
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
@@ -27,7 +27,8 @@ def flush(segment: Segment, reason: str, count: int = ALL_OPS, *, wait: bool = T
     kernels are not at hand run natively.
     """
     if not queue.current.run_known(segment, count, reason) and (run := prepare(segment, count)):
-        _finish(segment, run, reason, wait)
+        with timeline.span(timeline.RECORDING, reason=reason):
+            _finish(segment, run, reason, wait)
 
 
 def flush_until(obstacle: Callable[[], Segment | None], reason: str, *, wait: bool = True) -> None:
@@ -44,15 +45,16 @@ def prepare(segment: Segment, count: int = ALL_OPS) -> Run | None:
         time.sleep(_POLL_SECONDS if segment.is_running else 0)
         return None
     ops, cells, alive = [*map(Op._make, batch[0])], *batch[1:]
-    program, threads = program_for(device, ops, alive), openmp.thread_count()
-    plans = [plan_for(device, ops, task, threads) if task.plans else None for task in program]
+    with timeline.span(timeline.RECORDING):
+        program, threads = program_for(device, ops, alive), openmp.thread_count()
+        plans = [plan_for(device, ops, task, threads) if task.plans else None for task in program]
     return Run(device, ops, cells, alive, program, plans)
 
 
 def _finish(segment: Segment, run: Run, reason: str, wait: bool) -> None:
     missing, count = {}, len(run.ops)
     if cold := run.cold_plans():
-        missing = loading.load(run.device, cold, wait=wait and options.current.waits_for_kernels)
+        missing = loading.load(run.device, cold, wait=wait)
     if missing and wait and options.current.strict and run.device._collected is None:
         plan, why = missing.popitem()
         raise UnsupportedOpError._for_op(cold[plan], why)
@@ -89,7 +91,8 @@ def run_all(reason: str) -> None:
         loading.request(device, [plan for run in own for plan in run.cold_plans()])
     while runs:  # each is let go at once, since it holds its cells
         segment = next(iter(runs))
-        _finish(segment, runs.pop(segment), reason, True)
+        with timeline.span(timeline.RECORDING, reason=reason):
+            _finish(segment, runs.pop(segment), reason, True)
     for segment in queue.current.segments():
         while segment.is_queued:
             flush(segment, reason)

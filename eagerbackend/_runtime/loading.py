@@ -1,20 +1,24 @@
 """Gets the kernels of plans from the compiler, and loads them."""
 
-import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 
-from eagerbackend._compiler import library, notices
+from eagerbackend._compiler import library
 from eagerbackend._compiler.workers import CompileError
+from eagerbackend._core import timeline
 from eagerbackend._core.caches import Cache
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
+from eagerbackend._core.torch_internals import profiled
 from eagerbackend._devices.device import Device, Launcher
+from eagerbackend._runtime import patience
+from eagerbackend._runtime.probation import Probation, portable
 from eagerbackend._runtime.programs import SizedPlan
 
+STILL_COMPILING = "its kernel is compiling in the background"
 MOST_LOADED_KERNELS = 2048
 _loaded = Cache[Launcher](MOST_LOADED_KERNELS)
 
@@ -22,6 +26,7 @@ _loaded = Cache[Launcher](MOST_LOADED_KERNELS)
 def request(device: Device, plans: Collection[SizedPlan]) -> dict[Kernel, Future[bytes]]:
     """Kernels that are asked for together are compiled together."""
     labels = {one.kernel: one.label for plan in plans for one in plan.launches}
+    labels |= {portable(kernel): label for kernel, label in labels.items() if kernel.matrix_form}
     if device._collected is not None:
         device._collected |= labels
         return {}
@@ -31,35 +36,44 @@ def request(device: Device, plans: Collection[SizedPlan]) -> dict[Kernel, Future
 
 def load(device: Device, plans: Collection[SizedPlan], *, wait: bool) -> dict[SizedPlan, str]:
     """Give the plans their launchers. Returns those that have none, with the reason."""
+    with timeline.span(timeline.COMPILING):
+        return _load(device, plans, wait)
+
+
+def _load(device: Device, plans: Collection[SizedPlan], wait: bool) -> dict[SizedPlan, str]:
     binaries = request(device, plans)
     if device._collected is not None:
         return dict.fromkeys(plans, "a bundle is being recorded")
     with uninterrupted:
-        is_ready = all(binary.done() for binary in binaries.values())
-    if wait and not is_ready:
-        started = time.perf_counter()
-        notices.wait(binaries.values())
-        counters.compile_seconds += time.perf_counter() - started
+        unfinished = [binary for binary in binaries.values() if not binary.done()]
+    if wait and unfinished:
+        with profiled("eagerbackend::compile"):
+            patience.wait_for(unfinished, device)
     missing = {}
     for plan in plans:
         with uninterrupted:
+            own = [(one.kernel, binaries[one.kernel]) for one in plan.launches]
             try:
-                own = [(one.kernel, binaries[one.kernel]) for one in plan.launches]
-                plan.launchers = [_launcher(device, *pair) for pair in own]
+                plan.launchers = [_launcher(device, kernel, binaries) for kernel, _ in own]
                 # Each launch is counted as a hit when it runs.
                 counters.cache_hits -= sum(library.was_just_compiled(binary) for _, binary in own)
             except (NoKernel, CompileError) as why:
                 missing[plan] = str(why)
+                for _, binary in own:
+                    library.hurry(binary, plan.native_seconds)
     return missing
 
 
-def _launcher(device: Device, kernel: Kernel, binary: Future[bytes]) -> Launcher:
+def _launcher(device: Device, kernel: Kernel, binaries: Mapping[Kernel, Future[bytes]]) -> Launcher:
     with lock:
         launcher = _loaded.get((device, kernel))
     if launcher is None:
-        if not binary.done():
-            raise NoKernel("its kernel is compiling in the background")
+        if not (binary := binaries[kernel]).done():
+            raise NoKernel(STILL_COMPILING)
         launcher = device._load(binary.result(), kernel)
+        if kernel.matrix_form:
+            other = _launcher(device, portable(kernel), binaries)
+            launcher = Probation(device, kernel, launcher, other)
         with lock:
             _loaded.add((device, kernel), launcher)
     return launcher

@@ -15,7 +15,7 @@ from eagerbackend._core.sizes import Guards
 from eagerbackend._devices.device import Device, Launcher
 from eagerbackend._ir.recipe import Op
 from eagerbackend._schedule import tasks
-from eagerbackend._schedule.launch import needs_width
+from eagerbackend._schedule.gpu_variants import for_matrix_units, needs_width, with_lanes
 from eagerbackend._schedule.plan import Plan, make_plan
 
 MOST_PLANNED_OPS = 1 << 17
@@ -41,12 +41,13 @@ class SizedPlan:
     """Its formula takes the number of threads and the inputs of each op. The first outputs are the
     bytes of each scratch buffer."""
 
-    __slots__ = ("constants", "launchers", "launches", "scratch_count", "stored_cells")
+    __slots__ = "constants launchers launches native_seconds scratch_count stored_cells".split()
 
     def __init__(self, plan: Plan, launches: list[Launch], constants: list[float]) -> None:
         self.launches, self.constants = launches, constants
         self.stored_cells, self.scratch_count = plan.stored_cells, len(plan.scratch)
         self.launchers: list[Launcher] | None = None  # once its kernels are loaded
+        self.native_seconds = 0.0  # that its ops have taken without them
 
 
 class Task(NamedTuple):
@@ -138,6 +139,10 @@ def _sized(
     for kernel, geometry, operands, scalars, label in plan.launches:
         if device._wide_from is not None and needs_width(kernel, geometry, device._wide_from):
             kernel = kernel._replace(is_wide=True)
+        if device._vectors_from is not None:
+            kernel = with_lanes(kernel, geometry, device._vectors_from, device._target)
+        if device._target.has_matrix_units:
+            kernel = for_matrix_units(kernel, geometry)
         start = len(outputs)
         outputs += device._words(kernel, geometry, threads)
         own = tuple(sources[scalar] for scalar in scalars)

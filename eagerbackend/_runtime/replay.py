@@ -1,5 +1,6 @@
 """Runs an op that is already recorded on native torch."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,37 +9,50 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.sizes import substitution
 from eagerbackend._devices.device import Device
-from eagerbackend._ir.recipe import Layout, Op
+from eagerbackend._ir.recipe import Layout, Op, Recipe
 from eagerbackend._runtime import transfer
 from eagerbackend._runtime.queue import Cell
 
+_HALVES = torch.float16, torch.bfloat16
+
 
 def run(device: Device, op: Op, cells: Sequence[Cell]) -> None:
-    recipe, actual = op.recipe, substitution(op.inputs)
-    layouts = [layout.with_sizes(actual) for layout in recipe.layouts]
+    recipe, created = op.recipe, op.recipe.created
+    given = len(cells) - len(created)
+    layouts = _layouts(recipe, op.inputs[: len(op.inputs) - given])
     for operand, cell in enumerate(cells):
-        if cell.error is None or operand in recipe.created:
+        if cell.error is None or operand in created:
             continue
         is_updated = operand in recipe.mutated and not _overwrites(op, layouts[operand], cell)
         if operand in recipe.read or is_updated:
             raise cell.error
     used = dict.fromkeys(cells[operand] for operand in (*recipe.read, *recipe.written))
-    created = [cells[operand] for operand in recipe.created]
-    storages = {cell: _on_host(device, cell, cell in created) for cell in used}
+    storages = {cell: _on_host(device, cell, cell in cells[given:]) for cell in used}
     with torch_internals.native():
-        tensors = [
-            transfer.view_of(storages[cell], layout, offset * layout.dtype.itemsize)
-            if cell in storages
-            else torch.empty_strided(*layout[1:], dtype=layout.dtype, device="cpu")
-            for cell, layout, offset in zip(cells, layouts, op.offsets, strict=True)
-        ]
-        results = recipe.run_natively(tensors, op.inputs, op.scalars)
-        for operand, result in zip(recipe.created, results, strict=True):
-            tensors[operand].copy_(result)
+        tensors = [*map(_view, map(storages.get, cells), layouts, op.offsets)]
+        # Most processors multiply half types a hundred times slower, and a GPU sums in float32 too.
+        is_widened = recipe.is_heavy and not (device._is_host or recipe.mutated)
+        operands = [t.float() if is_widened and t.dtype in _HALVES else t for t in tensors[:given]]
+        results = recipe.run_natively(operands, op.inputs, op.scalars)
+        for target, result in zip(tensors[given:], results, strict=True):
+            target.copy_(result)
     for cell in dict.fromkeys(cells[operand] for operand in recipe.written):
         cell.error = None
         if not device._is_host:
             transfer.upload(device, cell.buffer, 0, storages[cell].data_ptr(), cell.nbytes)
+
+
+@functools.lru_cache(maxsize=512)
+def _layouts(recipe: Recipe, sizes: tuple[int, ...]) -> list[Layout]:
+    actual = substitution(sizes)
+    return [layout.with_sizes(actual) for layout in recipe.layouts]
+
+
+def _view(storage: Any, layout: Layout, offset: int) -> torch.Tensor:
+    """With no storage, only its layout matters."""
+    if storage is None:
+        return torch.empty_strided(*layout[1:], dtype=layout.dtype, device="cpu")
+    return torch.empty(0, dtype=layout.dtype, device="cpu").set_(storage, offset, *layout[1:])
 
 
 def _overwrites(op: Op, layout: Layout, cell: Cell) -> bool:

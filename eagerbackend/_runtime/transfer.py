@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import timeline, torch_internals
 from eagerbackend._core.stats import counters
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.pool import Buffer
@@ -13,13 +13,15 @@ from eagerbackend._ir.recipe import Layout
 
 def upload(device: Device, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
     if nbytes:
-        device._upload(buffer, offset, address, nbytes)
+        with timeline.span(timeline.TRANSFERS, "to the device"):
+            device._upload(buffer, offset, address, nbytes)
         counters.bytes_to_device += nbytes
 
 
 def download_to(device: Device, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
     if nbytes:
-        device._download(buffer, offset, address, nbytes)
+        with timeline.span(timeline.TRANSFERS, "to the host"):
+            device._download(buffer, offset, address, nbytes)
         counters.bytes_to_host += nbytes
 
 

@@ -84,8 +84,7 @@ def _touched(steps: Sequence[Step], operand: int) -> Interval | None:
     ends, dtypes = list[int](), set()
     for step in steps:
         for walk in (walk for walk in step.walks() if walk.operand == operand):
-            gathers = any(node.op == "load" and node.args for node in step.nodes)
-            gathers = gathers or bool(step.contractions)  # a window reaches past its operand
+            gathers = step.gathered or step.contractions  # a window reaches past its operand
             if gathers or step.is_irregular or (step.parts > 1 and walk == step.writes[0].walk):
                 return None
             moves = [(size - 1) * s for size, s in zip(step.sizes, walk.strides, strict=True)]

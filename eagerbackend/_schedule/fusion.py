@@ -5,6 +5,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
+from typing import NamedTuple
 
 from eagerbackend._core.kernel import MOST_PRODUCTS
 from eagerbackend._core.sizes import hint, hints
@@ -16,7 +17,7 @@ _SHARING = ("dots", "stream", "panels")  # the forms of product that can share a
 
 # Lavapipe silently ends all loops of a thread once they have made 65,535 passes between them.
 # These ops are loops, which make at most so many passes in 32 bits and in 64.
-_PASSES = {"fmod": (280, 2100), "gcd": (50, 96), "integer_pow": (34, 66)}
+_PASSES = {"fmod": (280, 2100), "gcd": (50, 96), "integer_pow": (34, 66), "zeta": (36, 36)}
 _MOST_PASSES = 1 << 15
 
 Footprint = dict[int, set[Walk | None]]
@@ -34,6 +35,12 @@ class Group:
         self.passes = sum(
             _PASSES[node.op][node.dtype.endswith("64")] for node in step.nodes if node.op in _PASSES
         )
+        self.scalar_count = sum(node.op == "scalar" for node in step.nodes)
+        self.unplaced_walks = {  # those that the footprint lacks
+            node.attr
+            for node in step.nodes
+            if node.op == "index" or (node.op == "load" and node.args)
+        }
         self.needs: dict[Group, None] = {}
         self.written = {write.walk.operand for write in step.writes}
         self.inputs = {walk.operand for walk in step.loads()}
@@ -64,6 +71,8 @@ class Group:
         self.parts = max(self.parts, later.parts)
         self.reductions += later.reductions
         self.passes += later.passes
+        self.scalar_count += later.scalar_count
+        self.unplaced_walks = self.unplaced_walks | later.unplaced_walks
         self.products = self.products + later.products
         self.inputs = self.inputs | (later.inputs - self.written)
         self.written |= later.written
@@ -71,16 +80,23 @@ class Group:
             self.footprint[operand] |= walks
 
 
-def fuse(steps: Sequence[Step], outputs: set[int], most_buffers: int) -> list[Group]:
+class Limits(NamedTuple):
+    """Of one kernel. Words are those of its parameter block."""
+
+    buffers: int
+    words: float
+
+
+def fuse(steps: Sequence[Step], outputs: set[int], limits: Limits) -> list[Group]:
     """Groups in an order that they can run in. `outputs` are the operands that outlive them.
 
     A step joins the groups that it reads from. That is wasteful for the first ops of a loop's next
     pass, whose results then have to be stored, so those get a second try with their readers.
     """
     flow = _Flow(steps, outputs)
-    groups = _grouped(flow, most_buffers, late=set())
+    groups = _grouped(flow, limits, late=set())
     if late := flow.premature(groups):
-        return min(groups, _grouped(flow, most_buffers, late), key=flow.traffic)
+        return min(groups, _grouped(flow, limits, late), key=flow.traffic)
     return groups
 
 
@@ -97,9 +113,14 @@ class _Flow:
     def stored(self, written: set[int], inside: Set[int]) -> set[int]:
         return {o for o in written if o in self._outputs or not self._readers[o] <= inside}
 
-    def buffer_count(self, a: Group, b: Group) -> int:
+    def fit_together(self, a: Group, b: Group, limits: Limits) -> bool:
         stored = self.stored(a.written | b.written, a.steps.keys() | b.steps.keys())
-        return len(stored | a.inputs | (b.inputs - a.written))
+        buffers = stored | a.inputs | (b.inputs - a.written)
+        walks = sum(len(a.footprint.get(o, set()) | b.footprint.get(o, set())) for o in buffers)
+        walks += len(a.unplaced_walks | b.unplaced_walks)
+        each = 3 + max(len(a.sizes), len(b.sizes))
+        words = walks * each + len(buffers) + a.scalar_count + b.scalar_count
+        return len(buffers) <= limits.buffers and words <= limits.words
 
     def traffic(self, groups: list[Group]) -> int:
         """Elements moved. A store counts twice, since its cache line is read first."""
@@ -130,7 +151,7 @@ class _Flow:
         return len(points) == 1 and all(reader > position for reader in readers)
 
 
-def _grouped(flow: _Flow, most_buffers: int, late: set[int]) -> list[Group]:
+def _grouped(flow: _Flow, limits: Limits, late: set[int]) -> list[Group]:
     """The `late` steps join only each other, until a step that needs them takes them in."""
     owners: list[Group] = []
     for position, earlier in enumerate(_dependencies(flow.steps)):
@@ -143,7 +164,7 @@ def _grouped(flow: _Flow, most_buffers: int, late: set[int]) -> list[Group]:
                 continue
             if _needs_indirectly(group, candidate):
                 continue
-            if flow.buffer_count(candidate, group) > most_buffers:
+            if not flow.fit_together(candidate, group, limits):
                 continue
             if joined := _join(candidate, group):
                 _substitute(owners, (candidate, group), joined)

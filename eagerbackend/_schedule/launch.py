@@ -1,12 +1,9 @@
 """Turns a fused group into a kernel description and the values that one launch of it needs."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from eagerbackend._core.kernel import DYNAMIC, NO_BUFFER, Access, Geometry, Kernel, Node, Store
-from eagerbackend._core.sizes import larger
 from eagerbackend._ir.step import Axis, NodeList, Step, Walk, Write, is_memory, renumbered
 from eagerbackend._schedule.fusion import Group
 from eagerbackend._schedule.vectorising import vector_order
@@ -42,7 +39,7 @@ def combine(group: Group, is_needed: Callable[[int], bool]) -> Step:
 def describe(step: Step, label: str, *, on_gpu: bool) -> Launch:
     if step.contractions:
         return (_contraction_on_gpu if on_gpu else _contraction_on_cpu)(step, label)
-    if not any(node.op == "reduce" for node in step.nodes) and not step.is_irregular:
+    if not any(node.op in ("reduce", "scan") for node in step.nodes) and not step.is_irregular:
         step = _without_idle_dimensions(step)
     step = step.reordered(range(len(step.sizes)))
     if not step.sizes:  # one point, which the kernel of a contiguous vector can do
@@ -149,23 +146,6 @@ def _numbered(step: Step, label: str, kinds: Callable[[Walk], list[int]]) -> Lau
     )
 
 
-def needs_width(kernel: Kernel, geometry: Geometry, limit: int) -> bool:
-    """Whether a count or a position in a GPU's launch can reach `limit`."""
-    sizes, node = geometry.sizes, kernel.contraction
-    if node is None:
-        counts = [math.prod(sizes)]
-    else:  # its loops never count the whole box
-        sides = zip(sizes, kernel.reduced, strict=True)
-        counts = [math.prod(sizes) // (kept := math.prod(n for n, flag in sides if not flag)), kept]
-    for offset, strides in zip(geometry.offsets, geometry.strides, strict=True):
-        spans = (larger(s, -s) * (n - 1) for s, n in zip(strides, sizes, strict=True))
-        counts.append(larger(offset, -offset) + sum(spans))
-    shifts = [n.args[0] for n in kernel.nodes if n.op == "load" and n.args]
-    shifts += [store.shift for store in kernel.stores if store.shift is not None]
-    positions = [kernel.nodes[i] for i in shifts] + [n for n in kernel.nodes if n.op == "index"]
-    return any(n.dtype == "i64" for n in positions) or functools.reduce(larger, counts) >= limit
-
-
 def _without_idle_dimensions(step: Step) -> Step:
     """What is left of a group whose reduction nobody needs."""
     if any(step.reduced) and not any(
@@ -180,11 +160,12 @@ def _without_idle_dimensions(step: Step) -> Step:
 
 def _transposed_loads(step: Step) -> list[Walk]:
     """Loads worth turning round tile by tile; each takes room on the kernel's stack."""
-    if any(step.reduced) or len(step.sizes) < 2:
+    if any(step.reduced) or step.is_irregular or len(step.sizes) < 2:
         return []
     stored = [write.walk for write in step.writes]
     across = (w for w in step.loads() if w.strides[-2] == 1 and w.strides[-1] not in (0, 1))
-    found = [walk for walk in across if walk not in stored][:3]
+    gathered = step.gathered
+    found = [walk for walk in across if walk not in stored and walk.operand not in gathered][:3]
     return found if found and all(size >= 32 for size in step.sizes[-2:]) else []
 
 

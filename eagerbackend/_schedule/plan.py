@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from eagerbackend._core.kernel import Node
+from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._core.kernel import CUDA_MOST_WORDS, Node
 from eagerbackend._core.sizes import hint, larger, substitution
 from eagerbackend._ir.recipe import Op
 from eagerbackend._ir.step import NodeList, Step, Walk, is_memory, renumbered
@@ -14,6 +15,8 @@ from eagerbackend._schedule.double_buffering import alternate
 from eagerbackend._schedule.forwarding import Piece, forward_copies
 from eagerbackend._schedule.launch import Launch
 from eagerbackend._schedule.vectorising import with_operands_in_rows
+
+_MOST_GPU_WORDS = CUDA_MOST_WORDS - 48  # the rest is for the schedule and the sizes
 
 
 class Plan(NamedTuple):
@@ -38,7 +41,8 @@ def make_plan(
     if not on_gpu:  # there, the extra launches would cost more than the passes that they save
         turned = list(alternate(steps, flat.add_temporary))
         steps, names = [step for _, step in turned], [names[position] for position, _ in turned]
-    steps, labels = _fused(steps, names, outputs, most_buffers)
+    limits = fusion.Limits(most_buffers, _MOST_GPU_WORDS if on_gpu else math.inf)
+    steps, labels = _fused(steps, names, outputs, limits)
 
     if on_gpu:
         launches = [launch.describe(*one, on_gpu=True) for one in zip(steps, labels, strict=True)]
@@ -52,11 +56,11 @@ def make_plan(
 
 
 def _fused(
-    steps: list[Step], names: list[str], outputs: set[int], most_buffers: int
+    steps: list[Step], names: list[str], outputs: set[int], limits: fusion.Limits
 ) -> tuple[list[Step], list[str]]:
     """One step for each kernel, and its label."""
     fused, labels, needed = [], [], set(outputs)
-    for group in reversed(fusion.fuse(steps, outputs, most_buffers)):
+    for group in reversed(fusion.fuse(steps, outputs, limits)):
         step = launch.combine(group, needed.__contains__)
         if step.writes:
             needed.update(walk.operand for walk in step.loads())
@@ -100,11 +104,14 @@ class _Flattened:
         self.fresh |= {
             slots[o]: recipe.layouts[o].with_sizes(actual).nbytes for o in recipe.created
         }
+        itemsizes = [layout.dtype.itemsize for layout in recipe.layouts]
         first_number = self._scalar_count + len(self.numbers)
 
         def place(walk: Walk) -> Walk:
             operand = slots[walk.operand] if is_memory(walk) else walk.operand
-            offset = actual(walk.offset) + shifts.get(walk.operand, 0)
+            offset = actual(walk.offset)
+            if walk.operand in shifts:  # a complex number is two of a walk's elements
+                offset += shifts[walk.operand] * (itemsizes[walk.operand] // ITEMSIZE[walk.dtype])
             return Walk(operand, walk.dtype, offset, tuple(map(actual, walk.strides)))
 
         def slot(node: Node) -> Node:

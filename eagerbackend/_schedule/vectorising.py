@@ -22,6 +22,9 @@ _FEWEST_USES = 4
 def vector_order(step: Step) -> list[int]:
     """The last dimension is vectorised, and the last two are tiled."""
     order = list(range(len(step.sizes)))
+    is_cut_scan = sum(step.reduced) > 1 and any(node.op == "scan" for node in step.nodes)
+    if step.is_irregular or is_cut_scan:  # writes that collide, and terms, have to keep their order
+        return order
     order.append(order.pop(_vector_dimension(step)))
     for walk in step.loads():
         if 1 in walk.strides and walk.strides[order[-1]] not in (0, 1) and not any(step.reduced):
@@ -33,6 +36,9 @@ def vector_order(step: Step) -> list[int]:
 
 def _vector_dimension(step: Step) -> int:
     sizes, dims = step.sizes, range(len(step.sizes))
+    if any(node.op == "scan" and node.attr == "logsum" for node in step.nodes):
+        # Along its row, each costly term would wait for the one before.
+        return next((d for d in reversed(dims) if not step.reduced[d] and sizes[d] > 3), dims[-1])
     if step.reduced[-1] and sizes[-1] <= _SHORT_REDUCTION and step.parts == 1 and _is_large(step):
         wide = (dim for dim in reversed(dims) if not step.reduced[dim] and sizes[dim] >= _VECTOR)
         costs = {dim: _cost_along(step, dim) for dim in wide}
@@ -53,7 +59,9 @@ def _cost_along(step: Step, dim: int) -> float:
     """For each point: elements that are moved one at a time, and lanes that stay idle."""
     strided = (w for w in step.walks() if is_memory(w) and w.strides[dim] not in (0, 1))
     size = hint(step.sizes[dim])
-    return -size % _VECTOR / size + sum(1 / hint(_uses(step, walk)) for walk in strided)
+    # Rows that data picks are contiguous, but lie apart.
+    rows = sum(n.op == "load" and bool(n.args) and n.attr.strides[-1] == 1 for n in step.nodes)
+    return rows + -size % _VECTOR / size + sum(1 / hint(_uses(step, walk)) for walk in strided)
 
 
 def _uses(step: Step, walk: Walk) -> int:
@@ -70,7 +78,7 @@ def with_operands_in_rows(step: Step, temporary: Callable[[int], int]) -> list[S
     for walk in step.loads():
         is_strided = walk.strides[order[-1]] not in (0, 1)
         is_reused = is_strided and _uses(step, walk) >= _FEWEST_USES
-        if is_reused and walk.operand not in written and _is_large(step):
+        if is_reused and walk.operand not in written | step.gathered and _is_large(step):
             dims = [dim for dim in order if walk.strides[dim]]
             sizes = tuple(step.sizes[dim] for dim in dims)
             operand = temporary(math.prod(sizes) * ITEMSIZE[walk.dtype])

@@ -4,6 +4,7 @@ from eagerbackend._codegen.cpu.attention import AttentionBackward, AttentionForw
 from eagerbackend._codegen.cpu.loops import CpuLoopNest
 from eagerbackend._codegen.cpu.pointers import CpuBuilder
 from eagerbackend._codegen.cpu.products import ProductNest
+from eagerbackend._codegen.cpu.scans import ScanNest
 from eagerbackend._codegen.cpu.windows import WindowNest
 from eagerbackend._core.kernel import Kernel
 
@@ -18,5 +19,6 @@ def body_of(kernel: Kernel, code: CpuBuilder) -> str:
     """The functions that it calls are left in `code`."""
     special = kernel.contraction
     if special is None:
-        return CpuLoopNest(kernel, code).write()
+        has_scans = any(node.op == "scan" for node in kernel.nodes)
+        return (ScanNest if has_scans else CpuLoopNest)(kernel, code).write()
     return (WindowNest if special.attr == "window" else _NESTS[special.op])(kernel, code).write()

@@ -167,10 +167,17 @@ class CpuLoopNest(LoopNest):
             node = self.kernel.nodes[i]
             if node.op == "index":
                 values[i] = self._index(node.attr, node.dtype, point)
-            elif self._last in self.dims[i]:
-                vectors[i] = self.address(node.attr, point), self._step(node.attr)
+                continue
+            address, shifts = self.address(node.attr, point), [point.values[a] for a in node.args]
+            if shifts and shifts[0].lanes > 1:
+                offsets = self._lane_offsets(node.attr, shifts[0])
+                values[i] = address.gather(offsets, self.lanes_that_exist(point))
+                continue
+            address = address + shifts[0] if shifts else address
+            if self.kernel.accesses[node.attr].strides[self._last]:
+                vectors[i] = address, self._step(node.attr)
             else:
-                values[i] = self.address(node.attr, point).read()
+                values[i] = address.read()
 
         def read_all(count: Reg | None) -> list[Reg]:
             return [address.read(self.lanes, step, count) for address, step in vectors.values()]
@@ -185,7 +192,9 @@ class CpuLoopNest(LoopNest):
             address = self.address(store.access, point)
             value = point.values[store.value].to(address.element)
             address = address if shift is None else address + shift
-            if point.lanes_left is None:
+            if store.shift is not None:
+                self._scatter(store, address, value.spread(self.lanes), point)
+            elif point.lanes_left is None:
                 address.write(value)
             else:
                 writes.append((address, value.spread(self.lanes), self._step(store.access)))
@@ -197,6 +206,35 @@ class CpuLoopNest(LoopNest):
 
         if writes:
             self._by_fullness(point, write_all)
+
+    def lanes_that_exist(self, point: Point) -> Reg:
+        assert point.lanes_left is not None
+        return point.lanes_left.at_most(self.lanes)
+
+    def _lane_offsets(self, access: int, shift: Reg) -> Reg:
+        return self.code.lane_numbers("i64", self.lanes) * self._step(access) + shift
+
+    def _scatter(self, store: Store, address: Pointer, value: Reg, point: Point) -> None:
+        """Lanes that may collide are taken in order."""
+        assert store.shift is not None
+        code, shift, step = self.code, point.values[store.shift], self._step(store.access)
+
+        def put(place: Pointer, own: Reg, count: Reg | None = None) -> list[Reg]:
+            total = place.read(own.lanes, step, count) + own if store.accumulate else own
+            place.write(total, step, count)
+            return []
+
+        if shift.lanes == 1 and self._last in self.kept:
+            self._by_fullness(point, functools.partial(put, address + shift, value))
+            return
+        offsets, values = code.stack("i64", self.lanes), code.stack(value.element, self.lanes)
+        offsets.write(self._lane_offsets(store.access, shift))
+        values.write(value)
+
+        def one(lane: Reg) -> None:
+            put(address + (offsets + lane).read(), (values + lane).read())
+
+        code.each(0, self.lanes_that_exist(point), 1, one)
 
     def _by_fullness(self, point: Point, write: Callable[[Reg | None], list[Reg]]) -> list[Reg]:
         """`write` gets the number of lanes of a partial vector."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eagerbackend._codegen.builder import Builder, Reg, mlir_type
+from eagerbackend._codegen.builder import Builder, Reg, for_effect, mlir_type
 from eagerbackend._codegen.mathlib import ROUTINES, halves
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE
 
@@ -22,11 +22,6 @@ Count = Reg | int
 class Function(NamedTuple):
     signature: str
     body: str
-
-
-def _for_effect(write: Callable[..., Any], *arguments: Reg) -> list[Reg]:
-    write(*arguments)
-    return []
 
 
 class CpuBuilder(Builder):
@@ -53,12 +48,7 @@ class CpuBuilder(Builder):
 
     def each(self, start: Count, stop: Count, step: Count, body: Callable[[Reg], Any]) -> None:
         """A loop that carries nothing."""
-        self.loop((self.count(start), stop, step), lambda counter, _: _for_effect(body, counter))
-
-    def either(
-        self, condition: Reg, then: Callable[[], Any], otherwise: Callable[[], Any] = tuple
-    ) -> None:
-        self.branch(condition, lambda: _for_effect(then), lambda: _for_effect(otherwise))
+        self.loop((self.count(start), stop, step), lambda counter, _: for_effect(body, counter))
 
     def lane_numbers(self, element: str, lanes: int) -> Reg:
         return self.const(list(range(lanes)), element, lanes)
@@ -116,6 +106,16 @@ class Pointer:
             return code.loop((0, count, 1), lambda i, so_far: [insert(i, i, *so_far)], [vector])[0]
         for lane in range(lanes):
             vector = insert(lane, lane if count is None else (count - 1).at_most(lane), vector)
+        return vector
+
+    def gather(self, offsets: Reg, count: Reg) -> Reg:
+        """Missing lanes repeat the first. A processor's own gathers are no faster."""
+        code, lanes = self.code, offsets.lanes
+        offsets = code.first_lanes(count, lanes).pick(offsets, code.lane(offsets, 0))
+        vector = code.const(0, self.element, lanes)
+        for lane in range(lanes):
+            operands = [vector, (self + code.lane(offsets, lane)).read(), code.count(lane)]
+            vector = code.op("llvm.insertelement", operands, self.element, lanes)
         return vector
 
     def read_where(self, mask: Reg) -> Reg:

@@ -1,18 +1,38 @@
 """The bodies of GPU kernels."""
 
-from eagerbackend._codegen.gpu.attention import AttentionBackward, AttentionForward
-from eagerbackend._codegen.gpu.loops import GpuLoopNest
-from eagerbackend._codegen.gpu.products import ProductNest
-from eagerbackend._codegen.gpu.rows import RowNest
-from eagerbackend._core.kernel import Kernel, Target
+from collections.abc import Callable
+from typing import NamedTuple
 
-_NESTS = {
-    "product": ProductNest,
-    "attention": AttentionForward,
-    "attention_backward": AttentionBackward,
+from eagerbackend._codegen.gpu import matrix_attention, matrix_products, scalar_attention
+from eagerbackend._codegen.gpu.builders import PtxBuilder, SpirvBuilder
+from eagerbackend._codegen.gpu.loops import GpuLoopNest
+from eagerbackend._codegen.gpu.products import ScalarProductNest
+from eagerbackend._codegen.gpu.rows import RowNest
+from eagerbackend._core.kernel import GPU_WORKGROUP_BYTES, Kernel, Target
+
+_CONTRACTIONS: dict[tuple[str, str], Callable[..., GpuLoopNest]] = {
+    ("product", ""): ScalarProductNest,
+    ("product", "staged"): matrix_products.StagedMatrixProduct,
+    ("product", "copied"): matrix_products.CopiedMatrixProduct,
+    ("attention", ""): scalar_attention.AttentionForward,
+    ("attention", "copied"): matrix_attention.MatrixAttentionForward,
+    ("attention_backward", ""): scalar_attention.AttentionBackward,
+    ("attention_backward", "copied"): matrix_attention.MatrixAttentionBackward,
 }
 
 
-def body_of(kernel: Kernel, target: Target) -> str:
+class Needs(NamedTuple):
+    """Of a workgroup."""
+
+    threads: int
+    nbytes: int
+    at_once: int
+
+
+def body_of(kernel: Kernel, target: Target) -> tuple[str, Needs]:
+    code = PtxBuilder(int(target.arch[3:])) if target.backend == "cuda" else SpirvBuilder()
     special, plain = kernel.contraction, RowNest if kernel.has_teams else GpuLoopNest
-    return (_NESTS[special.op] if special else plain)(kernel, target).write()
+    nest = (_CONTRACTIONS[special.op, kernel.matrix_form] if special else plain)(kernel, code)
+    text = nest.write()
+    assert target.backend == "cuda" or code.workgroup_bytes <= GPU_WORKGROUP_BYTES
+    return text, Needs(nest.threads, code.workgroup_bytes, nest.workgroups_at_once)

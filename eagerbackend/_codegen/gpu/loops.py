@@ -1,138 +1,126 @@
 """The loop nest for GPUs: one thread for each kept point and part.
 
+With `lanes`, a thread takes that many neighbours along memory, as one vector.
 Threads never talk to each other, so the code is right for any subgroup size.
 """
 
 from collections.abc import Sequence
 
-from eagerbackend._codegen.builder import GpuBuilder, Reg, mlir_type
+from eagerbackend._codegen.builder import Reg, mlir_type
+from eagerbackend._codegen.gpu import arithmetic
+from eagerbackend._codegen.gpu.builders import Buffer, GpuBuilder
 from eagerbackend._codegen.loops import LoopNest, Point, Visit
-from eagerbackend._codegen.mathlib.floats import is_finite, split_significand
-from eagerbackend._core.dtypes import ITEMSIZE
-from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Kernel, Store, Target
-
-
-def _corrected_quotient(quotient: Reg, a: Reg, b: Reg) -> Reg:
-    """A driver may multiply by a reciprocal, and then 41 / 41 is less than 1. Nor need it fuse a
-    multiply-add, so the remainder is taken in exact pieces. Those of a tiny `a` would underflow."""
-    rest, pieces = a, split_significand(b)
-    for x in split_significand(quotient):
-        for y in pieces:
-            rest -= x * y
-    corrected = quotient + rest / b
-    return (is_finite(corrected) & rest.ne(0.0) & (abs(a) > 2.0**-100) & quotient.ne(0.0)).pick(
-        corrected, quotient
-    )
+from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Kernel, Store
 
 
 class GpuLoopNest(LoopNest):
-    """Binding 0 is the parameter block, and the buffers follow. Bases are offsets in bytes.
+    """The schedule starts with the launch's first workgroup, and the end of them."""
 
-    The schedule starts with the launch's first workgroup, and the end of them.
-    """
-
+    code: GpuBuilder
     compensates = True
+    threads = GPU_WORKGROUP
+    workgroups_at_once = 1  # on a CUDA multiprocessor, which limits their registers
 
-    def __init__(self, kernel: Kernel, target: Target) -> None:
-        super().__init__(kernel, GpuBuilder())
+    def __init__(self, kernel: Kernel, code: GpuBuilder) -> None:
+        super().__init__(kernel, code)
         self.integer = "i64" if kernel.is_wide else "i32"
-        self._longest = 2**40 if kernel.is_wide and target.backend == "cuda" else 2**31 - 1
-        self._divides_roughly = target.backend == "vulkan"
-        self._elements = ["i8" if dtype == "bool" else mlir_type(dtype) for dtype in kernel.buffers]
+        self.base_type = code.BASE_TYPE
+        self.lanes, self.vector_dim = kernel.lanes, kernel.vector_dim
 
     def write(self) -> str:
-        code = self.code
+        code, kernel = self.code, self.kernel
         self.read_parameters()
+        written = {kernel.accesses[store.access].buffer for store in kernel.stores}
+        self.buffers = [
+            Buffer(i, self.bases[i], "i8" if dtype == "bool" else mlir_type(dtype), i in written)
+            for i, dtype in enumerate(kernel.buffers)
+        ]
         x, y = (code.define(f"hal.interface.workgroup.id[{i}] : index", "index") for i in (0, 1))
-        local = code.define("gpu.thread_id x", "index").to(self.integer)
+        local = code.define("gpu.thread_id x", "index").to(self.integer) & (self.threads - 1)
         group = y.to(self.integer) * GPU_GRID_WIDTH + x.to(self.integer) + self.schedule[0]
-
-        def run() -> list[Reg]:
-            self.workgroup(group, local)
-            return []
-
-        code.branch(group < self.schedule[1], run)
+        code.either(group < self.schedule[1], lambda: self.workgroup(group, local))
         return code.text()
 
     def workgroup(self, group: Reg, thread: Reg) -> None:
-        thread = group * GPU_WORKGROUP + thread
-        self.code.branch(thread < self.count(self.kept) * self.parts, lambda: self._thread(thread))
+        thread = group * self.threads + thread
+        self.code.either(thread < self.steps(self.kept) * self.parts, lambda: self._thread(thread))
 
-    def _thread(self, thread: Reg) -> list[Reg]:
+    def _thread(self, thread: Reg) -> None:
         """Neighbouring threads take neighbouring rows."""
         part, row = thread.like(0), thread
         if self.kernel.split:
-            part, row = thread // self.count(self.kept), thread % self.count(self.kept)
+            part, row = thread // self.steps(self.kept), thread % self.steps(self.kept)
         self.share: tuple[Reg, Reg | int] = part, self.parts if self.kernel.split else 1
-        self.compute_row(Point(self.unravel(row, self.kept)), part)
-        return []
+        self.compute_row(Point(self.step_at(row, self.kept)), part)
+
+    def steps(self, dims: Sequence[int]) -> Reg:
+        """How many vectors these dimensions have."""
+        return self.count(dims) // (self.lanes if self.vector_dim in dims else 1)
+
+    def step_at(self, step: Reg, dims: Sequence[int]) -> dict[int, Reg]:
+        """The coordinates of its first lane."""
+        return self.unravel(step * (self.lanes if self.vector_dim in dims else 1), dims)
+
+    def accumulator_lanes(self) -> int:
+        return self.lanes
 
     def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
-        def body(flat: Reg, carried: list[Reg]) -> Sequence[Reg]:
-            return visit(point.inside(self.unravel(flat, self.reduced)), carried)
+        def body(step: Reg, carried: list[Reg]) -> Sequence[Reg]:
+            return visit(point.inside(self.step_at(step, self.reduced)), carried)
 
-        first, step = self.share
-        return self.code.loop((first, self.count(self.reduced), step), body, carried)
+        first, stride = self.share
+        return self.code.loop((first, self.steps(self.reduced), stride), body, carried)
 
     def apply(self, op: str, args: list[Reg], element: str) -> Reg:
-        result = super().apply(op, args, element)
-        if op == "arith.divf" and element == "f32" and self._divides_roughly:
-            return _corrected_quotient(result, *args)
-        if op == "math.sqrt" and element == "f32":  # GPUs approximate it; a Newton step mends that
-            correction = (-result).fma(result, args[0]) / (result + result)
-            return is_finite(correction).pick(result + correction, result)
-        if op != "math.fma":
-            return result
-        # Vulkan need not fuse it, and then the product alone could overflow.
-        a, b, c = args
-        rescaled = (a * 0.25).fma(b, c * 0.25) * 4.0
-        only_addend = is_finite(a) & is_finite(b) & ~is_finite(c)
-        return is_finite(result).pick(result, only_addend.pick(c, rescaled))
+        return arithmetic.apply(self.code, op, args, element, super().apply)
 
     def parameter(self, slot: int, element: str) -> Reg:
-        low = self.load(0, "i32", self.code.const(2 * slot, "i32"))
+        low = self.code.word(2 * slot)
         if element[1:] == "64":
-            high = self.load(0, "i32", self.code.const(2 * slot + 1, "i32"))
-            low = low.to("i64", signed=False) | (high.to("i64") << 32)
+            low = low.to("i64", signed=False) | (self.code.word(2 * slot + 1).to("i64") << 32)
         return low.bitcast(element) if element[0] == "f" else low
+
+    def buffer_of(self, access: int) -> Buffer:
+        return self.buffers[self.kernel.accesses[access].buffer]
+
+    def _positions(self, access: int, point: Point, shift: Reg | None = None) -> list[Reg]:
+        """One for each lane, unless all have the same."""
+        first, stride = self.position(access, point), self.strides[access][self.vector_dim]
+        moves = self.lanes > 1 and self.kernel.accesses[access].strides[self.vector_dim]
+        own = [first + stride * lane for lane in range(self.lanes)] if moves else [first]
+        if shift is None:
+            return own
+        return self.code.lanes_of(self.code.vector(own) + shift.to(self.integer))
+
+    def _is_contiguous(self, access: int) -> bool:
+        return self.lanes > 1 and self.kernel.accesses[access].strides[self.vector_dim] == 1
 
     def load_all(self, nodes: list[int], point: Point) -> list[Reg]:
         return [self._load_node(i, point) for i in nodes]
 
     def _load_node(self, position: int, point: Point) -> Reg:
-        node = self.kernel.nodes[position]
+        code, node = self.code, self.kernel.nodes[position]
         if node.op == "index":
-            return self.position(node.attr, point).to(node.dtype)
-        shift = point.values[node.args[0]] if node.args else None
-        value = self.load(*self.locate(node.attr, point, shift))
+            return code.vector(self._positions(node.attr, point)).to(node.dtype)
+        buffer, shift = self.buffer_of(node.attr), point.values[node.args[0]] if node.args else None
+        if shift is None and self._is_contiguous(node.attr):
+            value = code.load(buffer, self.position(node.attr, point), self.lanes)
+        else:
+            places = self._positions(node.attr, point, shift)
+            value = code.vector([code.load(buffer, place) for place in places])
         return value.ne(0) if node.dtype == "i1" else value
 
     def store_all(self, stores: Sequence[Store], point: Point, shift: Reg | None) -> None:
+        """`shift` leads to a part's results. A kernel whose stores have their own has one lane."""
+        code = self.code
         for store in stores:
             moved = shift if store.shift is None else point.values[store.shift]
-            binding, element, position = self.locate(store.access, point, moved)
-            value = point.values[store.value].to(element)
-            if store.accumulate:
-                value = self.load(binding, element, position) + value
-            self.store(binding, element, position, value)
-
-    def store(self, binding: int, element: str, position: Reg, value: Reg) -> None:
-        operands = [value, self._binding(binding, element), position.to("index")]
-        self.code.effect("memref.store", operands)
-
-    def locate(self, access: int, point: Point, shift: Reg | None) -> tuple[int, str, Reg]:
-        buffer = self.kernel.accesses[access].buffer
-        base = self.bases[buffer] // ITEMSIZE[self.kernel.buffers[buffer]]
-        position = base + self.position(access, point)
-        position = position if shift is None else position + shift.to(self.integer)
-        return buffer + 1, self._elements[buffer], position
-
-    def _binding(self, binding: int, element: str) -> Reg:
-        kind = f"memref<?x{element}, #hal.descriptor_type<storage_buffer>>"
-        length = self.code.const(self._longest, "index").name
-        subspan = f"hal.interface.binding.subspan layout(#layout) binding({binding})"
-        return self.code.at_entry(f"{subspan} : {kind}{{{length}}}", kind)
-
-    def load(self, binding: int, element: str, position: Reg) -> Reg:
-        operands = [self._binding(binding, element), position.to("index")]
-        return self.code.op("memref.load", operands, element)
+            buffer, places = (
+                self.buffer_of(store.access),
+                self._positions(store.access, point, moved),
+            )
+            whole = point.values[store.value].to(buffer.element).spread(len(places))
+            values = [whole] if self._is_contiguous(store.access) else code.lanes_of(whole)
+            for place, value in zip(places, values, strict=False):
+                total = code.load(buffer, place, value.lanes) + value if store.accumulate else value
+                code.store(buffer, place, total)

@@ -1,110 +1,228 @@
 """Tiled products. The factors are any expressions, so a convolution is one too.
 
-A workgroup has a square tile of the result, whose side is the node's `attr`. It computes a slab of
-each factor into workgroup memory, and each thread adds to its own sums in registers.
+A workgroup has a square tile of the result, whose side is the node's `attr`. It takes the depth in
+slabs: while one is multiplied in workgroup memory, the next is on its way through registers.
 """
 
-from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu import tiles
-from eagerbackend._codegen.gpu.loops import GpuLoopNest
-from eagerbackend._codegen.gpu.tiles import Team, Tile
-from eagerbackend._codegen.loops import Point
-from eagerbackend._core.kernel import GPU_WORKGROUP, Kernel, Node, Target, sides_of
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-_SLAB = 16
+from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.gpu.builders import GpuBuilder
+from eagerbackend._codegen.gpu.loops import GpuLoopNest
+from eagerbackend._codegen.gpu.tiles import PADDING, Team, Tile
+from eagerbackend._codegen.loops import Point
+from eagerbackend._codegen.mathlib.floats import is_finite
+from eagerbackend._core.kernel import Kernel, Node, lies_across, sides_of
+
+_SLAB_BYTES = 4096
+_STRIP_BYTES = 16384
+_TILES_DOWN = 8  # workgroups that run together cover a block this high, whose factors stay cached
+
+Staging = Callable[[Tile], list[Reg]]  # writes what was fetched, and returns it
+
+
+class Side(NamedTuple):
+    """The rows or the columns of a workgroup's tile."""
+
+    dims: list[int]
+    length: Reg
+    start: Reg
 
 
 class ProductNest(GpuLoopNest):
-    """A third argument of the node says which elements of the second factor count."""
+    """The tile's columns are the side along which the result lies in memory."""
 
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, code: GpuBuilder) -> None:
         assert kernel.contraction is not None
-        self._product, self._sides = kernel.contraction, sides_of(kernel)
-        self._number = kernel.nodes.index(self._product)
+        self.product, self._dims = kernel.contraction, sides_of(kernel)
+        self._number = kernel.nodes.index(self.product)
         nodes = list(kernel.nodes)
-        nodes[self._number] = Node("sum of a tile", self._product.dtype)
-        super().__init__(kernel._replace(nodes=tuple(nodes)), target)
+        nodes[self._number] = Node("sum of a tile", self.product.dtype)
+        super().__init__(kernel._replace(nodes=tuple(nodes)), code)
+        self.side: int = self.product.attr
+        self.lanes, self.vector_dim = 1, kernel.vector_dim  # only the epilogue has vectors
+        self.is_turned = self.kept[-1] in self._dims[1]
 
     def workgroup(self, group: Reg, thread: Reg) -> None:
-        code, side, work = self.code, self._product.attr, self._product.dtype
-        self._team, (batch, self._rows, self._columns) = Team(thread), self._sides
-        across, down = ((self.count(dims) + (side - 1)) // side for dims in self._sides[:0:-1])
-        self._left, group = group % across * side, group // across
-        self._top, group = group % down * side, group // down
-        part, point = (
-            group // self.count(batch),
-            Point(self.unravel(group % self.count(batch), batch)),
-        )
+        self.thread, (batch, *sides) = thread, self._dims
+        down, across = ((self.count(dims) + (self.side - 1)) // self.side for dims in sides)
+        tile, group = group % (down * across), group // (down * across)
+        top, tile = tile // (across * _TILES_DOWN) * _TILES_DOWN, tile % (across * _TILES_DOWN)
+        height = (down - top).at_most(_TILES_DOWN)
+        starts = (top + tile % height) * self.side, tile // height * self.side
+        self.sides = [Side(d, self.count(d), at) for d, at in zip(sides, starts, strict=True)]
+        self._part = group // self.count(batch)
+        self.point = Point(self.unravel(group % self.count(batch), batch))
+        self.compute_tile()
 
-        slab = _SLAB * (side + 1)
-        memory = tiles.workgroup_memory(code, work, max(side * side, 3 * slab))
-        slabs = [
-            Tile(memory, work, i * slab, (side + 1, 1)) for i in range(len(self._product.args))
-        ]
+    @abstractmethod
+    def compute_tile(self) -> None: ...
+
+    def depth_range(self, slab: int) -> tuple[Reg, Reg]:
         depth = self.count(self.reduced)
-        share = ((depth - 1) // self.parts // _SLAB + 1) * _SLAB
+        share = ((depth - 1) // self.parts // slab + 1) * slab
+        return self._part * share, (self._part * share + share).at_most(depth)
 
-        def add_slab(first: Reg, sums: list[Reg]) -> list[Reg]:
-            for number, tile in enumerate(slabs):
-                self._fill(tile, number, point, first)
-            tiles.barrier(code)
-            factors = slabs[0].transposed, slabs[1]
-            sums = self._team.multiply(factors, (side, side, _SLAB), sums, *slabs[2:])
-            tiles.barrier(code)
-            return sums
+    def _loads_of(self, node: int) -> list[int]:
+        return [i for i in sorted(self._needed([node], {})) if self.kernel.nodes[i].op == "load"]
 
-        zeros = [code.const(0, work)] * (side * side // GPU_WORKGROUP)
-        sums = code.loop(
-            (part * share, (part * share + share).at_most(depth), _SLAB), add_slab, zeros
-        )
-        result = Tile(memory, work, 0, (side, 1))
-        self._team.spill(result, side, sums)
-        tiles.barrier(code)
-        self._finish(result, point, part)
+    def at(self, side: Side, offset: Reg, lanes: int = 1) -> Point:
+        """Past the edge it is the last one, whose second result nobody stores."""
+        inside = (side.start + offset).at_most(side.length - lanes)
+        return self.point.inside(self.unravel(inside, side.dims))
 
-    def _fill(self, tile: Tile, number: int, point: Point, first: Reg) -> None:
-        node, side = self._product.args[number], self._product.attr
-        dims, start = (self._columns, self._left) if number else (self._rows, self._top)
+    def finish(self, strip: Tile, height: int, row_of: Callable[[Reg], Reg]) -> None:
+        """The epilogue for some rows of the tile, with neighbouring threads on neighbours."""
+        rows, columns = self.sides[::-1] if self.is_turned else self.sides
+        lanes = self.lanes = self.kernel.lanes
+        across = self.side // lanes
+        j = self.thread % across * lanes
+        top = self.at(columns, j, lanes)
 
-        def one(k: Reg, i: Reg) -> None:
-            def value() -> list[Reg]:
-                at = point.inside(
-                    self.unravel(first + k, self.reduced) | self.unravel(start + i, dims)
-                )
-                self.evaluate([node], at)
-                found = at.values[node]
-                return [found.pick(zero.like(1), zero) if found.element == "i1" else found]
+        def one(i: Reg, _: list[Reg]) -> list[Reg]:
+            def store() -> None:
+                point = top.inside(self.unravel(row, rows.dims))
+                point.values[self._number] = self.code.vector(strip.read_along(i, j, lanes))
+                self.compute_row(point, self._part)
 
-            exists = (first + k < self.count(self.reduced)) & (start + i < self.count(dims))
-            zero = self.code.const(0, tile.element)
-            tile.write(k, i, self.code.branch(exists, value, lambda: [zero])[0])
+            row = rows.start + row_of(i)
+            self.code.either((row < rows.length) & (columns.start + j < columns.length), store)
+            return []
 
-        loads = (self.kernel.nodes[i] for i in self._needed([node], {}))
-        strides = [self.kernel.accesses[load.attr].strides for load in loads if load.op == "load"]
-        if any(own[dim] == 1 for own in strides for dim in dims):
-            self._team.over(_SLAB, side, one)
+        self.code.loop((self.thread // across, height, self.threads // across), one)
+        self.lanes = 1
+
+    def through_registers(
+        self,
+        factors: Sequence[tuple[int, Side]],
+        whole: Tile,
+        slab: int,
+        multiply: Callable[[list[Tile], Reg, list[Reg]], list[Reg]],
+        sums: list[Reg],
+        watch: Callable[[list[Reg], Reg], None] | None = None,
+    ) -> list[Reg]:
+        """Goes through the depth, with two slabs of each factor in `whole`. `multiply` and `watch`
+        are told which of the two it is; the latter sees the first factor as it is written."""
+        fetchers = [self._fetcher(node, side, slab) for node, side in factors]
+
+        def tiles_of(buffer: Reg) -> list[Tile]:
+            return [whole.starting_at((buffer + 2 * i) * slab, 0) for i in range(len(factors))]
+
+        def stage(stagings: list[Staging], buffer: Reg) -> None:
+            written = [write(tile) for write, tile in zip(stagings, tiles_of(buffer), strict=True)]
+            if watch:
+                watch(written[0], buffer)
+            self.code.barrier()
+
+        def add_slab(start: Reg, carried: list[Reg]) -> list[Reg]:
+            buffer, *sums = carried
+            stagings = [fetch(start + slab) for fetch in fetchers]
+            sums = multiply(tiles_of(buffer), buffer, sums)
+            stage(stagings, buffer ^ 1)
+            return [buffer ^ 1, *sums]
+
+        begin, end = self.depth_range(slab)
+        stage([fetch(begin) for fetch in fetchers], buffer := self.code.const(0, "i32"))
+        return self.code.loop((begin, end, slab), add_slab, [buffer, *sums])[1:]
+
+    def _fetcher(self, node: int, side: Side, slab: int) -> Callable[[Reg], Staging]:
+        """A thread has one depth of each slab, so it works out that one's coordinates only."""
+        across = self.threads // slab
+        if lies_across(self.kernel, node, side.dims):
+            k, first = self.thread // across, self.thread % across
         else:
-            self._team.over(side, _SLAB, lambda i, k: one(k, i))
+            k, first = self.thread % slab, self.thread // slab
+        offsets = range(0, self.side, across)
+        tops = [self.at(side, first + offset) for offset in offsets]
 
-    def _finish(self, result: Tile, point: Point, part: Reg) -> None:
-        """The epilogue, with neighbouring threads on neighbouring elements."""
-        side = self._product.attr
+        def fetch(start: Reg) -> Staging:
+            depth = self.count(self.reduced)
+            coordinates = self.unravel((start + k).at_most(depth - 1), self.reduced)
+            points = [top.inside(coordinates) for top in tops]
+            for point in points:
+                self.evaluate(self._loads_of(node), point)
 
-        def one(turn: Reg, _: list[Reg]) -> list[Reg]:
-            flat = turn * GPU_WORKGROUP + self._team.thread
-            i, j = flat // side, flat % side
-            i, j = (i, j) if self.kept[-1] in self._columns else (j, i)
-            row, column = self._top + i, self._left + j
+            def write(tile: Tile) -> list[Reg]:
+                written, zero = [], self.code.const(0, tile.memory.element)
+                for point, offset in zip(points, offsets, strict=True):
+                    self.evaluate([node], point)
+                    value = point.values[node]
+                    value = value.pick(zero.like(1), zero) if value.element == "i1" else value
+                    written.append((start + k < depth).pick(value, zero))
+                    tile.starting_at(k, first).write(0, offset, written[-1])
+                return written
 
-            def store() -> list[Reg]:
-                at = point.inside(
-                    self.unravel(row, self._rows) | self.unravel(column, self._columns)
-                )
-                at.values[self._number] = result.read(i, j)
-                self.compute_row(at, part)
-                return []
+            return write
 
-            exists = (row < self.count(self._rows)) & (column < self.count(self._columns))
-            return self.code.branch(exists, store)
+        return fetch
 
-        self.code.loop((part.like(0), side * side // GPU_WORKGROUP, 1), one)
+
+class ScalarProductNest(ProductNest):
+    """A third argument of the node says which elements of the second factor count. The others are
+    zeros, so it matters only once the first factor has had a value that is not finite."""
+
+    def __init__(self, kernel: Kernel, code: GpuBuilder) -> None:
+        super().__init__(kernel, code)
+        is_plain = all(kernel.nodes[arg].op == "load" for arg in self.product.args)
+        is_light = is_plain and len(kernel.reduced) <= 4 and not kernel.is_wide
+        self.workgroups_at_once = 2 if self.side < 128 or is_light else 1
+
+    def compute_tile(self) -> None:
+        code, side, work, args = self.code, self.side, self.product.dtype, self.product.args
+        self._team, itemsize = Team(code, self.thread, self.threads, side), int(work[1:]) // 8
+        self._slab = slab = _SLAB_BYTES // itemsize // side
+        pitch, height = side + PADDING, min(_STRIP_BYTES // itemsize // side, side)
+        memory = code.shared(work, max(2 * len(args) * slab, height) * pitch)
+        whole, zeros = Tile(code, memory, 0, (pitch, 1)), [code.const(0, work)] * self._team.each**2
+        factors = [(node, self.sides[min(i, 1)]) for i, node in enumerate(args)]
+        if len(args) == 2:
+            sums = self.through_registers(factors, whole, slab, self._multiply, zeros)
+        else:
+            self._alarms, off = Tile(code, code.shared("i32", 2), 0, (1, 1)), code.const(0, "i32")
+            code.either(self.thread < 2, lambda: self._alarms.write(self.thread, 0, off))
+            code.barrier()
+            sums = self.through_registers(factors, whole, slab, self._carefully, zeros, self._watch)
+        self._finish_in_strips(whole, height, sums)
+
+    def _multiply(self, tiles: list[Tile], buffer: Reg, sums: list[Reg]) -> list[Reg]:
+        return self.code.unrolled(self._slab, functools.partial(self._team.step, tiles[:2]), sums)
+
+    def _watch(self, values: list[Reg], buffer: Reg) -> None:
+        is_tame = functools.reduce(Reg.__and__, map(is_finite, values))
+        self.code.either(~is_tame, lambda: self._alarms.write(buffer, 0, buffer.like(1)))
+
+    def _carefully(self, tiles: list[Tile], buffer: Reg, sums: list[Reg]) -> list[Reg]:
+        return self.code.branch(
+            self._alarms.read(buffer, 0).eq(0),
+            lambda: self._multiply(tiles, buffer, sums),
+            lambda: self._team.multiply(tiles, self._slab, sums),
+        )
+
+    def _finish_in_strips(self, strip: Tile, height: int, sums: list[Reg]) -> None:
+        """Each strip has as many rows of every thread."""
+        code, team = self.code, self._team
+        if self.is_turned:
+            sums = [x for column in range(team.each) for x in sums[column :: team.each]]
+            across = self.side // team.each
+            team = team._replace(thread=self.thread % across * across + self.thread // across)
+        own = team.each * height // self.side
+        rows = [team.corner[0] // team.run * own + i for i in range(own)]
+
+        def one(number: Reg, _: list[Reg]) -> list[Reg]:
+            for i in range(self.side // height):
+                some = sums[i * own * team.each :][: own * team.each]
+                code.either(number.eq(i), functools.partial(team.spill, strip, rows, some))
+            code.barrier()
+
+            def row_of(i: Reg) -> Reg:
+                nth = number * own + i % own
+                return nth // team.run * team.runs.step + i // own * team.run + nth % team.run
+
+            self.finish(strip, height, row_of)
+            code.barrier()
+            return []
+
+        code.loop((self.thread.like(0), self.side // height, 1), one)

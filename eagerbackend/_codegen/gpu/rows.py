@@ -1,51 +1,68 @@
-"""Reductions along memory: softmax, norms, a matrix times a vector.
+"""Reductions: softmax, norms, column sums, a matrix times a vector.
 
-A team of threads takes a row's elements in turn, so that their loads coalesce, and joins its totals
-in workgroup memory. The schedule's fourth word is the size of a team.
+A team of threads takes a row's elements in turn, and joins its totals in workgroup memory. Its size
+is the schedule's third word, a power of two. Its members are neighbours if the row lies along
+memory. Otherwise neighbours take neighbouring rows. Either way their loads coalesce.
 """
 
+import functools
+
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu import tiles
 from eagerbackend._codegen.gpu.loops import GpuLoopNest
 from eagerbackend._codegen.gpu.tiles import Tile
 from eagerbackend._codegen.loops import Point, combine
-from eagerbackend._core.kernel import GPU_SMALL_TEAM, GPU_WORKGROUP, Store
+from eagerbackend._core.kernel import Store
+
+_JOINED_AT_ONCE = 16
 
 
 class RowNest(GpuLoopNest):
     def workgroup(self, group: Reg, thread: Reg) -> None:
         """A team past the last row has no elements, but still has to come to each barrier."""
-        self._place, self._team = thread, self.schedule[3]
-        team, member = group * (thread.like(GPU_WORKGROUP) // self._team), thread % self._team
-        team += thread // self._team
-        exists = team < self.count(self.kept) * self.parts
-        part, row = team % self.parts, exists.pick(team // self.parts, 0)
-        first = exists.pick(part * self._team + member, self.count(self.reduced))
-        self.share, self._leads = (first, self.parts * self._team), exists & member.eq(0)
-        self.compute_row(Point(self.unravel(row, self.kept)), part)
+        self._totals: dict[str, Tile] = {}
+        self._team, self._thread_number = self.schedule[2], thread
+        teams, rows = thread.like(self.threads) // self._team, self.steps(self.kept)
+        if self.kernel.reduced[-1]:
+            self._spacing, self._member = thread.like(1), thread % self._team
+            team = group * teams + thread // self._team
+            part, row = team % self.parts, team // self.parts
+        else:
+            self._spacing, self._member = teams, thread // teams
+            team = group * teams + thread % teams
+            part, row = team // rows, team % rows
+        exists = team < rows * self.parts
+        first = exists.pick(part * self._team + self._member, self.steps(self.reduced))
+        self.share, self._leads = (first, self.parts * self._team), exists & self._member.eq(0)
+        self.compute_row(Point(self.step_at(exists.pick(row, 0), self.kept)), part)
 
     def across_lanes(self, kind: str, value: Reg) -> Reg:
-        """In two rounds. Every member gets the same result, bit for bit."""
-        memory = tiles.workgroup_memory(self.code, value.element, 2 * GPU_WORKGROUP)
-        totals = Tile(memory, value.element, 0, (1, GPU_WORKGROUP))
-        for turn, step in enumerate((1, GPU_SMALL_TEAM)):
-            totals.write(self._place, turn, value)
-            tiles.barrier(self.code)
-            span = self._team.at_most(step * GPU_SMALL_TEAM)
-            first = self._place - self._place % span
+        lanes = self.code.lanes_of(value)
+        if self.kernel.reduced[-1]:
+            lanes = [functools.reduce(functools.partial(combine, kind), lanes)]
+        return self.code.vector([self._across_team(kind, lane) for lane in lanes])
+
+    def _across_team(self, kind: str, value: Reg) -> Reg:
+        """In two rounds, each with memory of its own, which the other's barrier frees again. Every
+        member gets the same result, bit for bit."""
+        code, own = self.code, self._thread_number
+        if value.element not in self._totals:
+            memory = code.shared(value.element, 2 * self.threads)
+            self._totals[value.element] = Tile(code, memory, 0, (1, self.threads))
+        totals = self._totals[value.element]
+        for turn, step in enumerate((1, _JOINED_AT_ONCE)):
+            totals.write(own, turn, value)
+            code.barrier()
+            span = self._team.at_most(step * _JOINED_AT_ONCE)
+            first, stride = own - (self._member & (span - 1)) * self._spacing, self._spacing * step
 
             def add(other: Reg, total: list[Reg], turn: int = turn) -> list[Reg]:
                 return [combine(kind, total[0], totals.read(other, turn))]
 
-            others = first + step, first + span, step
-            (value,) = self.code.loop(others, add, [totals.read(first, turn)])
+            others = first + stride, first + span * self._spacing, stride
+            (value,) = code.loop(others, add, [totals.read(first, turn)])
         return value
 
     def finish_row(self, stores: list[Store], point: Point, part: Reg) -> None:
-        def finish() -> list[Reg]:
-            super(RowNest, self).finish_row(stores, point, part)
-            return []
-
         if not all(map(self._is_only_written, stores)):  # the others may still have to read it
-            tiles.barrier(self.code)
-        self.code.branch(self._leads, finish)
+            self.code.barrier()
+        self.code.either(self._leads, functools.partial(super().finish_row, stores, point, part))

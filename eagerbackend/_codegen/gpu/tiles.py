@@ -1,34 +1,24 @@
 """Tiles in workgroup memory, and their products. The threads of a workgroup form a square.
 
-Threads meet only at barriers, so the code is right for any subgroup size. Unrolling is left to
-the driver.
+Threads meet only at barriers, so the code is right for any subgroup size.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from eagerbackend._codegen.builder import Builder, Reg
-from eagerbackend._core.kernel import GPU_WORKGROUP
+from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.gpu.builders import GpuBuilder, Shared
 
-SIDE = 8
+# A pitch that is so much over a multiple of 32 keeps vectors aligned, and rows in different banks.
+PADDING = 4
 _TURNS_AT_ONCE = 4
 
 
-def barrier(code: Builder) -> None:
-    code.line("gpu.barrier")
-
-
-def workgroup_memory(code: Builder, element: str, count: int) -> Reg:
-    kind = f"memref<{count}x{element}, #gpu.address_space<workgroup>>"
-    return code.at_entry(f"memref.alloc() : {kind} // {code.fresh(element).name}", kind)
-
-
 class Tile(NamedTuple):
-    """An odd pitch keeps the elements of a column in different banks."""
-
-    memory: Reg
-    element: str
+    code: GpuBuilder
+    memory: Shared
     start: Reg | int
     strides: tuple[int, int]
 
@@ -38,34 +28,61 @@ class Tile(NamedTuple):
 
     def starting_at(self, row: Reg | int, column: Reg | int) -> "Tile":
         """Constant places in it share one register for their address."""
-        return self._replace(start=row * self.strides[0] + column * self.strides[1] + self.start)
+        return self._replace(start=self._place(row, column))
 
-    def _place(self, row: Reg | int, column: Reg | int) -> list[Reg]:
-        place = self.starting_at(row, column).start
-        assert isinstance(place, Reg)
-        return [self.memory, place.to("index")]
+    def _place(self, row: Reg | int, column: Reg | int) -> Reg:
+        terms = (row, self.strides[0]), (column, self.strides[1]), (self.start, 1)
+        known = self.code.const(sum(x * n for x, n in terms if isinstance(x, int)), "i32")
+        return sum((x.to("i32") * n for x, n in terms if isinstance(x, Reg)), known)
 
     def read(self, row: Reg | int, column: Reg | int) -> Reg:
-        return self.memory.code.op("memref.load", self._place(row, column), self.element)
+        return self.read_along(row, column, 1)[0]
 
-    def write(self, row: Reg | int, column: Reg | int, value: Reg) -> None:
-        self.memory.code.effect("memref.store", [value, *self._place(row, column)])
+    def read_along(self, row: Reg | int, column: Reg | int, count: int) -> list[Reg]:
+        """The column, the start and the pitch are multiples of `count`."""
+        if self.strides[1] == 1 or count == 1:
+            return self.code.read(self.memory, self._place(row, column), count)
+        return [self.read(row, column + i) for i in range(count)]
+
+    def write(self, row: Reg | int, column: Reg | int, *values: Reg) -> None:
+        assert self.strides[1] == 1 or len(values) == 1
+        self.code.write(self.memory, self._place(row, column), values)
 
 
 class Team(NamedTuple):
-    """A thread of it has every eighth row and column of a tile's sums."""
+    """Each thread has the same number of a square's sums, in runs of rows and of columns."""
 
+    code: GpuBuilder
     thread: Reg
+    size: int
+    side: int  # of the square
 
-    def rows(self, count: int) -> list[Reg]:
-        return [self.thread // SIDE + first for first in range(0, count, SIDE)]
+    @property
+    def each(self) -> int:
+        """A thread's rows, and its columns."""
+        return self.side // math.isqrt(self.size)
 
-    def spill(self, tile: Tile, side: int, sums: Sequence[Reg]) -> None:
+    @property
+    def run(self) -> int:
+        return min(self.each, 4)
+
+    @property
+    def runs(self) -> range:
+        """Where they start, from the thread's corner."""
+        return range(0, self.side, self.run * math.isqrt(self.size))
+
+    @property
+    def corner(self) -> tuple[Reg, Reg]:
+        across = math.isqrt(self.size)
+        return self.thread // across * self.run, self.thread % across * self.run
+
+    def rows(self) -> list[Reg]:
+        return [self.corner[0] + (first + i) for first in self.runs for i in range(self.run)]
+
+    def spill(self, tile: Tile, rows: Sequence[Reg], sums: Sequence[Reg]) -> None:
         """So that a loop can go on with them, and not a copy of its body for each."""
-        own = tile.starting_at(self.thread // SIDE, self.thread % SIDE)
-        places = itertools.product(range(0, side, SIDE), repeat=2)
-        for (i, j), value in zip(places, sums, strict=True):
-            own.write(i, j, value)
+        for number, (row, first) in enumerate(itertools.product(rows, self.runs)):
+            tile.write(row, self.corner[1] + first, *sums[number * self.run :][: self.run])
 
     def over(self, rows: int, columns: int, visit: Callable[[Reg, Reg], None]) -> None:
         """Neighbouring threads take neighbouring columns, so that their loads coalesce.
@@ -73,7 +90,7 @@ class Team(NamedTuple):
         A driver cannot count the outer loop. If it unrolled all turns, their addresses would stay
         in the registers that the sums need.
         """
-        code, step = self.thread.code, GPU_WORKGROUP // columns
+        code, step = self.code, self.size // columns
 
         def some(first: Reg, _: list[Reg]) -> list[Reg]:
             def one(turn: Reg, _: list[Reg]) -> list[Reg]:
@@ -84,28 +101,22 @@ class Team(NamedTuple):
 
         code.loop((self.thread // columns, rows, step * _TURNS_AT_ONCE), some)
 
-    def multiply(
-        self,
-        factors: tuple[Tile, Tile],
-        sizes: tuple[int, int, int],
-        sums: Sequence[Reg],
-        counted: Tile | None = None,
-    ) -> list[Reg]:
-        """`sums` plus a product of these rows, columns and depth. Elements of the second factor
-        whose `counted` is zero are left out."""
-        (a, b), code = factors, self.thread.code
-        rows, columns = (range(0, size, SIDE) for size in sizes[:2])
-        row, column = self.thread // SIDE, self.thread % SIDE
+    def step(self, tiles: Sequence[Tile], k: Reg, sums: Sequence[Reg]) -> list[Reg]:
+        """`sums` plus the outer product of row `k` of two tiles. A third says which elements of
+        the second count."""
 
-        def step(k: Reg, sums: list[Reg]) -> list[Reg]:
-            left, right = a.starting_at(row, k), b.starting_at(k, column)
-            lefts, rights = [left.read(i, 0) for i in rows], [right.read(0, j) for j in columns]
-            pairs = ((x, y) for x in lefts for y in rights)
-            added = [code.map("math.fma", *pair, s) for pair, s in zip(pairs, sums, strict=True)]
-            if counted is None:
-                return added
-            marks = counted.starting_at(k, column)
-            flags = [marks.read(0, j).ne(0) for j in columns] * len(rows)
-            return [*map(Reg.pick, flags, added, sums)]
+        def own(tile: Tile, first: Reg) -> list[Reg]:
+            tile = tile.starting_at(k, first)
+            return [x for start in self.runs for x in tile.read_along(0, start, self.run)]
 
-        return code.loop((self.thread.like(0), sizes[2], 1), step, sums)
+        row, column = self.corner
+        pairs = itertools.product(own(tiles[0], row), own(tiles[1], column))
+        added = [x.fma(y, total) for (x, y), total in zip(pairs, sums, strict=True)]
+        if len(tiles) == 2:
+            return added
+        counts = [mark.ne(0) for mark in own(tiles[2], column)] * self.each
+        return [*map(Reg.pick, counts, added, sums)]
+
+    def multiply(self, tiles: Sequence[Tile], depth: int, sums: Sequence[Reg]) -> list[Reg]:
+        bounds = self.code.const(0, "i32"), depth, 1
+        return self.code.loop(bounds, lambda k, sums: self.step(tiles, k, sums), sums)

@@ -12,7 +12,7 @@ def round_to_even(x: Reg) -> Reg:
     excess = a - below
     odd = (below * 0.5).floor().ne(below * 0.5)
     up = (excess > 0.5) | (excess.eq(0.5) & odd)
-    return floats.flip_sign(up.pick(below + 1.0, below), floats.sign_bit(x))
+    return floats.times_sign_of(x, up.pick(below + 1.0, below))
 
 
 def fmod(x: Reg, y: Reg) -> Reg:
@@ -29,7 +29,7 @@ def fmod(x: Reg, y: Reg) -> Reg:
 
     start = defined.pick(abs(x), math.nan)
     (rest,) = x.code.repeat(lambda rest: rest >= divisor, subtract, start)
-    return floats.flip_sign(rest, floats.sign_bit(x))
+    return floats.times_sign_of(x, rest)
 
 
 def gcd(a: Reg, b: Reg) -> Reg:

@@ -142,10 +142,26 @@ def log10(x: Reg) -> Reg:
     return _outside_domain(x, product + low.fma(head, high.fma(tail, error)))
 
 
+def _single_power(x: Reg, y: Reg) -> Reg:
+    """In float64, with series that are only as long as a float32 result needs."""
+    m, e = floats.decompose(x, math.sqrt(0.5))
+    f = (m - 1.0).to("f64")
+    s = f / (f + 2.0)
+    z = s * s
+    rest = s * z.fma(floats.approximate(z, _log_tail, (0.0, 0.0295), (5, 5)), 2.0)
+    t = _outside_domain(x, e.to("f32")).to("f64").fma(float(_LN2), rest) * y.to("f64")
+    t = t.at_least(-110.0).at_most(110.0)
+    n, exponent = _rounded(t, float(1 / _LN2))
+    r = n.fma(-float(_LN2), t)
+    q = (r * r).fma(floats.approximate(r, _exp_tail, (-0.35, 0.35), (6, 6)), r)
+    scale = floats.power_of_two(exponent, t)
+    return q.fma(scale, scale).to("f32")
+
+
 def _positive_power(x: Reg, y: Reg) -> Reg:
     """x**y, exact wherever the result can be represented."""
     if x.bits == 32:
-        return exp(log(x.to("f64")) * y.to("f64")).to("f32")
+        return _single_power(x, y)
     high, low = _precise_log(x)
     rough = _outside_domain(x, high) * y
     t, t_error = floats.exact_product(high, y)
@@ -163,7 +179,7 @@ def power(x: Reg, y: Reg) -> Reg:
     whole = y.floor().eq(y)
     odd = whole & (y * 0.5).floor().ne(y * 0.5)
     result = _positive_power(abs(x), y)
-    result = odd.pick(floats.flip_sign(result, floats.sign_bit(x)), result)
+    result = odd.pick(floats.times_sign_of(x, result), result)
     result = ((x < 0.0) & floats.is_finite(x) & ~whole).pick(math.nan, result)
     one = y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & abs(y).eq(math.inf))
     return one.pick(1.0, result)

@@ -38,6 +38,10 @@ def flip_sign(x: Reg, sign: Reg) -> Reg:
     return (as_integer(x) ^ sign).bitcast(x.element)
 
 
+def times_sign_of(x: Reg, value: Reg) -> Reg:
+    return flip_sign(value, sign_bit(x))
+
+
 def power_of_two(n: Reg, like: Reg) -> Reg:
     """2**n for an integer `n` in the normal range."""
     return ((n + bias(like)).to(f"i{like.bits}") << fraction_bits(like)).bitcast(like.element)

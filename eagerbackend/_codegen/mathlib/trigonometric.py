@@ -21,6 +21,10 @@ def _cos_tail(z: Any) -> Any:
     return (mpmath.cos(mpmath.sqrt(z)) - 1) / z
 
 
+def _sin_pi_over_x(z: Any) -> Any:
+    return mpmath.pi * mpmath.sincpi(mpmath.sqrt(z))
+
+
 def _atan_tail(z: Any) -> Any:
     r = mpmath.sqrt(z)
     return (mpmath.atan(r) - r) / r**3
@@ -97,7 +101,7 @@ def _in_quadrant(sine: Reg, cosine: Reg, quadrant: Reg) -> Reg:
 
 
 def sin(x: Reg) -> Reg:
-    return floats.flip_sign(_in_quadrant(*_sine_and_cosine(x)), floats.sign_bit(x))
+    return floats.times_sign_of(x, _in_quadrant(*_sine_and_cosine(x)))
 
 
 def cos(x: Reg) -> Reg:
@@ -105,10 +109,15 @@ def cos(x: Reg) -> Reg:
     return _in_quadrant(sine, cosine, quadrant + 1)
 
 
+def central_sin_pi(x: Reg) -> Reg:
+    """sin(pi x) for |x| <= 1/2, which needs no reduction."""
+    return x * floats.approximate(x * x, _sin_pi_over_x, (0.0, 0.25), (5, 9))
+
+
 def tan(x: Reg) -> Reg:
     sine, cosine, quadrant = _sine_and_cosine(x)
     even = (quadrant & 1).eq(0)
-    return floats.flip_sign(even.pick(sine, -cosine) / even.pick(cosine, sine), floats.sign_bit(x))
+    return floats.times_sign_of(x, even.pick(sine, -cosine) / even.pick(cosine, sine))
 
 
 def atan(x: Reg) -> Reg:
@@ -118,4 +127,4 @@ def atan(x: Reg) -> Reg:
     z = t * t
     angle = (t * z).fma(floats.approximate(z, _atan_tail, (0.0, 1.0), (9, 21)), t)
     head, tail = floats.pieces(mpmath.pi / 2, floats.fraction_bits(x) + 1, 2)
-    return floats.flip_sign(steep.pick(head - (angle - tail), angle), floats.sign_bit(x))
+    return floats.times_sign_of(x, steep.pick(head - (angle - tail), angle))

@@ -1,7 +1,6 @@
-"""A GPU's work, in order. The host records it into command buffers and runs ahead; a read waits.
+"""The stream of a Vulkan device: command buffers, submitted on a timeline semaphore.
 
-A barrier stands before and after each kernel, so a buffer can be reused as soon as its last use is
-recorded. A command buffer keeps its buffers alive. Callers take turns.
+A barrier stands before and after each kernel. A command buffer keeps its buffers alive.
 """
 
 import ctypes
@@ -11,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from eagerbackend._devices import iree_vm
+from eagerbackend._devices.gpu import MOST_WORK, STAGING_BYTES
+from eagerbackend._devices.pool import Buffer
 
-STAGING_BYTES = 8 << 20
-# Some tenths of a second on a small GPU. A display's watchdog resets it after about two seconds.
-MOST_WORK = 1 << 35
 _BATCHES = 3
 _PARAMETER_BYTES = 128 << 10
 _ALIGNMENT = 256  # of a binding, on any device
 _MOST_LAUNCHES = 128  # so that the device starts while the host still records
-_MOST_COPIES = 24  # between barriers; IREE's CUDA graphs take 32 nodes side by side
+_MOST_COPIES = 64  # between barriers, each of which is compared with the others
 
 
 class _Mapped:
@@ -56,15 +54,26 @@ def _aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-class Stream:
-    """`allocate` gives a buffer in the device's own memory."""
-
-    def __init__(self, device: Any, allocate: Callable[[int], Any]) -> None:
+class VulkanStream:
+    def __init__(self, device: Any) -> None:
         self._device, self._timeline = device, device.create_semaphore(0)
-        self._idle = [_Batch(device.allocator, allocate(_PARAMETER_BYTES)) for _ in range(_BATCHES)]
+        self.load = iree_vm.Driver(device).load
+        self._idle = [
+            _Batch(device.allocator, self.allocate(_PARAMETER_BYTES)) for _ in range(_BATCHES)
+        ]
         self._open: _Batch | None = None
         self._submitted = 0
         self._barrier: iree_vm.Entry | None = None  # Python can record one only through a module
+
+    def allocate(self, capacity: int) -> Any:
+        rt = iree_vm.runtime()
+        try:
+            allocate = self._device.allocator.allocate_buffer
+            return allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, capacity)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if any(word in str(error) for word in ("RESOURCE_EXHAUSTED", "OUT_OF_", "too large")):
+                raise MemoryError from error
+            raise
 
     def _batch(self, has_room: Callable[[_Batch], bool]) -> _Batch:
         if self._open is not None and not has_room(self._open):
@@ -93,31 +102,27 @@ class Stream:
         for batch in self._idle:
             batch.commands = None
 
-    def _batch_for_copy(self, blocks: Sequence[Any], staged: int) -> _Batch:
+    def _batch_for_copy(self, block: Any, staged: int) -> _Batch:
         def has_room(batch: _Batch) -> bool:
-            is_apart = not any(one is other for one in blocks for other in batch.copied)
+            is_apart = not any(block is other for other in batch.copied)
             fits = batch.staged + staged <= STAGING_BYTES and len(batch.copied) < _MOST_COPIES
             return is_apart and fits
 
         batch = self._batch(has_room)
-        batch.copied += blocks
+        batch.copied.append(block)
         batch.staged += _aligned(staged)
         return batch
 
-    def copy(self, source: Any, target: Any, nbytes: int) -> None:
-        self._batch_for_copy([source, target], 0).commands.copy(source, target, 0, 0, nbytes)
-
-    def upload(self, block: Any, offset: int, address: int, nbytes: int) -> None:
-        """Of at most `STAGING_BYTES`, as a download is."""
-        batch = self._batch_for_copy([block], nbytes)
+    def upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+        batch = self._batch_for_copy(buffer.block, nbytes)
         place = batch.staged - _aligned(nbytes)
         ctypes.memmove(batch.staging.address + place, address, nbytes)
-        batch.commands.copy(batch.staging.buffer, block, place, offset, nbytes)
+        batch.commands.copy(batch.staging.buffer, buffer.block, place, offset, nbytes)
 
-    def download(self, block: Any, offset: int, address: int, nbytes: int) -> None:
-        batch = self._batch_for_copy([block], nbytes)
+    def download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+        batch = self._batch_for_copy(buffer.block, nbytes)
         place = batch.staged - _aligned(nbytes)
-        batch.commands.copy(block, batch.staging.buffer, offset, place, nbytes)
+        batch.commands.copy(buffer.block, batch.staging.buffer, offset, place, nbytes)
         self.wait()
         ctypes.memmove(address, batch.staging.address + place, nbytes)
 
@@ -125,12 +130,11 @@ class Stream:
         self,
         entry: iree_vm.Entry,
         grid: tuple[int, int],
-        parameters: Any,
-        blocks: Sequence[Any],
+        block: Any,
+        buffers: Sequence[Buffer],
         work: int,
     ) -> None:
-        """`parameters` are a ctypes array."""
-        size = len(parameters)
+        size, blocks = len(block), [buffer.block for buffer in buffers]
         batch = self._batch(
             lambda x: x.parameter_bytes + size <= _PARAMETER_BYTES and x.work + work <= MOST_WORK
         )
@@ -138,7 +142,7 @@ class Stream:
             staged = batch.staged_parameters.buffer
             batch.commands.copy(staged, batch.parameters, 0, 0, _PARAMETER_BYTES)
         place = batch.parameter_bytes
-        ctypes.memmove(batch.staged_parameters.address + place, parameters, size)
+        ctypes.memmove(batch.staged_parameters.address + place, block, size)
         self._barrier = entry.sibling("barrier")
         if batch.copied or not batch.launches:
             self._barrier.call([], [batch.commands])

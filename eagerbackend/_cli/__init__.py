@@ -3,14 +3,12 @@
 import argparse
 import atexit
 import os
-import runpy
 import sys
-import types
-import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import eagerbackend as eb
-from eagerbackend import _check
+from eagerbackend._cli import check, compare, script, warmup
 from eagerbackend._compiler import disk_cache, extension, library
 from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import bundle, options
@@ -18,6 +16,7 @@ from eagerbackend._devices import registry
 from eagerbackend._devices.bundling import BundlingDevice, targets
 from eagerbackend._devices.device import Device
 from eagerbackend._interop import inheritance, reports
+from eagerbackend._report.report import Report
 
 
 class _Refusal(Exception):
@@ -29,66 +28,114 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True)
 
     run = commands.add_parser("run", help="run an unmodified script on the backend")
-    run.add_argument("--device", default=os.environ.get(options.DEVICE_VARIABLE) or "cpu")
     run.add_argument("--bundle", help="take kernels from this file")
     run.add_argument("--stats", action="store_true", help="print the statistics at the end")
     run.add_argument("--strict", action="store_true", help="raise in place of any fallback")
     run.add_argument("--verify", action="store_true", help="check each op against native torch")
+    run.add_argument("--report", action="store_true", help="print where the time went, and why")
+    run.add_argument("--report-file", type=Path, metavar="FILE", help="also save that as HTML")
     run.set_defaults(command=_run)
+
+    both = commands.add_parser("compare", help="run a script natively and on the backend")
+    both.set_defaults(command=_compare)
 
     record = commands.add_parser("bundle", help="record a script's kernels in one file")
     record.add_argument("--target", required=True, help=", ".join(targets()))
     record.add_argument("-o", "--output", type=Path, help="default: <script>.<target>.ebundle")
     record.set_defaults(command=_bundle)
 
-    for command in (run, record):
+    prepare = commands.add_parser("warmup", help="build the C++ module and the common kernels")
+    prepare.set_defaults(command=_warmup)
+
+    for command in (run, both, prepare):
+        command.add_argument("--device", default=os.environ.get(options.DEVICE_VARIABLE) or "cpu")
+    for command in (run, both):
+        policies = ", ".join(options.COMPILE_POLICIES)
+        command.add_argument("--compile", metavar="POLICY", help=f"when to wait: {policies}")
+    for command in (run, both, record):
         command.add_argument("-m", dest="is_module", action="store_true", help="it is a module")
         command.add_argument("script")
         command.add_argument("arguments", nargs=argparse.REMAINDER)
 
     commands.add_parser("info", help="show versions and devices").set_defaults(command=_info)
-    check = commands.add_parser("check", help="test a device's answers and measure its speed")
-    check.add_argument("--device", help="default: the first hardware GPU, or else cpu")
-    check.set_defaults(command=_check_device)
-    warmup = commands.add_parser("warmup", help="build the C++ fast path ahead of time")
-    warmup.set_defaults(command=_warmup)
+    test = commands.add_parser("check", help="test a device's answers and measure its speed")
+    test.add_argument("--device", help="default: the first hardware GPU, or else cpu")
+    test.set_defaults(command=_check_device)
     cache = commands.add_parser("cache", help="show or clear the kernel cache")
     cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     cache.set_defaults(command=_cache)
     return parser
 
 
-def _execute(given: argparse.Namespace) -> None:
-    """As ``python script.py`` or ``python -m module`` would."""
+def _check_script(given: argparse.Namespace) -> None:
     if not given.is_module and not os.path.exists(given.script):
         raise _Refusal(f"there is no script {given.script}")
-    sys.argv = [given.script, *given.arguments]
-    if given.is_module:
-        sys.path[0] = os.getcwd()
-        runpy.run_module(given.script, run_name="__main__", alter_sys=True)
-    elif os.path.isdir(given.script) or zipfile.is_zipfile(given.script):
-        runpy.run_path(given.script, run_name="__main__")
-    else:  # `run_path` would leave `__file__` relative, and take the module away at the end
-        path = Path(given.script).absolute()
-        sys.path[0] = str(path.resolve().parent)
-        script = sys.modules["__main__"] = types.ModuleType("__main__")
-        script.__file__ = str(path)
-        exec(compile(path.read_bytes(), path, "exec"), vars(script))
+
+
+def _execute(given: argparse.Namespace) -> None:
+    script.execute(given.script, given.arguments, is_module=given.is_module)
+
+
+def _writable(path: Path) -> Path:
+    """Absolute, since the script may change its folder."""
+    path = path.expanduser().absolute()
+    if not os.access(path if path.exists() else path.parent, os.W_OK) or path.is_dir():
+        raise _Refusal(f"{path} cannot be written")
+    return path
+
+
+def _device(name: Device | str) -> Device:
+    try:
+        return registry.resolve(name)
+    except eb.DeviceError as error:
+        raise _Refusal(error) from None
+
+
+def _set_options(given: argparse.Namespace, *names: str) -> None:
+    """For child processes too."""
+    for name in (name for name in names if getattr(given, name)):
+        value = getattr(given, name)
+        try:
+            eb.configure(**{name: value})
+        except ValueError as error:
+            raise _Refusal(error) from None
+        text = os.path.abspath(os.path.expanduser(value)) if name == "bundle" else str(value)
+        os.environ[options.variable_of(name)] = text
 
 
 def _run(given: argparse.Namespace) -> None:
-    flags = {name: getattr(given, name) for name in ("bundle", "strict", "verify")}
-    chosen = {name: value for name, value in flags.items() if value}
+    _check_script(given)
+    page = given.report_file and _writable(given.report_file)
+    _set_options(given, "bundle", "strict", "verify", "compile")
     try:
-        eb.configure(**chosen)
         eb.set_backend(given.device, process_wide=True)
-    except (ValueError, eb.DeviceError) as error:
+    except eb.DeviceError as error:
         raise _Refusal(error) from None
-    for name, value in chosen.items():  # for child processes
-        os.environ[options.variable_of(name)] = "1" if value is True else os.path.abspath(value)
+    if given.report or page:
+        atexit.register(_end_report, eb.report().__enter__(), os.getpid(), page)
     # At exit, since Python first waits for the threads and processes that the script left running.
     atexit.register(_summarise, reports.start_collecting(), os.getpid(), given.stats)
     _execute(given)
+
+
+def _end_report(report: Report, process: int, page: Path | None) -> None:
+    if process != os.getpid():
+        return
+    report.__exit__(SystemExit)  # nothing will read what is still pending
+    print(f"\n{report}", file=sys.stderr)
+    if page is not None:
+        try:
+            report.save(page)
+        except OSError as error:
+            print(f"eagerbackend: the report was not saved: {error}", file=sys.stderr)
+
+
+def _compare(given: argparse.Namespace) -> None:
+    _check_script(given)
+    _set_options(given, "compile")
+    device = str(_device(given.device))
+    if not compare.compare(given.script, given.arguments, is_module=given.is_module, device=device):
+        sys.exit(1)
 
 
 def _summarise(folder: Path, process: int, with_stats: bool) -> None:
@@ -102,9 +149,8 @@ def _summarise(folder: Path, process: int, with_stats: bool) -> None:
 
 
 def _bundle(given: argparse.Namespace) -> None:
-    output = (given.output or Path(f"{Path(given.script).stem}.{given.target}.ebundle")).absolute()
-    if not os.access(output.parent, os.W_OK) or output.is_dir():
-        raise _Refusal(f"{output} cannot be written")
+    _check_script(given)
+    output = _writable(given.output or Path(f"{Path(given.script).stem}.{given.target}.ebundle"))
     try:
         device = BundlingDevice(given.target)
     except eb.DeviceError as error:
@@ -159,15 +205,11 @@ def _info(given: argparse.Namespace) -> None:
 
 
 def _check_device(given: argparse.Namespace) -> None:
-    try:
-        name = given.device or next((d for d in eb.devices() if d._is_hardware), "cpu")
-        device = registry.resolve(name)
-    except eb.DeviceError as error:
-        raise _Refusal(error) from None
+    device = _device(given.device or next((d for d in eb.devices() if d._is_hardware), "cpu"))
     _print_versions()
     _print_device(device)
     failures = 0
-    for line, is_well in _check.report(device):
+    for line, is_well in check.report(device):
         print(f"  {line}", flush=True)
         failures += not is_well
     if failures:
@@ -175,10 +217,16 @@ def _check_device(given: argparse.Namespace) -> None:
 
 
 def _warmup(given: argparse.Namespace) -> None:
-    try:
-        extension.wait_until_built()
-    except extension.BuildError as error:
-        raise _Refusal(f"the C++ fast path was not built: {error}") from None
+    device = _device(given.device)
+    with ThreadPoolExecutor() as threads, eb.configure(fast_path=False):
+        build = threads.submit(extension.wait_until_built)
+        warmup.compile_common_kernels(device)
+    folder = options.current.cache_dir
+    kept = len(disk_cache.entries(folder))
+    print(f"Kernels for {device}: {eb.stats().compiles} compiled, {kept} in {folder}")
+    if isinstance(error := build.exception(), extension.BuildError):
+        raise _Refusal(f"the C++ fast path was not built: {error}")
+    build.result()
     print(f"C++ fast path: {extension.library_path()}")
 
 

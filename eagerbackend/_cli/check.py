@@ -1,7 +1,6 @@
 """``eagerbackend check``: whether a device is right, and how fast it is."""
 
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 
 import eagerbackend as eb
 from eagerbackend._devices.device import Device
+from eagerbackend._report.bandwidth import ELEMENTS, best_seconds, bytes_a_second
 
 _Place = Callable[[torch.Tensor], torch.Tensor]
 
@@ -53,27 +53,15 @@ def _difference(name: str, device: Device) -> str | None:
     return None
 
 
-def _seconds(work: Callable[[], Any], wait: Callable[[], None]) -> float:
-    """The best of a few turns, of which the first compiles."""
-
-    def turn() -> float:
-        started, result = time.perf_counter(), work()
-        wait()
-        del result
-        return time.perf_counter() - started
-
-    return min(turn() for _ in range(4))
-
-
 def _rates(place: _Place, wait: Callable[[], None]) -> list[str]:
-    x = place(torch.ones(1 << 24))
-    bandwidth = 16 * x.nbytes / _seconds(lambda: [x.neg_() for _ in range(8)], wait)
+    bandwidth = bytes_a_second(place(torch.ones(ELEMENTS)), wait)
     for side in (512, 1024, 2048, 4096):
         matrix = place(torch.ones(side, side))
-        if (seconds := _seconds(functools.partial(torch.mm, matrix, matrix), wait)) > _LONG_ENOUGH:
+        seconds = best_seconds(functools.partial(torch.mm, matrix, matrix), wait)
+        if seconds > _LONG_ENOUGH:
             break
     small = place(torch.ones(8))
-    launch = _seconds(lambda: [small.neg_() for _ in range(_CHAIN)], wait) / _CHAIN
+    launch = best_seconds(lambda: [small.neg_() for _ in range(_CHAIN)], wait) / _CHAIN
     return [
         f"bandwidth: {bandwidth / 1e9:,.1f} GB/s",
         f"float32 matmul, {side} a side: {2 * side**3 / seconds / 1e9:,.1f} GFLOP/s",

@@ -1,0 +1,227 @@
+"""How a GPU kernel reaches its parameters and its memory, in SPIR-V and in PTX."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from eagerbackend._codegen.builder import Builder, Operand, Reg
+
+Body = Callable[[Reg, list[Reg]], Sequence[Reg]]
+
+
+class Buffer(NamedTuple):
+    number: int
+    base: Reg
+    element: str
+    is_written: bool
+
+
+class Shared(NamedTuple):
+    """An array in workgroup memory."""
+
+    handle: Reg
+    element: str
+
+
+def _bytes_of(element: str) -> int:
+    return int(element[1:]) // 8
+
+
+class GpuBuilder(Builder, ABC):
+    """A position counts elements. That of a vector is a multiple of its lanes."""
+
+    BASE_TYPE: str
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.workgroup_bytes = self._taken = 0
+
+    @abstractmethod
+    def word(self, number: int) -> Reg:
+        """32 bits of the parameter block."""
+
+    @abstractmethod
+    def load(self, buffer: Buffer, position: Reg, lanes: int = 1) -> Reg: ...
+
+    @abstractmethod
+    def store(self, buffer: Buffer, position: Reg, value: Reg) -> None: ...
+
+    @abstractmethod
+    def _allocate(self, element: str, count: int) -> Reg: ...
+
+    @abstractmethod
+    def read(self, memory: Shared, position: Reg, count: int) -> list[Reg]:
+        """Neighbours, aligned as a vector of them would be."""
+
+    @abstractmethod
+    def write(self, memory: Shared, position: Reg, values: Sequence[Reg]) -> None: ...
+
+    @abstractmethod
+    def unrolled(self, count: int, body: Body, carried: Sequence[Reg]) -> list[Reg]:
+        """A loop that should not stay one. Its counter is an i32."""
+
+    def shared(self, element: str, count: int) -> Shared:
+        memory = Shared(self._allocate(element, count), element)
+        self._taken += -(-count * _bytes_of(element) // 16) * 16
+        self.workgroup_bytes = max(self.workgroup_bytes, self._taken)
+        return memory
+
+    def barrier(self) -> None:
+        self.line("gpu.barrier")
+
+    def lanes_of(self, value: Reg) -> list[Reg]:
+        if value.lanes == 1:
+            return [value]
+        text = f"vector.extract {value.name}[{{}}] : {value.element} from {value.type}"
+        return [self.define(text.format(lane), value.element) for lane in range(value.lanes)]
+
+    def vector(self, lanes: Sequence[Reg]) -> Reg:
+        if len(lanes) == 1:
+            return lanes[0]
+        return self.op("vector.from_elements", lanes, lanes[0].element, len(lanes))
+
+
+class SpirvBuilder(GpuBuilder):
+    """Binding 0 is the parameter block, and the buffers follow. Bases are not used."""
+
+    BASE_TYPE = "i32"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._parameters = Buffer(-1, self.const(0, "i32"), "i32", is_written=False)
+
+    def word(self, number: int) -> Reg:
+        return self.load(self._parameters, self.const(number, "i32"))
+
+    def _place(self, buffer: Buffer, position: Reg, lanes: int) -> list[Reg]:
+        item = buffer.element if lanes == 1 else f"vector<{lanes}x{buffer.element}>"
+        kind = f"memref<?x{item}, #hal.descriptor_type<storage_buffer>>"
+        length = self.const(2**31 // lanes - 1, "index").name
+        subspan = f"hal.interface.binding.subspan layout(#layout) binding({buffer.number + 1})"
+        binding = self.at_entry(f"{subspan} : {kind}{{{length}}}", kind)
+        return [binding, (position // lanes).to("index")]
+
+    def load(self, buffer: Buffer, position: Reg, lanes: int = 1) -> Reg:
+        return self.op("memref.load", self._place(buffer, position, lanes), buffer.element, lanes)
+
+    def store(self, buffer: Buffer, position: Reg, value: Reg) -> None:
+        self.effect("memref.store", [value, *self._place(buffer, position, value.lanes)])
+
+    def _allocate(self, element: str, count: int) -> Reg:
+        kind = f"memref<{count}x{element}, #gpu.address_space<workgroup>>"
+        return self.at_entry(f"memref.alloc() : {kind} // at {self._taken}", kind)
+
+    def read(self, memory: Shared, position: Reg, count: int) -> list[Reg]:
+        places = ((position + i).to("index") for i in range(count))
+        return [self.op("memref.load", [memory.handle, at], memory.element) for at in places]
+
+    def write(self, memory: Shared, position: Reg, values: Sequence[Reg]) -> None:
+        for i, value in enumerate(values):
+            self.effect("memref.store", [value, memory.handle, (position + i).to("index")])
+
+    def loop(
+        self, bounds: tuple[Operand, Operand, Operand], body: Body, carried: Sequence[Reg] = ()
+    ) -> list[Reg]:
+        """An `scf.for` would keep each value twice, and a driver give it two registers."""
+        start, stop, step = self.unify(*bounds)
+
+        def turn(counter: Reg, *values: Reg) -> list[Reg]:
+            return [counter + step, *body(counter, list(values))]
+
+        return self._while(lambda counter, *_: counter < stop, turn, [start, *carried])[1:]
+
+    def unrolled(self, count: int, body: Body, carried: Sequence[Reg]) -> list[Reg]:
+        """The driver does it."""
+        return self.loop((self.const(0, "i32"), count, 1), body, carried)
+
+
+class PtxBuilder(GpuBuilder):
+    """The parameter block is the kernel's arguments, and bases are addresses. Workgroup memory is
+    given at launch: IREE would add up that of all kernels in an executable."""
+
+    BASE_TYPE = "i64"
+    DECLARATIONS = """
+    llvm.mlir.global external @workgroup_memory() {addr_space = 3 : i32, alignment = 128 : i64}
+        : !llvm.array<0 x i8>"""
+    _GLOBAL, _SHARED = "!llvm.ptr<1>", "!llvm.ptr<3>"
+
+    def __init__(self, architecture: int) -> None:
+        super().__init__()
+        self.architecture = architecture
+
+    def word(self, number: int) -> Reg:
+        text = f"hal.interface.constant.load layout(#layout) ordinal({number}) : i32"
+        return self.at_entry(text, "i32")
+
+    def _moved(self, pointer: Reg, position: Reg, element: str) -> Reg:
+        types = f"({pointer.type}, {position.type}) -> {pointer.type}, {element}"
+        text = f"llvm.getelementptr inbounds {pointer.name}[{position.name}] : {types}"
+        return self.define(text, pointer.type)
+
+    def address(self, memory: Buffer | Shared, position: Reg) -> Reg:
+        if isinstance(memory, Shared):
+            return self._moved(memory.handle, position.to("i32"), memory.element)
+        start = self.op("llvm.inttoptr", [memory.base], self._GLOBAL)
+        return self._moved(start, position, memory.element)
+
+    def _load(self, memory: Buffer | Shared, position: Reg, lanes: int, more: str = "") -> Reg:
+        props = f"alignment = {min(_bytes_of(memory.element) * lanes, 16)} : i64{more}"
+        return self.op("llvm.load", [self.address(memory, position)], memory.element, lanes, props)
+
+    def load(self, buffer: Buffer, position: Reg, lanes: int = 1) -> Reg:
+        return self._load(buffer, position, lanes, "" if buffer.is_written else ", invariant")
+
+    def store(self, buffer: Buffer | Shared, position: Reg, value: Reg) -> None:
+        props = f"alignment = {min(_bytes_of(value.element) * value.lanes, 16)} : i64"
+        self.effect("llvm.store", [value, self.address(buffer, position)], props)
+
+    def _allocate(self, element: str, count: int) -> Reg:
+        start = self.at_entry(
+            f"llvm.mlir.addressof @workgroup_memory : {self._SHARED}", self._SHARED
+        )
+        place = f"{start.name}[{self._taken}] : ({self._SHARED}) -> {self._SHARED}, i8"
+        return self.at_entry(f"llvm.getelementptr {place}", self._SHARED)
+
+    @contextlib.contextmanager
+    def briefly(self) -> Iterator[None]:
+        """Workgroup memory that is taken inside is handed out again afterwards."""
+        taken = self._taken
+        yield
+        self._taken = taken
+
+    def read(self, memory: Shared, position: Reg, count: int) -> list[Reg]:
+        return self.lanes_of(self._load(memory, position, count))
+
+    def write(self, memory: Shared, position: Reg, values: Sequence[Reg]) -> None:
+        self.store(memory, position, self.vector(values))
+
+    def unrolled(self, count: int, body: Body, carried: Sequence[Reg]) -> list[Reg]:
+        for turn in range(count):
+            carried = body(self.const(turn, "i32"), list(carried))
+        return list(carried)
+
+    def assembly(
+        self,
+        text: str,
+        constraints: str,
+        operands: Sequence[Reg],
+        results: Sequence[str] = (),
+        *,
+        is_collective: bool = False,
+    ) -> list[Reg]:
+        """One PTX statement. One that clobbers memory, or that a warp does together, stays put."""
+        kind = results[0] if len(results) == 1 else f"!llvm.struct<({', '.join(results)})>"
+        names, types = (
+            ", ".join(getattr(x, field) for x in operands) for field in ("name", "type")
+        )
+        effects = "has_side_effects" * (is_collective or "~{memory}" in constraints)
+        line = f'llvm.inline_asm {effects} "{text}", "{constraints}" {names} : ({types}) -> '
+        if not results:
+            self.line(line + "()")
+            return []
+        whole = self.define(line + kind, kind)
+        if len(results) == 1:
+            return [whole]
+        part = f"llvm.extractvalue {whole.name}[{{}}] : {kind}"
+        return [self.define(part.format(i), element) for i, element in enumerate(results)]

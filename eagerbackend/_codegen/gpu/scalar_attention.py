@@ -1,0 +1,191 @@
+"""Flash attention in plain arithmetic, with tiles of scores in workgroup memory."""
+
+import math
+from collections.abc import Callable
+
+from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.gpu.attention import CHANNEL, KEY, MEMBER, QUERY, Attention
+from eagerbackend._codegen.gpu.builders import GpuBuilder
+from eagerbackend._codegen.gpu.tiles import PADDING, Team, Tile
+from eagerbackend._codegen.loops import Point
+from eagerbackend._codegen.mathlib import exponential
+from eagerbackend._core.kernel import GPU_ATTENTION_TILE as _TILE
+from eagerbackend._core.kernel import Kernel
+
+_THREADS = 64
+_SUMS = _TILE * _TILE // _THREADS
+
+_Rows = tuple[int, Point, int, Reg]  # an access, and the first of a tile's rows along a dimension
+
+
+class _ScalarAttention(Attention):
+    def __init__(self, kernel: Kernel, code: GpuBuilder) -> None:
+        super().__init__(kernel, code)
+        self.threads, self.workgroups_at_once = _THREADS, 4
+
+    def _begin(self, group: Reg, thread: Reg, dim: int) -> tuple[Point, Reg]:
+        self._team, size = Team(self.code, thread, _THREADS, _TILE), _TILE * (_TILE + PADDING)
+        self._zero, memory = self.code.const(0, "f32"), self.code.shared("f32", 3 * size)
+        self._a, self._b, self._weights = (
+            Tile(self.code, memory, i * size, (_TILE + PADDING, 1)) for i in range(3)
+        )
+        return self.place(group, dim)
+
+    def _fill(self, tile: Tile, rows: _Rows, channel: Reg | int) -> None:
+        access, point, dim, first = rows
+
+        def one(i: Reg, j: Reg) -> None:
+            tile.write(
+                i, j, self.read_element(access, point, {dim: first + i, CHANNEL: j + channel})
+            )
+
+        self._team.over(_TILE, _TILE, one)
+
+    def _dots(self, lefts: _Rows, rights: _Rows) -> list[Reg]:
+        def add(channel: Reg, sums: list[Reg]) -> list[Reg]:
+            self._fill(self._a.transposed, lefts, channel)
+            self._fill(self._b.transposed, rights, channel)
+            self.code.barrier()
+            sums = self._team.multiply((self._a, self._b), _TILE, sums)
+            self.code.barrier()
+            return sums
+
+        return self.code.loop((0, self.sizes[CHANNEL], _TILE), add, [self._zero] * _SUMS)
+
+    def _weighted(self, weights: Tile, rows: _Rows, sums: list[Reg]) -> list[Reg]:
+        """`sums`, which have all channels, plus the product of the weights and the rows."""
+        result = []
+        for tile in range(self.width):
+            self._fill(self._b, rows, tile * _TILE)
+            self.code.barrier()
+            own = sums[tile * _SUMS :][:_SUMS]
+            result += self._team.multiply((weights.transposed, self._b), _TILE, own)
+            self.code.barrier()
+        return result
+
+    def _spill(self, tile: Tile, sums: list[Reg]) -> None:
+        self._team.spill(tile, self._team.rows(), sums)
+
+    def _store(self, rows: _Rows, sums: list[Reg]) -> None:
+        access, point, dim, first = rows
+        for tile in range(self.width):
+
+            def one(i: Reg, j: Reg, channel: int = tile * _TILE) -> None:
+                at = {dim: first + i, CHANNEL: j + channel}
+                self.write_element(access, point, at, self._a.read(i, j))
+
+            self._spill(self._a, sums[tile * _SUMS :][:_SUMS])
+            self.code.barrier()
+            self._team.over(_TILE, _TILE, one)
+            self.code.barrier()
+
+
+class AttentionForward(_ScalarAttention):
+    """Two threads share each query's softmax, which is online."""
+
+    def workgroup(self, group: Reg, thread: Reg) -> None:
+        code, (point, first) = self.code, self._begin(group, thread, QUERY)
+        query, key, value = self.inputs
+        row, half, weights = thread // 2, thread % 2, self._weights
+        notes = Tile(code, code.shared("f32", 5 * _TILE), 0, (5, 1))
+        columns = half * (_TILE // 2), (half + 1) * (_TILE // 2), 1
+
+        def attend(start: Reg, carried: list[Reg]) -> list[Reg]:
+            before, total, *sums = carried
+            self._spill(weights, self._dots((query, point, QUERY, first), (key, point, KEY, start)))
+            code.barrier()
+
+            def find_top(j: Reg, top: list[Reg]) -> list[Reg]:
+                weights.write(
+                    row, j, x := self.score(weights.read(row, j), point, first + row, start + j)
+                )
+                return [top[0].at_least(x)]
+
+            def grow(j: Reg, total: list[Reg]) -> list[Reg]:
+                weights.write(row, j, x := exponential.exp_of_negative(weights.read(row, j) - base))
+                return [total[0] + x]
+
+            notes.write(row, half, *code.loop(columns, find_top, [before]))
+            code.barrier()
+            top = notes.read(row, 0).at_least(notes.read(row, 1))
+            base = top.eq(-math.inf).pick(0.0, top)
+            factor = exponential.exp_of_negative(before - base)
+            notes.write(row, half + 2, factor)
+            (total,) = code.loop(columns, grow, [total * factor])
+            code.barrier()
+            sums = self._by_row(sums, lambda i: notes.read(i, 2))
+            return [top, total, *self._weighted(weights, (value, point, KEY, start), sums)]
+
+        start = [self._zero.like(-math.inf), *[self._zero] * (1 + _SUMS * self.width)]
+        top, total, *sums = code.loop((0, self.key_limit(first), _TILE), attend, start)
+        notes.write(row, half, total)
+        code.barrier()
+
+        def whole(i: Reg) -> Reg:
+            """A query that sees no key gives zeros, as in torch."""
+            both = notes.read(i, 0) + notes.read(i, 1)
+            return both.eq(0.0).pick(1.0, both)
+
+        logsumexp = top.eq(-math.inf).pick(0.0, top) + exponential.log(whole(row))
+        place = {QUERY: half.eq(0).pick(first + row, self.sizes[QUERY])}
+        self.write_element(self.outputs[1], point, place, logsumexp)
+        sums = self._by_row(sums, lambda i: 1.0 / whole(i))
+        self._store((self.outputs[0], point, QUERY, first), sums)
+
+    def _by_row(self, sums: list[Reg], factor: Callable[[Reg], Reg]) -> list[Reg]:
+        factors, each = [*map(factor, self._team.rows())], self._team.each
+        return [x * factors[i % _SUMS // each] for i, x in enumerate(sums)]
+
+
+class AttentionBackward(_ScalarAttention):
+    """One launch gives the gradient of the queries, and another those of the keys and values."""
+
+    def workgroup(self, group: Reg, thread: Reg) -> None:
+        if self.form == "keys":
+            self._for_keys(*self._begin(group, thread, KEY))
+        else:
+            self._for_queries(*self._begin(group, thread, QUERY))
+
+    def _slopes(self, point: Point, first: Reg, start: Reg) -> None:
+        """Leaves the weights of a tile, and in `_a` the gradient of its products."""
+        query, key, value, grad, *_ = self.inputs
+        self._spill(
+            self._weights, self._dots((query, point, QUERY, first), (key, point, KEY, start))
+        )
+        self._spill(self._a, self._dots((grad, point, QUERY, first), (value, point, KEY, start)))
+        self.code.barrier()
+
+        def one(i: Reg, j: Reg) -> None:
+            dots, pair = (self._weights.read(i, j), self._a.read(i, j)), (first + i, start + j)
+            weight, slope = self.terms(*dots, point, pair, exponential.exp_of_negative)
+            self._weights.write(i, j, weight)
+            self._a.write(i, j, slope)
+
+        self._team.over(_TILE, _TILE, one)
+
+    def _for_queries(self, point: Point, first: Reg) -> None:
+        def add(start: Reg, sums: list[Reg]) -> list[Reg]:
+            self._slopes(point, first, start)
+            return self._weighted(self._a, (self.inputs[1], point, KEY, start), sums)
+
+        zeros = [self._zero] * (_SUMS * self.width)
+        sums = self.code.loop((0, self.key_limit(first), _TILE), add, zeros)
+        self._store((self.outputs[0], point, QUERY, first), sums)
+
+    def _for_keys(self, head: Point, start: Reg) -> None:
+        count = _SUMS * self.width
+
+        def add_member(member: Reg, sums: list[Reg]) -> list[Reg]:
+            point = head.inside({MEMBER: member})
+
+            def add(first: Reg, sums: list[Reg]) -> list[Reg]:
+                self._slopes(point, first, start)
+                query, grad = ((self.inputs[i], point, QUERY, first) for i in (0, 3))
+                to_key = self._weighted(self._a.transposed, query, sums[:count])
+                return to_key + self._weighted(self._weights.transposed, grad, sums[count:])
+
+            return self.code.loop((self.earliest_query(start), self.sizes[QUERY], _TILE), add, sums)
+
+        sums = self.code.loop((0, self.sizes[MEMBER], 1), add_member, [self._zero] * (2 * count))
+        for access, own in zip(self.outputs, (sums[:count], sums[count:]), strict=True):
+            self._store((access, head, KEY, start), own)

@@ -1,0 +1,81 @@
+"""Tells whoever listens what the backend is doing, and for how long."""
+
+import contextlib
+import os
+import threading
+import time
+from typing import Any, Protocol
+
+ACTIVITIES = KERNELS, LIBRARY_CALLS, FALLBACKS, TRANSFERS, COMPILING, RECORDING = (
+    "kernels",
+    "library calls",
+    "fallbacks",
+    "transfers",
+    "compiling",
+    "recording",
+)
+
+
+class Listener(Protocol):
+    def passes(self, span: "Span", start: float, stop: float) -> None: ...
+
+    def ends(self, span: "Span") -> None: ...
+
+    def compiles(self, label: str, cause: str) -> None: ...
+
+
+# While there is one, the C++ module leaves programs and fallbacks to Python.
+listeners: list[Listener] = []
+os.register_at_fork(after_in_child=listeners.clear)
+
+
+class _Thread(threading.local):
+    innermost: "Span | None" = None
+
+
+_thread = _Thread()
+
+
+class Span:
+    """A block whose clock stops during the spans within it. `reason` is that of a fallback or a
+    flush, and `launch` a kernel's device, description and words."""
+
+    def __init__(
+        self,
+        activity: str = RECORDING,
+        name: str = "",
+        reason: str | None = None,
+        launch: Any = None,
+    ) -> None:
+        self.activity, self.name, self.reason, self.launch = activity, name, reason, launch
+        self.seconds = self.transfer_seconds = self._since = 0.0
+        self._outer = _thread.innermost
+
+    def _stop(self) -> None:
+        now = time.perf_counter()
+        self.seconds += now - self._since
+        for listener in listeners:
+            listener.passes(self, self._since, now)
+
+    def __enter__(self) -> None:
+        if self._outer:
+            self._outer._stop()
+        _thread.innermost, self._since = self, time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.innermost = self._outer
+        self._stop()
+        for listener in listeners:
+            listener.ends(self)
+        if self._outer:
+            self._outer.transfer_seconds += self.seconds * (self.activity == TRANSFERS)
+            self._outer._since = time.perf_counter()
+
+
+_UNHEARD = contextlib.nullcontext()
+
+
+def span(
+    activity: str, name: str = "", reason: str | None = None, launch: Any = None
+) -> contextlib.AbstractContextManager[None]:
+    return Span(activity, name, reason, launch) if listeners else _UNHEARD

@@ -1,0 +1,74 @@
+"""Runs an op's rule on symbolic operands, and writes what it gives to the results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from eagerbackend._core.dtypes import TORCH_NAMES
+from eagerbackend._frontend.schema import Schema
+from eagerbackend._ir import trace
+from eagerbackend._ir.complex_value import Complex
+from eagerbackend._ir.recipe import Layout
+from eagerbackend._ir.value import Value
+from eagerbackend._ops.complex_numbers import BY_PARTS, COMPLEX_RULES
+from eagerbackend._ops.rule import Call, require
+
+DTYPES = {getattr(torch, name): short for short, name in TORCH_NAMES.items()}
+_PARTS = {torch.complex64: "f32", torch.complex128: "f64"}
+_MIXED = "it mixes real and complex numbers"
+
+Result = Callable[[int, Sequence[int]], Any]  # the memory of the result at a position
+
+
+def short_dtype(dtype: torch.dtype) -> str:
+    """For a complex one, that of its parts."""
+    short = DTYPES.get(dtype) or _PARTS.get(dtype, "")
+    require(short, f"there is no kernel for {str(dtype).removeprefix('torch.')}")
+    return short
+
+
+def memory(operand: int, layout: Layout) -> Value | Complex:
+    make = Complex.memory if layout.dtype.is_complex else trace.memory
+    return make(operand, short_dtype(layout.dtype), layout.shape, layout.strides)
+
+
+def lower_real(schema: Schema, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    assert schema.rule is not None
+    values = schema.rule.lower(call, *args, **kwargs)
+    for position, value in enumerate(values if isinstance(values, tuple) else [values]):
+        dtype = call.dtypes[position]
+        if dtype is not None and value is not (target := call.result(position, value.shape)):
+            call.write(target, value.to(dtype))
+
+
+def lower_complex(schema: Schema, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    if schema.base in BY_PARTS:
+        return _lower_by_parts(schema, call, args, kwargs)
+    value = COMPLEX_RULES[schema.base](call, *args, **kwargs)
+    require(isinstance(value, Complex) == call.has_complex_result, _MIXED)
+    target: Any = call.result(0, value.shape)
+    if isinstance(value, Value):
+        return call.write(target, value)
+    parts = value.parts
+    if schema.in_place or schema.outs:  # the second part may need what the first overwrites
+        parts = [call.materialize(part.expand(target.shape)) for part in parts]
+    for own, part in zip(target.parts, parts, strict=True):
+        call.write(own, part)
+
+
+def _lower_by_parts(
+    schema: Schema, call: Call, args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
+    sources = args[0] if isinstance(args[0], list) else args[:1]
+    is_complex = call.has_complex_result and all(isinstance(x, Complex) for x in sources)
+    require(is_complex, _MIXED)
+    whole: Result = call.result
+    for part in (0, 1):
+        call.result = lambda position, shape, part=part: whole(position, shape).parts[part]  # type: ignore[misc]
+        own = [x.parts[part] for x in sources]
+        lower_real(schema, call, [own if sources is args[0] else own[0], *args[1:]], kwargs)
+
+
+def has_complex_rule(schema: Schema) -> bool:
+    return schema.base in COMPLEX_RULES or schema.base in BY_PARTS

@@ -1,0 +1,169 @@
+"""The rules for calls that have a complex operand or result. `call.dtype` is that of the parts."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from eagerbackend._core.errors import NoKernel
+from eagerbackend._ir.complex_value import Complex
+from eagerbackend._ir.value import Operand, Value, apply, broadcast_shapes, where
+from eagerbackend._ops import formulas as f
+from eagerbackend._ops.rule import Call, require, rule
+
+# By the name of the op, which also has an ordinary rule with the traits of both.
+COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
+# These are their ordinary rules, on each part. No other operand is a number to compute with.
+BY_PARTS = frozenset(
+    "sum mean tril triu cat stack flip roll repeat index index_select gather".split()
+)
+
+Numeric = Complex | Operand
+
+
+def _pointwise(names: str, formula: Callable[..., Complex | Value]) -> None:
+    def lower(call: Call, *args: Numeric, **kwargs: Numeric | None) -> Complex | Value:
+        require(kwargs.pop("rounding_mode", None) is None, "it rounds")
+        dtype = call.common if call.dtype == "bool" else call.dtype
+        operands = [Complex.of(x, dtype) for x in args]
+        named = {name: Complex.of(x, dtype) for name, x in kwargs.items() if x is not None}
+        return formula(*operands, **named).expand(broadcast_shapes(*(x.shape for x in operands)))
+
+    COMPLEX_RULES.update(dict.fromkeys(names.split(), lower))
+
+
+def _add(a: Complex, b: Complex, alpha: Complex | None = None, *, sign: int = 1) -> Complex:
+    """Torch multiplies by an alpha of one too, which turns an infinite `b` into NaN."""
+    alpha = alpha or Complex.of(1, a.real.dtype)
+    return a + b * (alpha if sign > 0 else -alpha)
+
+
+def _inverse(z: Complex) -> Complex:
+    return Complex.of(1, z.real.dtype) / z
+
+
+def _abs(z: Complex) -> Value:
+    """It has to be torch's to the last bit: the gradient of a maximum norm looks for it."""
+    require(z.real.dtype == "f32", "torch's own rounding is kept")
+    x, y = (part.to("f64") for part in z.parts)
+    return where(f.isinf(x) | f.isinf(y), math.inf, f.sqrt(x * x + y * y)).to("f32")
+
+
+def _exp(z: Complex) -> Complex:
+    x, y = z.parts
+    is_large = x > (88 if x.dtype == "f32" else 709)
+    size = f.exp(where(is_large, x * 0.5, x))
+    again = where(is_large, size, 1)
+    has_no_angle = ~(abs(y) < math.inf) & f.isinf(x)
+    real = where(has_no_angle, size, size * apply("cos", y) * again)
+    imag = where(has_no_angle & (x < 0), 0, size * f.sin(y) * again)
+    return Complex(real, where(y.eq(0), y, imag))
+
+
+def _moderate(z: Complex) -> tuple[Complex, Value]:
+    """`z` divided by the square of a power of two, if it is near an end of the range, and that."""
+    size, limit = (
+        f.maximum(abs(z.real), abs(z.imag)),
+        2.0 ** (100 if z.real.dtype == "f32" else 900),
+    )
+    root = where(size > limit, 2.0**30, where(size < 1 / limit, size.like(2.0**-30), 1))
+    return Complex(z.real / (root * root), z.imag / (root * root)), root
+
+
+def _log(z: Complex) -> Complex:
+    scaled, root = _moderate(z)
+    correction = where(root.eq(1), 0, f.copysign(root.like(60 * math.log(2)), root - 1))
+    return Complex(f.log(f.hypot(*scaled.parts)) + correction, f.atan2(z.imag, z.real))
+
+
+def _sqrt(z: Complex) -> Complex:
+    (x, y), (scaled, root) = z.parts, _moderate(z)
+    larger = f.sqrt((abs(scaled.real) + f.hypot(*scaled.parts)) * 0.5) * root
+    smaller = where(y.eq(0) & x.eq(x), 0, abs(y) / (larger + larger))
+    real, imag = where(x < 0, smaller, larger), f.copysign(where(x < 0, larger, smaller), y)
+    return Complex(real, imag).unless(f.isinf(y), Complex(abs(y), y))
+
+
+_POWERS: dict[float, Callable[[Complex], Complex]] = {
+    1: lambda z: z,
+    2: lambda z: z * z,
+    3: lambda z: z * z * z,
+    0.5: _sqrt,
+    -1: _inverse,
+    -2: lambda z: _inverse(z * z),
+}
+
+
+def _power(call: Call, base: Numeric, exponent: Numeric) -> Complex:
+    if not isinstance(exponent, int | float) or exponent not in _POWERS:
+        raise NoKernel("there is no kernel for this complex power")
+    return _POWERS[exponent](Complex.of(base, call.dtype))
+
+
+def _equal(a: Complex, b: Complex) -> Value:
+    return a.real.eq(b.real) & a.imag.eq(b.imag)
+
+
+def _converted(call: Call, x: Numeric) -> Complex | Value:
+    if call.has_complex_result:
+        return Complex.of(x, call.dtype)
+    assert isinstance(x, Complex)
+    require(call.dtype == "bool", "torch warns that the imaginary part is lost")
+    return x.real.ne(0) | x.imag.ne(0)
+
+
+def _filled(call: Call, shape: Any, value: Numeric) -> Complex:
+    number = call.number(value, call.dtype) if isinstance(value, int) else value
+    return Complex.of(number, call.dtype).expand(shape)
+
+
+def _where(call: Call, condition: Value, a: Numeric, b: Numeric) -> Complex:
+    return Complex.of(b, call.dtype).unless(condition.to("bool"), Complex.of(a, call.dtype))
+
+
+def _from_parts(call: Call, real: Value, imag: Value) -> Complex:
+    return Complex(real, imag)
+
+
+def _polar(call: Call, size: Value, angle: Value) -> Complex:
+    return Complex(size * apply("cos", angle), size * f.sin(angle))
+
+
+def _conjugate(call: Call, z: Complex | Value) -> Complex | Value:
+    return Complex(z.real, -z.imag) if isinstance(z, Complex) else z
+
+
+_pointwise("add", _add)
+_pointwise("sub", functools.partial(_add, sign=-1))
+_pointwise("rsub", lambda a, b, alpha=None: _add(b, a, alpha, sign=-1))
+_pointwise("mul", operator.mul)
+_pointwise("div", operator.truediv)
+_pointwise("neg", operator.neg)
+_pointwise("reciprocal", _inverse)
+_pointwise("abs", _abs)
+_pointwise("angle", lambda z: f.atan2(z.imag, z.real))
+_pointwise("exp", _exp)
+_pointwise("log", _log)
+_pointwise("sqrt", _sqrt)
+_pointwise("eq", _equal)
+_pointwise("ne", lambda a, b: ~_equal(a, b))
+_pointwise("isnan", lambda z: f.isnan(z.real) | f.isnan(z.imag))
+COMPLEX_RULES["complex"] = rule("complex", pointwise=True)(_from_parts)
+COMPLEX_RULES["polar"] = rule("polar", pointwise=True)(_polar)
+for _name in ("_conj_physical", "conj_physical"):
+    COMPLEX_RULES[_name] = rule(_name, pointwise=True)(_conjugate)
+COMPLEX_RULES |= {
+    "pow": _power,
+    "where": _where,
+    "masked_fill": lambda call, x, mask, value: _where(call, mask, value, x),
+    "clone": lambda call, x, **_: x,
+    "_to_copy": lambda call, x, **_: _converted(call, x),
+    "copy": lambda call, x, source, _: _converted(call, source).expand(x.shape),
+    "fill": lambda call, x, value: _filled(call, x.shape, value),
+    "zero": lambda call, x: _filled(call, x.shape, 0),
+    "zeros": lambda call, size, **_: _filled(call, size, 0),
+    "ones": lambda call, size, **_: _filled(call, size, 1),
+    "zeros_like": lambda call, x, **_: _filled(call, x.shape, 0),
+    "ones_like": lambda call, x, **_: _filled(call, x.shape, 1),
+}

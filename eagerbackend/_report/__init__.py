@@ -1,0 +1,1 @@
+"""Where a program's time went, and which of its lines held the backend back."""

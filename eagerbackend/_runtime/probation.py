@@ -1,0 +1,92 @@
+"""A kernel for matrix units has to agree with the portable one, on its first launch's own data."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from eagerbackend._core import torch_internals
+from eagerbackend._core.dtypes import ITEMSIZE, TORCH_NAMES
+from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel
+from eagerbackend._devices.device import Device, Launcher
+from eagerbackend._devices.pool import Buffer
+
+# They round differently, and an epilogue such as a comparison makes much of that here and there.
+_TOLERANCE, _SHARE_OF_OUTLIERS = 0.05, 0.01
+_MOST_COMPARED = 1 << 22
+
+
+def portable(kernel: Kernel) -> Kernel:
+    return kernel._replace(matrix_form="")
+
+
+class Probation(Launcher):
+    """The C++ module takes it over once it has an `entry`."""
+
+    def __init__(self, device: Device, kernel: Kernel, own: Launcher, other: Launcher) -> None:
+        self._device, self._kernel, self._own, self._other = device, kernel, own, other
+        super().__init__(self._start_both)
+
+    def _start_portable(
+        self, words: Sequence[int], buffers: Sequence[Buffer], scalars: Any
+    ) -> None:
+        geometry = Geometry.from_words(self._kernel, words[SCHEDULE_WORDS:])
+        schedule = self._device._schedule(portable(self._kernel), geometry, 1)
+        self._other.start([*schedule, *words[len(schedule) :]], buffers, scalars)
+
+    def _start_both(self, words: Sequence[int], buffers: Sequence[Buffer], scalars: Any) -> None:
+        device, kernel = self._device, self._kernel
+        written = _written_bytes(kernel, Geometry.from_words(kernel, words[SCHEDULE_WORDS:]))
+
+        def fetch(number: int) -> torch.Tensor:
+            copy = torch.empty(written[number], dtype=torch.uint8, device="cpu")
+            device._download(buffers[number], 0, copy.data_ptr(), len(copy))
+            return copy
+
+        def restore(copies: dict[int, torch.Tensor]) -> None:
+            for number, copy in copies.items():
+                device._upload(buffers[number], 0, copy.data_ptr(), len(copy))
+
+        with torch_internals.native():
+            before = {number: fetch(number) for number in written}
+            self._start_portable(words, buffers, scalars)
+            expected = {number: fetch(number) for number in written}
+            restore(before)
+            self._own.start(words, buffers, scalars)
+            if all(_agree(before[n], expected[n], fetch(n), kernel.buffers[n]) for n in written):
+                self.start, self.entry = self._own.start, self._own.entry
+                return
+            restore(expected)
+        self.start = self._start_portable
+        warnings.warn(
+            f"a kernel for the matrix units of {device} ({device.name}) differs from the portable "
+            "one, which is slower and takes its place. Please report this.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _written_bytes(kernel: Kernel, geometry: Geometry) -> dict[int, int]:
+    """How far into each buffer a launch writes. The results of parts follow one another."""
+    ends: dict[int, int] = {}
+    for store in kernel.stores:
+        steps = zip(geometry.sizes, geometry.strides[store.access], strict=True)
+        span = 1 + sum((size - 1) * max(stride, 0) for size, stride in steps)
+        buffer = kernel.accesses[store.access].buffer
+        end = geometry.offsets[store.access] + span * geometry.parts
+        ends[buffer] = max(ends.get(buffer, 0), end * ITEMSIZE[kernel.buffers[buffer]])
+    return ends
+
+
+def _agree(before: torch.Tensor, expected: torch.Tensor, actual: torch.Tensor, dtype: str) -> bool:
+    """On the elements that either has changed."""
+    kind = getattr(torch, TORCH_NAMES[dtype])
+    count = len(before) // kind.itemsize
+    step = count // _MOST_COMPARED | 1
+    rows = [x.view(count, -1)[::step] for x in (before, expected, actual)]
+    is_changed = ((rows[1] != rows[0]) | (rows[2] != rows[0])).any(1)
+    expected, actual = (x[is_changed].view(kind).double() for x in rows[1:])
+    typical = expected.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt().nan_to_num().item()
+    is_near = torch.isclose(actual, expected, _TOLERANCE, _TOLERANCE * typical, equal_nan=True)
+    return bool((~is_near).sum() <= _SHARE_OF_OUTLIERS * len(is_near))
