@@ -3,7 +3,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench conformance gpu-check soak install-check
+.PHONY: demo test test-long lint bench conformance gpu-check soak install-check
 
 # torch goes first, so that no other package pulls in a different build of it.
 $(READY): pyproject.toml constraints.txt
@@ -16,7 +16,10 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py $(DEVICE)
 
 test: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal -m "not long" $(ARGS)
+
+test-long: $(READY)
+	$(BIN)/pytest -n auto --dist worksteal -m long $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,7 +30,7 @@ bench: $(READY)
 	-$(BIN)/eagerbackend warmup
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 
-conformance: $(READY)
+conformance: $(READY) $(if $(ARGS),,test-long)
 	-$(BIN)/eagerbackend warmup
 	$(BIN)/python -m tests.conformance --device $(DEVICE) --write-table $(ARGS)
 

@@ -1,0 +1,4 @@
+import os
+
+# Or a test could pass on native torch while its kernels compile.
+os.environ["EAGERBACKEND_COMPILE"] = "wait"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the package into a clean environment outside the checkout, from a "wheel" or from a "git"
-# URL (the last commit), and runs the demo, the fast path and the memory reporter there.
+# URL (the last commit), and runs the examples, the command and the C++ modules there.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -22,9 +22,10 @@ else
 fi
 pip install --no-compile -c "$root/constraints.txt" "$package"
 
-cp "$root/examples/demo.py" .
+cp "$root"/examples/*.py .
 env/bin/eagerbackend warmup
 env/bin/eagerbackend info
+env/bin/eagerbackend check
 env/bin/python demo.py
 env/bin/python - <<'END'
 import pathlib, torch, eagerbackend as eb
@@ -35,5 +36,10 @@ assert pathlib.Path(eb.__file__).with_name("py.typed").exists()
 assert eb.memory_info("vulkan").driver_total > 0
 eb.Tensor(torch.zeros(1)).detach()
 assert cpp.module is not None
-print("The installation works.")
 END
+
+pip install --no-compile -c "$root/constraints.txt" transformers
+env/bin/eagerbackend run --compile wait --report-file report.html fine_tune.py --steps 6
+grep --quiet fine_tune.py report.html
+env/bin/eagerbackend compare fine_tune.py --steps 6
+echo "The installation works."

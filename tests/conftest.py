@@ -17,7 +17,14 @@ import torch
 import eagerbackend as eb
 from eagerbackend._compiler import extension
 from eagerbackend._core import cpp, options
+from tests.long_runs import is_long
 from tests.support import DEVICES, require_device
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in filter(is_long, items):
+        item.add_marker("long")
 
 
 @pytest.fixture(autouse=True, scope="session")

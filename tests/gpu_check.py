@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 
 import eagerbackend as eb
-from benchmarks import kernels, report
-from eagerbackend import _check
+from benchmarks import gpu, kernels, report
+from eagerbackend._cli.check import report as check_report
 from eagerbackend._devices import registry
 from tests import resident_models
 from tests.op_table import CASES, ordinary_operands
@@ -58,7 +58,7 @@ def models(device, quick):
 
 
 def layers(device, quick):
-    lines, passed = zip(*_check.report(device), strict=True)
+    lines, passed = zip(*check_report(device), strict=True)
     print("\n".join(lines))
     assert all(passed), "see above"
     return "; ".join(line for line in lines if not line.endswith("agrees"))
@@ -87,12 +87,27 @@ def speed(device, quick):
     return f"{report.mean_speed_up(rows[-8:], 'fused'):.2f}x native CPU eager at {rows[-1]['size']}"
 
 
+def beside_cuda(device, quick):
+    if device._collected is None and not torch.cuda.is_available():
+        return "left out, since this torch has no CUDA"
+    failed = gpu.run(device)
+    assert not failed, failed
+    return "see the table above"
+
+
 def check(device, quick):
     """One line for each part, and whether all of them passed."""
     if (bundle := ROOT / f"{device.type}.ebundle").exists():
         eb.configure(bundle=bundle)
     lines, passed = [f"{device}: {device.name}"], True
-    for part in (parity, models, *[layers] * (not quick), memory, speed):
+    for part in (
+        parity,
+        models,
+        *[layers] * (not quick),
+        memory,
+        speed,
+        *[beside_cuda] * (not quick),
+    ):
         eb.reset_stats()
         started = time.perf_counter()
         try:

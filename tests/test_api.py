@@ -154,20 +154,20 @@ def test_a_bad_scalar_is_refused_after_a_good_one():
 
 def test_strict_names_the_op_and_the_reason(strict):
     x = eb.Tensor(torch.tensor([3.0, 1.0, 2.0]))
-    with pytest.raises(eb.UnsupportedOpError, match=r"aten\.lgamma_.*no rule"):
-        x.lgamma_()
-    with pytest.raises(eb.UnsupportedOpError, match=r"aten\.mul.*complex"):
-        x * 1j
+    with pytest.raises(eb.UnsupportedOpError, match=r"aten\.igamma_.*no rule"):
+        x.igamma_(x)
+    with pytest.raises(eb.UnsupportedOpError, match=r"aten\.sin.*complex"):
+        (x * 1j).sin()
     assert x.tolist() == [3, 1, 2]
 
 
 def test_fallbacks_are_counted_with_a_reason(device):
     x = eb.Tensor(torch.tensor([3.0, 1.0, 2.0]), device)
-    y = (x + 1).lgamma().view(3, 1)
+    y = (x + 1).igamma(x).view(3, 1)
     stats = eb.stats()
-    assert stats.fallback_ops == {"aten.lgamma.default": 1}
-    assert "no rule" in stats.fallback_reasons["aten.lgamma.default"]
-    assert "aten.lgamma.default" in str(stats)
+    assert stats.fallback_ops == {"aten.igamma.default": 1}
+    assert "no rule" in stats.fallback_reasons["aten.igamma.default"]
+    assert "aten.igamma.default" in str(stats)
     assert eb.device_of(y) is eb.device_of(x)
     eb.reset_stats()
     assert (eb.stats().fallback_ops, stats.compiled_ops) == ({}, 1)
@@ -176,9 +176,9 @@ def test_fallbacks_are_counted_with_a_reason(device):
 def test_options_are_checked_before_any_is_set():
     with pytest.raises(TypeError, match="fuse, strict"):
         eb.configure(strict=True, fuze=False)
-    with pytest.raises(ValueError, match="wait, background"):
+    with pytest.raises(ValueError, match="auto, wait, background"):
         eb.configure(strict=True, compile="later")
-    assert eb.Tensor(torch.ones(1)).lgamma().item() == 0
+    assert eb.Tensor(torch.ones(1)).igamma(torch.zeros(1)).item() == 0
 
 
 def test_options_come_from_the_environment():
@@ -257,6 +257,7 @@ def test_public_signatures():
         "explain": "t",
         "get_backend": "",
         "memory_info": "device",
+        "report": "",
         "reset_peak_memory": "",
         "reset_stats": "",
         "set_backend": "device process_wide",

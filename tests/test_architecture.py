@@ -7,8 +7,8 @@ import pytest
 from tests.support import ROOT
 
 # Each may import only those after it.
-STAGES = """_parallel _api _interop _frontend _runtime _ops _schedule _ir _compiler _codegen
-    _devices _core""".split()
+STAGES = """_cli _report _parallel _api _interop _frontend _runtime _ops _schedule _ir _compiler
+    _codegen _devices _core""".split()
 WITHOUT = dict.fromkeys(("_ops", "_schedule", "_ir"), "torch|iree") | {"_codegen": r"torch\b"}
 
 

@@ -140,8 +140,8 @@ def test_check_reports_parity_and_speed(device):
 def test_check_names_what_is_wrong():
     code = """
         import sys
-        from eagerbackend import _check, _cli
-        _check._PROGRAMS = {"noise": (lambda x: x + torch.rand(3), [(3,)])}
+        from eagerbackend import _cli
+        _cli.check._PROGRAMS = {"noise": (lambda x: x + torch.rand(3), [(3,)])}
         sys.argv[1:] = ["check", "--device", "cpu"]
         _cli.main()
     """

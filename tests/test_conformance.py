@@ -39,11 +39,11 @@ def test_rules_that_the_cpu_keeps_for_large_tensors(name, monkeypatch):
 
 def test_kernels_and_fallbacks_are_told_apart():
     outcomes = [
-        check.check_entry(n, "cpu", [torch.float32])["torch.float32"] for n in ("neg", "i0")
+        check.check_entry(n, "cpu", [torch.float32])["torch.float32"] for n in ("neg", "igamma")
     ]
     assert [(o["kernels"], o["fallbacks"]) for o in outcomes] == [
         (True, []),
-        (False, ["aten.i0.default"]),
+        (False, ["aten.igamma.default"]),
     ]
 
 

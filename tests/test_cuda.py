@@ -6,11 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, modules_of, run_python
-
-
-def ptx_of(bundle):
-    return [re.search(rb"\.version [^\0]*", module)[0] for module in modules_of(bundle)]
+from tests import cuda_simulator
+from tests.support import modules_of, run_python
 
 
 def assemble(ptx, folder, flag):
@@ -22,16 +19,11 @@ def assemble(ptx, folder, flag):
 
 @pytest.fixture(scope="module")
 def with_fake_driver(tmp_path_factory):
-    """Only ``libcuda.so.1`` exists, as in a container."""
-    folder = tmp_path_factory.mktemp("driver")
-    output = ["-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
-    subprocess.run(
-        ["c++", "-shared", "-fPIC", *output, ROOT / "tests/fake_libcuda.cpp"], check=True
-    )
+    found = cuda_simulator.build(tmp_path_factory.mktemp("driver"), runs_kernels=False)
 
     def run(code, **environment):
         start = "import ctypes; driver = ctypes.CDLL('libcuda.so.1')\nif True:"
-        return run_python(code=start + code, LD_LIBRARY_PATH=folder, **environment)
+        return run_python(code=start + code, **found, **environment)
 
     return run
 
@@ -79,7 +71,7 @@ def test_the_reporter_reads_each_gpu_and_restores_the_context(with_fake_driver):
 
 def test_a_driver_that_does_not_start(with_fake_driver):
     done = with_fake_driver("\n eb.set_backend('cuda')", FAKE_CUDA_FAILS="cuInit", check=False)
-    assert re.search("DeviceError.*cuInit returned error 999. Install", done.stderr)
+    assert re.search("DeviceError.*cuInit returned error 999.*Install", done.stderr)
 
 
 def test_only_huge_tensors_get_64_bit_positions(with_fake_driver):
@@ -100,6 +92,16 @@ def test_only_huge_tensors_get_64_bit_positions(with_fake_driver):
     """)
 
 
+def test_a_chain_with_many_parameters_is_cut_to_fit(with_fake_driver):
+    with_fake_driver("""
+        eb.configure(strict=True)
+        x = eb.Tensor(torch.ones(9, 9, 9, 9), "cuda")
+        windows = [x[i % 5 :, i // 5 % 5 :, i // 25 :][:4, :4, :4, :4] for i in range(100)]
+        eb.synchronize(sum(window * i for i, window in enumerate(windows)))
+        assert 1 < driver.fake_launches() < 6
+    """)
+
+
 def test_parity_and_model_kernels_compile_and_assemble(tmp_path):
     script, bundle = tmp_path / "script.py", tmp_path / "cuda.ebundle"
     script.write_text(
@@ -108,7 +110,7 @@ def test_parity_and_model_kernels_compile_and_assemble(tmp_path):
     )
     done = run_python("-m", "eagerbackend", "bundle", "--target", "cuda", "-o", bundle, script)
     assert int(re.search(r"(\d+) kernels", done.stderr)[1]) > 300
-    for ptx in ptx_of(bundle):
+    for ptx in modules_of(bundle):
         assert b".target sm_80" in ptx
         # Without a rounding mode, the assembler may contract or approximate these.
         assert not re.search(

@@ -27,7 +27,7 @@ STEPS = [
     lambda x, y: x.zero_(),
     lambda x, y: x + y,
     lambda x, y: y.flip(0),
-    lambda x, y: y.cummax(0).values,
+    lambda x, y: x + y.median(),
     lambda x, y: x.cumsum_(0),
     lambda x, y: (y.tolist(), x)[1],
 ]

@@ -154,7 +154,9 @@ def test_a_damaged_library_is_not_loaded(loaded, tmp_path):
     assert run_python(code=MANY_CALLS, **absent).stdout == "[1.0, 1.0] False\n"
 
 
-def test_no_program_waits_for_the_build_and_it_outlives_the_program(loaded, tmp_path):
+@pytest.fixture
+def stalled_build(loaded, tmp_path):
+    """The file whose creation lets it finish, and the environment that brings it about."""
     go, compiler = tmp_path / "go", tmp_path / "compiler.py"
     compiler.write_text(f"""if True:
         import os, sys, time
@@ -164,11 +166,56 @@ def test_no_program_waits_for_the_build_and_it_outlives_the_program(loaded, tmp_
         open(sys.argv[-1], "wb").write(built)
     """)
     slow = {"TORCH_EXTENSIONS_DIR": tmp_path, "CXX": shlex.join([sys.executable, str(compiler)])}
-    try:
-        assert run_python(code=MANY_CALLS, timeout=120, **slow).stdout == "[1.0, 1.0] False\n"
-    finally:
-        go.touch()
+    yield go, slow
+    go.touch()
+
+
+def test_no_program_waits_for_the_build_and_it_outlives_the_program(stalled_build):
+    go, slow = stalled_build
+    assert run_python(code=MANY_CALLS, timeout=120, **slow).stdout == "[1.0, 1.0] False\n"
+    go.touch()
     assert run_python(code=MANY_CALLS, **slow).stdout == "[1.0, 1.0] True\n"
+
+
+@pytest.mark.parametrize("policy", ["auto", "wait"])
+def test_small_ops_run_natively_during_the_build(policy, stalled_build):
+    """Then the module takes over the tensors that they made."""
+    go, slow = stalled_build
+    code = f"""
+        from eagerbackend._core import cpp
+        from eagerbackend._frontend import stopgap
+        stopgap.WINDOW_SECONDS = 1e9  # the tests share their cores
+
+        def train(device):
+            with eb.backend(device):
+                torch.manual_seed(0)
+                net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+                optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+                for _ in range(100):
+                    optimizer.zero_grad()
+                    net(torch.randn(8, 4)).tanh()[:, 1:].mean().backward()
+                    optimizer.step()
+                return net[0].weight.detach()
+
+        def draw():
+            with eb.backend("cpu"), eb.configure(kernel_random=True):
+                torch.manual_seed(0)
+                return torch.rand(9).tolist()
+
+        drawn, weight, expected = draw(), train("cpu"), train(None)
+        assert draw() == drawn and eb.device_of(weight).type == "cpu"
+        print(stopgap.REASON in eb.stats().fallback_reasons.values())
+        open("{go}", "w").close()
+        while cpp.module is None:
+            weight.t()
+        eb.synchronize()
+        eb.reset_stats()
+        with eb.configure(strict=True):
+            torch.testing.assert_close(eb.to_torch(weight * 2), expected * 2, rtol=0, atol=1e-4)
+        print(stopgap.is_needed, eb.stats().compiled_ops)
+    """
+    done = run_python(code=code, EAGERBACKEND_COMPILE=policy, **slow)
+    assert done.stdout == f"{policy == 'auto'}\nFalse 1\n"
 
 
 def test_the_module_takes_over_pending_work_and_shared_memory(loaded, device):

@@ -43,20 +43,6 @@ def test_background_compilation_runs_natively_meanwhile(cold):
     assert (eb.stats().compiled_ops, eb.stats().compiles) == (4, 0)
 
 
-def test_a_wait_does_not_use_a_compiler_of_low_priority(monkeypatch):
-    def compiler():
-        eb.explain(eb.Tensor(torch.ones(3)) + 1)
-        (process,) = workers._pool._processes
-        return process._child.pid
-
-    monkeypatch.setattr(workers, "_pool", workers._Pool())
-    with eb.configure(compile="background"):
-        assert (polite := compiler()) == compiler()
-    assert compiler() != polite
-    assert os.getpriority(os.PRIO_PROCESS, compiler()) == os.getpriority(os.PRIO_PROCESS, 0)
-    workers._pool.close()
-
-
 def test_a_missing_compiler_is_a_fallback(cold, monkeypatch):
     version = disk_cache.installed_version
     monkeypatch.setattr(
@@ -196,7 +182,7 @@ def test_threads_on_shared_and_separate_tensors(device):
             own = torch.zeros(50)
             for _ in range(60):
                 shared[row].add_(1)
-                own = (own + 1).cummax(0).values
+                own = (own + 1).median().repeat(50)
             totals.append(own.sum().item())
 
     threads = [threading.Thread(target=work, args=[row]) for row in range(4)]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import eagerbackend as eb
 from eagerbackend._devices import gpu as gpu_device
-from eagerbackend._devices import registry, stream
+from eagerbackend._devices import registry
 from tests.support import assert_identical, assert_same, check_kernel, require_device, run_python
 from tests.test_contractions import gradients, whole
 
@@ -18,7 +18,7 @@ def test_uploads_and_reused_buffers_keep_their_order(gpu):
     for i in range(300):
         total += eb.Tensor(torch.full((5,), float(i)), gpu)
         results.append(total.elem if i % 3 else eb.Tensor(torch.ones(5), gpu))
-    large = torch.arange(stream.STAGING_BYTES // 2, dtype=torch.int32)
+    large = torch.arange(gpu_device.STAGING_BYTES // 2, dtype=torch.int32)
     assert_identical([total, eb.Tensor(large, gpu)], [torch.full((5,), 299 * 150.0), large])
 
 
@@ -26,10 +26,22 @@ def test_a_long_launch_is_cut_into_several(gpu, monkeypatch):
     x, launches = whole(90, 70), []
     own = registry.resolve(gpu)._stream
     launch = own.launch
-    monkeypatch.setattr(gpu_device, "MOST_WORK", 100_000)
+    monkeypatch.setattr(registry.resolve(gpu), "_most_work", 100_000)
     monkeypatch.setattr(own, "launch", lambda *given: launches.append(launch(*given)))
-    check_kernel(lambda x: x @ x.t(), x, device=gpu, rtol=0, atol=0)
+    with eb.configure(fast_path=False):
+        check_kernel(lambda x: x @ x.t(), x, device=gpu, rtol=0, atol=0)
     assert len(launches) > eb.stats().launches == 1
+    check_kernel(lambda x: x @ x.t(), x + 1, device=gpu, rtol=0, atol=0)
+
+
+def test_the_gpu_starts_before_a_long_program_is_read(gpu):
+    x, turn = whole(20, 20), torch.eye(20).roll(1, 0)
+    y, own = eb.Tensor(x, gpu), eb.Tensor(turn, gpu)
+    for _ in range(100):
+        y = (y @ own).neg()
+    assert eb.stats().flush_reasons == {"head start": 2}
+    assert_identical(y, x)
+    assert eb.stats().launches == 100
 
 
 def test_products_at_the_edges_of_their_tiles(gpu):
@@ -38,10 +50,11 @@ def test_products_at_the_edges_of_their_tiles(gpu):
         check_kernel(lambda a, b: a @ b.mT, a, b, device=gpu, rtol=0, atol=0)
 
 
-def test_a_large_product_has_wide_tiles_and_an_epilogue(gpu):
-    operands = whole(730, 21), whole(725, 21), whole(725)
+@pytest.mark.parametrize(("side", "rows"), [(64, 730), (128, 2900)])
+def test_a_large_product_has_wide_tiles_and_an_epilogue(gpu, side, rows):
+    operands = whole(rows, 21), whole(725, 21), whole(725)
     layer = lambda *operands: F.linear(*operands).relu()  # noqa: E731
-    assert "by tiles of 64" in eb.explain(layer(*(eb.Tensor(x, gpu) for x in operands)))
+    assert f"by tiles of {side}" in eb.explain(layer(*(eb.Tensor(x, gpu) for x in operands)))
     check_kernel(layer, *operands, device=gpu, rtol=0, atol=0)
     assert eb.stats().launches == 1
 

@@ -444,7 +444,7 @@ REFUSALS = {
     "composite_ops_that_read_an_operand": ["there is no rule for a whole exponent"],
     "custom_ops": ["it is not an aten op"],
     "higher_derivatives": _ON_META,
-    "lazy_signs": ["an operand is lazily negated", "there is no kernel for complex64"],
+    "lazy_signs": ["an operand is lazily negated", "there is no kernel for complex numbers"],
     "overlapping_numpy_views": ["its target overlaps another operand"],
     "sparse_and_other_tensors": ["an operand is not a dense CPU tensor", *_ON_META],
     "torch_func": _ON_META,

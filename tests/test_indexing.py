@@ -54,7 +54,7 @@ def test_assigned_numbers_are_converted_as_natively(dtype):
         x = torch.zeros(4, dtype=getattr(torch, dtype))
         ours = eb.Tensor(x).detach()
         assert outcome(assign, ours, key, number) == outcome(assign, x, key, number), number
-    assert eb.stats().compiled_ops > 0 or dtype == "complex64"
+    assert eb.stats().compiled_ops > 0
 
 
 def test_assigned_tensors(put):

@@ -5,18 +5,24 @@ import re
 import subprocess
 
 from tests.support import ROOT, modules_of, require_device, run_python
-from tests.test_cuda import assemble, ptx_of
+from tests.test_cuda import assemble
 
 CONTRACTIONS = """
 import torch, torch.nn.functional as F
 leaves = []
-def ones(*shape):
-    leaves.append(torch.zeros(shape).add(1).requires_grad_())
+def ones(*shape, dtype=None):
+    leaves.append(torch.zeros(shape, dtype=dtype).add(1).requires_grad_())
     return leaves[-1]
 results = [
     F.linear(ones(1024, 64), ones(1024, 64), ones(1024)).relu(),
     F.conv2d(ones(8, 64, 32, 32), ones(64, 64, 3, 3), padding=1),
     *(F.scaled_dot_product_attention(*ones(3, 1, 2, 99, n), is_causal=True) for n in (64, 128)),
+]
+HALF = torch.bfloat16
+results += [
+    F.linear(ones(2048, 64, dtype=HALF), ones(2048, 64, dtype=HALF)),
+    F.conv2d(ones(8, 64, 32, 32, dtype=HALF), ones(128, 64, 3, 3, dtype=HALF), padding=1),
+    *(F.scaled_dot_product_attention(*ones(3, 1, 2, 99, n, dtype=HALF)) for n in (64, 128)),
 ]
 for result in results:
     result.square().sum().backward()
@@ -33,7 +39,8 @@ def contractions_for(target, folder):
 
 def test_ptxas_spills_nothing(tmp_path):
     bundle = contractions_for("cuda", tmp_path)
-    report = "".join(assemble(ptx, tmp_path, "-v") for ptx in ptx_of(bundle))
+    assert any(b"mma.sync" in ptx for ptx in modules_of(bundle))
+    report = "".join(assemble(ptx, tmp_path, "-v") for ptx in modules_of(bundle))
     assert report.count("used 1 barriers") >= 7
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import eagerbackend as eb
-from eagerbackend._devices import reporter, small_bar, vulkan
+from eagerbackend._devices import reporter, small_bar, vulkan_adapters
 from tests.support import require_device, run_python
 
 CUDA_CHECKS = """
@@ -65,10 +65,14 @@ def test_cuda_prototypes_match_the_header():
 
 def test_vulkan_structures_match_the_header():
     features = {"f64": "shaderFloat64", "i64": "shaderInt64", "i16": "shaderInt16"}
-    offsets = {f"Features, {features[name]}": 4 * i for name, i in vulkan.FEATURE_INDEX.items()}
-    offsets |= {f"Properties2, properties.limits.{n}": at for n, at in vulkan.LIMIT_OFFSET.items()}
+    offsets = {
+        f"Features, {features[name]}": 4 * i for name, i in vulkan_adapters.FEATURE_INDEX.items()
+    }
+    offsets |= {
+        f"Properties2, properties.limits.{n}": at for n, at in vulkan_adapters.LIMIT_OFFSET.items()
+    }
     offsets["FloatControlsProperties, shaderSignedZeroInfNanPreserveFloat32"] = (
-        vulkan.KEEPS_NAN_OFFSET
+        vulkan_adapters.KEEPS_NAN_OFFSET
     )
     offsets["MemoryProperties, memoryHeaps"] = small_bar.MemoryProperties.heaps.offset
     checks = (f"static_assert(offsetof(VkPhysicalDevice{k}) == {at});" for k, at in offsets.items())

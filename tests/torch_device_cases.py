@@ -149,6 +149,32 @@ def test_autocast_and_pinned_loaders_still_work(place):
         assert [batch.to(place, non_blocking=True).sum().item() for batch in data] == [1, 5]
 
 
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_autocast_has_products_in_halves_and_losses_in_float32(place, half):
+    model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Linear(6, 8), nn.LayerNorm(8))
+    x, target = torch.randn(5, 2, 8), torch.randn(5, 4, 8)
+    expected = F.mse_loss(model(x), target)
+    slopes = torch.autograd.grad(expected, model.parameters())
+    model, x, target = model.to(place), x.to(place), target.to(place)
+    with torch.autocast("iree", half):
+        hidden, y = model[:2](x), model(x)
+        loss, mixed = F.mse_loss(y, target), hidden @ y.mT
+        kinds = (
+            hidden,
+            mixed,
+            mixed.softmax(1),
+            loss,
+            y.addcmul(hidden, hidden),
+            x.double() @ x.double().mT,
+        )
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+    assert [t.dtype for t in kinds] == [half, half, *[torch.float32] * 3, torch.float64]
+    assert (x @ x.mT).dtype == torch.float32
+    loss.backward()
+    actual = [loss.cpu(), *(p.grad.cpu() for p in model.parameters())]
+    assert_same(actual, [expected, *slopes], rtol=0.05, atol=0.02)
+
+
 def test_registering_again(place):
     with pytest.raises(eb.DeviceError, match="already registered"):
         eb.register_torch_devices(["cpu:5"])

@@ -95,8 +95,8 @@ def main():
         list(pool.map(supervise, [names] * arguments.jobs, [folder] * arguments.jobs))
     results = {name: json.loads((folder / f"{name}.json").read_text()) for name in chosen}
     print(report.summary(results))
-    if arguments.write_table and len(results) == len(databases.ENTRIES) and not arguments.dtypes:
-        report.write_table(results, arguments.device)
+    if arguments.write_table and not arguments.entries:
+        report.write_table(results, arguments.device, arguments.dtypes, arguments.databases)
     return any(report.status(result) == "wrong" for result in results.values())
 
 

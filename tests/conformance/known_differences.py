@@ -75,6 +75,27 @@ def _native_ignores_strides(trial, ours, native, rerun):
     return disagrees and all(_close(a, b).all() for a, b in zip(ours, dense, strict=True))
 
 
+def _native_loses_nan(trial, ours, native, rerun):
+    """Only where the first operand is NaN, and the result here is too. Elsewhere they may round."""
+    if trial.kind != "extremal":
+        return False
+    (first, *others), (result, *_) = _tensors(trial.operands), ours
+    if len(others) != 1 or first.shape != result.shape:
+        return False
+    with _OpNames() as names:
+        rerun(trial)
+    mended = torch.where(first.isnan() & result.isnan(), result, native[0])
+    return "polynomial" in names.text and _rounding(trial, ours, [mended], rerun)
+
+
+class _OpNames(TorchDispatchMode):
+    text = ""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.text += str(op)
+        return op(*args, **(kwargs or {}))
+
+
 def _has_matmul(trial, rerun):
     with FlopCounterMode(display=False) as counter:
         rerun(trial)
@@ -130,6 +151,7 @@ OTHER_FORMULA = "autograd uses another formula"
 CAUSES = {
     "native loops disagree": _either_loop,
     "native ignores the strides of out": _native_ignores_strides,
+    "native loses a NaN": _native_loses_nan,
     "rounding order": _rounding,
     "order of ties": _order_of_ties,
     "ill-conditioned": _ill_conditioned,

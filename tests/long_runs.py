@@ -1,0 +1,23 @@
+"""Which tests `make test` leaves to `make test-long`. Plain `pytest` runs them all."""
+
+import zlib
+
+WHOLE = """
+    test_on_the_simulator test_ptxas_spills_nothing test_radv_spills_nothing
+    test_parity_and_model_kernels_compile_and_assemble test_wide_kernels_compute_the_same
+    test_a_training_step_takes_few_submits test_the_tiles_for_avx2 test_registered_devices
+    test_entries_from_elsewhere_are_not_used test_damaged_entries_are_compiled_again
+    test_six_processes_fill_it_at_once test_a_writer_that_is_killed_half_way
+    test_one_warning_gives_a_command_that_mends_the_bundle test_collectives_and_ddp_options
+    test_warmup_builds_the_module_or_says_why_not test_check_reports_parity_and_speed
+""".split()
+# Of these, and of each test's cases on Vulkan, one case in so many stays.
+SAMPLED = dict.fromkeys(["test_ordinary_values", "test_promotion", "test_workload"], 4)
+SAMPLED |= dict.fromkeys(["test_entry", "test_habit", "test_near_the_true_value"], 2)
+SAMPLED |= dict.fromkeys(["test_public_methods", "test_along_each_dimension"], 2)
+ON_VULKAN = 8
+
+
+def is_long(item):
+    share = ON_VULKAN if "vulkan" in item.name else SAMPLED.get(item.originalname, 1)
+    return item.originalname in WHOLE or zlib.crc32(item.name.encode()) % share > 0

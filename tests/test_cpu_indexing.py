@@ -1,0 +1,103 @@
+"""On the CPU, large gathers fuse with what reads them, and sums into rows are kernels."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import eagerbackend as eb
+from eagerbackend._ops.indexing import FEWEST_MOVED
+from tests.support import assert_identical, check_kernel
+from tests.test_contractions import whole
+
+MANY = FEWEST_MOVED + 37
+
+
+def exactly(program, *operands):
+    check_kernel(program, *operands, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool])
+def test_elements_and_rows(dtype):
+    x, index = whole(300, 37).to(dtype), torch.randint(-300, 300, (MANY,))
+    exactly(lambda x, i: (x[:, 3][i], x[i[:4000]], x.t()[:, i[:4000]], x[i, i % 37]), x, index)
+
+
+@pytest.mark.parametrize("row", [2, 3, 4, 9])
+def test_short_rows(row):
+    x, index = whole(40, 30, row), torch.randint(-30, 30, (MANY // 2, 2))
+    exactly(lambda x, i: (x[i[:, 0], i[:, 1]], x[0][i] * 2), x, index)
+
+
+def test_gather_and_index_select():
+    x, index = whole(500, 301), torch.randint(301, (500, 270))
+    exactly(lambda x, i: (x.gather(1, i), x.gather(0, i), x.t().gather(1, i.t()) * 2), x, index)
+    rows = torch.randint(301, (600,), dtype=torch.int32)
+    exactly(lambda x, i: (x.index_select(0, i), x.index_select(-1, i).sum(0)), x, rows)
+
+
+def test_a_gather_fuses_into_a_reduction():
+    h, (a, b) = whole(900, 32), torch.randint(900, (2, 5000))
+    exactly(lambda h, a, b: (h[a] * h[b]).sum(1), h, a, b)
+    assert eb.stats().launches == 1
+
+
+def test_sources_that_are_copies_or_change():
+    def program(x, i):
+        padded, rolled = F.pad(x, (2, 3))[i], x.roll(1, 0)
+        before = x[i]
+        x.mul_(2)
+        x[1:] += x[i[:599]]
+        return padded, rolled[i] + rolled, before + x[i], x[i] * x[0, :, None].t()
+
+    exactly(program, whole(600, 300), torch.randint(600, (600,)))
+
+
+def test_a_gather_in_the_epilogue_of_a_product():
+    operands = whole(600, 20), whole(20, 300), whole(50, 300), torch.randint(50, (600,))
+    exactly(lambda a, b, table, i: a @ b + table[i], *operands)
+
+
+@pytest.mark.parametrize("row", [(), (17,), (32,), (5, 9)])
+def test_sums_into_rows_keep_torchs_order(row):
+    count = MANY // torch.Size(row).numel() + 1
+    x, index, source = torch.randn(70, *row), torch.randint(70, (count,)), torch.randn(count, *row)
+    exactly(lambda x, i, s: (x.index_add(0, i, s), x.index_add_(0, i, s * 2)), x, index, source)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_deposits_of_single_elements(dtype):
+    def program(x, i, amounts):
+        counts = torch.zeros_like(x).index_put_((i, i % 7), amounts[0], accumulate=True)
+        return counts, x.index_put((i, -i % 9), amounts * 2, True)
+
+    exactly(program, whole(50, 9).to(dtype), torch.randint(50, (MANY,)), whole(MANY).to(dtype))
+    assert not eb.stats().library_calls
+
+
+@pytest.mark.parametrize("is_pending", [False, True])
+def test_a_bad_index_raises_at_the_call(is_pending):
+    x, index = eb.Tensor(torch.ones(9)), torch.zeros(MANY, dtype=torch.int64)
+    index[-1] = 9
+    index = eb.Tensor(index) * 1 if is_pending else eb.Tensor(index)
+    for call in (
+        lambda: x[index],
+        lambda: x.gather(0, index),
+        lambda: x.index_put((index,), index.float(), accumulate=True),
+        lambda: x.index_select(0, index),
+        lambda: x.clone().index_add_(0, index, index.float()),
+    ):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            call()
+    assert_identical(x[index - 9], torch.ones(MANY))
+
+
+@pytest.mark.parametrize("factor", [1, 2, 3, 9])
+def test_shuffles_flips_and_repeats(factor):
+    def program(x):
+        image = F.pixel_shuffle(x + 1, factor)
+        turned = F.pixel_unshuffle(image.flip(2, 3), factor).rot90(1, (2, 3))
+        return image, turned.repeat(2, 1, 1, 3), F.channel_shuffle(x, factor) * 2
+
+    for order in torch.contiguous_format, torch.channels_last:
+        exactly(program, whole(2, 2 * factor**2, 5, 37).contiguous(memory_format=order))
+    assert not eb.stats().library_calls

@@ -1,0 +1,43 @@
+"""The smaller GPU tests on CUDA, whose PTX a simulator runs."""
+
+import pytest
+
+from tests import cuda_simulator
+from tests.support import ROOT, run_python
+
+SLICES = {
+    "halves": "dtype1 and (16-8 or 72-200 or 67-45 or epilogues or convolutions or masked)",
+    "tiles": "not (2900 or 550 or stores_no_scores or wide_kernels)",
+    "vectors": "not every_elementwise",
+    "training": "cuda",
+}
+
+
+@pytest.mark.parametrize("name", SLICES)
+def test_on_the_simulator(name, tmp_path):
+    chosen = ROOT / f"tests/test_gpu_{name}.py", "-k", f"cuda and ({SLICES[name]})"
+    driver = cuda_simulator.build(tmp_path, runs_kernels=True)
+    done = run_python(
+        "-m", "pytest", "-rs", "-p", "no:cacheprovider", *chosen, timeout=900, **driver
+    )
+    assert "SKIPPED" not in done.stdout, done.stdout
+
+
+def test_matrix_units_that_are_wrong_are_dropped(tmp_path):
+    driver = cuda_simulator.build(tmp_path, runs_kernels=True)
+    code = """
+        import pytest, torch.nn.functional as F
+        from tests.support import check_kernel
+
+        x, y = torch.randint(-2, 3, (2, 72, 72)).bfloat16()
+        for program in (torch.mm, lambda x, y: x.addmm_(y, y), lambda x, y: x[1:, 1:] @ y[1:]):
+            with pytest.warns(RuntimeWarning, match="matrix units of cuda:0") as caught:
+                for _ in range(2):
+                    check_kernel(program, x.clone(), y, device="cuda", rtol=0, atol=0)
+                    check_kernel(program, y.clone(), x, device="cuda", rtol=0, atol=0)
+            assert len(caught) == 1
+        with pytest.warns(RuntimeWarning, match="matrix units"):
+            qkv = torch.randn(3, 1, 2, 70, 16).half()
+            check_kernel(F.scaled_dot_product_attention, *qkv, device="cuda", rtol=0, atol=2e-3)
+    """
+    run_python(code=code, FAKE_CUDA_WRONG_MATRICES=1, **driver)
