@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fresh, kernels, linear, memory, overhead, programs, report
+from benchmarks import fresh, kernels, linear, memory, overhead, programs, report, starts
 
 MANUAL = Path(__file__).parent.parent / "docs"
 RACES = {
@@ -16,7 +16,8 @@ RACES = {
     "programs": programs.MAIN,
     "variety": programs.VARIETY,
 }
-PROGRAMS_OF = RACES | {"flushes": programs.TRAINING, "first_steps": programs.MODELS | programs.MAIN}
+PROGRAMS_OF = RACES | {"flushes": programs.TRAINING}
+PROGRAMS_OF |= dict.fromkeys(("cold_starts", "first_steps"), programs.MODELS)
 OVERHEADS = {
     name: getattr(overhead, name)
     for name in ("chains", "new_shapes", "threads", "per_op", "growth")
@@ -26,7 +27,7 @@ MEMORY = {
     "tensor_memory": memory.tensors,
     "shape_memory": memory.shapes,
 }
-WITH_SECOND_FIGURE = {*RACES, "kernels", "chains", "new_shapes", "growth"}
+WITH_SECOND_FIGURE = {*RACES, "kernel_random", "kernels", "chains", "new_shapes", "growth"}
 
 
 def parse_arguments():
@@ -85,6 +86,8 @@ def job(section, given, with_rivals):
         return kernels.run, given.device, given.sizes, inductor, with_rivals
     if section == "linear":
         return linear.run, given.device
+    if section == "kernel_random":
+        return programs.kernel_random, given.device
     if section == "flushes":
         return programs.flushes, given.device, chosen_programs(section, given)
     return OVERHEADS[section], given.device
@@ -93,8 +96,11 @@ def job(section, given, with_rivals):
 def measure(section, given):
     if section in MEMORY:
         return MEMORY[section](given.device)
+    if section == "cold_starts":
+        return starts.with_nothing_built(given.device, chosen_programs(section, given))
     if section == "first_steps":
-        return programs.first_steps(given.device, chosen_programs(section, given))
+        inductor = bool({"models", "all"} & {*given.inductor})
+        return starts.first_steps(given.device, chosen_programs(section, given), inductor)
     allocator = "stock" if given.allocator == "stock" else "keeping"
     results = fresh.call(*job(section, given, with_rivals=True), allocator=allocator)
     if given.allocator == "both" and section in WITH_SECOND_FIGURE:

@@ -1,9 +1,11 @@
 """Calls a function in a new process, as glibc's allocator is configured when a process starts."""
 
+import contextlib
 import importlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,15 +19,30 @@ ALLOCATORS = {
 }
 
 
-def call(function, *arguments, allocator="stock", **options):
+def call(function, *arguments, allocator="stock", environment=(), **options):
     """Arguments and result travel as JSON. `options` are those of `eagerbackend.configure`."""
     variables = {name: v for name, v in os.environ.items() if not name.startswith("MALLOC_")}
+    variables.update(environment)
     variables |= {f"EAGERBACKEND_{option.upper()}": value for option, value in options.items()}
     with tempfile.NamedTemporaryFile("r") as reply:
         request = json.dumps([function.__module__, function.__name__, arguments, reply.name])
         command = [sys.executable, "-m", "benchmarks.fresh", request]
-        subprocess.run(command, env=variables | ALLOCATORS[allocator], check=True)
+        variables |= ALLOCATORS[allocator]
+        child = subprocess.Popen(command, env=variables, start_new_session=True)
+        try:
+            if child.wait():
+                raise subprocess.CalledProcessError(child.returncode, command)
+        finally:
+            end_session(child.pid)
         return json.load(reply)
+
+
+def end_session(leader):
+    """Compilers that a program leaves behind would disturb the next measurement."""
+    for process in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getsid(process) == leader:
+                os.kill(process, signal.SIGKILL)
 
 
 def resident(field="VmRSS"):

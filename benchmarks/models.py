@@ -22,6 +22,14 @@ def unchanged(module):
     return module
 
 
+def descend(loss, model, optimizer):
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return torch.tensor(loss.item())
+
+
 def work_sentiment(prepare=unchanged):
     """Classify 8 reviews with DistilBERT. No padded length comes twice in 40 steps."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -90,12 +98,7 @@ def work_llama_train(prepare=unchanged):
 
     def step():
         tokens = torch.randint(1, 9, (4, 128)).cumsum(1)
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return torch.tensor(loss.item())
+        return descend(model(input_ids=tokens, labels=tokens).loss, model, optimizer)
 
     return step
 

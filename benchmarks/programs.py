@@ -1,13 +1,12 @@
-"""Whole programs: steady-state time, flushes, and in fresh processes the first step."""
+"""Whole programs: steady-state time and flushes."""
 
 import contextlib
 import sys
-import tempfile
 
 import torch
 
 import eagerbackend as eb
-from benchmarks import arrays, fresh, models, more_models, variety, workloads
+from benchmarks import arrays, models, more_models, variety, workloads
 from benchmarks.measure import Contestant, race, race_in_total, warm_up
 
 
@@ -83,6 +82,16 @@ def steady_states(device, names, with_inductor, with_unfused):
     return {name: steady_state(name, device, with_inductor, with_unfused) for name in names}
 
 
+def kernel_random(device):
+    """The two sides draw other numbers, so prices agree to seven standard errors, not in digits."""
+    name = "monte_carlo_paths"
+    contestants = {
+        "native": contestant(name),
+        "fused": contestant(name, device, kernel_random=True),
+    }
+    return {name: race(contestants, tolerance=4e-3, rounds=15)}
+
+
 def flushes(device, names, steps=3):
     """Counts for one step in the steady state. The flush that ends the step is among them."""
     results = {}
@@ -100,25 +109,3 @@ def flushes(device, names, steps=3):
             "reasons": {reason: n / steps for reason, n in stats.flush_reasons.items()},
         }
     return results
-
-
-def first_step(name, device):
-    runner = contestant(name, device)
-    first, _ = runner.run()
-    runner.run(4)
-    peak = fresh.resident("VmHWM")
-    return {"seconds": first, "peak_bytes": peak, "compiles": eb.stats().compiles}
-
-
-def first_steps(device, names):
-    def runs(name):
-        with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other:
-            ours = first_step, name, device
-            return {
-                "native": fresh.call(first_step, name, None),
-                "cold": fresh.call(*ours, cache_dir=cache),
-                "warm": fresh.call(*ours, cache_dir=cache),
-                "background": fresh.call(*ours, cache_dir=other, compile="background"),
-            }
-
-    return {name: runs(name) for name in names}

@@ -149,15 +149,24 @@ def shape_memory(results):
     return table(["Shapes seen", "Resident, native", "Resident, ours"], rows)
 
 
+def cold_starts(results):
+    rows = []
+    for name, runs in results.items():
+        native, ours = runs["native"]["total"], runs["ours"]["total"]
+        rows.append([name, *(f"{seconds:.1f} s" for seconds in (native, ours, 1.25 * native + 3))])
+    return table(["Program", "Native", "Ours", "1.25x native, plus 3 s"], rows)
+
+
 def first_steps(results):
-    kinds = ("native", "cold", "background", "warm")
+    titles = {"native": "Native", "cold": "Cold cache", "warm": "Warm cache"}
+    if all("inductor" in runs for runs in results.values()):
+        titles["inductor"] = "Inductor, cold"
     rows = [
-        [name, *(f"{runs[kind]['seconds']:.2f} s" for kind in kinds), runs["cold"]["compiles"]]
+        [name, *(f"{runs[kind]['first']:.2f} s" for kind in titles), runs["cold"]["compiles"]]
         + [f"{runs[kind]['peak_bytes'] / 1e6:.0f} MB" for kind in ("native", "warm")]
         for name, runs in results.items()
     ]
-    header = ["Program", "Native", "Cold cache", "Cold, background", "Warm cache", "Compiles"]
-    return table([*header, "Peak, native", "Peak, ours"], rows)
+    return table(["Program", *titles.values(), "Compiles", "Peak, native", "Peak, ours"], rows)
 
 
 def per_op(times):
@@ -189,6 +198,7 @@ SECTIONS = {
     "arrays": programs,
     "programs": programs,
     "variety": programs,
+    "kernel_random": programs,
     "flushes": flushes,
     "chains": programs,
     "new_shapes": programs,
@@ -197,6 +207,7 @@ SECTIONS = {
     "tensor_memory": memory("A live four-element tensor", "bytes", 1),
     "shape_memory": shape_memory,
     "kernels": kernels,
+    "cold_starts": cold_starts,
     "first_steps": first_steps,
     "per_op": per_op,
     "growth": growth,

@@ -119,7 +119,7 @@ def work_bouncing_particles():
 
 
 def work_julia_set():
-    """Fifteen iterations on complex numbers, which have no kernels."""
+    """Fifteen iterations on complex numbers."""
     axis = torch.linspace(-1.5, 1.5, 400, dtype=torch.float64)
 
     def step():
