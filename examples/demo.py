@@ -30,6 +30,7 @@ def measure():
 
 
 expected, native_seconds = measure()
+eb.configure(compile="wait")  # so that no timed pass runs natively
 eb.set_backend(sys.argv[1] if len(sys.argv) > 1 else "cpu")
 actual, our_seconds = measure()
 
