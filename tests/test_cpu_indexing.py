@@ -1,4 +1,4 @@
-"""On the CPU, large gathers fuse with what reads them, and sums into rows are kernels."""
+"""On the CPU, large gathers fuse with what reads them."""
 
 import pytest
 import torch
@@ -57,23 +57,6 @@ def test_a_gather_in_the_epilogue_of_a_product():
     exactly(lambda a, b, table, i: a @ b + table[i], *operands)
 
 
-@pytest.mark.parametrize("row", [(), (17,), (32,), (5, 9)])
-def test_sums_into_rows_keep_torchs_order(row):
-    count = MANY // torch.Size(row).numel() + 1
-    x, index, source = torch.randn(70, *row), torch.randint(70, (count,)), torch.randn(count, *row)
-    exactly(lambda x, i, s: (x.index_add(0, i, s), x.index_add_(0, i, s * 2)), x, index, source)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
-def test_deposits_of_single_elements(dtype):
-    def program(x, i, amounts):
-        counts = torch.zeros_like(x).index_put_((i, i % 7), amounts[0], accumulate=True)
-        return counts, x.index_put((i, -i % 9), amounts * 2, True)
-
-    exactly(program, whole(50, 9).to(dtype), torch.randint(50, (MANY,)), whole(MANY).to(dtype))
-    assert not eb.stats().library_calls
-
-
 @pytest.mark.parametrize("is_pending", [False, True])
 def test_a_bad_index_raises_at_the_call(is_pending):
     x, index = eb.Tensor(torch.ones(9)), torch.zeros(MANY, dtype=torch.int64)
@@ -85,6 +68,11 @@ def test_a_bad_index_raises_at_the_call(is_pending):
         lambda: x.index_put((index,), index.float(), accumulate=True),
         lambda: x.index_select(0, index),
         lambda: x.clone().index_add_(0, index, index.float()),
+        lambda: x.scatter_add(0, index, index.float()),
+        lambda: x.scatter_reduce(0, index, index.float(), "amax"),
+        lambda: (
+            x.long()[:, None].repeat(1, 16).scatter_add(0, *[index[:, None].expand(-1, 16)] * 2)
+        ),
     ):
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             call()

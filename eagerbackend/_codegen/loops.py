@@ -8,7 +8,16 @@ from dataclasses import dataclass, field, replace
 from eagerbackend._codegen.builder import Builder, Reg, mlir_type
 from eagerbackend._codegen.mathlib import ROUTINES
 from eagerbackend._codegen.mathlib.floats import exact_sum, is_finite
-from eagerbackend._core.kernel import DYNAMIC, SCHEDULE_WORDS, Kernel, Node, Store, cost_of
+from eagerbackend._core.kernel import (
+    DYNAMIC,
+    SCHEDULE_WORDS,
+    Kernel,
+    Node,
+    Store,
+    cost_of,
+    identity_of,
+    kind_of,
+)
 
 # Nodes that have no aten op in torch-mlir, and the MLIR ops they stand for.
 _DIRECT = {
@@ -263,13 +272,8 @@ def combine(kind: str, total: Reg, value: Reg) -> Reg:
     return (wins | value.ne(value) if value.is_float else wins).pick(value, total)
 
 
-def identity_of(kind: str, element: str) -> float:
-    if kind in ("sum", "prod"):
-        return int(kind == "prod")
-    if element[0] == "f":
-        return math.inf if kind == "min" else -math.inf
-    half = 1 << (int(element[1:]) - 1)
-    return -half if kind == "max" else half - 1
+def accumulated(store: Store, present: Callable[[], Reg], value: Reg) -> Reg:
+    return combine(kind_of(store.accumulate), present(), value) if store.accumulate else value
 
 
 def _roots(stores: Iterable[Store]) -> list[int]:

@@ -7,6 +7,7 @@ arrive at launch in one block of 8-byte words, in this order:
     one base for each buffer, scalars
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -50,13 +51,31 @@ class Node(NamedTuple):
     attr: Any = None
 
 
+# How a store joins its value to what is there: not at all, by a sum (True, as bundles have it), or
+# by prod, max or min.
+Accumulation = bool | str
+
+
+def kind_of(accumulate: Accumulation) -> str:
+    return accumulate if isinstance(accumulate, str) else "sum"
+
+
+def identity_of(kind: str, element: str) -> float:
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
+    if element[0] == "f":
+        return math.inf if kind == "min" else -math.inf
+    half = 1 << (int(element[1:]) - 1)
+    return -half if kind == "max" else half - 1
+
+
 class Store(NamedTuple):
     """Write node `value` through `access`, displaced by node `shift` if there is one."""
 
     access: int
     value: int
     shift: int | None = None
-    accumulate: bool = False
+    accumulate: Accumulation = False
 
 
 class Access(NamedTuple):

@@ -20,6 +20,7 @@ from eagerbackend._core.sizes import larger, smaller
 
 _THREADED_WORK = 1 << 18
 _TILE_ELEMENTS = 1 << 14
+_LINE = 16  # elements that fill a cache line
 _PANEL = 64  # columns; a multiple of every processor's
 
 
@@ -59,6 +60,9 @@ def _loops(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, 
         width, per_tile = TRANSPOSE_TILE, TRANSPOSE_TILE**2
     elif kernel.reduced[-1]:
         width = smaller(columns, per_tile)
+    elif kernel.is_scattered:  # threads can share out the columns, if those are whole cache lines
+        least = _LINE + columns * smaller(columns % _LINE, 1)
+        width = smaller(columns, larger(per_tile // _LINE * _LINE, least))
     elif any(access.strides[-1] == DYNAMIC for access in kernel.accesses) and rows > 1:
         width = 64  # square enough that a transposed operand uses each cache line it fetches
     else:

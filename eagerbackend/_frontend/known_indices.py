@@ -53,6 +53,7 @@ def _is_seen(index: torch.Tensor, start: int, stop: int, ignored: int | None) ->
         storages.settle(index, checks.REASON)
     values = storages.peek(index)
     with torch_internals.native():
+        values = values[tuple(slice(None if stride else 1) for stride in values.stride())]
         values = values if ignored is None else values[values != ignored]
         ends = values.aminmax() if values.numel() else ()
         return all(start <= end.item() < stop for end in ends)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from eagerbackend._core.kernel import CONTRACTIONS, NO_BUFFER, Node
+from eagerbackend._core.kernel import CONTRACTIONS, NO_BUFFER, Accumulation, Node
 
 
 class Walk(NamedTuple):
@@ -24,7 +24,7 @@ class Write(NamedTuple):
     walk: Walk
     value: int
     position_shift: int | None = None
-    accumulate: bool = False
+    accumulate: Accumulation = False
 
 
 class Interval(NamedTuple):

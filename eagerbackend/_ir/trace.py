@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, widened
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._core.kernel import GPU_BUSY_THREADS, GPU_WORKGROUP, NO_BUFFER, Node
+from eagerbackend._core.kernel import GPU_BUSY_THREADS, GPU_WORKGROUP, NO_BUFFER, Accumulation, Node
 from eagerbackend._ir.step import NodeList, Step, Walk, Write, contiguous_strides
 from eagerbackend._ir.value import Number, Shape, Value, broadcast_shapes, broadcast_walk, constant
 
@@ -65,7 +65,13 @@ class Trace:
             self.steps.append(step.reordered(_memory_order(step.writes[0].walk)))
 
     def scatter(
-        self, target: Value, shift: Value, value: Value, serial: Sequence[int], *, accumulate: bool
+        self,
+        target: Value,
+        shift: Value,
+        value: Value,
+        serial: Sequence[int],
+        *,
+        accumulate: Accumulation,
     ) -> None:
         """Write to `target` moved by `shift`. Points along the `serial` dimensions may collide, so
         one thread takes them in order."""
@@ -188,7 +194,7 @@ def _step(
     target: Value,
     value: Value,
     shift: Value | None = None,
-    accumulate: bool = False,
+    accumulate: Accumulation = False,
 ) -> Step:
     nodes = NodeList()
     add = _flattener(nodes, shape)

@@ -16,6 +16,7 @@ from eagerbackend._ops import (  # noqa: F401 - each registers its rules
     pooling,
     reductions,
     scans,
+    scattering,
     searching,
     shaping,
     sorting,

@@ -1,4 +1,4 @@
-"""Reads and writes at positions that data decides: gather, scatter, embedding and their kin."""
+"""Positions that data decides, and the ops that read there: gather, embedding and their kin."""
 
 import functools
 import math
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import HALVES
+from eagerbackend._core.kernel import Accumulation
 from eagerbackend._core.sizes import larger
 from eagerbackend._ir.value import Value, broadcast_shapes, broadcast_walk, where
 from eagerbackend._ops import formulas as f
@@ -16,8 +17,7 @@ _on_gpu = functools.partial(rule, gpu_only=True)
 
 # On the host, checking the indices of a kernel costs more than torch takes for fewer elements.
 FEWEST_MOVED = 1 << 17
-_LEAST_ROW = 16  # that fills a vector
-_MOST_SCATTERED = 64  # in a row; torch shares longer ones among its threads
+LEAST_ROW = 16  # that fills a vector
 
 
 def _is_index(index: Any) -> bool:
@@ -28,7 +28,7 @@ def is_mask(indices: Sequence[Any]) -> bool:
     return len(indices) == 1 and str(getattr(indices[0], "dtype", "")).endswith("bool")
 
 
-def _picks_many(x: Any, indices: Sequence[Any]) -> bool:
+def picks_many(x: Any, indices: Sequence[Any]) -> bool:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not given or not all(map(_is_index, given.values())):
         return False
@@ -37,22 +37,12 @@ def _picks_many(x: Any, indices: Sequence[Any]) -> bool:
     return picks * each >= FEWEST_MOVED
 
 
-def _selects_many(x: Any, dim: int, index: Any) -> bool:
-    return bool(x.shape) and _picks_many(x, [*[None] * (dim % len(x.shape)), index])
+def selects_many(x: Any, dim: int, index: Any) -> bool:
+    return bool(x.shape) and picks_many(x, [*[None] * (dim % len(x.shape)), index])
 
 
-def _has_many_places(x: Any, dim: int, index: Any, *_: Any) -> bool:
+def has_many_places(x: Any, dim: int, index: Any, *_: Any) -> bool:
     return math.prod(index.shape) >= FEWEST_MOVED
-
-
-def _has_wide_type(x: Any) -> bool:
-    return str(x.dtype).endswith(("32", "64"))
-
-
-def _adds_many_rows(x: Any, dim: int, index: Any, *_: Any) -> bool:
-    row = math.prod(x.shape[1:])
-    is_narrow = dim == 0 and (row == 1 or _LEAST_ROW <= row <= _MOST_SCATTERED)
-    return is_narrow and _has_wide_type(x) and _selects_many(x, dim, index)
 
 
 def checked(
@@ -87,52 +77,50 @@ def take_along(call: Call, x: Value, dim: int, index: Value) -> Value:
 
 
 def put_along(
-    call: Call, target: Value, dim: int, index: Value, value: Value, *, accumulate: bool
+    call: Call, target: Value, dim: int, index: Value, value: Value, *, accumulate: Accumulation
 ) -> None:
     origin = target.narrow(dim, 0, 1)
-    _scatter(call, origin, _shift(call, target, dim, index), value, [dim], accumulate)
+    put_shifted(call, origin, _shift(call, target, dim, index), value, [dim], accumulate)
 
 
-def _scatter(
-    call: Call, origin: Value, shift: Value, value: Value, serial: Sequence[int], accumulate: bool
+def put_shifted(
+    call: Call,
+    origin: Value,
+    shift: Value,
+    value: Value,
+    serial: Sequence[int],
+    accumulate: Accumulation,
 ) -> None:
     addable = origin.dtype not in HALVES and origin.dtype != "bool"
-    require(addable or not accumulate, "there is no kernel that accumulates in this dtype")
+    fits = addable if accumulate is True else not accumulate or origin.dtype.endswith(("32", "64"))
+    require(fits, "there is no kernel that accumulates in this dtype")
     shape = broadcast_shapes(origin.shape, shift.shape, value.shape)
     call.scatter(origin.expand(shape), shift, value.to(origin.dtype), serial, accumulate=accumulate)
 
 
-def _at_least_1d(x: Value) -> Value:
+def at_least_1d(x: Value) -> Value:
     return x if x.rank else x.unsqueeze(0)
 
 
-def _cropped(x: Value, shape: Sequence[int], but: int = -1) -> Value:
+def cropped(x: Value, shape: Sequence[int], but: int = -1) -> Value:
     for dim, size in enumerate(shape):
         x = x if dim == but else x.narrow(dim, 0, size)
     return x
 
 
-def _starting_as(call: Call, x: Value) -> Value:
-    """The result's memory, holding `x`. In place, it is `x` already."""
-    result = call.result(0, x.shape)
-    if result.attr != x.attr:
-        call.write(result, x)
-    return result
-
-
-@_on_gpu("gather", pays_on_host=_has_many_places)
+@_on_gpu("gather", pays_on_host=has_many_places)
 def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Value:
-    x, wide = _at_least_1d(x), _at_least_1d(index)
+    x, wide = at_least_1d(x), at_least_1d(index)
     dim %= x.rank
-    taken = take_along(call, _cropped(x, wide.shape, dim), dim, checked(call, wide, x.shape[dim]))
+    taken = take_along(call, cropped(x, wide.shape, dim), dim, checked(call, wide, x.shape[dim]))
     return taken if index.rank else taken.squeeze([0])
 
 
-@_on_gpu("index_select", pays_on_host=_selects_many)
+@_on_gpu("index_select", pays_on_host=selects_many)
 def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     require(x.rank, "its input is 0-d")
     dim %= x.rank
-    index = checked(call, _at_least_1d(index), x.shape[dim])
+    index = checked(call, at_least_1d(index), x.shape[dim])
     return take_along(call, x, dim, index.along(dim, x.rank))
 
 
@@ -150,54 +138,12 @@ def _embedding_backward(
     result = call.result(0, (rows, grad.shape[-1]))
     call.write(result, result.like(0))
     grad = where(index.eq(call.number(padding, index.dtype)).unsqueeze(-1), 0, grad)
-    origin, shift, serial = _advanced(call, result, {0: index})
-    _scatter(call, origin, shift, grad, serial, accumulate=True)
+    origin, shift, serial = advanced(call, result, {0: index})
+    put_shifted(call, origin, shift, grad, serial, accumulate=True)
     return result
 
 
-def _register_scatter(name: str, *, accumulate: bool) -> None:
-    @_on_gpu(name)
-    def scatter(
-        call: Call, x: Value, dim: int, index: Value, source: Value, **reduce: str
-    ) -> Value:
-        require(not reduce, "it reduces")
-        result, index = _starting_as(call, x), _at_least_1d(index)
-        if 0 not in index.shape:
-            target = _at_least_1d(result)
-            dim %= target.rank
-            source = _cropped(source, index.shape) if source.rank else source.to(x.dtype)
-            index, target = (
-                checked(call, index, target.shape[dim]),
-                _cropped(target, index.shape, dim),
-            )
-            put_along(call, target, dim, index, source, accumulate=accumulate)
-        return result
-
-
-_register_scatter("scatter", accumulate=False)
-_register_scatter("scatter_add", accumulate=True)
-
-
-def _put_slices(call: Call, x: Value, dim: int, index: Value, source: Value, add: bool) -> Value:
-    require(x.rank and x.rank == source.rank, "an operand is 0-d")
-    result, dim = _starting_as(call, x), dim % x.rank
-    index = checked(call, _at_least_1d(index), x.shape[dim]).along(dim, x.rank)
-    put_along(call, result, dim, index, source, accumulate=add)
-    return result
-
-
-@_on_gpu("index_add", pays_on_host=_adds_many_rows)
-def _index_add(
-    call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = None
-) -> Value:
-    scaled = source if alpha is None else source * alpha.to(source.dtype)
-    return _put_slices(call, x, dim, index, scaled, add=True)
-
-
-_on_gpu("index_copy")(functools.partial(_put_slices, add=False))
-
-
-def _advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, Value, list[int]]:
+def advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, Value, list[int]]:
     """For numpy-style indexing: each point's origin and shift, and the index dimensions."""
     dims = sorted(indices)
     block = broadcast_shapes(*(index.shape for index in indices.values()))
@@ -216,50 +162,22 @@ def _advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, V
 def pick(call: Call, x: Value, indices: Sequence[Value]) -> Value:
     """``x[..., *indices]``, each clamped to its dimension."""
     x = x if x.op == "load" and not x.args else call.materialize(x)
-    return _moved(*_advanced(call, x, dict(enumerate(indices, x.rank - len(indices))))[:2])
+    return _moved(*advanced(call, x, dict(enumerate(indices, x.rank - len(indices))))[:2])
 
 
-def _given(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool) -> dict[int, Value]:
+def checked_by_dim(
+    call: Call, x: Value, indices: Sequence[Value | None], wraps: bool
+) -> dict[int, Value]:
     given = ((dim, index) for dim, index in enumerate(indices) if index is not None)
     return {dim: checked(call, index, x.shape[dim], wraps=wraps) for dim, index in given}
 
 
-@_on_gpu("index", pays_on_host=_picks_many)
+@_on_gpu("index", pays_on_host=picks_many)
 def _index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = True) -> Value:
-    origin, shift, _ = _advanced(call, x, given := _given(call, x, indices, wraps))
-    if not call.on_gpu and len(given) > 1 and 1 < math.prod(origin.shape) < _LEAST_ROW:
+    origin, shift, _ = advanced(call, x, given := checked_by_dim(call, x, indices, wraps))
+    if not call.on_gpu and len(given) > 1 and 1 < math.prod(origin.shape) < LEAST_ROW:
         shift = call.materialize(shift)  # or each element of a row would work it out anew
     return _moved(origin, shift)
-
-
-def _fills_mask(
-    x: Any, indices: Sequence[Any], values: Any, accumulate: Any = False, *_: Any
-) -> bool:
-    """``x[mask] = number``, for tensors and for values alike."""
-    return is_mask(indices) and values.dtype == x.dtype and not values.shape and not accumulate
-
-
-def _puts_many(
-    x: Any, indices: Sequence[Any], values: Any, accumulate: Any = False, *_: Any
-) -> bool:
-    if is_mask(indices):
-        return _fills_mask(x, indices, values, accumulate)
-    adds_singly = accumulate and sum(index is not None for index in indices) == len(x.shape)
-    return adds_singly and _has_wide_type(x) and _picks_many(x, indices)
-
-
-@_on_gpu("index_put _index_put_impl", pays_on_host=_puts_many)
-def _index_put(
-    call: Call, x: Value, indices: Sequence[Any], values: Value, accumulate: bool, *_: Any
-) -> Value:
-    if _fills_mask(x, indices, values, accumulate):
-        mask = indices[0]
-        return where(mask.unsqueeze(*range(mask.rank, x.rank)), values.to(x.dtype), x)
-    result = _starting_as(call, x)
-    origin, shift, serial = _advanced(call, result, _given(call, x, indices, wraps=True))
-    require(values.rank <= origin.rank, "its values have extra dimensions")
-    _scatter(call, origin, shift, values, serial, accumulate)
-    return result
 
 
 def _class_terms(
@@ -305,7 +223,7 @@ def _multi_margin_loss(call: Call, x: Value, target: Value, p: float, *rest: Any
     margin, weight, reduction = rest
     require(0 not in x.shape, "its input is empty")
     rows = x.unsqueeze(*range(2 - x.rank))
-    own = checked(call, _at_least_1d(target), rows.shape[1]).unsqueeze(1)
+    own = checked(call, at_least_1d(target), rows.shape[1]).unsqueeze(1)
     gap = margin.to(x.dtype) - take_along(call, rows, 1, own) + rows
     terms = gap if p == 1 else gap * gap
     if weight is not None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from eagerbackend._core.dtypes import finite_range
+from eagerbackend._core.kernel import identity_of
 from eagerbackend._core.sizes import smaller
 from eagerbackend._ir.value import Number, Value, apply, where
 from eagerbackend._ops import formulas as f
@@ -42,9 +42,8 @@ _PRODUCTS = _Totals("prod", functools.partial(_reduced, "prod"), Value.__mul__, 
 
 
 def _extremes(kind: str, dtype: str) -> _Totals:
-    ends = (-math.inf, math.inf) if dtype[0] == "f" else finite_range(dtype)
     join = f.maximum if kind == "max" else f.minimum
-    return _Totals(kind, functools.partial(_reduced, kind), join, ends[kind == "min"])
+    return _Totals(kind, functools.partial(_reduced, kind), join, identity_of(kind, dtype))
 
 
 def _in_blocks(

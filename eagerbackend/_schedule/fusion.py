@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
-from eagerbackend._core.kernel import MOST_PRODUCTS
+from eagerbackend._core.kernel import MOST_PRODUCTS, cost_of
 from eagerbackend._core.sizes import hint, hints
 from eagerbackend._ir.step import Axis, Step, Walk, cut_axes, divide_each_other
 
@@ -30,7 +30,9 @@ class Group:
         self.steps = {position: step}
         self.sizes, self.reduced, self.parts = step.sizes, step.reduced, step.parts
         self.products = [node.attr for node in step.contractions]  # their inner loops
-        self.stands_alone = step.is_irregular or any(n.op != "product" for n in step.contractions)
+        self.stands_alone = any(node.op != "product" for node in step.contractions)
+        self.scatters = step.is_irregular
+        self.cost = sum(map(cost_of, step.nodes))
         self.reductions = int(any(step.reduced))
         self.passes = sum(
             _PASSES[node.op][node.dtype.endswith("64")] for node in step.nodes if node.op in _PASSES
@@ -71,6 +73,8 @@ class Group:
         self.parts = max(self.parts, later.parts)
         self.reductions += later.reductions
         self.passes += later.passes
+        self.scatters |= later.scatters
+        self.cost += later.cost
         self.scalar_count += later.scalar_count
         self.unplaced_walks = self.unplaced_walks | later.unplaced_walks
         self.products = self.products + later.products
@@ -81,10 +85,12 @@ class Group:
 
 
 class Limits(NamedTuple):
-    """Of one kernel. Words are those of its parameter block."""
+    """Of one kernel. Words are those of its parameter block. A scatter has few threads, so it takes
+    in what feeds it only up to a cost."""
 
     buffers: int
     words: float
+    scatter_cost: int
 
 
 def fuse(steps: Sequence[Step], outputs: set[int], limits: Limits) -> list[Group]:
@@ -120,7 +126,23 @@ class _Flow:
         walks += len(a.unplaced_walks | b.unplaced_walks)
         each = 3 + max(len(a.sizes), len(b.sizes))
         words = walks * each + len(buffers) + a.scalar_count + b.scalar_count
+        if (a.scatters or b.scatters) and not self._only_feeds(a, b, limits):
+            return False
         return len(buffers) <= limits.buffers and words <= limits.words
+
+    def _only_feeds(self, feeder: Group, scatter: Group, limits: Limits) -> bool:
+        """Whether it computes values for the scatter's points alone, and without its target."""
+        if feeder.scatters or feeder.products or feeder.parts > 1:
+            return False
+        targets = {
+            w.walk.operand for s in scatter.steps.values() if s.is_irregular for w in s.writes
+        }
+        return (
+            feeder.cost + scatter.cost <= limits.scatter_cost
+            and targets.isdisjoint(feeder.footprint)
+            and not self.stored(feeder.written, feeder.steps.keys() | scatter.steps.keys())
+            and math.prod(feeder.sizes) == math.prod(scatter.sizes)
+        )
 
     def traffic(self, groups: list[Group]) -> int:
         """Elements moved. A store counts twice, since its cache line is read first."""

@@ -17,6 +17,7 @@ from eagerbackend._schedule.launch import Launch
 from eagerbackend._schedule.vectorising import with_operands_in_rows
 
 _MOST_GPU_WORDS = CUDA_MOST_WORDS - 48  # the rest is for the schedule and the sizes
+_MOST_SCATTER_COST = 80
 
 
 class Plan(NamedTuple):
@@ -41,7 +42,8 @@ def make_plan(
     if not on_gpu:  # there, the extra launches would cost more than the passes that they save
         turned = list(alternate(steps, flat.add_temporary))
         steps, names = [step for _, step in turned], [names[position] for position, _ in turned]
-    limits = fusion.Limits(most_buffers, _MOST_GPU_WORDS if on_gpu else math.inf)
+    words, scatter_cost = (_MOST_GPU_WORDS, 0) if on_gpu else (math.inf, _MOST_SCATTER_COST)
+    limits = fusion.Limits(most_buffers, words, scatter_cost)
     steps, labels = _fused(steps, names, outputs, limits)
 
     if on_gpu:

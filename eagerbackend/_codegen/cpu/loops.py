@@ -12,7 +12,7 @@ from typing import Any
 from eagerbackend._codegen.builder import Operand, Reg
 from eagerbackend._codegen.cpu.pointers import POINTER, Count, CpuBuilder, Matrix, Pointer
 from eagerbackend._codegen.cpu.transposing import copy_transposed
-from eagerbackend._codegen.loops import LoopNest, Point, Visit, combine
+from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated, combine
 from eagerbackend._core.kernel import TRANSPOSE_TILE, Kernel, Store
 
 
@@ -220,7 +220,7 @@ class CpuLoopNest(LoopNest):
         code, shift, step = self.code, point.values[store.shift], self._step(store.access)
 
         def put(place: Pointer, own: Reg, count: Reg | None = None) -> list[Reg]:
-            total = place.read(own.lanes, step, count) + own if store.accumulate else own
+            total = accumulated(store, lambda: place.read(own.lanes, step, count), own)
             place.write(total, step, count)
             return []
 

@@ -2,8 +2,9 @@
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.loops import CpuLoopNest
-from eagerbackend._codegen.loops import Point, Visit, combine, identity_of
+from eagerbackend._codegen.loops import Point, Visit, combine
 from eagerbackend._codegen.mathlib.floats import is_finite
+from eagerbackend._core.kernel import identity_of
 
 
 class ScanNest(CpuLoopNest):

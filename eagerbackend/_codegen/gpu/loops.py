@@ -4,12 +4,13 @@ With `lanes`, a thread takes that many neighbours along memory, as one vector.
 Threads never talk to each other, so the code is right for any subgroup size.
 """
 
+import functools
 from collections.abc import Sequence
 
 from eagerbackend._codegen.builder import Reg, mlir_type
 from eagerbackend._codegen.gpu import arithmetic
 from eagerbackend._codegen.gpu.builders import Buffer, GpuBuilder
-from eagerbackend._codegen.loops import LoopNest, Point, Visit
+from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated
 from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Kernel, Store
 
 
@@ -122,5 +123,5 @@ class GpuLoopNest(LoopNest):
             whole = point.values[store.value].to(buffer.element).spread(len(places))
             values = [whole] if self._is_contiguous(store.access) else code.lanes_of(whole)
             for place, value in zip(places, values, strict=False):
-                total = code.load(buffer, place, value.lanes) + value if store.accumulate else value
-                code.store(buffer, place, total)
+                present = functools.partial(code.load, buffer, place, value.lanes)
+                code.store(buffer, place, accumulated(store, present, value))

@@ -1,0 +1,189 @@
+"""Writes at positions that data decides. Those that collide are made in torch's order."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eagerbackend._core.kernel import Accumulation, identity_of, kind_of
+from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
+from eagerbackend._ir.value import Value, constant, where
+from eagerbackend._ops import formulas as f
+from eagerbackend._ops import indexing
+from eagerbackend._ops.indexing import at_least_1d, checked, cropped, is_mask, put_along
+from eagerbackend._ops.rule import Call, require, rule
+
+_on_gpu = functools.partial(rule, gpu_only=True)
+
+_MOST_SCATTERED = 64  # in a row; torch shares longer ones among its threads
+_FEWEST_GPU_THREADS = 32
+_ACCUMULATIONS: dict[str, Accumulation] = {"amax": "max", "amin": "min"}
+_ACCUMULATIONS |= {"sum": True, "mean": True, "prod": "prod"}
+
+# Given a target of the result's shape, it writes a value at each of the op's places.
+Put = Callable[[Value, Value, Accumulation], None]
+
+
+def _pays(x: Any, dim: int) -> bool:
+    row = math.prod(x.shape[1:])
+    is_narrow = dim == 0 and (row == 1 or indexing.LEAST_ROW <= row <= _MOST_SCATTERED)
+    return is_narrow and _has_wide_type(x)
+
+
+def _has_wide_type(x: Any) -> bool:
+    return str(x.dtype).endswith(("32", "64"))
+
+
+def _adds_many_rows(x: Any, dim: int, index: Any, *_: Any) -> bool:
+    return _pays(x, dim) and indexing.selects_many(x, dim, index)
+
+
+def _adds_many_elements(x: Any, dim: int, index: Any, *_: Any) -> bool:
+    return _pays(x, dim) and indexing.has_many_places(x, dim, index)
+
+
+def _starting_as(call: Call, x: Value) -> Value:
+    """The result's memory, holding `x`. In place, it is `x` already."""
+    result = call.result(0, x.shape)
+    if result.attr != x.attr:
+        call.write(result, x)
+    return result
+
+
+def _by_elements(call: Call, x: Value, dim: int, index: Value) -> Put:
+    """`index` has a place along `dim` for each element of the source."""
+    if 0 in index.shape:
+        return lambda *_: None
+    x, index = at_least_1d(x), at_least_1d(index)
+    dim %= x.rank
+    places = checked(call, index, x.shape[dim])
+
+    def put(target: Value, source: Value, accumulate: Accumulation) -> None:
+        source = cropped(source, index.shape) if source.rank else source.to(x.dtype)
+        target = cropped(at_least_1d(target), index.shape, dim)
+        put_along(call, target, dim, places, source, accumulate=accumulate)
+
+    return put
+
+
+def _by_slices(call: Call, x: Value, dim: int, index: Value, source: Value) -> Put:
+    """`index` has a place for each of the source's slices across `dim`."""
+    require(x.rank == source.rank, "an operand is 0-d")
+    x = at_least_1d(x)
+    dim %= x.rank
+    places = checked(call, at_least_1d(index), x.shape[dim]).along(dim, x.rank)
+
+    def put(target: Value, source: Value, accumulate: Accumulation) -> None:
+        put_along(call, at_least_1d(target), dim, places, source, accumulate=accumulate)
+
+    return put
+
+
+def _written(call: Call, x: Value, put: Put, source: Value, accumulate: Accumulation) -> Value:
+    put(result := _starting_as(call, x), source, accumulate)
+    return result
+
+
+def _reduced(call: Call, x: Value, put: Put, source: Value, kind: str, include_self: bool) -> Value:
+    result, accumulate = _starting_as(call, x), _ACCUMULATIONS[kind]
+    if not include_self:
+        unit = identity_of(kind_of(accumulate), x.dtype)
+        put(result, constant(unit, x.dtype), False)
+    put(result, source, accumulate)
+    if kind == "mean":
+        require(_has_wide_type(x), "there is no kernel that accumulates in this dtype")
+        counts = call.materialize(constant(int(include_self), x.dtype).expand(x.shape))
+        put(counts, constant(1, x.dtype), True)
+        divisor = f.maximum(counts, 1)
+        call.write(result, result / divisor if x.is_float else f.floor_divide(result, divisor))
+    return result
+
+
+def _require_threads(call: Call, places: Value, dim: int) -> None:
+    """A GPU is quicker to send the operands to the host than to take them one by one."""
+    length = places.shape[dim] if places.rank else 1
+    is_shared = math.prod(places.shape) >= length * _FEWEST_GPU_THREADS
+    is_quick = not call.on_gpu or length <= GPU_SERIAL_LIMIT or is_shared
+    require(is_quick, "few threads would make all its writes")
+
+
+@_on_gpu("scatter")
+def _scatter(call: Call, x: Value, dim: int, index: Value, source: Value, **reduce: str) -> Value:
+    require(not reduce, "it reduces")
+    return _written(call, x, _by_elements(call, x, dim, index), source, False)
+
+
+@_on_gpu("scatter_add", pays_on_host=_adds_many_elements)
+def _scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return _written(call, x, _by_elements(call, x, dim, index), source, True)
+
+
+@_on_gpu("scatter_reduce", pays_on_host=_adds_many_elements)
+def _scatter_reduce(
+    call: Call,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    kind: str,
+    include_self: bool = True,
+) -> Value:
+    _require_threads(call, index, dim)
+    return _reduced(call, x, _by_elements(call, x, dim, index), source, kind, include_self)
+
+
+@_on_gpu("index_reduce", pays_on_host=_adds_many_rows)
+def _index_reduce(
+    call: Call,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    kind: str,
+    include_self: bool = True,
+) -> Value:
+    _require_threads(call, source, dim)
+    return _reduced(call, x, _by_slices(call, x, dim, index, source), source, kind, include_self)
+
+
+@_on_gpu("index_add", pays_on_host=_adds_many_rows)
+def _index_add(
+    call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = None
+) -> Value:
+    scaled = source if alpha is None else source * alpha.to(source.dtype)
+    return _written(call, x, _by_slices(call, x, dim, index, source), scaled, True)
+
+
+@_on_gpu("index_copy")
+def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return _written(call, x, _by_slices(call, x, dim, index, source), source, False)
+
+
+def _fills_mask(
+    x: Any, indices: Sequence[Any], values: Any, accumulate: Any = False, *_: Any
+) -> bool:
+    """``x[mask] = number``, for tensors and for values alike."""
+    return is_mask(indices) and values.dtype == x.dtype and not values.shape and not accumulate
+
+
+def _puts_many(
+    x: Any, indices: Sequence[Any], values: Any, accumulate: Any = False, *_: Any
+) -> bool:
+    if is_mask(indices):
+        return _fills_mask(x, indices, values, accumulate)
+    adds_singly = accumulate and sum(index is not None for index in indices) == len(x.shape)
+    return adds_singly and _has_wide_type(x) and indexing.picks_many(x, indices)
+
+
+@_on_gpu("index_put _index_put_impl", pays_on_host=_puts_many)
+def _index_put(
+    call: Call, x: Value, indices: Sequence[Any], values: Value, accumulate: bool, *_: Any
+) -> Value:
+    if _fills_mask(x, indices, values, accumulate):
+        mask = indices[0]
+        return where(mask.unsqueeze(*range(mask.rank, x.rank)), values.to(x.dtype), x)
+    result, given = _starting_as(call, x), indexing.checked_by_dim(call, x, indices, wraps=True)
+    origin, shift, serial = indexing.advanced(call, result, given)
+    require(values.rank <= origin.rank, "its values have extra dimensions")
+    indexing.put_shifted(call, origin, shift, values, serial, accumulate)
+    return result

@@ -1,0 +1,113 @@
+"""Scatters keep torch's order, and on the CPU take in the light work that feeds them."""
+
+import math
+
+import pytest
+import torch
+
+import eagerbackend as eb
+from tests.support import assert_identical, check_kernel
+from tests.test_contractions import whole
+from tests.test_cpu_indexing import MANY, exactly
+
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
+KINDS = "sum", "prod", "mean", "amax", "amin"
+
+
+@pytest.mark.parametrize("row", [(), (17,), (32,), (5, 9)])
+def test_sums_into_rows_keep_torchs_order(row):
+    count = MANY // torch.Size(row).numel() + 1
+    x, index, source = torch.randn(70, *row), torch.randint(70, (count,)), torch.randn(count, *row)
+    exactly(lambda x, i, s: (x.index_add(0, i, s), x.index_add_(0, i, s * 2)), x, index, source)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_deposits_of_single_elements(dtype):
+    def program(x, i, amounts):
+        counts = torch.zeros_like(x).index_put_((i, i % 7), amounts[0], accumulate=True)
+        return counts, x.index_put((i, -i % 9), amounts * 2, True)
+
+    exactly(program, whole(50, 9).to(dtype), torch.randint(50, (MANY,)), whole(MANY).to(dtype))
+    assert not eb.stats().library_calls
+
+
+def reductions(kind, dim=0):
+    def program(x, index, source):
+        each = index.view([-1 if d == dim else 1 for d in range(x.dim())]).expand_as(source)
+        return [
+            (
+                x.scatter_reduce(dim, each, source, kind, include_self=keeps),
+                x.clone().index_reduce_(dim, index, source, kind, include_self=keeps)
+                if kind != "sum"
+                else x.scatter_add(dim, each, source),
+            )
+            for keeps in (True, False)
+        ]
+
+    return program
+
+
+def with_extremes(x):
+    if x.is_floating_point():
+        x.view(-1)[torch.randint(x.numel(), (4,))] = x.new_tensor(
+            [math.nan, math.inf, -math.inf, 0]
+        )
+    return x
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype, row", [(torch.float32, ()), (torch.int64, (16,))])
+def test_reductions(kind, dtype, row):
+    count = MANY // math.prod(row) + 1
+    x, source = (with_extremes((torch.randn(n, *row) * 3).to(dtype)) for n in (count // 2, count))
+    exactly(reductions(kind), x, torch.randint(len(x), (count,)), source)
+    assert not eb.stats().library_calls
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_reductions_on_a_gpu(gpu, kind, dim):
+    x, source = (with_extremes(whole(*shape)).transpose(0, dim) for shape in [(30, 7), (41, 7)])
+    check_kernel(reductions(kind, dim), x, torch.randint(30, (41,)), source, device=gpu)
+
+
+def test_a_long_thin_reduction_leaves_a_gpu(gpu):
+    operands = whole(9), torch.randint(9, (5000,)), whole(5000)
+    x, index, source = (eb.Tensor(t, gpu) for t in operands)
+    expected = operands[0].scatter_reduce(0, *operands[1:], "amin")
+    assert_identical(x.scatter_reduce(0, index, source, "amin"), expected)
+    assert [*eb.stats().fallback_reasons.values()] == ["few threads would make all its writes"]
+
+
+@pytest.mark.parametrize("row", [16, 23, 48])
+def test_messages_are_not_stored(row):
+    def program(h, sources, targets, weights):
+        return h.index_add_(0, targets, (weights[sources] * 3).relu() * weights[targets])
+
+    h, weights, ends = torch.randn(900, row), torch.randn(900, row), torch.randint(900, (2, 9000))
+    exactly(program, h, *ends, weights)
+    assert eb.stats().launches == 1
+
+
+def test_what_must_not_join_a_scatter():
+    def program(x, i, source):
+        own = x.index_add_(0, i, x[i] * 2).clone()
+        kept = source + 1
+        x.scatter_add_(0, i, kept)
+        x.scatter_reduce_(0, i, x.flip(0) - 1, "amax")
+        chained = torch.zeros_like(x).index_add_(0, i, x.index_add(0, i, source) * 2)
+        x.index_add_(0, i, source.mul_(2))
+        return own, kept, chained, x, source, x.index_add(0, i, source.cumsum(0) - source.sum())
+
+    exactly(program, whole(MANY), torch.randint(MANY, (MANY,)), whole(MANY))
+
+
+def test_gradients_of_a_softmax_over_edges():
+    def gradient(scores, target):
+        scores = scores.requires_grad_()
+        top = scores.new_zeros(999).scatter_reduce(0, target, scores, "amax", include_self=False)
+        weights = (scores - top[target]).exp()
+        shares = weights / scores.new_zeros(999).scatter_add(0, target, weights)[target]
+        return torch.autograd.grad(shares.square().sum(), scores)
+
+    check_kernel(gradient, torch.randn(MANY), torch.randint(999, (MANY,)))
