@@ -111,6 +111,17 @@ def test_a_seed_decides_whatever_the_device_fusion_threads_or_layout():
     assert_identical(rows, expected)
 
 
+@pytest.mark.parametrize("make", [torch.rand, torch.randn])
+def test_the_cpp_module_draws_what_python_does(device, make):
+    def draw():
+        own = torch.Generator().manual_seed(5)
+        forms = {}, {"generator": own}, {"requires_grad": True}, {"dtype": torch.float64}
+        made = [make(size, **form) for size in [(7, 3), (), (4, 0), (7, 3)] for form in forms]
+        return made, [(x.stride(), x.requires_grad) for x in made], own.get_state(), make(1)
+
+    assert_identical(drawn(device, draw), drawn(device, draw, fast_path=False))
+
+
 def test_saved_states_own_generators_and_checkpoints(device):
     own = torch.Generator().manual_seed(3)
     with eb.backend(device):
@@ -153,6 +164,7 @@ def test_a_draw_is_neither_stored_nor_uploaded(device):
 
 def test_torch_still_refuses_bad_arguments():
     with eb.backend("cpu"):
+        torch.randn(3), torch.rand(3)  # so that the C++ module knows them
         for call in (
             lambda: torch.empty(3).uniform_(1, 0),
             lambda: torch.empty(3).normal_(0, -1),
@@ -161,6 +173,8 @@ def test_torch_still_refuses_bad_arguments():
             lambda: torch.randint(3, 3, (2,)),
             lambda: torch.randint(300, (2,), dtype=torch.uint8),
             lambda: torch.rand(3, dtype=torch.int32),
+            lambda: torch.randn(3, -1),
+            lambda: torch.randn(2**62, 8),
         ):
             with pytest.raises(RuntimeError):
                 call()

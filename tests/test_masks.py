@@ -1,9 +1,10 @@
-"""On a GPU, masks pick and put by kernels."""
+"""Masks pick and put by kernels: on a GPU always, and on the CPU if many elements are true."""
 
 import pytest
 import torch
 
 import eagerbackend as eb
+from eagerbackend._core import options
 from tests.support import assert_identical, check_kernel
 from tests.test_contractions import whole
 
@@ -19,6 +20,46 @@ def update(x, y, mask):
 def test_a_masked_update(gpu, share):
     mask = torch.rand(SHAPE) < share
     check_kernel(update, whole(*SHAPE), whole(*SHAPE), mask, device=gpu, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+@pytest.mark.parametrize("shape", [(3, 30_011), (32, 4096), (1, 4096 * 20 + 1)])
+def test_dense_masks_on_the_cpu(dtype, shape):
+    def program(x, y, mask):
+        x[mask] = y[mask].flip(0)
+        return x, y.t()[mask.t()], x[mask | True]
+
+    x, y = (torch.randn(2, *shape) * 99).relu().to(dtype)
+    check_kernel(program, x, y, torch.rand(shape) < 0.6, rtol=0, atol=0)
+    assert not eb.stats().library_calls
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_the_cpu_chooses_at_each_call(fast_path):
+    x, y = whole(2, 100_000)
+    ours = eb.Tensor(x), eb.Tensor(y)
+    for turn, share in enumerate([0.5, 0.01, 0.7, 0.0, 0.9]):
+        mask = torch.rand(len(x)) < share
+        eb.reset_stats()
+        with eb.configure(fast_path=fast_path and options.current.fast_path):
+            assert_identical(update(*ours, eb.Tensor(mask) & True), update(x, y, mask))
+        assert bool(eb.stats().library_calls) == (share < 0.1) and not eb.stats().fallback_ops
+        assert turn < 2 or not eb.stats().compiles
+
+
+def test_a_dense_mask_with_plain_operands_and_gradients():
+    def program(x, y, mask):
+        x[mask] = y[mask] * 2
+        with pytest.raises(RuntimeError, match="shape mismatch"):
+            x[mask] = y[mask][1:]
+        leaf = y.clone().requires_grad_()
+        return x, torch.autograd.grad(leaf[mask].square().sum(), leaf)
+
+    operands = *whole(2, 100_000), whole(100_000) >= 0
+    expected = program(*(t.clone() for t in operands))
+    for plain in range(3):
+        mixed = (t.clone() if i == plain else eb.Tensor(t) for i, t in enumerate(operands))
+        assert_identical(program(*mixed), expected)
 
 
 def test_gradients(gpu):

@@ -2,6 +2,7 @@
 // is new or unusual goes on to `__torch_dispatch__`, as it would without this module.
 #pragma once
 
+#include "draws.h"
 #include "record.h"
 
 namespace eagerbackend {
@@ -9,7 +10,11 @@ namespace eagerbackend {
 using torch::jit::Stack;
 
 // The same as `Kind` in `_frontend/fast_path.py`.
-enum class Kind { kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn, kCounting };
+// clang-format off
+enum class Kind {
+  kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn, kCounting, kIndexed
+};
+// clang-format on
 
 struct Route {
   c10::SafeKernelFunction python;
@@ -19,6 +24,7 @@ struct Route {
   py::object reason_on_host;               // why host devices run it natively, or None
   std::vector<int64_t> written;            // positions of arguments
   std::optional<std::vector<Role>> roles;  // if it is recorded
+  std::optional<c10::OperatorHandle> keyed;
 };
 
 constexpr int64_t kMostSignatures = 4096;
@@ -79,7 +85,7 @@ class Call {
     if (route_.kind == Kind::kComposed) return is_on_device_of(mode) && compose();
     if (route_.kind == Kind::kFresh) return is_host && lift();
     if (route_.kind == Kind::kAllocation) return is_host && allocate();
-    if (route_.kind == Kind::kDrawn && flag(package.options, NAME("kernel_random"))) return false;
+    if (route_.kind == Kind::kDrawn && flag(package.options, NAME("kernel_random"))) return draw();
     if (route_.kind == Kind::kCounting && is_counter()) return fall_back(Py_None);
     if (!route_.reason_on_host.is_none() && is_host) return fall_back(route_.reason_on_host);
     return route_.roles && record();
@@ -132,6 +138,34 @@ class Call {
       if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
     });
     return true;
+  }
+
+  bool draw() {
+    auto call = route_.keyed ? keyed_arguments(op_.schema(), arguments_) : std::nullopt;
+    if (!call) return false;
+    c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set().included_,
+                                          package.excluded_but_python);
+    route_.keyed->callBoxed(*call);
+    torch::jit::drop(*stack_, arguments_.size());
+    return stack_->push_back(std::move(call->back())), true;
+  }
+
+  // Whether `_frontend/masks.py` is likely to have kernels for the call, judging by a sample.
+  bool has_dense_mask() const {
+    if (route_.kind != Kind::kIndexed || operands_.all.size() < 2) return false;
+    const at::Tensor &x = *operands_.all[0].tensor, &mask = *operands_.all[1].tensor;
+    const int64_t length = mask.numel(), runs = 64, run = 64;
+    const bool is_whole = mask.scalar_type() == c10::kBool && mask.sizes() == x.sizes();
+    if (!is_whole || length < package.fewest_true || !mask.is_non_overlapping_and_dense())
+      return false;
+    if (!operands_.bring_to_host(NAME("fallback").text)) return false;
+    const bool* values = mask.const_data_ptr<bool>();
+    int64_t seen = 0;
+    for (int64_t i = 0; i < runs; ++i) {
+      const bool* first = values + (length - run) * i / (runs - 1);
+      seen += std::count(first, first + run, true);
+    }
+    return seen * length / (runs * run) >= package.fewest_true + length / package.sparsest;
   }
 
   bool lift() {
@@ -233,7 +267,7 @@ class Call {
     Words layouts;
     const auto binding = Variants<Binding>::find(*variants, signature_.inputs.data(), layouts);
     if (!binding) return false;
-    if (!binding->recipe) return fall_back(binding->refusal);
+    if (!binding->recipe) return !has_dense_mask() && fall_back(binding->refusal);
     const int64_t most = binding->recipe->library_call ? -1 : package.snapshot_bytes;
     const auto is_in_the_way = [&](const Operand& one) {  // as in `is_better_at_once`
       return one.is_foreign() && std::cmp_greater(one.tensor->nbytes(), most);
@@ -268,7 +302,7 @@ inline c10::DispatchKey composite_key(const c10::OperatorHandle& op) {
 }
 
 inline void take_over(py::object schema, int kind, py::object reason_on_host, py::handle written,
-                      py::handle roles) {
+                      py::handle roles, py::handle keyed) {
   auto& dispatcher = c10::Dispatcher::singleton();
   const auto [name, overload] =
       schema.attr("full_name").cast<std::pair<std::string, std::string>>();
@@ -281,6 +315,8 @@ inline void take_over(py::object schema, int kind, py::object reason_on_host, py
                           schema.attr("name"),
                           reason_on_host,
                           integers(written)};
+  if (!keyed.is_none())
+    route->keyed = dispatcher.findSchemaOrThrow(keyed.cast<std::string>().c_str(), "");
   if (!roles.is_none()) route->roles.emplace();
   for (py::handle pair : roles.is_none() ? py::tuple() : borrow(roles)) {
     const auto [is_size, constants] = pair.cast<std::pair<bool, py::object>>();

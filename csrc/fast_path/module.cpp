@@ -30,8 +30,8 @@ void connect(py::dict given) {
       KEEP(counters), KEEP(native_is_fast), KEEP(flush), KEEP(enforce_budgets), KEEP(wrap),
       KEEP(count_fallback), KEEP(wait_for_turn), KEEP(take_cell), KEEP(listeners), KEEP(new_span),
       NUMBER(snapshot_bytes), NUMBER(segment_ops), NUMBER(total_ops), NUMBER(segments),
-      NUMBER(head_start_ops),
-      NUMBER(dead_bytes), KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),
+      NUMBER(head_start_ops), NUMBER(dead_bytes), NUMBER(fewest_true), NUMBER(sparsest),
+      KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),
       .lock_depth = reinterpret_cast<const int*>(number("lock_depth"))};
   // clang-format on
   auto* tensor_type = reinterpret_cast<PyTypeObject*>(package.tensor_type.ptr());

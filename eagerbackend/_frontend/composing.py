@@ -67,12 +67,14 @@ def with_torch(schema: Schema, args: Args, kwargs: Kwargs, default: Device | Non
 
 
 def indexed(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    if not masks.applies(*args):
-        return handlers.recorded(schema, args, kwargs, default)
-    if (result := composed(masks.BY_NAME[schema.name], schema, args, kwargs, default)) is None:
-        reason = "its index is a mask, or has nothing to pick"
-        return fallback.run(schema, args, kwargs, default, reason)
-    return result
+    if masks.applies(device := placement.choose(schema, args, kwargs, default), *args):
+        result = composed(masks.BY_NAME[schema.name], schema, args, kwargs, default)
+        if result is not None:
+            return result
+        if not device._is_host:  # the C++ module would keep a rule's refusal for all such calls
+            reason = "its index is a mask, or has nothing to pick"
+            return fallback.run(schema, args, kwargs, default, reason)
+    return handlers.recorded(schema, args, kwargs, default)
 
 
 def clone(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:

@@ -32,11 +32,25 @@ def _words(size: Sequence[int], key: int, other_key: int) -> tuple[Any, Any]:
     return threefry(place.int(), (place >> 32).int(), *keys)
 
 
+@own_op("random_uniform(int[] size, Scalar key, Scalar other_key) -> Tensor")
+def _uniform_float32(size: Sequence[int], key: int, other_key: int) -> torch.Tensor:
+    return _fraction(_words(size, key, other_key)[0], torch.float32)
+
+
 @own_op("random_normal(int[] size, Scalar key, Scalar other_key) -> Tensor")
 def _normal_float32(size: Sequence[int], key: int, other_key: int) -> torch.Tensor:
-    """One op in place of a dozen, which are slow to record from Python."""
     first, second = _words(size, key, other_key)
     return _box_muller(((first & _LOW_31).float() + 0.5) * 2.0**-31, second.float() * 2.0**-32)
+
+
+# The commonest draws are one op each, which the C++ module records by itself.
+IN_FLOAT32 = {"rand": _uniform_float32, "randn": _normal_float32}
+
+
+def _fraction(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """From 0 to below 1, also once it is rounded to `dtype`."""
+    unit = 2.0 ** -_DIGITS[dtype]
+    return (bits & 2 ** _DIGITS[dtype] - 1).to(torch.promote_types(dtype, torch.float32)) * unit
 
 
 def _box_muller(share: torch.Tensor, half_turns: torch.Tensor) -> torch.Tensor:
@@ -63,10 +77,7 @@ class _Source:
         return (high & _LOW_31).long() << 32 | low.long() & 2**32 - 1
 
     def uniform(self, dtype: torch.dtype) -> torch.Tensor:
-        """From 0 to below 1, also once it is rounded to `dtype`."""
-        bits = self.whole() if dtype is torch.float64 else self.words()[0]
-        unit = 2.0 ** -_DIGITS[dtype]
-        return (bits & 2 ** _DIGITS[dtype] - 1).to(torch.promote_types(dtype, torch.float32)) * unit
+        return _fraction(self.whole() if dtype is torch.float64 else self.words()[0], dtype)
 
     def normal(self, dtype: torch.dtype) -> torch.Tensor:
         if dtype is torch.float64:

@@ -14,7 +14,7 @@ from eagerbackend._core import cpp, options, timeline, torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
 from eagerbackend._devices import openmp
-from eagerbackend._frontend import fallback, foreign, random_order, stopgap
+from eagerbackend._frontend import fallback, foreign, masks, random_order, stopgap
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, Binding
 from eagerbackend._frontend.schema import Schema
 from eagerbackend._frontend.template import Slot
@@ -35,6 +35,7 @@ class Kind(enum.IntEnum):
     PASSED = 5
     DRAWN = 6
     COUNTING = 7
+    INDEXED = 8
 
 
 class Shortcut(NamedTuple):
@@ -44,6 +45,7 @@ class Shortcut(NamedTuple):
     reason_on_host: str | None = None  # why host devices run it natively
     is_recorded: bool = False
     written: Collection[str] = ()  # arguments that a native or a composed kernel writes to
+    keyed: torch_internals.Op | None = None  # draws the same numbers, given a size and a key
 
 
 is_undecided = True  # whether `consider` has anything left to do
@@ -64,6 +66,7 @@ def offer(schema: Schema, shortcut: Shortcut) -> None:
             shortcut.reason_on_host,
             [schema.names.index(name) for name in shortcut.written],
             roles if shortcut.is_recorded else None,
+            shortcut.keyed and shortcut.keyed.name(),
         )
 
 
@@ -114,6 +117,7 @@ def _load(mode_type: type) -> None:
         "native_is_fast": NATIVE_IS_FAST, "snapshot_bytes": foreign.SNAPSHOT_BYTES,
         "segment_ops": budgets.SEGMENT_OPS, "total_ops": budgets.TOTAL_OPS,
         "head_start_ops": budgets.HEAD_START_OPS,
+        "fewest_true": masks.FEWEST_TRUE, "sparsest": masks.SPARSEST,
         "segments": budgets.SEGMENTS, "dead_bytes": budgets.DEAD_BYTES,
     })  # fmt: skip
     module.use_threads(*openmp.addresses())

@@ -1,4 +1,4 @@
-"""Checks the indices of an op on a GPU from the host, with no wait where it can."""
+"""Checks the indices of an op from the host, with no wait where it can."""
 
 from collections.abc import Sequence
 
@@ -45,9 +45,10 @@ def _is_certain(index: torch.Tensor, start: int, stop: int) -> bool:
 
 
 def _is_seen(index: torch.Tensor, start: int, stop: int, ignored: int | None) -> bool:
-    """A small index is fetched, and then stays on the host for its later uses."""
+    """A small index is fetched, and then stays on the host for its later uses. A kernel's check
+    would also run the pending ops that read the index, before they can fuse with this one."""
     cell = storages.cell_of(index)
-    if cell is not None and not cell.attached:
+    if cell is not None and not (cell.attached or (cell.device._is_host and cell.writer is None)):
         if cell.nbytes > storages.SMALL_BYTES or options.current.defer_checks:
             return False
         storages.settle(index, checks.REASON)

@@ -1,18 +1,25 @@
-"""``x[mask]`` and ``x[mask] = values`` as a GPU's kernels, once the mask's count has been read.
+"""``x[mask]`` and ``x[mask] = values`` as kernels, once the mask's count has been read.
 
-On a CPU, torch's own are faster unless the mask is dense.
+Each gives None for a call that is left to torch.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from eagerbackend._core.torch_internals import storage_of
+from eagerbackend._core.torch_internals import native, storage_of
+from eagerbackend._devices.device import Device
 from eagerbackend._frontend.lowering import DTYPES
 from eagerbackend._frontend.own_ops import own_op
 from eagerbackend._frontend.tensor import device_of
 from eagerbackend._ops.indexing import is_mask
+from eagerbackend._runtime import storage as storages
+
+# Torch's CPU loops are slow only for true elements. There kernels take a mask that has so many, and
+# one more for so many of its elements.
+FEWEST_TRUE, SPARSEST = 1 << 15, 64
 
 
 @own_op("take_masked(Tensor x, Tensor mask, int[] size) -> Tensor")
@@ -25,20 +32,29 @@ def _spread_masked(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return values[(mask.cumsum(0) - 1).clamp(0, len(values) - 1)]
 
 
-def applies(x: torch.Tensor, indices: Sequence[Any], *put: Any) -> bool:
+def applies(device: Device, x: torch.Tensor, indices: Sequence[Any], *put: Any) -> bool:
     is_one_number = bool(put) and not put[0].dim()  # which needs no count
     is_whole = is_mask(indices) and x.dim() > 0 and indices[0].shape == x.shape
-    is_on_gpu = (device := device_of(x)) is not None and not device._is_host
-    return is_on_gpu and is_whole and x.dtype in DTYPES and not is_one_number
+    if not is_whole or x.dtype not in DTYPES or is_one_number:
+        return False
+    return not device._is_host or x.numel() >= FEWEST_TRUE
 
 
-def _count(mask: torch.Tensor) -> int:
-    return int(mask.sum().item())
+def _count(x: torch.Tensor, mask: torch.Tensor) -> int | None:
+    if (device := device_of(x)) is None:
+        return None
+    if not device._is_host:
+        return int(mask.sum().item())
+    values = storages.peek(mask)
+    with native():
+        count = int(np.count_nonzero(values.numpy()))  # many times faster than torch's
+    return count if count >= FEWEST_TRUE + x.numel() // SPARSEST else None
 
 
-def take(x: torch.Tensor, indices: Sequence[torch.Tensor]) -> torch.Tensor:
+def take(x: torch.Tensor, indices: Sequence[torch.Tensor]) -> torch.Tensor | None:
     (mask,) = indices
-    count = _count(mask)
+    if (count := _count(x, mask)) is None:
+        return None
     if not count:
         return x.new_empty(0)
     taken: torch.Tensor = _take_masked(x.reshape(-1), mask.reshape(-1), [count])
@@ -48,11 +64,11 @@ def take(x: torch.Tensor, indices: Sequence[torch.Tensor]) -> torch.Tensor:
 def put(
     x: torch.Tensor, indices: Sequence[torch.Tensor], values: torch.Tensor, *flags: bool
 ) -> torch.Tensor | None:
-    """None if it is left to torch, which raises for values that do not fit or that overlap."""
+    """Torch raises for values that do not fit or that overlap."""
     (mask,) = indices
     is_apart = storage_of(x) not in (storage_of(values), storage_of(mask))
     is_plain = x.is_contiguous() and is_apart and not any(flags)
-    if not (is_plain and values.dtype == x.dtype and values.shape == (_count(mask),)):
+    if not (is_plain and values.dtype == x.dtype and values.shape == (_count(x, mask),)):
         return None
     if not len(values):
         return x

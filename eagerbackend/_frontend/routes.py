@@ -13,6 +13,7 @@ from eagerbackend._devices.device import Device
 from eagerbackend._frontend import (
     composing,
     composites,
+    counter_random,
     fallback,
     fast_path,
     handlers,
@@ -152,7 +153,7 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if schema.name == "aten.addbmm.default":
         return composing.summed_products, None
     if schema.name in masks.BY_NAME:
-        return composing.indexed, _recorded(schema)
+        return composing.indexed, _recorded(schema)._replace(kind=Kind.INDEXED)
     rule = schema.rule
     if rule is not None and rule.gpu_only and not (rule.pays_on_host or schema.is_library_call):
         shortcut = _native_on_host(schema, NATIVE_IS_FAST)._replace(is_recorded=True)
@@ -164,7 +165,8 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if not schema.returns_tensors and not schema.written:
         return handlers.read, None
     if schema.is_random:
-        return composing.draw, _native_on_host(schema, composing.TORCH_DRAWS, Kind.DRAWN)
+        shortcut = _native_on_host(schema, composing.TORCH_DRAWS, Kind.DRAWN)
+        return composing.draw, shortcut._replace(keyed=counter_random.IN_FLOAT32.get(base))
     if is_linear_algebra(base):
         handler = functools.partial(composing.with_torch, why=_NO_RULE)
         return handler, _native_on_host(schema, NATIVE_IS_FAST)

@@ -11,6 +11,7 @@ from eagerbackend._ops import (  # noqa: F401 - each registers its rules
     indexing,
     interpolation,
     losses,
+    masking,
     matmul,
     norms,
     pooling,

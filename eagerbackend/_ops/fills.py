@@ -85,6 +85,11 @@ def _random_words(call: Call, size: Sequence[int], *keys: Value) -> tuple[Value,
     return tuple(apply(f"threefry_{word}", *operands) for word in (0, 1))
 
 
+@rule("random_uniform")
+def _random_uniform(call: Call, size: Sequence[int], *keys: Value) -> Value:
+    return (_random_words(call, size, *keys)[0] & 2**24 - 1).to("f32") * 2.0**-24
+
+
 @rule("random_normal")
 def _random_normal(call: Call, size: Sequence[int], *keys: Value) -> Value:
     first, second = _random_words(call, size, *keys)

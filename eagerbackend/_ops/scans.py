@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from eagerbackend._core.kernel import identity_of
@@ -157,24 +157,5 @@ _scan("cummax")(functools.partial(_running_extreme, "max"))
 _scan("cummin")(functools.partial(_running_extreme, "min"))
 
 
-def _places(call: Call, mask: Value) -> Value:
-    """How many of the elements before each one are true, if it is true itself."""
-    dtype = "i32" if mask.shape[0] < 1 << 31 else "i64"
-    return _running(call, mask, 0, lambda x: x.to(dtype), _SUMS) - 1
-
-
-@rule("take_masked")
-def _take_masked(call: Call, x: Value, mask: Value, size: Sequence[int]) -> Value:
-    """The other elements all go to one spare place."""
-    (count,) = size
-    taken, places = call.temporary(x.dtype, [count + 1]), _places(call, mask)
-    spare = call.number(count, places.dtype)
-    shift = where(mask, f.minimum(places, spare), spare).to(call.index_dtype)
-    first = taken.narrow(0, 0, 1).expand(x.shape)
-    call.scatter(first, shift, x, [], accumulate=False)
-    return taken.narrow(0, 0, count)
-
-
-@rule("spread_masked")
-def _spread_masked(call: Call, values: Value, mask: Value) -> Value:
-    return take_along(call, values, 0, _places(call, mask))
+def running_count(call: Call, mask: Value, dim: int, dtype: str) -> Value:
+    return _running(call, mask, dim, lambda x: x.to(dtype), _SUMS)
