@@ -1,7 +1,5 @@
 """Runs an op on native torch. Attached storages let its kernels use our tensors as they are."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,14 +36,15 @@ def run(
         _refuse(schema, args, kwargs, reason)
 
     activity = _ACTIVITIES.get(reason, timeline.FALLBACKS)
-    with timeline.span(activity, schema.name, reason), _attached(schema, ours), native():
-        results = call(schema, args, kwargs)
-    if reason == NATIVE_IS_FAST:
-        count_library_call(schema.name)
-    elif reason is not None:
-        count_fallback(schema.name, reason)
-    returned, operands = tensors_in(results), [tensor for _, tensor in tensors]
-    return map_tensors(lambda result: wrap(result, returned, operands, device), results)
+    with timeline.span(activity, schema.name, reason), _Attached(schema, ours):
+        with native():
+            results = call(schema, args, kwargs)
+        if reason == NATIVE_IS_FAST:
+            count_library_call(schema.name)
+        elif reason is not None:
+            count_fallback(schema.name, reason)
+        returned, operands = tensors_in(results), [tensor for _, tensor in tensors]
+        return map_tensors(lambda result: wrap(result, returned, operands, device), results)
 
 
 def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
@@ -58,26 +57,37 @@ def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
     return schema.op.overloadpacket(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _attached(schema: Schema, operands: list[placement.Operand]) -> Iterator[None]:
-    used = [x for x in operands if not (x.name == "self" and schema.base in LAYOUT_ONLY)]
-    written = [x.storage for x in used if x.name in schema.written]
-    storages_used = [x.storage for x in used]
-    with contextlib.ExitStack() as stack:
-        with storages.idle("fallback", storages_used, written):
-            for name, tensor, storage, _ in used:
+class _Attached:
+    """A block in which the operands have their values on the host, and no signal handler runs.
+    A generator would take twice as long, for each op while the C++ module is missing."""
+
+    __slots__ = ("_operands", "_schema", "_storages")
+
+    def __init__(self, schema: Schema, operands: list[placement.Operand]) -> None:
+        if schema.base in LAYOUT_ONLY:
+            operands = [x for x in operands if x.name != "self"]
+        self._schema, self._operands = schema, operands
+        self._storages = [x.storage for x in operands]
+
+    def __enter__(self) -> None:
+        schema, operands = self._schema, self._operands
+        written = [x.storage for x in operands if x.name in schema.written]
+        with storages.idle("fallback", self._storages, written):
+            for name, tensor, storage, _ in operands:
                 writes = name in schema.written
                 if name in schema.outs or (writes and schema.is_random):
                     storages.will_overwrite(tensor)
                 resizable = name in schema.outs or (writes and schema.base in RESIZING)
                 storages.attach(storage, writable=writes, resizable=resizable)
-            stack.enter_context(uninterrupted)
-            storages.pin(storages_used, 1)
+            storages.pin(self._storages, 1)
+            uninterrupted.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
         try:
-            yield
-        finally:
             with lock:
-                storages.pin(storages_used, -1)
+                storages.pin(self._storages, -1)
+        finally:
+            uninterrupted.__exit__()
 
 
 def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:

@@ -12,7 +12,7 @@ from eagerbackend._runtime.queue import Cell
 
 REASON = "data check"
 _MOST_DEFERRED = 256
-_deferred: dict[torch.Tensor, str] = {}
+deferred: dict[torch.Tensor, str] = {}
 
 
 def is_raised(flag: torch.Tensor) -> bool:
@@ -31,16 +31,16 @@ def is_raised(flag: torch.Tensor) -> bool:
 
 
 def defer(flag: torch.Tensor, culprit: str) -> None:
-    _deferred[flag] = culprit
-    if len(_deferred) > _MOST_DEFERRED:
+    deferred[flag] = culprit
+    if len(deferred) > _MOST_DEFERRED:
         raise_deferred()
 
 
 def raise_deferred() -> None:
     """Before values come back from a GPU."""
-    for flag, culprit in _deferred.copy().items():
+    for flag, culprit in deferred.copy().items():
         has_failed = is_raised(flag)
-        _deferred.pop(flag, None)  # only now, so that Ctrl-C does not lose the check
+        deferred.pop(flag, None)  # only now, so that Ctrl-C does not lose the check
         if has_failed:
             raise RuntimeError(
                 f"{culprit} was given data that torch rejects, such as an index out of range, "

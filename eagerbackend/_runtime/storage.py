@@ -90,7 +90,7 @@ def _in_the_way(read: Sequence[Any], written: Sequence[Any]) -> Segment | None:
 def idle(reason: str, read: Sequence[Any] = (), written: Sequence[Any] = ()) -> Iterator[None]:
     """Holds the lock, once no op is left to write these storages, or to read the `written`."""
     cells = filter(None, map(queue.current.cell_of, (*read, *written)))
-    if any(not (cell.attached or cell.device._is_host) for cell in cells):
+    if checks.deferred and any(not (cell.attached or cell.device._is_host) for cell in cells):
         checks.raise_deferred()
     while True:
         with lock:
