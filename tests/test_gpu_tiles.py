@@ -134,3 +134,19 @@ def test_a_row_may_update_what_it_reads(gpu):
 def test_a_matrix_times_a_few_vectors(gpu, rows):
     products = lambda x, w: (F.linear(x, w), x @ w.t().contiguous())  # noqa: E731
     check_kernel(products, whole(rows, 700), whole(90, 700), device=gpu, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x: F.pad(x, (2, 30, -3, 1), value=-7.5),
+        lambda x: F.pad(x, (-19, 4, 0, 0, 1, 0)),
+        lambda x: F.pad(x, (3, 2, 0, 5), mode="reflect"),
+        lambda x: F.pad(x, (25, 0, -2, 5), mode="replicate"),
+        lambda x: x.roll((1, -40, 7), (0, 1, 2)),
+    ],
+)
+def test_padding_and_rolling_fuse_into_their_readers(gpu, move):
+    x = whole(3, 19, 11).transpose(1, 2)
+    check_kernel(lambda x: (move(x) * 2).abs().contiguous(), x, device=gpu, rtol=0, atol=0)
+    assert eb.stats().launches == 1

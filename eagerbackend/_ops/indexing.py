@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import HALVES
@@ -72,8 +72,15 @@ def _moved(origin: Value, shift: Value) -> Value:
 
 
 def take_along(call: Call, x: Value, dim: int, index: Value) -> Value:
-    """`index` has the rank of the operand `x`, and broadcasts with it outside `dim`."""
-    return _moved(x.narrow(dim, 0, 1), _shift(call, x, dim, index))
+    return take_at(call, x, {dim: index})
+
+
+def take_at(call: Call, x: Value, indices: Mapping[int, Value]) -> Value:
+    """Each index has the rank of the operand `x`, and broadcasts with its other dimensions."""
+    shifts = [_shift(call, x, dim, index) for dim, index in indices.items()]
+    for dim in indices:
+        x = x.narrow(dim, 0, 1)
+    return _moved(x, functools.reduce(Value.__add__, shifts)) if shifts else x
 
 
 def put_along(

@@ -1,4 +1,8 @@
-"""Ops that only rearrange elements: joining, padding, flipping, rolling, repeating."""
+"""Ops that only rearrange elements: joining, padding, flipping, rolling, repeating.
+
+A GPU reads a rolled or padded tensor through an index expression, which fuses with its readers. A
+CPU has no fast gather, so it writes blocks, which `_schedule/forwarding.py` then reads through.
+"""
 
 import functools
 import itertools
@@ -8,7 +12,7 @@ from typing import Any, NamedTuple
 
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
-from eagerbackend._ops.indexing import put_along, take_along
+from eagerbackend._ops.indexing import put_along, take_at
 from eagerbackend._ops.rule import Call, require, rule
 
 _on_gpu = functools.partial(rule, gpu_only=True, exact_probe=True)
@@ -38,7 +42,7 @@ class _Run(NamedTuple):
 
 
 def _in_blocks(call: Call, x: Value, runs: Mapping[int, Sequence[_Run]]) -> Value:
-    """Write the result as copies, by the runs along some dimensions. A CPU has no fast gather."""
+    """Write the result as copies, by the runs along some dimensions."""
     result = call.result(0, call.shapes[0])
     for block in itertools.product(*runs.values()):
         target, source = result, x
@@ -76,6 +80,11 @@ def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
+def _positions(call: Call, x: Value, dim: int, before: int, after: int) -> Value:
+    """Along `dim` of `x`, and so many places before and after it."""
+    return call.positions([before + x.shape[dim] + after], [1], -before).along(dim, x.rank)
+
+
 @_on_gpu("roll", pays_on_host=_moves_little)
 def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
     require(x.rank and (dims or x.rank == 1), "it rolls the flattened tensor")
@@ -87,12 +96,9 @@ def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> V
             d: (_Run(0, n, x.shape[d] - n), _Run(n, x.shape[d] - n, 0)) for d, n in totals.items()
         }
         return _in_blocks(call, x, runs)
-    for dim, shift in totals.items():
-        x, size = call.materialize(x) if x.args else x, x.shape[dim]
-        source = call.positions([size], [1], -shift).along(dim, x.rank)
-        wrapped = source + call.number(size, source.dtype)
-        x = take_along(call, x, dim, where(source < 0, wrapped, source))
-    return x
+    moved = {dim: _positions(call, x, dim, shift, -shift) for dim, shift in totals.items()}
+    sizes = {dim: call.number(x.shape[dim], call.index_dtype) for dim in moved}
+    return take_at(call, x, {d: where(at < 0, at + sizes[d], at) for d, at in moved.items()})
 
 
 @rule("repeat", exact_probe=True)
@@ -113,15 +119,20 @@ def _pairs(x: Value, padding: Sequence[int]) -> list[tuple[int, int, int]]:
 @_on_gpu("constant_pad_nd", pays_on_host=_moves_little)
 def _constant_pad(call: Call, x: Value, padding: Sequence[int], filler: Any) -> Value:
     result = inside = call.result(0, call.shapes[0])
-    filler = result.like(filler)
-    if call.on_gpu:  # one launch, for all the edges
-        call.write(result, filler)
+    filler = result.like(filler).to(result.dtype)
+    if 0 in x.shape:
+        return filler.expand(result.shape)
+    if call.on_gpu:
+        places = {d: _positions(call, x, d, *ends) for d, *ends in _pairs(x, padding) if any(ends)}
+        value = take_at(call, x, places)
+        for dim, at in places.items():
+            value = where((at >= 0) & (at < call.number(x.shape[dim], at.dtype)), value, filler)
+        return value
     for dim, before, after in _pairs(x, padding):
         size, length = inside.shape[dim], max(x.shape[dim] + min(before, 0) + min(after, 0), 0)
         start = min(max(before, 0), size)
-        if not call.on_gpu:
-            call.write(inside.narrow(dim, 0, start), filler)
-            call.write(inside.narrow(dim, start + length, size - start - length), filler)
+        call.write(inside.narrow(dim, 0, start), filler)
+        call.write(inside.narrow(dim, start + length, size - start - length), filler)
         x, inside = x.narrow(dim, max(-before, 0), length), inside.narrow(dim, start, length)
     call.write(inside, x)
     return result
@@ -137,7 +148,7 @@ def _register_edge_pad(kind: str, step: int, source_of: Callable[[Value, Value],
         return first, _Run(before, size, 0), _Run(before + size, after, last, step)
 
     def sources(call: Call, x: Value, dim: int, before: int, after: int) -> Value:
-        position = call.positions([before + x.shape[dim] + after], [1], -before).along(dim, x.rank)
+        position = _positions(call, x, dim, before, after)
         return source_of(position, call.number(x.shape[dim] - 1, position.dtype))
 
     @_on_gpu(" ".join(f"{kind}_pad{n}d" for n in (1, 2, 3)), pays_on_host=_moves_little)
@@ -146,10 +157,7 @@ def _register_edge_pad(kind: str, step: int, source_of: Callable[[Value, Value],
             return _in_blocks(
                 call, x, {d: runs(x.shape[d], *ends) for d, *ends in _pairs(x, padding)}
             )
-        for dim, before, after in _pairs(x, padding):
-            x = call.materialize(x) if x.args else x
-            x = take_along(call, x, dim, sources(call, x, dim, before, after))
-        return x
+        return take_at(call, x, {d: sources(call, x, d, *ends) for d, *ends in _pairs(x, padding)})
 
     @_on_gpu(" ".join(f"{kind}_pad{n}d_backward" for n in (1, 2, 3)))
     def backward(call: Call, grad: Value, x: Value, padding: Sequence[int]) -> Value:
