@@ -5,6 +5,7 @@ Set PROPERTY_EXAMPLES for a long run with fresh seeds.
 """
 
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -30,6 +31,13 @@ def fitted(x, other):
 def writable(x):
     """Native results depend on thread timing if a target overlaps itself."""
     return x.clone() if overlaps_itself(Layout(x.dtype, x.shape, x.stride())) else x
+
+
+def scatter_(x, y, n):
+    source, d = fitted(x, y).expand_as(x).to(x.dtype) * 2 - n, dim(x, n)
+    index = (torch.arange(x.shape[d]) * n % x.shape[d]).view(-1, *[1] * (x.dim() - d - 1))
+    kind = ["sum", "amax", "amin"][n % 3]
+    return writable(x).scatter_reduce_(d, index.expand_as(x), source, kind, include_self=n > 3)
 
 
 STEPS = {
@@ -62,6 +70,8 @@ STEPS = {
     "centre": lambda x, y, n: writable(x).sub_(x.amin(dim(x, n), keepdim=True)),
     "product": lambda x, y, n: (x @ x.mT if n % 2 else x.mT @ x).clamp(-50, 50),
     "cat": lambda x, y, n: torch.cat([x, fitted(x, y).expand_as(x)], dim(x, n))[..., :40],
+    "pad": lambda x, y, n: F.pad(x, (n % 3, n % 4 - 1), value=n)[..., :40],
+    "scatter_": scatter_,
     "fallback": lambda x, y, n: x.median(dim(x, n), keepdim=True).values.expand_as(x).clone(),
     "scan_": lambda x, y, n: writable(x).cumsum_(dim(x, n)).clamp_(-50, 50),
     "read": lambda x, y, n: x.tolist(),
