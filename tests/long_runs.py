@@ -10,6 +10,7 @@ WHOLE = """
     test_six_processes_fill_it_at_once test_a_writer_that_is_killed_half_way
     test_one_warning_gives_a_command_that_mends_the_bundle test_collectives_and_ddp_options
     test_warmup_builds_the_module_or_says_why_not test_check_reports_parity_and_speed
+    test_attention_is_as_near_to_exact_as_torchs test_a_damaged_library_is_not_loaded
 """.split()
 # Of these, and of each test's cases on Vulkan, one case in so many stays.
 SAMPLED = dict.fromkeys(["test_ordinary_values", "test_promotion", "test_workload"], 4)

@@ -38,7 +38,8 @@ def test_gather_and_index_select():
 def test_a_gather_fuses_into_a_reduction():
     h, (a, b) = whole(900, 32), torch.randint(900, (2, 5000))
     exactly(lambda h, a, b: (h[a] * h[b]).sum(1), h, a, b)
-    assert eb.stats().launches == 1
+    exactly(lambda h, a, b: (F.embedding(a, h) * F.embedding(b, h)).sum(1), h, a, b)
+    assert eb.stats().launches == 2
 
 
 def test_sources_that_are_copies_or_change():

@@ -84,6 +84,29 @@ def test_both_paths_give_the_same_values_and_counts(loaded):
     assert python_calls(run) == 0 < python_calls(lambda: run(fast_path=False))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("pick, wraps", [(F.embedding, False), (lambda i, x: x[i], True)])
+def test_indices_at_hand_are_checked_without_python(loaded, device, dtype, pick, wraps):
+    def picked(rows, odd, place):
+        table, index = torch.randn(rows, 512), torch.randint(rows, (1000,), dtype=dtype)
+        index[place] = odd
+        whole, weight = eb.Tensor(index, device), eb.Tensor(table, device)
+        pick(whole[700:], weight)  # from a GPU, Python fetches it once
+        operands = whole[9:609], weight
+        calls = python_calls(lambda: pick(*operands))
+        assert_identical(pick(*operands), pick(index[9:609], table))
+        return calls
+
+    picked(30, 0, 0)
+    for rows in (30, 20, 41):
+        least = -rows * wraps
+        assert picked(rows, rows - 1, 9) == picked(rows, least, 608) == picked(rows, rows, 8) == 0
+        for odd, place in [(rows, 9), (least - 1, 608), (torch.iinfo(dtype).min, 300)]:
+            with pytest.raises(IndexError):
+                picked(rows, odd, place)
+    assert not eb.stats().library_calls and not eb.stats().fallback_ops
+
+
 @pytest.mark.parametrize(
     "change",
     [

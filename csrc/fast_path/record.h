@@ -1,6 +1,7 @@
 // Records a call by a `Binding` of `_frontend/binding.py`, if it meets no hazard.
 #pragma once
 
+#include "bounds.h"
 #include "signature.h"
 
 namespace eagerbackend {
@@ -18,6 +19,8 @@ class Binding {
     low_ = py::float_(decision.attr("low")), high_ = py::float_(decision.attr("high"));
     takes_infinity_ = decision.attr("takes_infinity").cast<bool>();
     checks_data_ = !decision.attr("guard").is_none();
+    for (py::handle bound : decision.attr("bounds"))
+      indices_.push_back(bound.attr("operand").cast<int64_t>());
     harmless_ = decision.attr("harmless");
     for (py::handle operand : recipe->object.attr("created")) {
       const py::object layout = recipe->object.attr("layouts")[operand];
@@ -30,7 +33,8 @@ class Binding {
   bool record(Operands& operands, Words& inputs, const int64_t* layouts, Values arguments,
               torch::jit::Stack* stack) const {
     c10::SmallVector<Number, 4> scalars;
-    if (checks_data_ || flag(package.options, NAME("verify"))) return false;
+    if (flag(package.options, NAME("verify"))) return false;
+    if (checks_data_ && !has_valid_indices(operands, layouts)) return false;
     if (!read_scalars(arguments, scalars)) return false;
     for (int64_t operand : recipe->mutated) operands.all[operand].is_written = true;
 
@@ -92,6 +96,15 @@ class Binding {
     return true;
   }
 
+  bool has_valid_indices(const Operands& operands, const int64_t* outputs) const {
+    for (const auto& [dtype, rank] : results_) outputs += 2 * rank;
+    for (int64_t operand : indices_) {
+      if (!is_seen_in(operands.all[operand], {outputs[0], outputs[1], outputs[2]})) return false;
+      outputs += 3;
+    }
+    return !indices_.empty();
+  }
+
   static bool is_ready(const Operand& one) {
     const Cell& cell = *one.cell;
     const auto is_running = [](const Use& use) { return use.segment && use.segment->is_running; };
@@ -140,7 +153,7 @@ class Binding {
   }
 
   py::object object_, harmless_;
-  std::vector<int64_t> scalars_, returned_;
+  std::vector<int64_t> scalars_, returned_, indices_;
   std::vector<std::pair<c10::ScalarType, size_t>> results_;  // with their ranks
   double low_, high_;
   bool takes_infinity_, checks_data_;

@@ -46,7 +46,7 @@ class Refusal(NamedTuple):
 
 @dataclass(slots=True)
 class Binding:
-    """Its formula gives the sizes and then the strides of each new result.
+    """Its formula gives the sizes and then the strides of each new result, and then the bounds.
 
     `returned` gives the operand behind each result. Scalars outside `low` to `high` may be ones
     that torch rejects, so `check_scalars` asks it.
@@ -92,7 +92,10 @@ def bind(
     except NoKernel as why:
         return guards.formula([]), Refusal(str(why) or None)
     created = (binding.recipe.layouts[operand] for operand in binding.recipe.created)
-    return guards.formula([n for x in created for n in (*x.shape, *x.strides)]), binding
+    outputs = [n for x in created for n in (*x.shape, *x.strides)]
+    for _, start, stop, ignored in binding.bounds:
+        outputs += start, stop, start if ignored is None else ignored
+    return guards.formula(outputs), binding
 
 
 def _check_options(template: Template) -> None:

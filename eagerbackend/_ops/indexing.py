@@ -131,7 +131,7 @@ def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     return take_along(call, x, dim, index.along(dim, x.rank))
 
 
-@_on_gpu("embedding")
+@_on_gpu("embedding", pays_on_host=lambda table, index, *_: picks_many(table, [index]))
 def _embedding(call: Call, table: Value, index: Value, *_: Any) -> Value:
     return _index(call, table, [index], wraps=False)
 
