@@ -156,8 +156,8 @@ class Call {
     const at::Tensor &x = *operands_.all[0].tensor, &mask = *operands_.all[1].tensor;
     const int64_t length = mask.numel(), runs = 64, run = 64;
     const bool is_whole = mask.scalar_type() == c10::kBool && mask.sizes() == x.sizes();
-    if (!is_whole || length < package.fewest_true || !mask.is_non_overlapping_and_dense())
-      return false;
+    if (!is_whole || x.is_complex() || length < package.fewest_true) return false;
+    if (!mask.is_non_overlapping_and_dense()) return false;
     if (!operands_.bring_to_host(NAME("fallback").text)) return false;
     const bool* values = mask.const_data_ptr<bool>();
     int64_t seen = 0;
