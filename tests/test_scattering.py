@@ -71,6 +71,18 @@ def test_reductions_on_a_gpu(gpu, kind, dim):
     check_kernel(reductions(kind, dim), x, torch.randint(30, (41,)), source, device=gpu)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_reductions_in_narrow_types(device, kind):
+    for dtype in torch.bool, torch.uint8, torch.bfloat16:
+        operands = whole(9, dtype=dtype), torch.randint(9, (20,)), whole(20, dtype=dtype)
+        if (kind, dtype) != ("mean", torch.bool):  # which torch refuses
+            x, index, source = (eb.Tensor(t, device) for t in operands)
+            assert_identical(
+                x.scatter_reduce(0, index, source, kind, include_self=False),
+                operands[0].scatter_reduce(0, *operands[1:], kind, include_self=False),
+            )
+
+
 def test_a_long_thin_reduction_leaves_a_gpu(gpu):
     operands = whole(9), torch.randint(9, (5000,)), whole(5000)
     x, index, source = (eb.Tensor(t, gpu) for t in operands)

@@ -18,6 +18,7 @@ _on_gpu = functools.partial(rule, gpu_only=True)
 # On the host, checking the indices of a kernel costs more than torch takes for fewer elements.
 FEWEST_MOVED = 1 << 17
 LEAST_ROW = 16  # that fills a vector
+NO_ACCUMULATION = "there is no kernel that accumulates in this dtype"
 
 
 def _is_index(index: Any) -> bool:
@@ -99,8 +100,7 @@ def put_shifted(
     accumulate: Accumulation,
 ) -> None:
     addable = origin.dtype not in HALVES and origin.dtype != "bool"
-    fits = addable if accumulate is True else not accumulate or origin.dtype.endswith(("32", "64"))
-    require(fits, "there is no kernel that accumulates in this dtype")
+    require(addable or not accumulate, NO_ACCUMULATION)
     shape = broadcast_shapes(origin.shape, shift.shape, value.shape)
     call.scatter(origin.expand(shape), shift, value.to(origin.dtype), serial, accumulate=accumulate)
 

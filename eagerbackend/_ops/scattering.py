@@ -85,13 +85,13 @@ def _written(call: Call, x: Value, put: Put, source: Value, accumulate: Accumula
 
 
 def _reduced(call: Call, x: Value, put: Put, source: Value, kind: str, include_self: bool) -> Value:
+    require(kind == "sum" or _has_wide_type(x), indexing.NO_ACCUMULATION)
     result, accumulate = _starting_as(call, x), _ACCUMULATIONS[kind]
     if not include_self:
         unit = identity_of(kind_of(accumulate), x.dtype)
         put(result, constant(unit, x.dtype), False)
     put(result, source, accumulate)
     if kind == "mean":
-        require(_has_wide_type(x), "there is no kernel that accumulates in this dtype")
         counts = call.materialize(constant(int(include_self), x.dtype).expand(x.shape))
         put(counts, constant(1, x.dtype), True)
         divisor = f.maximum(counts, 1)
