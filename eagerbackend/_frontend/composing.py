@@ -67,11 +67,13 @@ def with_torch(schema: Schema, args: Args, kwargs: Kwargs, default: Device | Non
 
 
 def indexed(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    if masks.applies(device := placement.choose(schema, args, kwargs, default), *args):
+    if masks.applies(*args):
         result = composed(masks.BY_NAME[schema.name], schema, args, kwargs, default)
         if result is not None:
             return result
-        if not device._is_host:  # the C++ module would keep a rule's refusal for all such calls
+        if masks.is_on_gpu(
+            args[0]
+        ):  # the rule's probe has no true element, and would blame the call
             reason = "its index is a mask, or has nothing to pick"
             return fallback.run(schema, args, kwargs, default, reason)
     return handlers.recorded(schema, args, kwargs, default)

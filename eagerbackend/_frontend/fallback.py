@@ -59,7 +59,7 @@ def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
 
 class _Attached:
     """A block in which the operands have their values on the host, and no signal handler runs.
-    A generator would take twice as long, for each op while the C++ module is missing."""
+    It is a class since a generator is slower, and each op passes here without the C++ module."""
 
     __slots__ = ("_operands", "_schema", "_storages")
 

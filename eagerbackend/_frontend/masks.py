@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from eagerbackend._core.torch_internals import native, storage_of
-from eagerbackend._devices.device import Device
 from eagerbackend._frontend.lowering import DTYPES
 from eagerbackend._frontend.own_ops import own_op
 from eagerbackend._frontend.tensor import device_of
@@ -32,18 +31,20 @@ def _spread_masked(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return values[(mask.cumsum(0) - 1).clamp(0, len(values) - 1)]
 
 
-def applies(device: Device, x: torch.Tensor, indices: Sequence[Any], *put: Any) -> bool:
+def applies(x: torch.Tensor, indices: Sequence[Any], *put: Any) -> bool:
     is_one_number = bool(put) and not put[0].dim()  # which needs no count
     is_whole = is_mask(indices) and x.dim() > 0 and indices[0].shape == x.shape
-    if not is_whole or x.dtype not in DTYPES or is_one_number:
+    if not is_whole or x.dtype not in DTYPES or is_one_number or not (device := device_of(x)):
         return False
     return not device._is_host or x.numel() >= FEWEST_TRUE
 
 
+def is_on_gpu(x: torch.Tensor) -> bool:
+    return (device := device_of(x)) is not None and not device._is_host
+
+
 def _count(x: torch.Tensor, mask: torch.Tensor) -> int | None:
-    if (device := device_of(x)) is None:
-        return None
-    if not device._is_host:
+    if is_on_gpu(x):
         return int(mask.sum().item())
     values = storages.peek(mask)
     with native():

@@ -78,10 +78,8 @@ def _before(call: Call, running: Value, like: Value, dim: int, identity: Number)
 def _running(call: Call, x: Value, dim: int, term: Term, totals: _Totals) -> Value:
     if not call.on_gpu:
         terms = term(x)
-        is_widened = terms.dtype == call.dtype == "f32" and totals in (
-            _SUMS,
-            _PRODUCTS,
-        )  # as in torch
+        # As in torch.
+        is_widened = terms.dtype == call.dtype == "f32" and totals in (_SUMS, _PRODUCTS)
         return call.scan(totals.kind, terms.to("f64") if is_widened else terms, dim)
     within, blocks = _in_blocks(call, x, dim, term, totals)
     if blocks is None:

@@ -121,28 +121,14 @@ class _Flow:
 
     def fit_together(self, a: Group, b: Group, limits: Limits) -> bool:
         stored = self.stored(a.written | b.written, a.steps.keys() | b.steps.keys())
+        if (a.scatters or b.scatters) and not _only_feeds(a, b, stored, limits):
+            return False
         buffers = stored | a.inputs | (b.inputs - a.written)
         walks = sum(len(a.footprint.get(o, set()) | b.footprint.get(o, set())) for o in buffers)
         walks += len(a.unplaced_walks | b.unplaced_walks)
         each = 3 + max(len(a.sizes), len(b.sizes))
         words = walks * each + len(buffers) + a.scalar_count + b.scalar_count
-        if (a.scatters or b.scatters) and not self._only_feeds(a, b, limits):
-            return False
         return len(buffers) <= limits.buffers and words <= limits.words
-
-    def _only_feeds(self, feeder: Group, scatter: Group, limits: Limits) -> bool:
-        """Whether it computes values for the scatter's points alone, and without its target."""
-        if feeder.scatters or feeder.products or feeder.parts > 1:
-            return False
-        targets = {
-            w.walk.operand for s in scatter.steps.values() if s.is_irregular for w in s.writes
-        }
-        return (
-            feeder.cost + scatter.cost <= limits.scatter_cost
-            and targets.isdisjoint(feeder.footprint)
-            and not self.stored(feeder.written, feeder.steps.keys() | scatter.steps.keys())
-            and math.prod(feeder.sizes) == math.prod(scatter.sizes)
-        )
 
     def traffic(self, groups: list[Group]) -> int:
         """Elements moved. A store counts twice, since its cache line is read first."""
@@ -171,6 +157,19 @@ class _Flow:
             return False
         points = {math.prod(hints(self.steps[r].sizes)) for r in (position, *readers)}
         return len(points) == 1 and all(reader > position for reader in readers)
+
+
+def _only_feeds(feeder: Group, scatter: Group, stored: set[int], limits: Limits) -> bool:
+    """Whether it computes values for the scatter's points alone, and without its target."""
+    if feeder.scatters or feeder.products or feeder.parts > 1:
+        return False
+    targets = {w.walk.operand for s in scatter.steps.values() if s.is_irregular for w in s.writes}
+    return (
+        feeder.cost + scatter.cost <= limits.scatter_cost
+        and targets.isdisjoint(feeder.footprint)
+        and stored.isdisjoint(feeder.written)
+        and math.prod(feeder.sizes) == math.prod(scatter.sizes)
+    )
 
 
 def _grouped(flow: _Flow, limits: Limits, late: set[int]) -> list[Group]:
