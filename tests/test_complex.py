@@ -95,6 +95,8 @@ def test_gradients(device):
 
     operands = torch.randn(40, dtype=torch.complex128), torch.randn(40, dtype=torch.float64)
     assert_same(slopes(*(eb.Tensor(x, device) for x in operands)), slopes(*operands))
+    natively = {name.split(".")[1] for name in eb.stats().fallback_ops}
+    assert eb.stats().compiled_ops and natively.isdisjoint({"mul", "div", "exp", "log"})
 
 
 def test_a_complex_value_for_a_real_tensor_is_torchs_to_refuse():

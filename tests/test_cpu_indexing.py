@@ -13,7 +13,9 @@ MANY = FEWEST_MOVED + 37
 
 
 def exactly(program, *operands):
+    """`strict` allows library calls, which would test no kernel."""
     check_kernel(program, *operands, rtol=0, atol=0)
+    assert not eb.stats().library_calls
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool])

@@ -21,10 +21,13 @@ def in_kernels():
         yield
 
 
-def drawn(device, draw, seed=0, **options):
+def drawn(device, draw, seed=0, by_torch=(), **options):
+    """`strict` lets torch draw, which would test no kernel."""
     torch.manual_seed(seed)
     with eb.backend(device), eb.configure(strict=True, **options):
-        return plain(draw())
+        values = plain(draw())
+    assert eb.stats().fallback_ops.keys() <= set(by_torch)
+    return values
 
 
 def assert_even(bins, count):
@@ -119,7 +122,10 @@ def test_the_cpp_module_draws_what_python_does(device, make):
         made = [make(size, **form) for size in [(7, 3), (), (4, 0), (7, 3)] for form in forms]
         return made, [(x.stride(), x.requires_grad) for x in made], own.get_state(), make(1)
 
-    assert_identical(drawn(device, draw), drawn(device, draw, fast_path=False))
+    empty = [f"aten.{make.__name__}.{form}" for form in ("default", "generator")]
+    fast = drawn(device, draw, by_torch=empty)
+    assert sum(eb.stats().fallback_ops.values()) == 4
+    assert_identical(fast, drawn(device, draw, by_torch=empty, fast_path=False))
 
 
 def test_saved_states_own_generators_and_checkpoints(device):

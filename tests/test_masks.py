@@ -59,7 +59,9 @@ def test_a_dense_mask_with_plain_operands_and_gradients():
     expected = program(*(t.clone() for t in operands))
     for plain in range(3):
         mixed = (t.clone() if i == plain else eb.Tensor(t) for i, t in enumerate(operands))
+        eb.reset_stats()
         assert_identical(program(*mixed), expected)
+        assert plain == 1 or "aten.index.Tensor" not in eb.stats().library_calls
 
 
 def test_gradients(gpu):
@@ -71,6 +73,7 @@ def test_gradients(gpu):
     operands = whole(*SHAPE), whole(*SHAPE), whole(*SHAPE) > 0
     ours = gradients(*(eb.Tensor(x, gpu) for x in operands))
     assert_identical(ours, gradients(*operands))
+    assert eb.stats().compiled_ops and "aten.index.Tensor" not in eb.stats().fallback_ops
 
 
 def test_what_is_left_to_torch(gpu):

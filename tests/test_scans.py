@@ -8,6 +8,7 @@ import torch
 import eagerbackend as eb
 from tests.support import check_kernel
 from tests.test_contractions import whole
+from tests.test_cpu_indexing import exactly
 
 LENGTHS = pytest.mark.parametrize("length", [1, 64, 65, 4200])
 
@@ -41,10 +42,6 @@ def test_a_product_whose_blocks_overflow(device):
     x[0, 0], x[1, :70], x[2, 100] = 0, 2.0**-12, math.nan
     tiny = torch.finfo().tiny  # a GPU may flush what is smaller
     check_kernel(lambda x: x.cumprod(1), x, device=device, rtol=0, atol=tiny)
-
-
-def exactly(program, *operands):
-    check_kernel(program, *operands, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int8])

@@ -123,3 +123,4 @@ def test_gradients_of_a_softmax_over_edges():
         return torch.autograd.grad(shares.square().sum(), scores)
 
     check_kernel(gradient, torch.randn(MANY), torch.randint(999, (MANY,)))
+    assert [*eb.stats().library_calls] == ["aten.scatter.value"]  # in the gradient of amax
