@@ -61,7 +61,8 @@ def test_a_dense_mask_with_plain_operands_and_gradients():
         mixed = (t.clone() if i == plain else eb.Tensor(t) for i, t in enumerate(operands))
         eb.reset_stats()
         assert_identical(program(*mixed), expected)
-        assert plain == 1 or "aten.index.Tensor" not in eb.stats().library_calls
+        natively = {*eb.stats().library_calls, *eb.stats().fallback_ops}
+        assert plain == 1 or "aten.index.Tensor" not in natively
 
 
 def test_gradients(gpu):
