@@ -241,6 +241,42 @@ def test_small_ops_run_natively_during_the_build(policy, stalled_build):
     assert done.stdout == f"{policy == 'auto'}\nFalse 1\n"
 
 
+@pytest.mark.parametrize(
+    ("policy", "cores", "threads"), [("auto", 4, 3), ("auto", 1, 1), ("auto", 8, 4), ("wait", 4, 4)]
+)
+def test_native_ops_leave_a_core_to_the_build(policy, cores, threads, stalled_build):
+    """Libraries cache their plans, so a convolution has to be right with either team."""
+    code = f"""
+        import contextlib, os
+        from eagerbackend._frontend import fallback, stopgap
+        stopgap.WINDOW_SECONDS = 1e9
+        os.sched_getaffinity = lambda process: set(range({cores}))
+        torch.set_num_threads(4)
+
+        def convolve(x, weight):
+            x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+            y = torch.conv2d(x, weight, padding=1)
+            return [y, *torch.autograd.grad(y, (x, weight), y.detach())]
+
+        operands = torch.randint(2, (4, 16, 32, 32)).float(), torch.ones(16, 16, 3, 3)
+        expected = convolve(*operands)
+        with eb.backend("cpu"):
+            operands = [eb.Tensor(x) for x in operands]
+            while not stopgap.is_needed:
+                operands[0].detach()
+            teams, call = set(), fallback.call
+            fallback.call = lambda *given: teams.add(torch.get_num_threads()) or call(*given)
+            with contextlib.suppress(RuntimeError):
+                torch.poisson(-operands[1])
+            found = convolve(*operands)
+        for results in (map(eb.to_torch, found), convolve(*map(eb.to_torch, operands))):
+            assert all(map(torch.equal, results, expected))
+        print(*teams, torch.get_num_threads())
+    """
+    done = run_python(code=code, EAGERBACKEND_COMPILE=policy, **stalled_build[1])
+    assert done.stdout == f"{threads} 4\n"
+
+
 def test_the_module_takes_over_pending_work_and_shared_memory(loaded, device):
     code = f"""
         from eagerbackend._core import cpp

@@ -11,7 +11,7 @@ from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, count_library_call
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import placement
+from eagerbackend._frontend import placement, stopgap
 from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._frontend.signature import is_ordinary
@@ -37,7 +37,7 @@ def run(
 
     activity = _ACTIVITIES.get(reason, timeline.FALLBACKS)
     with timeline.span(activity, schema.name, reason), _Attached(schema, ours):
-        with native():
+        with native(), stopgap.native_threads():
             results = call(schema, args, kwargs)
         if reason == NATIVE_IS_FAST:
             count_library_call(schema.name)

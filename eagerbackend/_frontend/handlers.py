@@ -20,7 +20,7 @@ from eagerbackend._runtime import storage as storages
 
 
 def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    if stopgap.is_needed and stopgap.is_allowed():
+    if stopgap.is_on():
         return fallback.run(schema, args, kwargs, default, stopgap.REASON)
     try:
         return record.record(schema, args, kwargs, default)
