@@ -89,6 +89,8 @@ def kernel_random(device):
         "native": contestant(name),
         "fused": contestant(name, device, kernel_random=True),
     }
+    native, ours = (eb.to_torch(side.run()[1][1]) for side in contestants.values())
+    torch.testing.assert_close(ours, native, rtol=0.03, atol=0)  # the standard errors are small
     return {name: race(contestants, tolerance=4e-3, rounds=15)}
 
 

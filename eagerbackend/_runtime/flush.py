@@ -13,7 +13,7 @@ from eagerbackend._devices import openmp
 from eagerbackend._ir.recipe import Op
 from eagerbackend._runtime import executor, loading, queue
 from eagerbackend._runtime.executor import Run
-from eagerbackend._runtime.programs import plan_for, program_for
+from eagerbackend._runtime.programs import SizedPlan, plan_for, program_for
 from eagerbackend._runtime.queue import Cell, Segment
 
 ALL_OPS = 1 << 30
@@ -27,8 +27,7 @@ def flush(segment: Segment, reason: str, count: int = ALL_OPS, *, wait: bool = T
     kernels are not at hand run natively.
     """
     if not queue.current.run_known(segment, count, reason) and (run := prepare(segment, count)):
-        with timeline.span(timeline.RECORDING, reason=reason):
-            _finish(segment, run, reason, wait)
+        _finish(segment, run, reason, wait)
 
 
 def flush_until(obstacle: Callable[[], Segment | None], reason: str, *, wait: bool = True) -> None:
@@ -52,12 +51,20 @@ def prepare(segment: Segment, count: int = ALL_OPS) -> Run | None:
 
 
 def _finish(segment: Segment, run: Run, reason: str, wait: bool) -> None:
-    missing, count = {}, len(run.ops)
-    if cold := run.cold_plans():
-        missing = loading.load(run.device, cold, wait=wait)
-    if missing and wait and options.current.strict and run.device._collected is None:
-        plan, why = missing.popitem()
-        raise UnsupportedOpError._for_op(cold[plan], why)
+    with timeline.span(timeline.RECORDING, reason=reason):
+        missing = {}
+        if cold := run.cold_plans():
+            missing = loading.load(run.device, cold, wait=wait)
+        if missing and wait and options.current.strict and run.device._collected is None:
+            plan, why = missing.popitem()
+            raise UnsupportedOpError._for_op(cold[plan], why)
+        _claim_and_execute(segment, run, missing, reason)
+
+
+def _claim_and_execute(
+    segment: Segment, run: Run, missing: dict[SizedPlan, str], reason: str
+) -> None:
+    count = len(run.ops)
     with uninterrupted:
         with lock:
             if not segment.is_queued or segment.is_running:
@@ -91,8 +98,7 @@ def run_all(reason: str) -> None:
         loading.request(device, [plan for run in own for plan in run.cold_plans()])
     while runs:  # each is let go at once, since it holds its cells
         segment = next(iter(runs))
-        with timeline.span(timeline.RECORDING, reason=reason):
-            _finish(segment, runs.pop(segment), reason, True)
+        _finish(segment, runs.pop(segment), reason, True)
     for segment in queue.current.segments():
         while segment.is_queued:
             flush(segment, reason)

@@ -52,7 +52,7 @@ def _view(storage: Any, layout: Layout, offset: int) -> torch.Tensor:
     """With no storage, only its layout matters."""
     if storage is None:
         return torch.empty_strided(*layout[1:], dtype=layout.dtype, device="cpu")
-    return torch.empty(0, dtype=layout.dtype, device="cpu").set_(storage, offset, *layout[1:])
+    return transfer.view_of(storage, layout, offset * layout.dtype.itemsize)
 
 
 def _overwrites(op: Op, layout: Layout, cell: Cell) -> bool:
