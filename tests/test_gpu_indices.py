@@ -76,6 +76,17 @@ def test_indices_of_known_range_need_no_read_back(name, fast_path, gpu):
             x[:4][KNOWN[name](x, n)]
 
 
+def test_a_repeated_op_follows_the_range_of_its_operand(gpu):
+    x, n = eb.Tensor(torch.arange(5.0), gpu), eb.Tensor(torch.tensor([-7, 104]), gpu)
+    for _ in range(2):
+        eb.reset_stats()
+        picked = x[n.clamp(0, 3) + 1]
+        assert eb.stats().bytes_to_host == 0
+        assert picked.tolist() == [1, 4]
+        with pytest.raises(IndexError):
+            x[n.clamp(0, 4) + 1]
+
+
 def test_labels_from_the_host_need_no_read_back(gpu, strict):
     logits, labels = torch.randn(3, 4), torch.tensor([3, -100, 0])
     loss = F.cross_entropy(eb.Tensor(logits, gpu), labels)

@@ -1,5 +1,6 @@
 """The least and the greatest integer that pending ops can write, found without running them."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -8,8 +9,10 @@ from typing import Any, NamedTuple
 from eagerbackend._core.dtypes import FLOATS, finite_range
 from eagerbackend._core.kernel import Node
 from eagerbackend._core.sizes import substitution
-from eagerbackend._ir.recipe import Op
+from eagerbackend._ir.recipe import Op, Recipe
 from eagerbackend._ir.step import Step, Walk
+
+_MOST_ANSWERS = 4
 
 
 class Range(NamedTuple):
@@ -66,14 +69,48 @@ def range_after(ops: Sequence[Op], slot: Any, dtype: str) -> Range:
     def written_last(end: int, slot: Any, dtype: str) -> Range:
         for position in reversed(range(end)):
             op = ops[position]
-            if written := [i for i in op.recipe.written if op.slots[i] is slot]:
+            if slot in op.slots and any(op.slots[i] is slot for i in op.recipe.written):
                 break
         else:
             return Range(*finite_range(dtype))
-        analysis = _Analysis(op, lambda operand, dtype: before(position, op.slots[operand], dtype))
-        return _hull(*(analysis.held(len(op.recipe.steps), i, dtype) for i in written))
+        firsts = tuple(map(op.slots.index, op.slots))
+        outcome = _outcome(op.slots.index(slot), dtype, op.recipe, firsts, op.inputs, *op.scalars)
+        return outcome.find(lambda operand, dtype: before(position, op.slots[operand], dtype))
 
     return before(len(ops), slot, dtype)
+
+
+class _Outcome:
+    """What one op leaves in an operand. A repeated step asks again, so the last answers are
+    kept, each with the ranges of the operands that it rests on."""
+
+    def __init__(self, op: Op, operand: int, dtype: str) -> None:
+        self._op, self._operand, self._dtype = op, operand, dtype
+        self._answers: list[tuple[dict[tuple[int, str], Range], Range]] = []
+
+    def find(self, given: Callable[[int, str], Range]) -> Range:
+        for asked, found in self._answers:
+            if all(given(*key) == used for key, used in asked.items()):
+                return found
+        op, asked = self._op, {}
+        analysis = _Analysis(op, lambda *key: asked.setdefault(key, given(*key)))
+        written = (i for i in op.recipe.written if op.slots[i] == self._operand)
+        found = _hull(*(analysis.held(len(op.recipe.steps), i, self._dtype) for i in written))
+        self._answers = [(asked, found), *self._answers][:_MOST_ANSWERS]
+        return found
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _outcome(
+    operand: int,
+    dtype: str,
+    recipe: Recipe,
+    firsts: tuple[int, ...],
+    inputs: tuple[int, ...],
+    *scalars: Any,
+) -> _Outcome:
+    """`firsts` has, for each operand, the first one in the same cell. No cell is kept alive."""
+    return _Outcome(Op(recipe, firsts, inputs, scalars), operand, dtype)
 
 
 class _Analysis:
@@ -100,7 +137,7 @@ class _Analysis:
     def _is_shared(self, first: int, second: int) -> bool:
         if {first, second} & self._op.recipe.temporaries.keys():
             return first == second
-        return self._op.slots[first] is self._op.slots[second]
+        return self._op.slots[first] == self._op.slots[second]
 
     def _range(self, step: int, position: int) -> Range:
         if (step, position) not in self._known:
