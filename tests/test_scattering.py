@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 KINDS = "sum", "prod", "mean", "amax", "amin"
 
 
-@pytest.mark.parametrize("row", [(), (17,), (32,), (5, 9)])
+@pytest.mark.parametrize("row", [(), (3,), (2, 4), (17,), (32,), (5, 9)])
 def test_sums_into_rows_keep_torchs_order(row):
     count = MANY // torch.Size(row).numel() + 1
     x, index, source = torch.randn(70, *row), torch.randint(70, (count,)), torch.randn(count, *row)
@@ -29,6 +29,17 @@ def test_deposits_of_single_elements(dtype):
 
     exactly(program, whole(50, 9).to(dtype), torch.randint(50, (MANY,)), whole(MANY).to(dtype))
     assert not eb.stats().library_calls
+
+
+@pytest.mark.parametrize("row", [(3,), (2, 4), (300,)])
+def test_gradients_of_picked_rows(row):
+    def program(x, i, weights):
+        x = x.requires_grad_()
+        total = (x[i] * weights).sum() + x[i].sum() + x.view(10, 7, *row)[i % 10, -i % 7].sum()
+        return torch.autograd.grad(total, x)
+
+    count = MANY // math.prod(row) + 1
+    exactly(program, whole(70, *row), torch.randint(-70, 70, (count,)), whole(count, *row))
 
 
 def reductions(kind, dim=0):
@@ -56,7 +67,9 @@ def with_extremes(x):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtype, row", [(torch.float32, ()), (torch.int64, (16,))])
+@pytest.mark.parametrize(
+    "dtype, row", [(torch.float32, ()), (torch.float64, (3,)), (torch.int64, (16,))]
+)
 def test_reductions(kind, dtype, row):
     count = MANY // math.prod(row) + 1
     x, source = (with_extremes((torch.randn(n, *row) * 3).to(dtype)) for n in (count // 2, count))

@@ -25,9 +25,13 @@ Put = Callable[[Value, Value, Accumulation], None]
 
 
 def _pays(x: Any, dim: int) -> bool:
-    row = math.prod(x.shape[1:])
-    is_narrow = dim == 0 and (row == 1 or indexing.LEAST_ROW <= row <= _MOST_SCATTERED)
-    return is_narrow and _has_wide_type(x)
+    return dim == 0 and math.prod(x.shape[1:]) <= _MOST_SCATTERED and _has_quick_rows(x, 1)
+
+
+def _has_quick_rows(x: Any, indexed: int) -> bool:
+    """A row is what follows the `indexed` dimensions. A short one has to be one masked move."""
+    is_short = 1 < math.prod(x.shape[indexed:]) < indexing.LEAST_ROW
+    return _has_wide_type(x) and (not is_short or x.strides[-1] == 1)
 
 
 def _has_wide_type(x: Any) -> bool:
@@ -171,8 +175,8 @@ def _puts_many(
 ) -> bool:
     if is_mask(indices):
         return _fills_mask(x, indices, values, accumulate)
-    adds_singly = accumulate and sum(index is not None for index in indices) == len(x.shape)
-    return adds_singly and _has_wide_type(x) and indexing.picks_many(x, indices)
+    adds_rows = accumulate and all(index is not None for index in indices)
+    return adds_rows and _has_quick_rows(x, len(indices)) and indexing.picks_many(x, indices)
 
 
 @_on_gpu("index_put _index_put_impl", pays_on_host=_puts_many)
