@@ -37,6 +37,14 @@ def test_products(device, length):
     )
 
 
+@pytest.mark.parametrize("shape", [(300_001,), (100_001, 3)])
+def test_a_long_sum_of_exponentials_keeps_its_small_terms(shape, device):
+    expected = torch.arange(1, shape[0] + 1).double().log().float()
+    with eb.configure(strict=True):
+        found = eb.to_torch(eb.Tensor(torch.zeros(shape), device).logcumsumexp(0))
+    torch.testing.assert_close(found.movedim(0, -1), expected.expand(shape[::-1]))
+
+
 def test_a_product_whose_blocks_overflow(device):
     x = torch.full((3, 200), 2.0**10)
     x[0, 0], x[1, :70], x[2, 100] = 0, 2.0**-12, math.nan

@@ -79,7 +79,7 @@ def _running(call: Call, x: Value, dim: int, term: Term, totals: _Totals) -> Val
     if not call.on_gpu:
         terms = term(x)
         # As in torch.
-        is_widened = terms.dtype == call.dtype == "f32" and totals in (_SUMS, _PRODUCTS)
+        is_widened = terms.dtype == call.dtype == "f32" and totals.kind not in ("max", "min")
         return call.scan(totals.kind, terms.to("f64") if is_widened else terms, dim)
     within, blocks = _in_blocks(call, x, dim, term, totals)
     if blocks is None:

@@ -1,4 +1,5 @@
-"""Running totals. Floats are taken one by one, so that they round and overflow as in torch."""
+"""Running totals. Floats are taken one by one, so that they round and overflow as in torch. A sum
+of exponentials cannot overflow, and is too slow to take so."""
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.loops import CpuLoopNest
@@ -29,7 +30,8 @@ class ScanNest(CpuLoopNest):
             return super().compute(position, point)
         total, terms = self._totals[position], point.values[node.args[0]].spread(self.lanes)
         if self.kernel.reduced[-1]:
-            along = self._one_by_one if terms.is_float else self._by_doubling
+            is_serial = terms.is_float and node.attr != "logsum"
+            along = self._one_by_one if is_serial else self._by_doubling
             running, self._totals[position] = along(node.attr, total, terms, point)
         else:
             running = self._totals[position] = self._joined(node.attr, total, terms)
@@ -50,10 +52,10 @@ class ScanNest(CpuLoopNest):
         nothing, lanes = terms.like(identity_of(kind, terms.element)), self.lanes
         terms = self.masked(terms, nothing, point)
         for gap in (1 << power for power in range(lanes.bit_length() - 1)):
-            terms = combine(
-                kind, nothing.shuffle(terms, range(lanes - gap, 2 * lanes - gap)), terms
-            )
-        return combine(kind, total, terms), combine(kind, total, self.code.lane(terms, lanes - 1))
+            earlier = nothing.shuffle(terms, range(lanes - gap, 2 * lanes - gap))
+            terms = self._joined(kind, earlier, terms)
+        running = self._joined(kind, total, terms)
+        return running, self.code.lane(running, lanes - 1)
 
     def _joined(self, kind: str, total: Reg, term: Reg) -> Reg:
         if kind != "logsum":
