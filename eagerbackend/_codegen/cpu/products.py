@@ -5,6 +5,7 @@ epilogue reads them from there while they are in the cache.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
@@ -20,6 +21,7 @@ from eagerbackend._core.kernel import MOST_PACKED_COLUMNS, TILE_ROWS, Kernel, No
 _SUMS_BYTES = 384 << 10
 _PACKED_BYTES = MOST_PACKED_COLUMNS * tiles.DEPTH_BYTES
 _PACKED_ROWS = 8 * TILE_ROWS
+_STREAMED_BLOCK = 2048
 _DEPTH = 0
 
 
@@ -87,13 +89,32 @@ class ProductNest(CpuLoopNest):
         left, right = (self.kernel.nodes[arg].attr for arg in node.args)
         a = self.matrix(left, tile.point, self.rows, _DEPTH).from_(tile.row)
         b = self.matrix(right, tile.point, _DEPTH, self.columns).from_(0, tile.column)
-        sizes = tile.rows, tile.columns, self.sizes[_DEPTH]
         if node.attr == "dots":
-            tiles.dot_rows(a, b.transposed, sums, sizes)
+            tiles.dot_rows(a, b.transposed, sums, (tile.rows, tile.columns, self.sizes[_DEPTH]))
         elif node.attr == "stream":
-            tiles.stream_rows(a, b, sums, sizes, self.code.const(False, "i1"))
+            self._by_streaming(a, b, sums, tile)
         else:
             self._by_panels(a, b, sums, tile)
+
+    def _by_streaming(self, a: Matrix, b: Matrix, sums: Matrix, tile: Tile) -> None:
+        """Each later block is summed apart: one running sum would gather rounding errors."""
+        code, depth, part = self.code, self.sizes[_DEPTH], sums._replace(start=self._packed)
+        lanes, no = code.lanes_of(self._work), code.const(False, "i1")
+
+        def stream(first: Reg, target: Matrix) -> None:
+            sizes = tile.rows, tile.columns, (depth - first).at_most(_STREAMED_BLOCK)
+            tiles.stream_rows(a.from_(0, first), b.from_(first), target, sizes, no)
+
+        def add(row: Reg, column: Reg) -> None:
+            place = sums.at(row, column)
+            place.write(place.read(lanes) + part.at(row, column).read(lanes))
+
+        def later(first: Reg) -> None:
+            stream(first, part)
+            code.each(0, tile.rows, 1, lambda r: code.each(0, tile.columns, lanes, partial(add, r)))
+
+        stream(code.count(0), sums)
+        code.each(_STREAMED_BLOCK, depth, _STREAMED_BLOCK, later)
 
     def _by_panels(self, a: Matrix, b: Matrix, sums: Matrix, tile: Tile) -> None:
         code, depth, width = self.code, self.sizes[_DEPTH], self.schedule[1]
