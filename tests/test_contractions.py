@@ -283,9 +283,7 @@ def test_an_infinite_weight_leaves_out_the_padding(layout):
 def test_a_long_product_keeps_its_small_terms(rows):
     a, b = torch.full((500_003, rows), 0.7), torch.full((500_003, 5), 0.7) * torch.arange(1, 6)
     found = as_kernels(lambda a, b: a.t() @ b, a, b)
-    torch.testing.assert_close(
-        plain(found), (a.double().t() @ b.double()).float(), rtol=2e-5, atol=0
-    )
+    torch.testing.assert_close(found, (a.double().t() @ b.double()).float(), rtol=2e-5, atol=0)
 
 
 def test_the_tiles_for_avx2():

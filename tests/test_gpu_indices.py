@@ -83,6 +83,7 @@ def test_a_repeated_op_follows_the_range_of_its_operand(gpu):
         picked = x[n.clamp(0, 3) + 1]
         assert eb.stats().bytes_to_host == 0
         assert picked.tolist() == [1, 4]
+        assert eb.stats().launches and not eb.stats().fallback_ops
         with pytest.raises(IndexError):
             x[n.clamp(0, 4) + 1]
 
