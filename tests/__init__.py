@@ -1,4 +1,4 @@
 import os
 
-# Or a test could pass on native torch while its kernels compile.
-os.environ["EAGERBACKEND_COMPILE"] = "wait"
+# Under another policy, a test could pass on native torch while its kernels compile.
+os.environ.pop("EAGERBACKEND_COMPILE", None)

@@ -30,8 +30,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="session")
 def fast_path_from_the_start():
     if options.current.fast_path:
-        with contextlib.suppress(*() if os.environ.get("CI") else [extension.BuildError]):
-            extension.wait_until_built()
+        tolerated = () if os.environ.get("CI") else [extension.BuildError]
+        with contextlib.suppress(*tolerated), extension.building():
+            pass
         eb.Tensor(torch.zeros(1)).detach()
         assert cpp.module is not None or not extension.is_built()
 

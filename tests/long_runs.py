@@ -15,7 +15,7 @@ WHOLE = """
     test_check_names_what_is_wrong test_matrix_units_that_are_wrong_are_dropped
     test_it_agrees_with_native test_the_validation_layer_finds_nothing
     test_native_ops_leave_a_core_to_the_build test_dropout_only_sends_masks_to_the_device
-    test_a_forked_child_uses_all_its_threads test_a_short_run_leaves_its_kernels_to_the_next
+    test_a_forked_child_uses_all_its_threads
     test_small_ops_run_natively_during_the_build test_loops_stop_compiling
 """.split()
 # Of these, and of each test's cases on another device than cpu, one case in so many stays.

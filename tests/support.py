@@ -121,6 +121,16 @@ def run_python(*arguments, code=None, timeout=300, check=True, **environment):
     return done
 
 
+def processes_with(path):
+    """The commands of the running processes whose environment names `path`."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.fsencode(path) in (process / "environ").read_bytes():
+                found.append((process / "cmdline").read_text())
+    return found
+
+
 def modules_of(bundle):
     with zipfile.ZipFile(bundle) as archive:
         return [archive.read(name) for name in archive.namelist() if name != "manifest.json"]

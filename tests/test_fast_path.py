@@ -16,7 +16,7 @@ import eagerbackend as eb
 from eagerbackend._compiler import extension
 from eagerbackend._core import cpp
 from eagerbackend._frontend.routes import Mode
-from tests.support import assert_identical, assert_same, run_python
+from tests.support import assert_identical, assert_same, processes_with, run_python
 
 MANY_CALLS = """
 import logging, time
@@ -193,11 +193,15 @@ def stalled_build(loaded, tmp_path):
     go.touch()
 
 
-def test_no_program_waits_for_the_build_and_it_outlives_the_program(stalled_build):
+def test_short_programs_end_their_build_until_one_sees_it_through(stalled_build, tmp_path):
     go, slow = stalled_build
-    assert run_python(code=MANY_CALLS, timeout=120, **slow).stdout == "[1.0, 1.0] False\n"
-    go.touch()
-    assert run_python(code=MANY_CALLS, **slow).stdout == "[1.0, 1.0] True\n"
+    for _ in range(2):
+        assert run_python(code=MANY_CALLS, timeout=120, **slow).stdout == "[1.0, 1.0] False\n"
+        assert not processes_with(tmp_path) and not list(tmp_path.glob("*/scratch*"))
+    finishing = MANY_CALLS + f"import atexit; atexit.register(open, {str(go)!r}, 'w')"
+    assert run_python(code=finishing, **slow).stdout == "[1.0, 1.0] False\n"
+    assert not processes_with(tmp_path)
+    assert run_python(code=MANY_CALLS, **slow | {"CXX": "false"}).stdout == "[1.0, 1.0] True\n"
 
 
 @pytest.mark.parametrize("policy", ["auto", "wait"])

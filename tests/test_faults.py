@@ -1,12 +1,9 @@
 """Injected faults. Each ends in a right answer or a clear exception, with other tensors intact."""
 
-import contextlib
 import os
 import signal
 import sys
 import threading
-import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -51,33 +48,6 @@ def test_a_missing_compiler_is_a_fallback(cold, monkeypatch):
     assert never_seen(eb.Tensor(torch.ones(3))).tolist() == [0, 0, 0]
     assert "torch-mlir is not installed" in eb.stats().fallback_reasons["aten.abs.default"]
     assert eb.stats().compiles == 0
-
-
-@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
-def test_no_process_or_temporary_file_is_left(ending, tmp_path):
-    scratch = tmp_path / "scratch"
-    scratch.mkdir()
-    code = f"""
-        import os
-        from eagerbackend._compiler import workers
-        (eb.Tensor(torch.ones(3)) + 1).tolist()
-        eb.configure(compile="background")
-        eb.Tensor(torch.ones(3)).tanh().tolist()
-        print(*(process._child.pid for process in workers._pool._processes), flush=True)
-        {ending}
-        """
-    done = run_python(code=code, check=False, TMPDIR=scratch, EAGERBACKEND_CACHE_DIR=tmp_path)
-    assert done.stdout.split() and not done.stderr
-
-    def is_running(pid):
-        with contextlib.suppress(OSError):
-            return ") Z" not in Path("/proc", pid, "stat").read_text()
-
-    deadline = time.monotonic() + 60
-    while any(map(is_running, done.stdout.split())):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    assert not list(scratch.glob("eagerbackend*"))
 
 
 def test_ctrl_c_during_a_compile_leaves_the_work_pending(cold, monkeypatch):

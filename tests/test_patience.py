@@ -2,14 +2,13 @@
 
 import os
 import threading
-import time
 import types
 
 import pytest
 import torch
 
 import eagerbackend as eb
-from eagerbackend._compiler import disk_cache, workers
+from eagerbackend._compiler import workers
 from eagerbackend._frontend import stopgap
 from eagerbackend._runtime import patience
 from tests.support import never_seen, require_device, run_python
@@ -30,9 +29,9 @@ def new_work(device="cpu"):
     assert never_seen(eb.Tensor(torch.ones(3), device)).tolist() == [0, 0, 0]
 
 
-def test_auto_is_the_default():
+def test_waiting_is_the_default():
     code = "from eagerbackend._core import options; print(options.current.compile)"
-    assert run_python(code=code, EAGERBACKEND_COMPILE="").stdout == "auto\n"
+    assert run_python(code=code, EAGERBACKEND_COMPILE="").stdout == "wait\n"
 
 
 def test_short_work_runs_as_kernels_at_once(auto, monkeypatch):
@@ -121,23 +120,6 @@ def test_compilers_give_way_only_to_a_program_that_goes_on(cold, monkeypatch):
     new_work()
     assert niceness() == own
     workers._pool.close()
-
-
-def test_a_short_run_leaves_its_kernels_to_the_next(tmp_path):
-    code = """
-        from eagerbackend._compiler import workers
-        workers._MOST_WORKERS, workers._ORPHAN_NICENESS = 0, 0  # none is compiled before the exit
-        x = eb.Tensor(torch.ones(3))
-        print((x + 1).tolist(), x.tanh().sum().item() > 2, eb.stats().compiles, eb.stats().launches)
-    """
-    options = {"EAGERBACKEND_CACHE_DIR": tmp_path / "new", "EAGERBACKEND_COMPILE": "background"}
-    first = run_python(code=code, **options)
-    assert (first.stdout, first.stderr) == ("[2.0, 2.0, 2.0] True 2 0\n", "")
-    deadline = time.monotonic() + 120
-    while sum("partial" not in path.name for path, _ in disk_cache.entries(tmp_path / "new")) < 2:
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    assert run_python(code=code, **options).stdout == "[2.0, 2.0, 2.0] True 0 2\n"
 
 
 def test_a_wait_shows_in_the_profiler(cold):

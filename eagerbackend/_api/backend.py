@@ -1,12 +1,12 @@
 """Switching the backend of the calling thread, or of the whole process."""
 
-import atexit
 import contextlib
 import os
 from collections.abc import Iterator
 
 from eagerbackend._core import options, torch_internals
 from eagerbackend._core.errors import DeviceError
+from eagerbackend._core.exiting import at_last
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.registry import DeviceLike
@@ -78,4 +78,4 @@ def backend(device: DeviceLike | None) -> Iterator[None]:
 
 
 os.register_at_fork(after_in_child=inheritance.switch_off)
-atexit.register(inheritance.switch_off)
+at_last(inheritance.switch_off)

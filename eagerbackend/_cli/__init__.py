@@ -4,7 +4,6 @@ import argparse
 import atexit
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import eagerbackend as eb
@@ -218,15 +217,14 @@ def _check_device(given: argparse.Namespace) -> None:
 
 def _warmup(given: argparse.Namespace) -> None:
     device = _device(given.device)
-    with ThreadPoolExecutor() as threads, eb.configure(fast_path=False):
-        build = threads.submit(extension.wait_until_built)
-        warmup.compile_common_kernels(device)
     folder = options.current.cache_dir
-    kept = len(disk_cache.entries(folder))
-    print(f"Kernels for {device}: {eb.stats().compiles} compiled, {kept} in {folder}")
-    if isinstance(error := build.exception(), extension.BuildError):
-        raise _Refusal(f"the C++ fast path was not built: {error}")
-    build.result()
+    try:
+        with extension.building(), eb.configure(fast_path=False):
+            warmup.compile_common_kernels(device)
+            kept = len(disk_cache.entries(folder))
+            print(f"Kernels for {device}: {eb.stats().compiles} compiled, {kept} in {folder}")
+    except extension.BuildError as error:
+        raise _Refusal(f"the C++ fast path was not built: {error}") from None
     print(f"C++ fast path: {extension.library_path()}")
 
 

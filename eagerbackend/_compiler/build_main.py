@@ -1,12 +1,14 @@
-"""Runs the C++ compiler, in a process that may outlive the program that started it.
+"""Runs the C++ compiler for a program, and ends with it.
 
-Its arguments are the path of the library, and the command without its output. The library ends in
-its own SHA-256, which the loader ignores. Of several processes, one builds and the others wait.
+Its arguments are the path of the library, a scratch folder to make beside it, and the command
+without its output. The library ends in its own SHA-256, which the loader ignores. Of several
+processes, one builds and the others wait.
 """
 
 import fcntl
 import hashlib
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -15,15 +17,15 @@ from pathlib import Path
 _TIME_LIMIT_SECONDS = 1800
 
 
-def _build(library: Path, command: list[str]) -> str | None:
+def _build(library: Path, scratch: Path, command: list[str]) -> str | None:
     """Why it failed, if it did."""
-    scratch = library.with_name("scratch")
-    shutil.rmtree(scratch, ignore_errors=True)  # from a process that was killed
+    for stale in library.parent.glob("scratch*"):  # from a process that was killed
+        shutil.rmtree(stale, ignore_errors=True)
     scratch.mkdir()
     try:
         done = subprocess.run(
             [*command, "-o", scratch / "built"],
-            capture_output=True,
+            stderr=subprocess.PIPE,
             errors="replace",
             env=os.environ | {"TMPDIR": str(scratch)},
             timeout=_TIME_LIMIT_SECONDS,
@@ -40,17 +42,18 @@ def _build(library: Path, command: list[str]) -> str | None:
 
 
 def main() -> str | None:
-    library = Path(sys.argv[1])
+    library, scratch = map(Path, sys.argv[1:3])
+    # Importing it would import the package, and with it torch.
+    lifeline = runpy.run_path(str(Path(__file__).with_name("lifeline.py")))
 
     def version() -> int | None:
         return library.stat().st_ino if library.exists() else None
 
     try:
-        library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         before = version()
-        with library.with_name("lock").open("w") as lock:
+        with lifeline["held"](scratch), library.with_name("lock").open("w") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            return _build(library, sys.argv[2:]) if version() == before else None
+            return _build(library, scratch, sys.argv[3:]) if version() == before else None
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
 

@@ -12,8 +12,10 @@ import os
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
+from eagerbackend._core import options
 from eagerbackend._core.kernel import Kernel, Target
 
 SIZE_LIMIT = 512 << 20
@@ -66,10 +68,27 @@ def read(folder: Path, key: str) -> bytes | None:
     return binary if digest == _digest(key, binary) else None
 
 
+def create(folder: Path) -> None:
+    """While the program runs, and only once: a folder that is removed must not come back."""
+    if folder not in options.seen_folders:
+        options.seen_folders.add(folder)
+        with _warning_once(folder):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+@contextlib.contextmanager
+def _warning_once(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if folder not in _unusable:
+            _unusable.add(folder)
+            warnings.warn(f"kernels cannot be saved in {folder}: {error}", stacklevel=1)
+
+
 def write(folder: Path, key: str, binary: bytes) -> None:
     global _writes
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _warning_once(folder), contextlib.suppress(FileNotFoundError):  # it has been removed
         descriptor, partial = tempfile.mkstemp(dir=folder, prefix=_PARTIAL, suffix=_SUFFIX)
         try:
             with open(descriptor, "wb") as file:
@@ -77,11 +96,6 @@ def write(folder: Path, key: str, binary: bytes) -> None:
             os.replace(partial, folder / (key + _SUFFIX))
         finally:
             Path(partial).unlink(missing_ok=True)
-    except OSError as error:
-        if folder not in _unusable:
-            _unusable.add(folder)
-            warnings.warn(f"kernels cannot be saved in {folder}: {error}", stacklevel=1)
-        return
     if _writes % _WRITES_BETWEEN_SWEEPS == 0:
         evict(folder, SIZE_LIMIT)
     _writes += 1

@@ -10,20 +10,28 @@ import hashlib
 import importlib.util
 import os
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
+import time
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
+from eagerbackend._compiler import lifeline, progress
 from eagerbackend._core import cpp
+from eagerbackend._core.exiting import at_last
 from eagerbackend._core.leaks import never_free
 
 _NAME = "eagerbackend_fast_path"
 _SOURCES = cpp.SOURCES / "fast_path"
 _BACKGROUND_NICENESS = 5
+_RUNS_THAT_WAIT = [3 * 4**n for n in range(10)]
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
@@ -50,9 +58,13 @@ def is_built() -> bool:
     return is_ours and hashlib.sha256(content[:-_DIGEST_SIZE]).digest() == content[-_DIGEST_SIZE:]
 
 
-def wait_until_built() -> None:
-    if not is_built():
-        Build(in_background=False).wait()
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """A block during which the module is built, if need be. Its end waits for that."""
+    build = None if is_built() else Build(in_background=False)
+    yield
+    if build is not None:
+        build.wait()
 
 
 def load() -> ModuleType:
@@ -67,13 +79,16 @@ def load() -> ModuleType:
 
 
 class Build:
-    """It goes on after the program ends, so that short runs also come by the module."""
+    """It ends with the program. No part of it is short enough to be kept for the next run, since
+    reading torch's headers takes longer than a short script. So a few runs cut it short, and then
+    one waits for it at its exit."""
 
     def __init__(self, *, in_background: bool) -> None:
-        root = Path(torch.__file__).parent
+        root, library = Path(torch.__file__).parent, library_path()
+        self._scratch = library.with_name(f"scratch-{uuid.uuid4().hex}")
         command = [
             *(sys.executable, "-P", str(Path(__file__).with_name("build_main.py"))),
-            str(library_path()),
+            *(str(library), str(self._scratch)),
             *shlex.split(os.environ.get("CXX", "c++")),
             *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"),
             *("-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")),
@@ -81,23 +96,26 @@ class Build:
             *("-lc10", "-ltorch_cpu", "-ltorch_python"),
         ]
         try:
+            library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._process = subprocess.Popen(
                 command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                text=True,
-                process_group=0 if in_background else None,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                process_group=0,
             )
         except OSError as error:
             raise BuildError(str(error)) from None
+        self._in_background = in_background
+        _running.append(self)
         if in_background:
-            never_free(self._process)  # it would warn of a process that is still running
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PGRP, self._process.pid, _BACKGROUND_NICENESS)
 
     def wait(self) -> None:
-        printed = self._process.communicate()[1]
+        self._see_it_through()
+        printed = self._collect()
         if not is_built():
             raise BuildError(printed.strip() or "the build was stopped")
 
@@ -106,3 +124,59 @@ class Build:
         if self._process.returncode is None and self._process.poll() is not None:
             self.wait()
         return self._process.returncode is not None
+
+    def _collect(self) -> str:
+        """The pipe closes once the compiler's processes are gone too."""
+        assert self._process.stdout
+        printed: str = self._process.stdout.read()
+        _running.remove(self)
+        with self._process:
+            return printed
+
+    def end(self) -> None:
+        was_stopped = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        with contextlib.suppress(KeyboardInterrupt, OSError):
+            if self._in_background and not was_stopped and self._has_been_cut_short_enough():
+                self._see_it_through()
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._collect()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _has_been_cut_short_enough(self) -> bool:
+        """A wait that was in vain, or was skipped, puts the next one much further off."""
+        if self._process.poll() is not None:
+            return False
+        tally = library_path().with_suffix(".cut-short")
+        with tally.open("ab") as file:
+            file.write(b".")
+            return file.tell() in _RUNS_THAT_WAIT
+
+    def _see_it_through(self) -> None:
+        started = time.monotonic()
+        with progress.shown() as show:
+            while self._process.poll() is None:
+                seconds = time.monotonic() - started
+                show(f"building the C++ module, once: {seconds:.0f} s (Ctrl-C stops that)")
+                time.sleep(0.1)
+
+    def disown(self) -> None:
+        """In a forked child."""
+        assert self._process.stdin
+        never_free(self._process)  # it would warn of a process that is still running
+        lifeline.let_go(self._process.stdin.fileno())
+
+
+def _end_all() -> None:
+    for build in _running.copy():
+        build.end()
+
+
+def _after_fork() -> None:
+    while _running:
+        _running.pop().disown()
+
+
+_running: list[Build] = []
+at_last(_end_all)
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,11 +1,10 @@
 """Finds the binary of a kernel: in memory, on disk, or by compiling it."""
 
-import atexit
 import functools
 import os
 import warnings
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -41,6 +40,8 @@ def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future
             _compiling[futures[kernel]] = job, folder, key
             job.add_done_callback(functools.partial(_finish, futures[kernel]))
             _unused.add(futures[kernel])
+    if missing:
+        disk_cache.create(folder)
     counters.compiles += len(missing)
     workers.submit(missing)
     _binaries.update({(kernel, target): future for kernel, future in futures.items()})
@@ -111,6 +112,8 @@ def _finish(result: Future[bytes], compiled: Future[bytes]) -> None:
     _, folder, key = _compiling.pop(result)
     if (error := compiled.exception()) is not None:
         result.set_exception(error)
+        if str(error).startswith(workers.CANNOT_RUN):  # the user can mend that
+            warnings.warn(f"{error}, so new ops run on native torch", RuntimeWarning, stacklevel=1)
         return
     try:
         disk_cache.write(folder, key, compiled.result())
@@ -123,16 +126,6 @@ def _forget_unfinished() -> None:
     for key in [key for key, future in _binaries.items() if not future.done()]:
         del _binaries[key]
     _compiling.clear()
-
-
-@atexit.register
-def _leave_unfinished_behind() -> None:
-    """Or a program that ends sooner than its compiles would never have its kernels."""
-    by_folder = defaultdict[Path, dict[str, workers.Job]](dict)
-    for job, folder, key in list(_compiling.values()):
-        by_folder[folder][key] = job
-    for folder, jobs in by_folder.items():
-        workers.leave_behind(folder, jobs)
 
 
 os.register_at_fork(after_in_child=_forget_unfinished)

@@ -3,7 +3,6 @@ loop keeps causing them."""
 
 import concurrent.futures
 import math
-import sys
 import time
 import warnings
 from collections import Counter
@@ -11,11 +10,12 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any
 
+from eagerbackend._compiler import progress
 from eagerbackend._core import timeline
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.kernel import Kernel, Target
-from eagerbackend._core.stats import log
+from eagerbackend._core.stats import counters, log
 
 FIRST_TIME = "these ops are new"
 PATIENCE_SECONDS = 0.5
@@ -68,18 +68,13 @@ def watch_for_loops() -> None:
 
 
 def wait(jobs: Collection[Future[Any]], most_seconds: float = math.inf) -> None:
-    """Only a terminal is shown progress."""
-    shown, next_word = False, time.monotonic() + PATIENCE_SECONDS
-    deadline = time.monotonic() + most_seconds
-    try:
-        while (waiting := _unfinished(jobs)) and time.monotonic() < deadline:
-            if time.monotonic() > next_word and sys.stderr is not None and sys.stderr.isatty():
-                shown, next_word = True, time.monotonic() + PATIENCE_SECONDS
-                text = f"compiling, {len(jobs) - waiting} of {len(jobs)} kernels done"
-                print(f"\reagerbackend: {text}", end="", file=sys.stderr, flush=True)
-    finally:
-        if shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    """A program's start is many short waits, which are shown once they add up to a long one."""
+    started = time.monotonic()
+    with progress.shown() as show:
+        while (left := _unfinished(jobs)) and (waited := time.monotonic() - started) < most_seconds:
+            if (total := counters.compile_seconds + waited) > PATIENCE_SECONDS:
+                done = f"{len(jobs) - left} of {len(jobs)} kernels done"
+                show(f"compiling, {done} ({total:.0f} s in all; they are cached for later runs)")
 
 
 def _unfinished(jobs: Collection[Future[Any]]) -> int:

@@ -1,6 +1,5 @@
 """A pool of compiler processes, so that a compiler crash cannot take the program with it."""
 
-import atexit
 import contextlib
 import os
 import pickle
@@ -15,16 +14,19 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from eagerbackend._compiler import lifeline
+from eagerbackend._core.exiting import at_last
 from eagerbackend._core.kernel import Kernel, Target, optional_types
 from eagerbackend._core.leaks import never_free
 from eagerbackend._core.stats import log
 
+CANNOT_RUN = "the compiler could not run"
 TIME_LIMIT_SECONDS = 120.0
 _IDLE_SECONDS = 60.0
 _MOST_WORKERS = min(os.cpu_count() or 1, 4)
 _MOST_KERNELS_A_MODULE = 12
 _BACKGROUND_NICENESS = 10
-_ORPHAN_NICENESS = 19
+_LEAST_SCRATCH_BYTES = 1 << 20
 _COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py"))]
 
 _Request = tuple[str, list[Kernel], Target]
@@ -46,9 +48,8 @@ class CompileError(Exception):
     """The compiler gave no kernel. The message says why."""
 
 
-def _lower_priority(leader: "subprocess.Popen[bytes]", niceness: int) -> None:
-    with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PGRP, leader.pid, niceness)
+def _cannot_run(error: Exception, place: str = "") -> str:
+    return f"{CANNOT_RUN} ({getattr(error, 'strerror', None) or error}{place})"
 
 
 class _Process:
@@ -74,7 +75,8 @@ class _Process:
     def step_back(self) -> None:
         """For good: a process cannot take back the priority that it gave up."""
         self.is_polite = True
-        _lower_priority(self._child, _BACKGROUND_NICENESS)
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PGRP, self._child.pid, _BACKGROUND_NICENESS)
 
     def ask(self, request: _Request) -> list[bytes]:
         assert self._child.stdout
@@ -89,10 +91,11 @@ class _Process:
             reply = pickle.load(self._child.stdout)
         except (EOFError, pickle.UnpicklingError):
             status = self._child.wait()
+            reason = self._lack_of_space() or f"the compiler crashed (exit status {status})"
             self.close()
-            raise CompileError(f"the compiler crashed (exit status {status})") from None
+            raise CompileError(reason) from None
         if isinstance(reply, str):
-            raise CompileError(self._describe(reply))
+            raise CompileError(self._lack_of_space() or self._describe(reply))
         return list(reply)
 
     def _send(self, message: object) -> None:
@@ -100,6 +103,15 @@ class _Process:
         with contextlib.suppress(BrokenPipeError):  # reported when the reply does not come
             pickle.dump(message, self._child.stdin)
             self._child.stdin.flush()
+
+    def _lack_of_space(self) -> str | None:
+        """The compiler cannot say so itself, since its messages go to the same disk."""
+        try:
+            with tempfile.TemporaryFile(dir=self._scratch) as file:
+                file.write(bytes(_LEAST_SCRATCH_BYTES))
+        except OSError as error:
+            return _cannot_run(error, f" in {Path(self._scratch).parent}")
+        return None
 
     def _describe(self, reply: str) -> str:
         printed = self._diagnostics.read_text(errors="replace")
@@ -114,6 +126,12 @@ class _Process:
                 os.killpg(self._child.pid, signal.SIGKILL)
         self._child.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def disown(self) -> None:
+        """In a forked child, whose end of the pipe would keep the process alive."""
+        assert self._child.stdin
+        if not self._child.stdin.closed:
+            lifeline.let_go(self._child.stdin.fileno())
 
     def close(self) -> None:
         self.kill()
@@ -135,9 +153,13 @@ class _Pool:
         with self._lock:
             self._waiting += jobs
             self._lock.notify_all()
-            while self._threads < min(self._busy + len(self._waiting), _MOST_WORKERS):
-                self._threads += 1
-                threading.Thread(target=self._serve, name="eagerbackend", daemon=True).start()
+            try:
+                while self._threads < min(self._busy + len(self._waiting), _MOST_WORKERS):
+                    threading.Thread(target=self._serve, name="eagerbackend", daemon=True).start()
+                    self._threads += 1
+            except RuntimeError as error:  # as under a tight limit on memory
+                while self._waiting and not self._threads:
+                    self._waiting.pop().set_exception(CompileError(_cannot_run(error)))
 
     def set_politeness(self, is_polite: bool) -> None:
         with self._lock:
@@ -157,7 +179,7 @@ class _Pool:
             except CompileError as error:
                 outcome = error
             except (OSError, ValueError) as error:
-                outcome = CompileError(f"the compiler could not run ({error})")
+                outcome = CompileError(_cannot_run(error))
             with self._lock:
                 self._busy -= 1
             self._deliver(jobs, outcome)
@@ -210,9 +232,13 @@ class _Pool:
         for process in list(self._processes):
             process.kill()
 
+    def disown(self) -> None:
+        never_free(self)
+        for process in self._processes:
+            process.disown()
+
 
 _pool = _Pool()
-_inherited: list[_Pool] = []
 
 
 def submit(jobs: Sequence[Job]) -> None:
@@ -224,30 +250,11 @@ def set_politeness(is_polite: bool) -> None:
     _pool.set_politeness(is_polite)
 
 
-def leave_behind(folder: Path, jobs: dict[str, Job]) -> None:
-    """Start a process that outlives the program, and puts these kernels in the cache by key."""
-    if not _pool.is_polite:  # the program was waiting for them, and has been stopped
-        return
-    hottest = sorted(jobs.items(), key=lambda item: -item[1].heat)
-    work = [(key, job.kernel, job.target, job.kind) for key, job in hottest]
-    with contextlib.suppress(OSError), tempfile.TemporaryFile() as request:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for message in (sys.path, (folder, work, _MOST_KERNELS_A_MODULE, TIME_LIMIT_SECONDS)):
-            pickle.dump(message, request)
-        request.seek(0)
-        nowhere = subprocess.DEVNULL
-        orphan = subprocess.Popen(
-            _COMMAND, stdin=request, stdout=nowhere, stderr=nowhere, process_group=0
-        )
-        never_free(orphan)  # it would warn of a process that is still running
-        _lower_priority(orphan, _ORPHAN_NICENESS)
-
-
 def _after_fork() -> None:
     global _pool
-    _inherited.append(_pool)  # the parent's processes: never closed, never collected
+    _pool.disown()
     _pool = _Pool()
 
 
 os.register_at_fork(after_in_child=_after_fork)
-atexit.register(lambda: _pool.close())
+at_last(lambda: _pool.close())

@@ -10,7 +10,7 @@ from eagerbackend._core.bundle import Bundle
 
 # The process-wide backend. It is no option, as setting it does more than note a value.
 DEVICE_VARIABLE = "EAGERBACKEND_DEVICE"
-COMPILE_POLICIES = ("auto", "wait", "background")
+COMPILE_POLICIES = ("wait", "auto", "background")
 
 _SWITCHES = {"1": True, "true": True, "on": True, "yes": True}
 _SWITCHES |= {"0": False, "false": False, "off": False, "no": False}
@@ -30,12 +30,18 @@ def _compile_policy(value: object) -> str:
     return policy
 
 
+# The cache folders that have existed since they were chosen. One that is removed is not made again.
+seen_folders: set[Path] = set()
+
+
 def _cache_dir(value: object) -> Path:
     if value is None:
-        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eagerbackend").expanduser()
+        value = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eagerbackend")
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("give the path of a folder")
-    return Path(value).expanduser().absolute()
+    folder = Path(value).expanduser().absolute()
+    (seen_folders.add if os.path.isdir(folder) else seen_folders.discard)(folder)
+    return folder
 
 
 def _bundle(value: object) -> Bundle | None:
@@ -48,7 +54,7 @@ def _bundle(value: object) -> Bundle | None:
 class Options:
     fuse: bool = True
     strict: bool = False
-    compile: str = "auto"
+    compile: str = "wait"
     verify: bool = False
     defer_checks: bool = False
     kernel_random: bool = False

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -186,6 +187,13 @@ def exchange_identities(a: Any, b: Any) -> None:
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(a, hooks) is not None:
             setattr(a, hooks, getattr(a, hooks))  # registers them with the new implementation
+
+
+def library_finalizers() -> list[Any]:
+    """The `weakref.finalize` objects that remove the ops and kernels of a `torch.library`."""
+    finalize: Any = weakref.finalize
+    remove = Private("torch.library")._del_library
+    return [one for one, info in finalize._registry.copy().items() if info.func is remove]
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

@@ -1,6 +1,5 @@
 """What the GPU drivers share. Device memory is never mapped: data goes through staging buffers."""
 
-import atexit
 import contextlib
 import ctypes
 import os
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from eagerbackend._core.errors import DeviceError
+from eagerbackend._core.exiting import at_last
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.kernel import GPU_GRID_WIDTH, Geometry, Kernel
 from eagerbackend._core.lock import lock
@@ -82,7 +82,7 @@ class GpuDevice(Device):
                 with lock:
                     if self._process is None:
                         self._stream, self._process = self._start(), os.getpid()
-                        atexit.register(self._wait)
+                        at_last(self._wait)
             with self._turn, self._active():
                 yield self._stream
 

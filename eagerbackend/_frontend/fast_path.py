@@ -1,7 +1,7 @@
 """Starts the optional C++ module in `csrc/fast_path`, and gives it the routes that Python chose.
 
 Building it takes longer than a short program runs, so only a program that makes many calls starts
-the build. No program waits for it: the module takes over when it is ready.
+the build. The program goes on meanwhile, and the module takes over when it is ready.
 """
 
 import enum

@@ -14,6 +14,7 @@ from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import (
     checkpoints,
+    exit_handlers,
     forking,
     generators,
     inheritance,
@@ -42,6 +43,7 @@ def install() -> object:
     torch.get_rng_state = _in_turn(torch.get_rng_state)
     for owner, name in torch_internals.result_settings():
         setattr(owner, name, _after_pending_work(getattr(owner, name)))
+    exit_handlers.install()
     forking.install()
     checkpoints.install()
     mapped_files.install()

@@ -1,5 +1,6 @@
 """What a user can do about each reason."""
 
+from eagerbackend._compiler.workers import CANNOT_RUN
 from eagerbackend._frontend import stopgap
 from eagerbackend._frontend.foreign import SHARED_WRITE
 from eagerbackend._report.tally import COMPILE, FALLBACK, FLUSH, RECOMPILE, Cause
@@ -22,6 +23,7 @@ _BY_REASON = {
         "no rule": "Move it out of the hot loop, or write it with ops that have kernels.",
         "not an aten op": "Write it with torch's own ops, or call it less often.",
         "own rounding": "Compute it once, before the loop.",
+        CANNOT_RUN: "Remove the cause. If a disk is full, free it or set TMPDIR to another.",
         "the compiler": "Report it, with the output of `eagerbackend info`.",
         "is not installed": "Install the compilers, or record the bundle again.",
         "memory ran short": "Use a smaller batch, or let go of tensors sooner.",
