@@ -2,18 +2,18 @@
 
 import copy
 import gc
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._core import torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
+from eagerbackend._frontend import addresses
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime import storage as storages
@@ -60,15 +60,12 @@ def _lending(name: str) -> Callable[..., Any]:
     return method
 
 
-def _sharing(name: str, *, resizable: bool = False) -> Callable[..., Any]:
-    def method(self: torch.Tensor) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if caller.startswith(nn_internals.INSPECTING_MODULES):
-            storages.settle(self)
-        else:
-            storages.share(self, resizable=resizable)
-        return getattr(torch.Tensor, name)(self)
+def _address(name: str) -> Callable[..., Any]:
+    def method(self: torch.Tensor) -> int:
+        start = addresses.hand_out(backend_storage(self), name)
+        return start + storages.byte_offset(self) if self.numel() else 0
 
+    torch_internals.hide_from_dynamo(method)
     return method
 
 
@@ -108,8 +105,11 @@ class Tensor(torch.Tensor):
     __float__, __complex__ = map(_scalar, ("__float__", "__complex__"))
     numpy, __dlpack__ = _lending("numpy"), _lending("__dlpack__")
     apply_, map_, map2_ = map(_lending, ("apply_", "map_", "map2_"))
-    data_ptr, const_data_ptr = _sharing("data_ptr"), _sharing("const_data_ptr")
-    untyped_storage = _sharing("untyped_storage", resizable=True)
+    data_ptr, const_data_ptr = map(_address, ("data_ptr", "const_data_ptr"))
+
+    def untyped_storage(self) -> Any:
+        addresses.hand_out(storage := storage_of(self), "untyped_storage")
+        return storage
 
     def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: Any = None) -> Any:
         """A compiled backward pass that expects a plain gradient can take this one."""
@@ -209,9 +209,14 @@ def device_of(t: torch.Tensor) -> Device | None:
         raise TypeError(f"device_of takes a tensor, not {type(t).__name__}")
     if not isinstance(t, Tensor):
         return None
-    storage = storage_of(t)
-    cell = queue.current.cell_of(getattr(storage, "_inner", storage))
+    cell = queue.current.cell_of(backend_storage(t))
     return cell.device if cell else None
+
+
+def backend_storage(t: torch.Tensor) -> Any:
+    """The storage of ``unnamed(t)``."""
+    storage = storage_of(t)
+    return getattr(storage, "_inner", storage)
 
 
 def unnamed(t: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ from eagerbackend._core.torch_internals import (
 )
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import routes
+from eagerbackend._frontend import addresses, routes
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.copying import copy_to
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors
@@ -54,7 +54,7 @@ class NamedTensor(Tensor):
     tolist, item = map(_on_inner, ("tolist", "item"))
     __bool__, __int__, __index__ = map(_on_inner, ("__bool__", "__int__", "__index__"))
     __float__, __complex__ = map(_on_inner, ("__float__", "__complex__"))
-    numpy, data_ptr = map(_on_inner, ("numpy", "data_ptr"))
+    numpy = _on_inner("numpy")
     untyped_storage = torch.Tensor.untyped_storage
     # As on any device but the CPU, torch refuses these.
     __dlpack__ = torch.Tensor.__dlpack__
@@ -89,7 +89,7 @@ def _point_at(shell: torch.Tensor, inner: torch.Tensor) -> None:
     if outer is None:
         size = (storage.nbytes(),)
         outer = storage_of(make_wrapper(NamedTensor, size, dtype=torch.uint8, device=shell.device))
-        outer.data_ptr = functools.partial(id, storage)  # savers tell storages apart by address
+        outer.data_ptr = lambda: addresses.hand_out(storage, "data_ptr")
         outer._inner, storage._outer = storage, weakref.ref(outer)
     torch_internals.set_layout(shell, outer, inner)
     torch_internals.copy_lazy_signs(inner, shell)
@@ -137,7 +137,7 @@ def dispatch(op: Op, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    storage = getattr(storage_of(tensor), "_inner", storage_of(tensor))
+    storage = tensors.backend_storage(tensor)
     return tensor.shape, tensor.stride(), tensor.storage_offset(), id(storage)
 
 

@@ -8,6 +8,8 @@ memory is the device buffer itself; on a GPU it is a copy. While an attached sto
 """
 
 import contextlib
+import ctypes
+import mmap
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,6 +28,9 @@ from eagerbackend._runtime.queue import Cell, Segment
 
 # On a GPU, a native result this small stays on the host until a kernel needs it.
 SMALL_BYTES = 64 << 10
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 
 def byte_offset(tensor: torch.Tensor) -> int:
@@ -74,6 +79,10 @@ def to_device(storage: Any, cell: Cell) -> None:
 def detach(storage: Any, cell: Cell) -> None:
     cell.attached = False
     swap_memory(storage, borrowed_storage(0, cell.nbytes))
+    if (home := getattr(storage, "_home", None)) is not None:  # only its address is still needed
+        skipped = -home.data_ptr() % mmap.PAGESIZE
+        if (pages := (home.nbytes() - skipped) // mmap.PAGESIZE) > 0:
+            _madvise(home.data_ptr() + skipped, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 def _in_the_way(read: Sequence[Any], written: Sequence[Any]) -> Segment | None:
@@ -113,7 +122,11 @@ def attach(storage: Any, *, writable: bool = False, resizable: bool = False) -> 
     raise_if_lost(cell)
     device = cell.device
     if not cell.attached:
-        if cell.buffer is None:  # never written
+        if (home := getattr(storage, "_home", None)) is not None:
+            memory = borrowed_storage(home.data_ptr(), cell.nbytes)
+            if cell.buffer is not None:
+                transfer.download_to(device, cell.buffer, 0, home.data_ptr(), cell.nbytes)
+        elif cell.buffer is None:  # never written
             memory = torch.UntypedStorage(cell.nbytes, device="cpu")
         elif device._is_host:
             memory = borrowed_storage(cell.buffer.address, cell.nbytes)
@@ -123,9 +136,34 @@ def attach(storage: Any, *, writable: bool = False, resizable: bool = False) -> 
         cell.attached = True
     if writable and not device._is_host:
         cell.buffer = None
+        if resizable and hasattr(storage, "_home"):
+            swap_memory(storage, vars(storage).pop("_home"))
     elif resizable and cell.buffer is not None and not (cell.loans or cell.pins):
         _return_to_torch(storage, cell)
     return cell
+
+
+def fix_address(storage: Any) -> int:
+    """The host address that the storage has from now on, whenever it is attached.
+
+    On a GPU that is the address of its *home*, which takes no memory while the values are away.
+    """
+    cell = queue.current.cell_of(storage)
+    assert cell is not None
+    is_host = cell.device._is_host
+    with idle("read", written=[storage] if is_host else []):
+        cell = queue.current.cell_of(storage)
+        assert cell is not None
+        if is_host:  # now, since a move to memory that torch can resize changes the address
+            attach(storage, resizable=True)
+        if is_host or (cell.loans and None in cell.loans):
+            return int(storage.data_ptr())
+        if not hasattr(storage, "_home") and cell.attached:
+            storage._home = borrowed_storage(storage.data_ptr(), storage.nbytes())
+            swap_memory(storage, storage._home)
+        elif not hasattr(storage, "_home"):
+            storage._home = torch.UntypedStorage(cell.nbytes, device="cpu")
+        return int(storage._home.data_ptr())
 
 
 def pin(storages: Sequence[Any], change: int) -> None:
@@ -163,7 +201,11 @@ def rehome(tensor: torch.Tensor, device: Device) -> None:
 
 def settle(tensor: torch.Tensor, reason: str = "read") -> None:
     """Attach the tensor's storage, for torch code that is about to read it directly."""
-    if has_cell(storage := storage_of(tensor)):
+    settle_storage(storage_of(tensor), reason)
+
+
+def settle_storage(storage: Any, reason: str = "read") -> None:
+    if has_cell(storage):
         with idle(reason, [storage]):
             attach(storage)
 
@@ -178,18 +220,26 @@ def take_in(tensor: torch.Tensor, device: Device) -> None:
 
 def share(tensor: torch.Tensor, *, resizable: bool = False) -> None:
     """Put the tensor's memory on loan for good: its address is about to be known outside."""
-    if has_cell(storage := storage_of(tensor)):
+    share_storage(storage_of(tensor), resizable=resizable)
+
+
+def share_storage(storage: Any, *, resizable: bool = False) -> None:
+    if has_cell(storage):
         with idle("read", written=[storage]):
             attach(storage, writable=True, resizable=resizable).loans = [None]
 
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor on the same memory, which is on loan for as long as that tensor's storage."""
-    if has_cell(storage := storage_of(tensor)):
-        with idle("read", written=[storage]):
-            cell = attach(storage, writable=True)
-            storage = storage if storage.is_shared() else _loan_storage(storage, cell)
-    return view_like(tensor, storage)
+    return view_like(tensor, lend_storage(storage_of(tensor)))
+
+
+def lend_storage(storage: Any) -> Any:
+    if not has_cell(storage):
+        return storage
+    with idle("read", written=[storage]):
+        cell = attach(storage, writable=True)
+        return storage if storage.is_shared() else _loan_storage(storage, cell)
 
 
 def _loan_storage(storage: Any, cell: Cell) -> Any:
