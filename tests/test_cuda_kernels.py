@@ -6,7 +6,8 @@ from tests import cuda_simulator
 from tests.support import ROOT, run_python
 
 SLICES = {
-    "gpu_halves": "dtype1 and (16-8 or 72-200 or 67-45 or epilogues or convolutions or masked)",
+    "gpu_halves": "dtype1 and (16-8 or 72-200 or 67-45 or epilogues or convolutions or masked"
+    " or embeddings)",
     "gpu_tiles": "not (2900 or 550 or stores_no_scores or wide_kernels)",
     "gpu_vectors": "not every_elementwise",
     "gpu_training": "cuda",

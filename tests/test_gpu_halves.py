@@ -100,3 +100,13 @@ def test_attention_is_as_near_to_exact_as_torchs(gpu, dtype, queries, keys, chan
     for ours, torchs, true in zip(actual, native, exact, strict=True):
         assert (ours - true).norm() <= 1.5 * (torchs - true).norm()
         assert (ours - true).abs().max() <= 3 * (torchs - true).abs().max()
+
+
+@HALVES
+def test_an_embeddings_gradient_is_rounded_after_each_row_as_torchs_is(gpu, dtype):
+    index, grad = torch.randint(7, (3, 150)), torch.randn(3, 150, 24).to(dtype)
+
+    def backward(grad, index):
+        return torch.ops.aten.embedding_dense_backward(grad, index, 9, 2, False)
+
+    check_kernel(backward, grad, index, device=gpu, rtol=0, atol=0)

@@ -98,8 +98,11 @@ def put_shifted(
     value: Value,
     serial: Sequence[int],
     accumulate: Accumulation,
+    *,
+    rounds_each_term: bool = False,
 ) -> None:
-    addable = origin.dtype not in HALVES and origin.dtype != "bool"
+    """Halves accumulate only on a GPU, and only for an op in which torch `rounds_each_term`."""
+    addable = (rounds_each_term or origin.dtype not in HALVES) and origin.dtype != "bool"
     require(addable or not accumulate, NO_ACCUMULATION)
     shape = broadcast_shapes(origin.shape, shift.shape, value.shape)
     call.scatter(origin.expand(shape), shift, value.to(origin.dtype), serial, accumulate=accumulate)
@@ -146,7 +149,7 @@ def _embedding_backward(
     call.write(result, result.like(0))
     grad = where(index.eq(call.number(padding, index.dtype)).unsqueeze(-1), 0, grad)
     origin, shift, serial = advanced(call, result, {0: index})
-    put_shifted(call, origin, shift, grad, serial, accumulate=True)
+    put_shifted(call, origin, shift, grad, serial, accumulate=True, rounds_each_term=True)
     return result
 
 

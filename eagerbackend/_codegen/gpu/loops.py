@@ -5,12 +5,13 @@ Threads never talk to each other, so the code is right for any subgroup size.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from eagerbackend._codegen.builder import Reg, mlir_type
 from eagerbackend._codegen.gpu import arithmetic
 from eagerbackend._codegen.gpu.builders import Buffer, GpuBuilder
 from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated
+from eagerbackend._core.dtypes import HALVES
 from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Kernel, Store
 
 
@@ -124,4 +125,12 @@ class GpuLoopNest(LoopNest):
             values = [whole] if self._is_contiguous(store.access) else code.lanes_of(whole)
             for place, value in zip(places, values, strict=False):
                 present = functools.partial(code.load, buffer, place, value.lanes)
-                code.store(buffer, place, accumulated(store, present, value))
+                code.store(buffer, place, self._accumulated(store, present, value))
+
+    def _accumulated(self, store: Store, present: Callable[[], Reg], value: Reg) -> Reg:
+        """A half is held as its bits, and is rounded after each term."""
+        dtype = self.kernel.buffers[self.kernel.accesses[store.access].buffer]
+        if dtype not in HALVES or not store.accumulate:
+            return accumulated(store, present, value)
+        total, term = (self.apply(f"widen_{dtype}", [x], "f32") for x in (present(), value))
+        return self.apply(f"round_to_{dtype}", [accumulated(store, lambda: total, term)], "i16")
