@@ -37,8 +37,6 @@ class BundlingDevice(HostDevice):
         self._vectors_from = GpuDevice._vectors_from if target.is_gpu else None
         limits = {"vulkan": vulkan.MOST_BUFFERS, "cuda": cuda.MOST_BUFFERS}
         self._most_buffers = limits.get(target.backend, self._most_buffers)
-        if target.backend == "vulkan":
-            self._most_passes = vulkan.SOFTWARE_PASSES
         if target.backend == "cuda":
             self._largest_buffer = cuda.CudaDevice._largest_buffer
             self._wide_from = cuda.CudaDevice._wide_from
