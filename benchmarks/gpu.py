@@ -1,13 +1,16 @@
 """A GPU against torch's own CUDA on the same card: fused groups, contractions and training steps.
 
-Each side waits for its GPU after every step, so the host's time counts too.
+Each side waits for its GPU after every step, so the host's time counts too. A torch without CUDA
+computes its side on the CPU.
 """
 
 import argparse
 import functools
+import math
 import statistics
 import time
 import traceback
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -16,11 +19,41 @@ from torch import nn
 
 import eagerbackend as eb
 from benchmarks import kernels
+from benchmarks.llama import Llama
 from benchmarks.models import descend
 from eagerbackend._devices import registry
 
-ROWS, COLUMNS = 16384, 8192
 HALF, SINGLE = torch.bfloat16, torch.float32
+
+
+class Sizes(NamedTuple):
+    steps: int
+    matrix: tuple[int, int]  # of the fused groups
+    sides: tuple[int, ...]  # of the matmuls
+    images: tuple[int, int, int, int]  # that are convolved
+    heads: tuple[int, int, int, int]  # that attend
+    llamas: tuple[tuple[torch.dtype, int, int, int, int], ...]  # layers, width, batch and length
+    pictures: tuple[int, int, int]  # that a net trains on: how many, their side, its channels
+
+
+FULL = Sizes(
+    steps=15,
+    matrix=(16384, 8192),
+    sides=(4096, 1024),
+    images=(32, 128, 56, 56),
+    heads=(4, 16, 2048, 64),
+    llamas=((SINGLE, 4, 256, 4, 128), (SINGLE, 4, 1024, 8, 512), (HALF, 4, 1024, 8, 512)),
+    pictures=(128, 32, 64),
+)
+QUICK = Sizes(
+    steps=3,
+    matrix=(16, 64),
+    sides=(64,),
+    images=(1, 16, 6, 6),
+    heads=(1, 1, 32, 16),
+    llamas=((HALF, 1, 32, 2, 8),),
+    pictures=(2, 8, 4),
+)
 
 
 class Case(NamedTuple):
@@ -46,20 +79,21 @@ def total(x):
     return x.square().mean()
 
 
-def group(function, kinds, matrices, dtype, rows):
+def group(function, kinds, matrices, dtype, rows, columns):
     def build(place):
         makers = {"M": torch.randn, "P": lambda *shape: torch.rand(shape) + 0.1}
+        drawn = min(rows, 256)
         operands = [
-            place(torch.randn(COLUMNS).to(dtype))
+            place(torch.randn(columns).to(dtype))
             if kind == "V"
-            else place(makers[kind](256, COLUMNS).to(dtype)).repeat(rows // 256, 1)
+            else place(makers[kind](drawn, columns).to(dtype)).repeat(rows // drawn, 1)
             for kind in kinds
         ]
         if function is kernels.transposed_add:
-            operands[0] = operands[0].view(COLUMNS, rows)
+            operands[0] = operands[0].view(columns, rows)
         return lambda: function(*operands)
 
-    moved, name = matrices * rows * COLUMNS * dtype.itemsize, f"{function.__name__}, {short(dtype)}"
+    moved, name = matrices * rows * columns * dtype.itemsize, f"{function.__name__}, {short(dtype)}"
     return Case(name, build, 1e-3 if dtype == SINGLE else 5e-2, moved, "GB/s")
 
 
@@ -75,69 +109,66 @@ def contraction(name, function, shapes, dtype, operations, *, backward=False):
     return Case(f"{name}, {short(dtype)}", build, tolerance, operations, "TFLOP/s")
 
 
-def contractions(dtype):
-    n, causal = 4096, functools.partial(F.scaled_dot_product_attention, is_causal=True)
-    yield contraction("matmul 4096", torch.mm, [(n, n)] * 2, dtype, 2 * n**3)
-    yield contraction("linear 4096", F.linear, [(n, n), (n, n), (n,)], dtype, 2 * n**3)
+def contractions(dtype, sizes):
+    for n in sizes.sides:
+        yield contraction(f"matmul {n}", torch.mm, [(n, n)] * 2, dtype, 2 * n**3)
+    n = sizes.sides[0]
+    yield contraction(f"linear {n}", F.linear, [(n, n), (n, n), (n,)], dtype, 2 * n**3)
     yield contraction(
-        "transposed matmul 4096", lambda a, b: a.t() @ b, [(n, n)] * 2, dtype, 2 * n**3
+        f"transposed matmul {n}", lambda a, b: a.t() @ b, [(n, n)] * 2, dtype, 2 * n**3
     )
-    yield contraction("matmul 1024", torch.mm, [(1024, 1024)] * 2, dtype, 2 * 1024**3)
-    shapes, operations = [(32, 128, 56, 56), (128, 128, 3, 3)], 2 * 32 * 56**2 * 128**2 * 9
+    channels = sizes.images[1]
+    shapes = [sizes.images, (channels, channels, 3, 3)]
+    operations = 2 * math.prod(sizes.images) * channels * 9
     yield contraction(
         "3 x 3 convolution", functools.partial(F.conv2d, padding=1), shapes, dtype, operations
     )
-    shapes, operations = [(4, 16, 2048, 64)] * 3, 2 * 4 * 16 * 2048**2 * 64
+    causal = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+    shapes, operations = [sizes.heads] * 3, 2 * math.prod(sizes.heads) * sizes.heads[2]
     yield contraction("causal attention", causal, shapes, dtype, operations)
     yield contraction("with its backward", causal, shapes, dtype, 3.5 * operations, backward=True)
 
 
-def training(name, make, dtype=SINGLE):
-    """`make` gives a model, a batch, and the loss as a function of them."""
+def training(name, make, dtype):
+    """`make` gives a classifier, its inputs and their labels."""
 
     def build(place):
-        model, batch, loss_of = make()
-        model, batch = place(model.to(dtype)), place(batch)
+        model, inputs, labels = make()
+        model, inputs, labels = place(model.to(dtype)), place(inputs), place(labels)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-        return lambda: descend(loss_of(model, batch), model, optimizer)
+        return lambda: descend(F.cross_entropy(model(inputs).float(), labels), model, optimizer)
 
     return Case(f"{name}, {short(dtype)}", build, 2e-3 if dtype == SINGLE else 3e-2)
 
 
-def llama(width, batch, length):
-    from transformers import LlamaConfig, LlamaForCausalLM
+def llama(dtype, layers, width, batch, length):
+    def make():
+        tokens, following = torch.randint(8 * width, (2, batch * length))
+        return Llama(8 * width, width, layers, length), tokens.view(batch, length), following
 
-    config = LlamaConfig(
-        vocab_size=8 * width,
-        hidden_size=width,
-        intermediate_size=width * 11 // 4,
-        num_hidden_layers=4,
-        num_attention_heads=width // 64,
-        num_key_value_heads=width // 128,
-        use_cache=False,
-    )
-    tokens = torch.randint(config.vocab_size, (batch, length))
-    return LlamaForCausalLM(config), tokens, lambda model, x: model(input_ids=x, labels=x).loss
+    return training(f"Llama of width {width}, {batch * length} tokens", make, dtype)
 
 
-def convnet():
-    layers = []
-    for before, after, stride in ((3, 64, 1), (64, 128, 2), (128, 128, 1), (128, 256, 2)):
-        layers += [nn.Conv2d(before, after, 3, stride, 1), nn.BatchNorm2d(after), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
-    return model, torch.randn(128, 3, 32, 32), lambda model, x: model(x).logsumexp(1).mean()
+def convnet(batch, side, width):
+    def make():
+        layers, channels = [], [3, width, 2 * width, 2 * width, 4 * width]
+        for (before, after), stride in zip(pairwise(channels), (1, 2, 1, 2), strict=True):
+            layers += [nn.Conv2d(before, after, 3, stride, 1), nn.BatchNorm2d(after), nn.ReLU()]
+        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels[-1], 10)]
+        images = torch.randn(batch, 3, side, side)
+        return nn.Sequential(*layers), images, torch.randint(10, (batch,))
+
+    return training(f"convolutional net, {batch} images", make, SINGLE)
 
 
-def cases(rows=ROWS):
+def cases(sizes):
     groups = kernels.GROUPS | {column_sums: ("M", 1), total: ("M", 1)}
     for dtype in (SINGLE, HALF):
-        yield from (group(function, *form, dtype, rows) for function, form in groups.items())
+        yield from (group(work, *form, dtype, *sizes.matrix) for work, form in groups.items())
     for dtype in (SINGLE, HALF):
-        yield from contractions(dtype)
-    yield training("Llama of width 256, 512 tokens", lambda: llama(256, 4, 128))
-    for dtype in (SINGLE, HALF):
-        yield training("Llama of width 1024, 4096 tokens", lambda: llama(1024, 8, 512), dtype)
-    yield training("convolutional net, 128 images", convnet)
+        yield from contractions(dtype, sizes)
+    yield from (llama(*form) for form in sizes.llamas)
+    yield convnet(*sizes.pictures)
 
 
 def sample(result):
@@ -169,29 +200,31 @@ def rate(case, seconds):
     )
 
 
-def compare(case, device):
-    ours = functools.partial(measure, case, lambda x: eb.to(x, device), eb.synchronize)
-    if device._collected is not None:
-        return ours(3) and f"| {case.name} | not timed |"
+def measure_ours(case, device, steps):
     with eb.configure(strict=True):
-        seconds, actual = ours(15)
-    native, expected = measure(case, lambda x: x.cuda(), torch.cuda.synchronize, 15)
+        return measure(case, lambda x: eb.to(x, device), eb.synchronize, steps)
+
+
+def compare(case, device, rival, steps):
+    seconds, actual = measure_ours(case, device, steps)
+    wait = torch.get_device_module(rival).synchronize
+    native, expected = measure(case, lambda x: x.to(rival), wait, steps)
     bound = case.tolerance * expected.abs().max().item()
     torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
     cells = case.name, f"{seconds * 1e3:.3f} ms", rate(case, seconds), f"{native * 1e3:.3f} ms"
     return f"| {' | '.join(cells)} | {native / seconds:.2f}x |"
 
 
-def run(device, only=""):
+def run(device, sizes, only=""):
     """Prints a table, and returns the names of the cases that failed."""
     torch.backends.cudnn.allow_tf32 = False  # so that both sides compute in float32
-    print("| Work | Time | Rate | Native CUDA | Speed-up |\n|---|--:|--:|--:|--:|")
+    rival = "cuda" if torch.cuda.is_available() else "cpu"
+    print(f"| Work | Time | Rate | Native {rival.upper()} | Speed-up |\n|---|--:|--:|--:|--:|")
     failed = []
-    # Recording computes on the CPU, and these kernels do not depend on the number of rows.
-    for case in cases(ROWS if device._collected is None else ROWS // 8):
+    for case in cases(sizes):
         if only in case.name:
             try:
-                print(compare(case, device), flush=True)
+                print(compare(case, device, rival, sizes.steps), flush=True)
             except Exception:
                 traceback.print_exc(limit=-2)
                 failed.append(case.name)
@@ -203,9 +236,10 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", default="gpu")
     parser.add_argument("--only", default="", help="the cases whose names contain this")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to try it out")
     given = parser.parse_args()
     eb.set_backend(None)
-    if failed := run(registry.resolve(given.device), given.only):
+    if failed := run(registry.resolve(given.device), QUICK if given.quick else FULL, given.only):
         parser.exit(1, f"failed: {'; '.join(failed)}\n")
 
 

@@ -1,35 +1,31 @@
-"""Checks each hardware GPU within ten minutes: parity, two models, the memory reporter and speed.
+"""Checks each hardware GPU: parity, models, the memory reporter and speed.
 
 It needs neither pytest nor, with a bundle, the compilers. `--prepare` makes a folder that runs it
-on a machine that has only Python and torch.
+on a machine that has only Python, torch and numpy.
 """
 
 import argparse
-import shutil
-import subprocess
 import sys
 import time
 import traceback
-from itertools import product
+import warnings
 from pathlib import Path
 
 import torch
 
 import eagerbackend as eb
 from benchmarks import gpu, kernels, report
-from eagerbackend._cli.check import report as check_report
+from eagerbackend._cli import check as command
+from eagerbackend._compiler import extension
 from eagerbackend._devices import registry
-from tests import resident_models
+from tests import gpu_folder, resident_models
 from tests.op_table import CASES, ordinary_operands
 
-ROOT = Path(__file__).parents[1]
-RUNNER = """#!/bin/sh
-cd "$(dirname "$0")" || exit
-for wheel in wheels/*.whl; do "${PYTHON:=python3}" -m zipfile -e "$wheel" unpacked; done
-chmod -R +x unpacked
-PATH="$PATH:$(echo "$PWD"/unpacked/ninja-*.data/scripts)" PYTHONPATH="$PWD/unpacked" \\
-    exec "$PYTHON" -m tests.gpu_check "$@"
-"""
+MANY_COMPILES = "this line has made eagerbackend compile"  # one line runs all the cases
+# By whether the check is quick.
+RATE_SIZES = {False: (command.ELEMENTS, command.SIDES), True: (1 << 12, (32,))}
+GROUP_SIZES = {False: ["1M", "16M"], True: ["100"]}
+CASE_SIZES = {False: gpu.FULL, True: gpu.QUICK}
 
 
 def parity(device, quick):
@@ -58,10 +54,9 @@ def models(device, quick):
 
 
 def layers(device, quick):
-    lines, passed = zip(*check_report(device), strict=True)
-    print("\n".join(lines))
-    assert all(passed), "see above"
-    return "; ".join(line for line in lines if not line.endswith("agrees"))
+    lines, passed = zip(*command.agreements(device), strict=True)
+    assert all(passed), "; ".join(line for line in lines if not line.endswith("agrees"))
+    return f"{len(lines)} programs agree, with their gradients"
 
 
 def memory(device, quick):
@@ -72,103 +67,95 @@ def memory(device, quick):
     return f"the driver reports {during.driver_used} of {during.driver_total} bytes"
 
 
-def note_kernels(device, sizes):
-    for size, (function, (kinds, _)), fuse in product(sizes, kernels.GROUPS.items(), (True, False)):
-        kernels.contestant(function, kinds, kernels.SIDES[size], device, fuse=fuse).run()
-    return "not timed"
+def rates(device, quick):
+    return "; ".join(command.rates(device, *RATE_SIZES[quick]))
 
 
-def speed(device, quick):
-    sizes = ["10K"] if quick else ["1M", "16M"]
-    if device._collected is not None:
-        return note_kernels(device, sizes)
-    rows = kernels.run(device, sizes, with_inductor=False)
+def beside_cpu(device, quick):
+    rows = kernels.run(device, GROUP_SIZES[quick], with_inductor=False)
     print(report.kernels(rows))
-    return f"{report.mean_speed_up(rows[-8:], 'fused'):.2f}x native CPU eager at {rows[-1]['size']}"
+    mean = report.mean_speed_up(rows[-len(kernels.GROUPS) :], "fused")
+    return f"{mean:.2f}x native CPU eager at {rows[-1]['size']} elements"
 
 
 def beside_cuda(device, quick):
-    if device._collected is None and not torch.cuda.is_available():
+    if not quick and not torch.cuda.is_available():
         return "left out, since this torch has no CUDA"
-    failed = gpu.run(device)
-    assert not failed, failed
-    return "see the table above"
+    failed = gpu.run(device, CASE_SIZES[quick])
+    assert not failed, "; ".join(failed)
+    return "all agree; see the table above"
 
 
-def check(device, quick):
-    """One line for each part, and whether all of them passed."""
-    if (bundle := ROOT / f"{device.type}.ebundle").exists():
-        eb.configure(bundle=bundle)
-    lines, passed = [f"{device}: {device.name}"], True
-    for part in (
-        parity,
-        models,
-        *[layers] * (not quick),
-        memory,
-        speed,
-        *[beside_cuda] * (not quick),
-    ):
-        eb.reset_stats()
-        started = time.perf_counter()
+PARTS = {p.__name__: p for p in (parity, models, layers, memory, rates, beside_cpu, beside_cuda)}
+
+
+def outcome_of(part, device, quick):
+    """A line, and whether the part passed: with no fallback, and no kernel missing or dropped."""
+    started = time.perf_counter()
+    with warnings.catch_warnings(record=True) as caught, eb.configure(strict=True):
+        warnings.simplefilter("always", RuntimeWarning)
+        warnings.filterwarnings("ignore", MANY_COMPILES)
         try:
-            outcome = part(device, quick)
-            assert device._collected is not None or not eb.stats().fallback_ops, eb.stats()
+            outcome, faults = part(device, quick), []
         except Exception as error:
             traceback.print_exc()
-            outcome, passed = f"FAILED: {str(error).strip()[:100]!r}", False
-        lines.append(f"  {part.__name__}: {outcome} ({time.perf_counter() - started:.0f} s)")
-    return lines, passed
+            faults = [error]
+    for one in caught:
+        warnings.showwarning(one.message, one.category, one.filename, one.lineno)
+    faults += [one.message for one in caught if one.category is RuntimeWarning]
+    if faults:
+        outcome = f"FAILED: {' '.join(str(faults[0]).split())[:300] or repr(faults[0])}"
+    return f"  {part.__name__}: {outcome} ({time.perf_counter() - started:.0f} s)", not faults
 
 
-def prepare(folder, targets, python, quick):
-    folder.mkdir(parents=True)
-    for name in ("eagerbackend", "csrc", "tests", "benchmarks"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for target in targets:
-        bundle = ["bundle", "--target", target, "-o", folder.absolute() / f"{target}.ebundle"]
-        script = ["-m", "tests.gpu_check", "--device", target, *["--quick"] * quick]
-        subprocess.run(
-            [sys.executable, "-m", "eagerbackend", *bundle, *script], cwd=ROOT, check=True
-        )
-    download = [
-        "download",
-        "--quiet",
-        "--no-deps",
-        "--only-binary=:all:",
-        "--python-version",
-        python,
-    ]
-    wheels = ["-c", ROOT / "constraints.txt", "iree-base-runtime", "ml_dtypes", "ninja"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", *download, "-d", folder / "wheels", *wheels], check=True
+def check(device, parts, quick):
+    """Lines, each with whether all is well."""
+    bundle = gpu_folder.ROOT / f"{device.type}.ebundle"
+    yield f"{device}: {device.name}, torch {torch.__version__}", True
+    with eb.configure(bundle=bundle if bundle.exists() else None):
+        for part in parts:
+            yield outcome_of(PARTS[part], device, quick)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.gpu_check", description=__doc__)
+    parser.add_argument("--device", help="this one, even if it is a software renderer")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--quick", action="store_true", help="fewer ops and tiny sizes")
+    parser.add_argument("--prepare", type=Path, metavar="FOLDER")
+    parser.add_argument(
+        "--targets", nargs="+", choices=gpu_folder.TARGETS, default=gpu_folder.TARGETS
     )
-    (folder / "run").write_text(RUNNER)
-    (folder / "run").chmod(0o755)
-    size = sum(path.stat().st_size for path in folder.rglob("*"))
-    print(f"{folder} takes {size / 2**20:.0f} MiB. On the GPU machine, start its `run`.")
+    parser.add_argument("--python", default="3.12", help="the GPU machine's version")
+    return parser.parse_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.gpu_check", description=__doc__)
-    parser.add_argument("--device", help="this one, even if it is a software renderer")
-    parser.add_argument("--quick", action="store_true", help="fewer ops and smaller sizes")
-    parser.add_argument("--prepare", type=Path, metavar="FOLDER")
-    parser.add_argument(
-        "--targets", nargs="+", choices=("cuda", "vulkan"), default=["cuda", "vulkan"]
-    )
-    parser.add_argument("--python", default="3.12", help="the GPU machine's version")
-    given = parser.parse_args()
+    given = parse_arguments()
     if given.prepare:
-        return prepare(given.prepare, given.targets, given.python, given.quick)
+        return gpu_folder.prepare(given.prepare, given.targets, given.python, given.quick)
     eb.set_backend(None)
     try:
         first = registry.resolve(given.device or "gpu")
     except eb.DeviceError as error:
         return str(error)
-    hardware = [device for device in eb.devices() if device._is_hardware]
-    reports = [check(device, given.quick) for device in ([first] if given.device else hardware)]
-    print("\n".join(line for lines, _ in reports for line in lines))
-    return not all(passed for _, passed in reports)
+    devices = [first] if given.device else [d for d in eb.devices() if d._is_hardware]
+    if bundled := {path.stem for path in gpu_folder.ROOT.glob("*.ebundle")}:
+        devices = [device for device in devices if device.type in bundled]
+        if not devices:
+            return f"this folder has no kernels for {first}: prepare one with other --targets"
+    try:
+        extension.wait_until_built()  # or it would take over in the middle of a measurement
+    except extension.BuildError as error:
+        print(f"The C++ module was not built, so each op costs the host more: {error}")
+    outcomes = []
+    for device in devices:
+        for outcome in check(device, given.parts, given.quick):
+            print(outcome[0], flush=True)  # now too, since the machine's time may run out
+            outcomes.append(outcome)
+    lines, passed = zip(*outcomes, strict=True)
+    print("\nSummary", *lines, sep="\n")
+    return not all(passed)
 
 
 if __name__ == "__main__":

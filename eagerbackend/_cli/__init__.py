@@ -208,9 +208,11 @@ def _check_device(given: argparse.Namespace) -> None:
     _print_versions()
     _print_device(device)
     failures = 0
-    for line, is_well in check.report(device):
+    for line, is_well in check.agreements(device):
         print(f"  {line}", flush=True)
         failures += not is_well
+    for line in check.rates(device):
+        print(f"  {line}")
     if failures:
         sys.exit(f"eagerbackend: {failures} of the checks failed on {device}")
 

@@ -1,7 +1,7 @@
 """``eagerbackend check``: whether a device is right, and how fast it is."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ _PROGRAMS: dict[str, tuple[Callable[..., torch.Tensor], list[tuple[int, ...]]]] 
     ),
     "indexing": (lambda x: x[x.argmax(1)].cumsum(1).sort().values, [(90, 90)]),
 }
+SIDES = 512, 1024, 2048, 4096
 _LONG_ENOUGH = 0.02  # seconds, for one turn of a measurement
 _CHAIN = 200
 
@@ -53,9 +54,11 @@ def _difference(name: str, device: Device) -> str | None:
     return None
 
 
-def _rates(place: _Place, wait: Callable[[], None]) -> list[str]:
-    bandwidth = bytes_a_second(place(torch.ones(ELEMENTS)), wait)
-    for side in (512, 1024, 2048, 4096):
+def _rates(
+    place: _Place, wait: Callable[[], None], elements: int, sides: Sequence[int]
+) -> list[str]:
+    bandwidth = bytes_a_second(place(torch.ones(elements)), wait)
+    for side in sides:
         matrix = place(torch.ones(side, side))
         seconds = best_seconds(functools.partial(torch.mm, matrix, matrix), wait)
         if seconds > _LONG_ENOUGH:
@@ -69,15 +72,19 @@ def _rates(place: _Place, wait: Callable[[], None]) -> list[str]:
     ]
 
 
-def report(device: Device) -> Iterator[tuple[str, bool]]:
-    """Its lines, each with whether all is well."""
-    with eb.backend(None), eb.configure(compile="wait"):
-        for name in _PROGRAMS:
+def agreements(device: Device) -> Iterator[tuple[str, bool]]:
+    """A line for each program, with whether it agrees with native torch."""
+    for name in _PROGRAMS:
+        with eb.backend(None), eb.configure(compile="wait"):
             difference = _difference(name, device)
-            yield f"{name}: {f'FAILED: {difference}' if difference else 'agrees'}", not difference
-        with eb.configure(fuse=False):
-            ours = _rates(lambda x: eb.Tensor(x, device), eb.synchronize)
-        yield from ((line, True) for line in ours)
+        yield f"{name}: {f'FAILED: {difference}' if difference else 'agrees'}", not difference
+
+
+def rates(device: Device, elements: int = ELEMENTS, sides: Sequence[int] = SIDES) -> list[str]:
+    """The matmul is the first of `sides` that takes long enough to time, or else the last."""
+    with eb.backend(None), eb.configure(compile="wait", fuse=False):
+        lines = _rates(lambda x: eb.Tensor(x, device), eb.synchronize, elements, sides)
         if device._is_hardware and torch.cuda.is_available():
-            native = _rates(torch.Tensor.cuda, torch.cuda.synchronize)
-            yield from ((f"torch's own CUDA, {line}", True) for line in native)
+            native = _rates(torch.Tensor.cuda, torch.cuda.synchronize, elements, sides)
+            lines += [f"torch's own CUDA, {line}" for line in native]
+    return lines

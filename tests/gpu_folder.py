@@ -1,0 +1,61 @@
+"""Writes a folder that runs `tests.gpu_check` on a machine with no network and no compilers."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+TARGETS = "cuda", "vulkan"
+RUNNER = """#!/bin/sh
+cd "$(dirname "$0")" || exit
+version=$("${{PYTHON:=python3}}" -c 'import sys; print(*sys.version_info[:2], sep=".")') || exit
+if [ "$version" != {python} ]; then
+    echo "This folder is for Python {python}, and $PYTHON is $version." \\
+        "Set PYTHON, or prepare another with --python $version." >&2
+    exit 2
+fi
+for wheel in wheels/*.whl; do "$PYTHON" -m zipfile -e "$wheel" unpacked || exit; done
+chmod -R +x unpacked
+PATH="$PATH:$(echo "$PWD"/unpacked/ninja-*.data/scripts)" PYTHONPATH="$PWD/unpacked" \\
+    exec "$PYTHON" -u -m tests.gpu_check {flags} "$@"
+"""
+NO_WHEELS = "pip could not download the runtime's wheels"
+
+
+def _succeeds(*arguments):
+    return subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT).returncode == 0
+
+
+def _fill(folder, targets, python, flags):
+    """What went wrong, if anything."""
+    download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--python-version", python
+    wheels = "-c", "constraints.txt", "iree-base-runtime", "ml_dtypes", "ninja"
+    if not _succeeds("pip", *download, "-d", folder / "wheels", *wheels):
+        return f"{NO_WHEELS} for Python {python}"
+    for name in ("eagerbackend", "csrc", "tests", "benchmarks"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for target in targets:
+        bundle = "bundle", "--target", target, "-o", folder / f"{target}.ebundle"
+        if not _succeeds("eagerbackend", *bundle, "-m", "tests.gpu_rehearsal", target, *flags):
+            return f"the check would fail on {target}"
+    (folder / "run").write_text(RUNNER.format(python=python, flags=" ".join(flags)))
+    (folder / "run").chmod(0o755)
+    return None
+
+
+def prepare(folder, targets, python, quick):
+    """The folder appears whole or not at all. Returns why not."""
+    folder = folder.absolute()
+    if folder.exists():
+        return f"{folder} exists already"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        partial = Path(scratch, "folder")
+        if failure := _fill(partial, targets, python, ["--quick"] * quick):
+            return f"no folder was written: {failure}"
+        partial.rename(folder)
+    size = sum(path.stat().st_size for path in folder.rglob("*"))
+    print(f"{folder} takes {size / 2**20:.0f} MiB. On the GPU machine, start its `run`.")
+    return None
