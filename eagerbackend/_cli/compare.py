@@ -29,19 +29,21 @@ def _run(side: str, command: Sequence[str], variables: dict[str, str]) -> _Outco
     variables = {"PYTHONHASHSEED": "0"} | os.environ | variables
     started = time.perf_counter()
     with subprocess.Popen(
-        command, env=variables, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace"
+        command, env=variables, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
     ) as child:
         assert child.stdout
-        lines = child.stdout.read().splitlines()
+        printed = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
-    return _Outcome(time.perf_counter() - started, usage.ru_maxrss << 10, child.returncode, lines)
+    seconds, lines = time.perf_counter() - started, outputs.screen(printed.decode(errors="replace"))
+    return _Outcome(seconds, usage.ru_maxrss << 10, child.returncode, lines)
 
 
 def compare(script: str, arguments: Sequence[str], *, is_module: bool, device: str) -> bool:
     """Prints the result, and returns whether both runs ended well and printed the same."""
-    runner = str(Path(__file__).with_name("script.py"))
-    command = [sys.executable, "-P", runner, "module" if is_module else "file", script, *arguments]
+    runner = sys.executable, "-P", str(Path(__file__).with_name("script.py"))
+    work = "module" if is_module else "file", script, *arguments
+    command = *runner, "true", *work
     inheritance.offer_to_children(None)
     native = _run("on native torch", command, {})
     folder = reports.start_collecting()
@@ -64,21 +66,42 @@ def compare(script: str, arguments: Sequence[str], *, is_module: bool, device: s
         print("No torch op was seen on the backend.")
     if stats.compiles or STILL_COMPILING in stats.fallback_reasons.values():
         print(f"{stats.compiles:,} kernels were not in the cache, so a later run may be faster.")
-    return _print_agreement(native.lines, ours.lines, device) and not has_failed
+    differing = outputs.differences(native.lines, ours.lines)
+    if not has_failed and any(one.native and one.ours and not one.is_noise for one in differing):
+        sys.stdout.flush()
+        side = "on native torch again, to see which of its output changes by itself"
+        again = _run(side, [*runner, "skewed", *work], {})
+        differing = outputs.differences(native.lines, ours.lines, again.lines)
+    return _print_agreement(native.lines, ours.lines, differing, device) and not has_failed
 
 
-def _print_agreement(native: list[str], ours: list[str], device: str) -> bool:
-    differing = list(outputs.differences(native, ours))
-    if differing:
-        print(f"The output differs in {len(differing):,} of {max(len(native), len(ours)):,} lines:")
+def _print_agreement(
+    native: list[str], ours: list[str], differing: list[outputs.Difference], device: str
+) -> bool:
+    faults = [one for one in differing if not one.is_noise]
+    noise = [one for one in differing if one.is_noise]
+    count = max(len(native), len(ours))
+    if noise:
+        print(
+            "Times, rates, memory figures and what changes between two native runs were not "
+            f"compared, in {len(noise):,} of {count:,} lines:"
+        )
+        _print_pairs(noise, device)
+    if faults:
+        print(f"The output differs in {len(faults):,} of {count:,} lines:")
+        _print_pairs(faults, device)
     elif not native:
         print("Neither run printed anything, so their results were not compared.")
     elif native == ours:
         print("The output agrees: it is the same.")
     else:
-        print(f"The output agrees, to {outputs.TOLERANCE:.1%} or the last digit of each number.")
-    for pair in differing[:_MOST_DIFFERENCES]:
-        for name, line in zip(("native", device), pair, strict=True):
+        closeness = f"to {outputs.TOLERANCE:.1%} or the last digit of each number"
+        print(f"The output agrees{' otherwise' * bool(noise)}, {closeness}.")
+    return not faults
+
+
+def _print_pairs(differing: list[outputs.Difference], device: str) -> None:
+    for one in differing[:_MOST_DIFFERENCES]:
+        for name, line in (("native", one.native), (device, one.ours)):
             shown = "(no such line)" if line is None else line
             print(f"  {name:>{max(len(device), 6)}}: {shown:.200}")
-    return not differing
