@@ -113,6 +113,25 @@ def test_a_flush_for_a_fallback_names_no_line_but_the_users():
     assert re.search(r"flush at \S*test_report.py:\d+: 1 x", str(report))
 
 
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize(
+    ("op", "call"),
+    [
+        ("median", torch.median),
+        ("embedding", lambda x: F.embedding(torch.tensor([1]), x)),
+        ("index", lambda x: x[torch.tensor([1, 0])]),
+        ("linalg_inv_ex", torch.linalg.inv),
+        ("uniform_", lambda x: x[0].uniform_()),
+        ("nonzero", torch.nonzero),
+    ],
+)
+def test_a_flush_for_a_fallback_names_the_op(fast_path, op, call):
+    with eb.configure(fast_path=fast_path), eb.report() as report:
+        for _ in range(3):
+            call(eb.Tensor(torch.eye(2)) + 1)
+    assert re.search(rf"flush at .*: 3 x.*\n.*\n +why: fallback \(aten.{op}\.\w+\)", str(report))
+
+
 def test_another_lines_kernel_is_no_recompile(cold):
     x = eb.Tensor(torch.ones(3))
     with eb.report() as report:

@@ -49,7 +49,7 @@ class Span:
     ) -> None:
         self.activity, self.name, self.reason, self.launch = activity, name, reason, launch
         self.seconds = self.transfer_seconds = self._since = 0.0
-        self._outer = _thread.innermost
+        self.outer = _thread.innermost
 
     def _stop(self) -> None:
         now = time.perf_counter()
@@ -58,18 +58,18 @@ class Span:
             listener.passes(self, self._since, now)
 
     def __enter__(self) -> None:
-        if self._outer:
-            self._outer._stop()
+        if self.outer:
+            self.outer._stop()
         _thread.innermost, self._since = self, time.perf_counter()
 
     def __exit__(self, *exception: object) -> None:
-        _thread.innermost = self._outer
+        _thread.innermost = self.outer
         self._stop()
         for listener in listeners:
             listener.ends(self)
-        if self._outer:
-            self._outer.transfer_seconds += self.seconds * (self.activity == TRANSFERS)
-            self._outer._since = time.perf_counter()
+        if self.outer:
+            self.outer.transfer_seconds += self.seconds * (self.activity == TRANSFERS)
+            self.outer._since = time.perf_counter()
 
 
 _UNHEARD = contextlib.nullcontext()

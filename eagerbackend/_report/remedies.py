@@ -32,7 +32,7 @@ _BY_REASON = {
     },
     FLUSH: {
         "read": "Keep the values in tensors, and read them once, after the loop.",
-        "fallback": "An op here runs natively and at once. Compute its operands together, earlier.",
+        "fallback": "That op runs natively and at once. Compute its operands together, earlier.",
         checks.REASON: "On a GPU, set defer_checks=True, or clamp the indices.",
         "large plain input": "Move that tensor once with eb.to, or make it under the backend.",
         SHARED_WRITE: "Write to a backend tensor that numpy does not share, and copy at the end.",

@@ -131,8 +131,10 @@ class Tally:
                 self._uncharged.clear()
                 self._requests += 1
             elif span.reason and span.activity != timeline.LIBRARY_CALLS:
-                kind = FALLBACK if span.activity == timeline.FALLBACKS else FLUSH
-                cost = self._count(kind, span.reason, span.name)
+                if span.activity == timeline.FALLBACKS:
+                    cost = self._count(FALLBACK, span.reason, span.name)
+                else:  # within the span of the op that needs its results, if an op does
+                    cost = self._count(FLUSH, span.reason, span.outer.name if span.outer else "")
                 cost.seconds += span.seconds + span.transfer_seconds
 
     def compiles(self, label: str, cause: str) -> None:
