@@ -11,12 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-# The stock allocator hands large blocks back to the system, so native torch pays for page faults
-# at each op. That is a cost of the allocator, which any user can remove.
-ALLOCATORS = {
-    "keeping": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)},
-    "stock": {},
-}
+from examples.allocator import KEEPING
+
+ALLOCATORS = {"keeping": KEEPING, "stock": {}}
 
 
 def call(function, *arguments, allocator="stock", environment=(), **options):

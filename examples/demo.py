@@ -5,6 +5,7 @@ import sys
 import time
 
 import torch
+from allocator import restart_keeping_freed_memory
 
 import eagerbackend as eb
 
@@ -29,6 +30,7 @@ def measure():
     return energies, statistics.median(seconds[2:])  # the first passes compile
 
 
+restart_keeping_freed_memory()  # or most of native torch's time would be page faults
 expected, native_seconds = measure()
 eb.configure(compile="wait")  # so that no timed pass runs natively
 eb.set_backend(sys.argv[1] if len(sys.argv) > 1 else "cpu")
@@ -38,6 +40,7 @@ difference = max(abs(a - b) for a, b in zip(actual, expected, strict=True))
 agreement = "agree" if difference < 1e-5 else "DISAGREE"
 print(f"The results {agreement}: the largest difference is {difference:.1e}.")
 print(f"Native torch takes {native_seconds * 1e3:.0f} ms a pass, and {eb.get_backend()} ", end="")
-print(f"{our_seconds * 1e3:.0f} ms: a speed-up of {native_seconds / our_seconds:.1f}x.\n")
+print(f"{our_seconds * 1e3:.0f} ms: a speed-up of {native_seconds / our_seconds:.1f}x.")
+print("Both have an allocator that keeps freed memory, as in the benchmarks.\n")
 print(eb.stats())
 sys.exit(agreement != "agree")
