@@ -1,12 +1,24 @@
 """Runs the benchmarks, each section in a new process. Writes JSON, Markdown tables and a plot."""
 
 import argparse
-import json
+import sys
 from pathlib import Path
 
 import torch
 
-from benchmarks import fresh, kernels, linear, memory, overhead, programs, report, starts
+from benchmarks import (
+    fresh,
+    kernels,
+    linear,
+    manual,
+    memory,
+    overhead,
+    programs,
+    provenance,
+    report,
+    starts,
+)
+from eagerbackend import DeviceError
 
 MANUAL = Path(__file__).parent.parent / "docs"
 RACES = {
@@ -60,7 +72,9 @@ def parse_arguments():
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--report", action="store_true", help="only report what is in --out")
     parser.add_argument(
-        "--write-tables", action="store_true", help="put what is in --out into the manual"
+        "--write-tables",
+        action="store_true",
+        help="put into the manual the whole sections in --out that are from this code and machine",
     )
     given = parser.parse_args()
     if given.sections is None and given.programs:
@@ -108,29 +122,60 @@ def measure(section, given):
     return results
 
 
+def extent(section, given):
+    """Whether it is measured as the manual shows it: with all of its rows and both allocators."""
+    lacks = section in PROGRAMS_OF and chosen_programs(section, given) != [*PROGRAMS_OF[section]]
+    lacks |= section == "kernels" and given.sizes != list(kernels.SIDES)
+    lacks |= given.allocator != "both" and section not in (*MEMORY, "cold_starts", "first_steps")
+    return "part" if lacks else "whole"
+
+
+def newest_setting(folder):
+    paths = sorted(folder.glob("*.json"), key=lambda path: -path.stat().st_mtime)
+    setting = next(filter(None, (provenance.load(path)[1] for path in paths)), None)
+    if setting is None:
+        sys.exit(f"{folder} has no results")
+    return {name: value for name, value in setting.items() if name != "extent"}
+
+
+def show(section, result, folder):
+    text = report.SECTIONS[section](result)
+    print(f"## {section}\n\n{text}", flush=True)
+    (folder / f"{section}.md").write_text(text)
+
+
 def main():
-    given, results = parse_arguments(), {}
-    if not given.report:
-        setting = f"{torch.get_num_threads()} threads, torch {torch.__version__}"
+    given = parse_arguments()
+    sections = given.sections or report.SECTIONS
+    if given.report:
+        results, left_out = manual.results_in(given.out, sections, newest_setting(given.out))
+        for section, result in results.items():
+            show(section, result, given.out)
+        print(*manual.explained(left_out), sep="\n")
+    else:
+        results = {}
+        setting = f"{provenance.machine()}, torch {torch.__version__}"
         print(f"{given.device}, {setting}, allocator: {given.allocator}\n", flush=True)
-    given.out.mkdir(parents=True, exist_ok=True)
-    for section in given.sections or report.SECTIONS:
-        path = given.out / f"{section}.json"
-        if not given.report:
-            path.write_text(json.dumps(measure(section, given), indent=1))
-        if path.exists():
-            results[section] = json.loads(path.read_text())
-            text = report.SECTIONS[section](results[section])
-            print(f"## {section}\n\n{text}", flush=True)
-            path.with_suffix(".md").write_text(text)
+        given.out.mkdir(parents=True, exist_ok=True)
+        for section in sections:
+            own = provenance.setting(given.device, "benchmarks") | {
+                "extent": extent(section, given)
+            }
+            results[section] = measure(section, given)
+            provenance.save(given.out / f"{section}.json", results[section], own)
+            show(section, results[section], given.out)
     if len(results) > 1:
         print(f"## summary\n\n{report.summary(results)}")
         (given.out / "summary.md").write_text(report.summary(results))
         report.plot(results, given.out / "speed.svg")
     if given.write_tables:
-        kept = {path.stem: json.loads(path.read_text()) for path in given.out.glob("*.json")}
-        report.write_tables(kept, MANUAL / "performance.md")
-        report.plot(kept, MANUAL / "speed.svg")
+        setting = provenance.setting(given.device, "benchmarks")
+        print(*manual.write(given.out, setting, MANUAL), sep="\n")
 
 
-main()
+try:
+    main()
+except manual.Refusal as refusal:
+    sys.exit(f"No table was written: {refusal}")
+except DeviceError as error:
+    sys.exit(str(error))

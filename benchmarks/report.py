@@ -1,6 +1,5 @@
 """Results as Markdown tables and as a plot."""
 
-import re
 import statistics
 
 COLUMNS = {
@@ -10,6 +9,8 @@ COLUMNS = {
     "stock fused": "Ours, stock allocator",
 }
 LINEAR_RATES = ("rate", "peak"), ("reading", "bandwidth")
+_PANELS = {"models": "Models", "arrays": "Array programs", "programs": "Everyday programs"}
+PLOTTED = *_PANELS, "kernels"
 
 
 def table(header, rows):
@@ -214,16 +215,6 @@ SECTIONS = {
 }
 
 
-def write_tables(results, page):
-    """Replaces the table that follows each section's marker, such as `<!-- models -->`."""
-    text = page.read_text()
-    for section, own in results.items():
-        marked = rf"(?<=<!-- {section} -->\n)(\|.*\n)+"
-        text, found = re.subn(marked, SECTIONS[section](own), text)
-        assert found, f"{page} has no table for {section}"
-    page.write_text(text)
-
-
 def summary(results):
     """The headline figure of each section that has one."""
     rows = []
@@ -251,8 +242,7 @@ def summary(results):
 
 
 def plot(results, path):
-    titles = {"models": "Models", "arrays": "Array programs", "programs": "Everyday programs"}
-    panels = {title: results[section] for section, title in titles.items() if section in results}
+    panels = {title: results[section] for section, title in _PANELS.items() if section in results}
     if "kernels" in results:
         size = results["kernels"][-1]["size"]
         largest = {row["name"]: row["times"] for row in results["kernels"] if row["size"] == size}

@@ -1,14 +1,12 @@
 """Runs the databases in worker processes, so that a crash is a finding and not the end.
 
-Results are kept in a file for each entry; a second run resumes, unless the package has changed.
+Results are kept in a file for each entry; a second run resumes with those that are from the same
+code and machine.
 """
 
 import argparse
 import gc
-import hashlib
-import json
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +14,10 @@ from pathlib import Path
 
 import torch
 
-import eagerbackend
+from benchmarks import provenance
 from tests.conformance import check, databases, report
+
+HARNESS = "tests/conformance"
 
 
 def parse_arguments():
@@ -29,7 +29,9 @@ def parse_arguments():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 8))
     parser.add_argument("--dtypes", nargs="+", help="such as float32; default: all")
-    parser.add_argument("--keep", action="store_true", help="resume even if the package changed")
+    parser.add_argument(
+        "--keep", action="store_true", help="resume with stale results too; no table is written"
+    )
     parser.add_argument("--write-table", action="store_true", help="rewrite the manual's table")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -44,6 +46,7 @@ def results_folder(arguments):
 
 def work(arguments):
     """Check each entry that is named on standard input, and acknowledge it."""
+    setting = provenance.setting(arguments.device, HARNESS)
     torch.set_num_threads(1)
     gc.freeze()  # the databases are many objects, which each full collection would walk
     replies, dtypes = os.fdopen(os.dup(1), "w"), arguments.dtypes
@@ -52,11 +55,11 @@ def work(arguments):
         result = check.check_entry(
             name, arguments.device, dtypes and [getattr(torch, d) for d in dtypes]
         )
-        (results_folder(arguments) / f"{name}.json").write_text(json.dumps(result))
+        provenance.save(results_folder(arguments) / f"{name}.json", result, setting)
         print(file=replies, flush=True)
 
 
-def supervise(names, folder):
+def supervise(names, folder, setting):
     command = [sys.executable, "-m", "tests.conformance", "--worker", *sys.argv[1:]]
     worker = None
     for name in names:
@@ -65,37 +68,38 @@ def supervise(names, folder):
         if not worker.stdout.readline():
             crash = {"trials": 0, "fallbacks": [], "kernels": False, "library": False, "known": {}}
             crash["wrong"] = [f"the process ended with status {worker.wait()}"]
-            (folder / f"{name}.json").write_text(json.dumps({"any dtype": crash}))
+            provenance.save(folder / f"{name}.json", {"any dtype": crash}, setting)
             worker = None
     if worker:
         worker.communicate()
-
-
-def forget_stale_results(folder, keep):
-    roots = Path(eagerbackend.__file__).parent, Path(__file__).parent
-    sources = sorted(path for root in roots for path in root.rglob("*.py"))
-    version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    stamp = folder / "version"
-    if not keep and stamp.exists() and stamp.read_text() != version:
-        shutil.rmtree(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    stamp.write_text(version)
 
 
 def main():
     arguments = parse_arguments()
     if arguments.worker:
         return work(arguments)
-    folder = results_folder(arguments)
-    forget_stale_results(folder, arguments.keep or arguments.entries)
+    folder, setting = results_folder(arguments), provenance.setting(arguments.device, HARNESS)
+    folder.mkdir(parents=True, exist_ok=True)
     chosen = arguments.entries or [n for d in arguments.databases for n in databases.NAMES[d]]
-    missing = [name for name in chosen if not (folder / f"{name}.json").exists()]
+    paths = {name: folder / f"{name}.json" for name in chosen}
+
+    def stale():
+        reasons = {name: provenance.why_stale(path, setting) for name, path in paths.items()}
+        return {name: why for name, why in reasons.items() if why}
+
+    missing = [name for name in stale() if not (arguments.keep and provenance.load(paths[name])[1])]
     names = iter(arguments.entries or reversed(missing))  # the slow ones start first
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        list(pool.map(supervise, [names] * arguments.jobs, [folder] * arguments.jobs))
-    results = {name: json.loads((folder / f"{name}.json").read_text()) for name in chosen}
+        list(pool.map(lambda _: supervise(names, folder, setting), range(arguments.jobs)))
+    results = {name: provenance.load(path)[0] for name, path in paths.items()}
     print(report.summary(results))
-    if arguments.write_table and not arguments.entries:
+    setting = provenance.setting(arguments.device, HARNESS)  # the code may have changed meanwhile
+    if old := stale():
+        name, why = next(iter(old.items()))
+        print(f"\n{len(old)} of these results are stale, such as that of {name}: {why}.")
+    if arguments.write_table and (old or arguments.entries):
+        print("The manual's table was not written: it takes all entries, and none that is stale.")
+    elif arguments.write_table:
         report.write_table(results, arguments.device, arguments.dtypes, arguments.databases)
     return any(report.status(result) == "wrong" for result in results.values())
 
