@@ -32,7 +32,6 @@ def measure():
 
 restart_keeping_freed_memory()  # or most of native torch's time would be page faults
 expected, native_seconds = measure()
-eb.configure(compile="wait")  # so that no timed pass runs natively
 eb.set_backend(sys.argv[1] if len(sys.argv) > 1 else "cpu")
 actual, our_seconds = measure()
 

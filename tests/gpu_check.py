@@ -145,7 +145,8 @@ def main():
         if not devices:
             return f"this folder has no kernels for {first}: prepare one with other --targets"
     try:
-        extension.wait_until_built()  # or it would take over in the middle of a measurement
+        with extension.building():  # or it would take over in the middle of a measurement
+            print("Making sure that the C++ module is built.", flush=True)
     except extension.BuildError as error:
         print(f"The C++ module was not built, so each op costs the host more: {error}")
     outcomes = []

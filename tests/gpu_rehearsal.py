@@ -44,7 +44,7 @@ def main(target, *flags):
     idle = IdleDevice(target, recorder._collected)
     warnings.filterwarnings("ignore", gpu_check.MANY_COMPILES)
     eb.set_backend(None)
-    eb.configure(strict=True, compile="wait")
+    eb.configure(strict=True)
     for quick in [True] if "--quick" in flags else [True, False]:
         for part in (gpu_check.parity, gpu_check.models, gpu_check.layers):
             part(recorder, quick)
