@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 # The instructions of a `Formula`, by number. The last four are guards.
@@ -133,6 +133,20 @@ def larger(a: Any, b: Any) -> Any:
     return _combined(_LARGER, a, b)
 
 
+def _operands_first(size: Size, done: Container[int]) -> Iterator[Size]:
+    """The arithmetic behind a size that is not `done`, by id, which the caller keeps up to date.
+    A sum of many sizes is too deep to recurse into."""
+    waiting = [size]
+    while waiting:
+        top = waiting[-1]
+        for operand in top.left, top.right:
+            if type(operand) is Size and operand.op != _INPUT and id(operand) not in done:
+                waiting.append(operand)
+                break
+        else:
+            yield waiting.pop()
+
+
 def substitution(inputs: Sequence[Any]) -> Callable[[Any], Any]:
     """What gives a size of some trace for other inputs, which may be sizes of another trace."""
     done: dict[int, Any] = {}
@@ -143,7 +157,8 @@ def substitution(inputs: Sequence[Any]) -> Callable[[Any], Any]:
         if size.op == _INPUT:
             return inputs[size.left]
         if id(size) not in done:
-            done[id(size)] = _combined(size.op, substitute(size.left), substitute(size.right))
+            for one in _operands_first(size, done):
+                done[id(one)] = _combined(one.op, substitute(one.left), substitute(one.right))
         return done[id(size)]
 
     return substitute
@@ -224,8 +239,9 @@ class Guards:
             if size.op == _INPUT:
                 return int(size.left)
             if id(size) not in places:
-                code.append([size.op, place(size.left), place(size.right)])
-                places[id(size)] = self._input_count + len(code) - 1
+                for one in _operands_first(size, places):
+                    code.append([one.op, place(one.left), place(one.right)])
+                    places[id(one)] = self._input_count + len(code) - 1
             return places[id(size)]
 
         for op, a, b in self._assumed.values() if guarded else ():
