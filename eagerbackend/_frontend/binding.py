@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from eagerbackend._core.caches import Variants
 from eagerbackend._core.dtypes import FLOATS, INTEGERS, finite_range
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._core.sizes import Formula, Guards, hint
+from eagerbackend._core.sizes import Formula, Guards, hint, hints
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import gpu_limits, lowering
 from eagerbackend._frontend.lowering import DTYPES, short_dtype
@@ -26,6 +26,7 @@ from eagerbackend._ir.recipe import Layout, LibraryCall, Recipe
 from eagerbackend._ir.value import Value
 from eagerbackend._ops.library import WITH_OUT
 from eagerbackend._ops.rule import Bound, Call, require
+from eagerbackend._ops.shapes import Shapes
 
 NO_COMPLEX_RULE = "there is no kernel for complex numbers"
 NATIVE_IS_FAST = "torch's own CPU kernel is at least as fast"
@@ -113,7 +114,7 @@ class _Builder:
         self.template, self.schema, self.scalars = template, template.schema, scalars
         self.guards, self.device = guards, device
         self.layouts = list(template.layouts)
-        args, self.kwargs = template.fill(self.layouts, template.inputs, scalars)
+        args, _ = template.fill(self.layouts, template.inputs, scalars)
         self.args = self.schema.with_defaults(args)
         self.is_library_call = self._is_left_to_torch()
         if not self.is_library_call:
@@ -138,35 +139,84 @@ class _Builder:
         return True
 
     def _probe(self) -> None:
-        template, rule, shape_rule = self.template, self.schema.rule, self.schema.shape_rule
-        exact = bool(rule and rule.exact_probe) or (self.is_library_call and bool(shape_rule))
-        indexes = not rule or rule.has_indices or rule.gpu_only
-        self.stand_ins = StandIns(
-            self.layouts, template.shape_arguments(), exact=exact, indexes=indexes
+        rule, shape_rule = self.schema.rule, self.schema.shape_rule
+        self.by_arithmetic = bool(
+            (rule and rule.exact_probe) or (self.is_library_call and shape_rule)
         )
-        self.probed, self.common = template.probe(self.stand_ins, self.scalars)
-        is_empty = not any(result is not None and result.numel() for result in self.probed)
-        shapes = None
-        if exact and shape_rule and not is_empty:
-            kwargs = {name: x for name, x in self.kwargs.items() if name not in self.schema.outs}
-            shapes = shape_rule.formula(self.probed, *self.args, **kwargs)
-        if exact and shapes is None:
-            [*map(int, template.inputs)]  # the call stands only for itself
-        require(not is_empty, "")
+        shapes: Shapes = None
+        if self.by_arithmetic:
+            shapes = self._shapes_from_a_small_call() or self._shapes_from_the_same_call()
+        else:
+            self._try(self._stand_ins(kept=()))
+        require(self._has_elements(), "")
         self.shapes: list[tuple[int, ...]] = []
         for position, result in enumerate(self.probed):
-            if result is None or not (exact or self.is_library_call):
+            if result is None or not (shapes or self.is_library_call):
                 self.shapes.append(())
-            elif exact:
-                self.shapes.append(tuple(shapes[position] if shapes else result.shape))
             else:
-                self.shapes.append(self.stand_ins.real_shape(result))
+                shape = shapes[position] if shapes else self.stand_ins.real_shape(result)
+                self.shapes.append(tuple(shape))
+
+    def _stand_ins(self, kept: Iterable[int]) -> StandIns:
+        rule = self.schema.rule
+        indexes = not rule or rule.has_indices or rule.gpu_only
+        return StandIns(self.layouts, self.template.size_arguments(), kept=kept, indexes=indexes)
+
+    def _try(self, stand_ins: StandIns) -> None:
+        self.stand_ins = stand_ins
+        self.probed, self.common = self.template.probe(stand_ins, self.scalars)
+
+    def _has_elements(self) -> bool:
+        return any(result is not None and result.numel() for result in self.probed)
+
+    def _shapes_by_rule(self, layouts: Sequence[Layout], inputs: Sequence[Any]) -> Shapes:
+        if self.schema.shape_rule is None or not self._has_elements():
+            return None
+        return self.template.shapes_by_rule(self.probed, layouts, inputs, self.scalars)
+
+    def _shapes_from_a_small_call(self) -> Shapes:
+        """Any call that a shape rule covers stands for the others, so a small one will do."""
+        template, shape_rule = self.template, self.schema.shape_rule
+        if shape_rule is None:
+            return None
+        try:
+            kept = [*shape_rule.kept(*self.args)]
+        except IndexError:  # torch is going to reject it
+            return None
+        if (stand_ins := self._stand_ins(kept)).are_exact:
+            return None
+        try:
+            self._try(stand_ins)
+        except Rejected:
+            return None
+        small = self._shapes_by_rule(stand_ins.layouts, template.inputs_for(stand_ins))
+        real = small and self._shapes_by_rule(self.layouts, template.inputs)
+        if not (small and real):
+            return None
+        for result, *shapes in zip(self.probed, small, real, strict=False):
+            # A dimension of size 1 shows no order.
+            flat, real_flat = ([min(n, 2) for n in hints(shape)] for shape in shapes)
+            if result is not None and (result.shape != tuple(shapes[0]) or flat != real_flat):
+                return None
+        return real
+
+    def _shapes_from_the_same_call(self) -> Shapes:
+        self._try(self._stand_ins(kept=self.template.inputs))
+        if shapes := self._shapes_by_rule(self.layouts, self.template.inputs):
+            return shapes
+        [*map(int, self.template.inputs)]  # the call stands only for itself
+        return [() if result is None else result.shape for result in self.probed]
 
     def _place(self, position: int, shape: Sequence[int]) -> int:
         """Give a result its layout, and return its operand."""
         operand, probed, shape = self.operands[position], self.probed[position], tuple(shape)
 
         def layout() -> Layout:
+            if self.by_arithmetic:
+                fits = hints(shape) == hints(self.shapes[position])
+            else:
+                fits = self.stand_ins.fits(shape, probed)
+            require(fits, "its result has an unusual layout")
             return Layout(probed.dtype, shape, self.stand_ins.strides_for(shape, probed))
 
         if not self.template.targets:

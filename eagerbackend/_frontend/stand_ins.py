@@ -6,8 +6,9 @@ differently. What the stand-ins keep of the real layouts is guarded, so that the
 calls that pass those guards.
 """
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ _SMALL = 4096
 class StandIns:
     """Sizes above 1 are replaced by their rank among all of them, which keeps every comparison.
 
-    With `exact`, or if they are small, the stand-ins have the real sizes.
+    Those in `kept` stay as they are, and so do all if they are small. Only equality is then kept
+    between them and the rest. Wide gaps in memory are always narrowed.
     """
 
     def __init__(
@@ -30,30 +32,38 @@ class StandIns:
         layouts: Sequence[Layout],
         shapes: Iterable[Sequence[int]],
         *,
-        exact: bool,
+        kept: Iterable[int] = (),
         indexes: bool,
     ) -> None:
         shapes = [*shapes, *(layout.shape for layout in layouts)]
         self._real = {hint(size): size for shape in shapes for size in shape if size > 1}
         self._indexes = indexes
+        sizes, fixed = sorted(self._real), set(hints(kept))
         is_index = (not layout.dtype.is_floating_point for layout in layouts)
-        if (indexes and any(is_index)) or any(map(_has_tied_strides, layouts)):
+        has_ties = any(map(_has_tied_strides, layouts))
+        if (indexes and any(is_index)) or has_ties:
             sorted(self._real.values())  # torch compares their sizes too
 
-        actual = [layout.with_sizes(hint) for layout in layouts]
-        largest = max([math.prod(hints(s)) for s in shapes] + [x.span for x in actual], default=0)
-        sizes = sorted(self._real)
-        self._small = {size: min(size, rank + 3) for rank, size in enumerate(sizes)}
-        self._layouts = [self._shrunk(layout) for layout in layouts]
-        if exact or largest * math.prod(sizes[-3:]) <= _SMALL**2:
-            self._layouts, self._small = actual, {}
+        largest = max((math.prod(hints(shape)) for shape in shapes), default=0)
+        if (fixed and has_ties) or largest * math.prod(sizes[-3:]) <= _SMALL**2:
+            fixed.update(sizes)
+        self._small = _ranks([size for size in sizes if size not in fixed], fixed)
+        self.layouts = [self._shrunk(layout) for layout in layouts]
+        for position, actual in enumerate(layout.with_sizes(hint) for layout in layouts):
+            if self.are_exact and actual.span <= _SMALL:
+                self.layouts[position] = actual
+
+    @property
+    def are_exact(self) -> bool:
+        """Whether they have the real sizes."""
+        return not self._small
 
     def size(self, size: int) -> int:
         return self._small.get(size, size)
 
     def tensors(self) -> list[torch.Tensor]:
         found = []
-        for layout in self._layouts:
+        for layout in self.layouts:
             # Zero is a valid index, and one a valid divisor.
             value = 0 if self._indexes and not layout.dtype.is_floating_point else 1
             memory = torch.full((layout.span,), value, dtype=layout.dtype, device="cpu")
@@ -67,13 +77,16 @@ class StandIns:
             raise NoKernel("its result has an unusual shape")
         return tuple(real[size] for size in result.shape)
 
+    def fits(self, shape: Sequence[int], result: torch.Tensor) -> bool:
+        """Whether `result` stands for one of `shape`, whose sizes are all those of operands."""
+        return tuple(map(self.size, hints(shape))) == result.shape
+
     def strides_for(self, shape: Sequence[int], result: torch.Tensor) -> tuple[int, ...]:
         """The strides of a result of `shape`, where the stand-ins gave `result`."""
         small = result.stride()
         pairs = zip(result.shape, small, _dense_strides(result.shape, small), strict=True)
         is_dense = not result.numel() or all(size == 1 or a == b for size, a, b in pairs)
-        fits = tuple(map(self.size, hints(shape))) == result.shape
-        if not (fits and is_dense) or result.storage_offset():
+        if not is_dense or result.storage_offset():
             raise NoKernel("its result has an unusual layout")
         # A dimension of size 1 shares its stride with another, which shows no order between them.
         return _dense_strides([int(n) if hint(n) < 2 else n for n in shape], small)
@@ -93,6 +106,16 @@ class StandIns:
                     real_end = max(real_end, stride * real)
                     small_end = max(small_end, shrunk[stride] * small)
         return Layout(layout.dtype, shape, tuple(shrunk[stride] for stride in layout.strides))
+
+
+def _ranks(ascending: Sequence[int], taken: Container[int]) -> dict[int, int]:
+    """What each size becomes, if that is less."""
+    ranks, rank = {}, 2
+    for size in ascending:
+        rank = min(size, next(n for n in itertools.count(rank + 1) if n not in taken))
+        if rank < size:
+            ranks[size] = rank
+    return ranks
 
 
 def _has_tied_strides(layout: Layout) -> bool:

@@ -9,13 +9,14 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Guards, hint
-from eagerbackend._frontend.schema import SHAPE_ARGUMENTS, Args, Kwargs, Schema, tensors_in
+from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._frontend.signature import NUMBER_DTYPES
 from eagerbackend._frontend.stand_ins import StandIns
 from eagerbackend._ir.complex_value import Complex
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._ir.value import Value
 from eagerbackend._ops.rule import require
+from eagerbackend._ops.shapes import Shapes
 
 
 class Rejected(NoKernel):
@@ -37,6 +38,10 @@ class _ComplexScalar(NamedTuple):
 
 _TENSOR, _INPUT, _SCALAR = range(3)
 _OWN_ARGUMENTS = ("copy", "fill", "zero", "polygamma")  # in place, these have no functional twin
+
+
+def _is_input(value: Any) -> bool:
+    return isinstance(value, Slot) and value.source == _INPUT
 
 
 def _filled(value: Any, sources: Sequence[Sequence[Any]]) -> Any:
@@ -104,15 +109,28 @@ class Template:
         returned = results if isinstance(results, tuple) else [results]
         return [] if self.targets else list(itertools.compress(returned, self._defined))
 
-    def shape_arguments(self) -> list[list[Any]]:
-        shapes = (self.given[name] for name in SHAPE_ARGUMENTS if name in self.given)
-        return [[self.inputs[slot.position] for slot in shape] for shape in shapes]
+    def size_arguments(self) -> list[list[Any]]:
+        """Each as a shape."""
+        given = (value for name, value in self.given.items() if name in self.schema.sizes)
+        lists = (value if isinstance(value, list) else [value] for value in given)
+        return [[self.inputs[x.position] for x in one if _is_input(x)] for one in lists]
+
+    def shapes_by_rule(
+        self, probed: Sequence[Any], layouts: Sequence[Layout], inputs: Sequence[Any], scalars: Any
+    ) -> Shapes:
+        """Those of the results, for operands of these layouts."""
+        assert self.schema.shape_rule is not None
+        args, kwargs = self.fill(layouts, inputs, scalars)
+        kwargs = {name: x for name, x in kwargs.items() if name not in self.schema.outs}
+        return self.schema.shape_rule.formula(probed, *self.schema.with_defaults(args), **kwargs)
+
+    def inputs_for(self, stand_ins: StandIns) -> list[int]:
+        return [stand_ins.size(hint(size)) for size in self.inputs]
 
     def probe(self, stand_ins: StandIns, scalars: Sequence[Any]) -> tuple[list[Any], torch.dtype]:
         """The results of the op's functional form on stand-ins, and the operands' common dtype."""
         with torch_internals.native():
-            inputs = [stand_ins.size(hint(size)) for size in self.inputs]
-            args, kwargs = self.fill(stand_ins.tensors(), inputs, scalars)
+            args, kwargs = self.fill(stand_ins.tensors(), self.inputs_for(stand_ins), scalars)
             try:
                 if self.targets:
                     results = self._probe_with_targets(args, kwargs)

@@ -81,7 +81,7 @@ class Rule:
 
     constants: for a scalar argument, the values that get their own kernel; None for all values.
     pointwise: each result element depends only on the operands' elements at the same place.
-    exact_probe: sizes are related by arithmetic, so the call cannot be tried on shrunken operands.
+    exact_probe: sizes are related by arithmetic, so only `shapes` can allow shrunken operands.
     has_indices: its integer operands are places, so it is tried on zeros. `gpu_only` implies it.
     gpu_only: on the host, torch's own kernel is faster and costs no transfer.
     pays_on_host: given a call's positional arguments, whether it is an exception to `gpu_only`.

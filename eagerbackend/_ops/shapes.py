@@ -7,21 +7,25 @@ where the call stands only for itself, as do those of `exact_probe` rules that h
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from eagerbackend._core.sizes import hints
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._ir.step import contiguous_strides
+from eagerbackend._ir.value import broadcast_shapes
 
 Shapes = Sequence[Sequence[int]] | None
 
 
 class ShapeRule(NamedTuple):
     """`formula(probed, *arguments)` gets layouts for tensors. `sizes` names the arguments that are
-    sizes too; any other number is a constant."""
+    sizes too; any other number is a constant. `kept(*arguments)` are the sizes that a small call
+    has to share with the real one, since torch or the formula relates them to others."""
 
     formula: Callable[..., Shapes]
     sizes: tuple[str, ...]
+    kept: Callable[..., Iterable[int]]
 
 
 SHAPES: dict[str, ShapeRule] = {}
@@ -31,9 +35,11 @@ UPSAMPLING = [
 ]
 
 
-def _shapes(names: str, sizes: str = "") -> Callable[[Callable[..., Shapes]], Any]:
+def _shapes(
+    names: str, sizes: str = "", kept: Callable[..., Iterable[int]] = lambda *_: ()
+) -> Callable[[Callable[..., Shapes]], Any]:
     def register(formula: Callable[..., Shapes]) -> Any:
-        SHAPES.update(dict.fromkeys(names.split(), ShapeRule(formula, tuple(sizes.split()))))
+        SHAPES.update(dict.fromkeys(names.split(), ShapeRule(formula, tuple(sizes.split()), kept)))
         return formula
 
     return register
@@ -43,6 +49,11 @@ def _resized(x: Layout, dim: int, size: int) -> list[int]:
     shape = list(x.shape)
     shape[dim] = size
     return shape
+
+
+def _last(count: int, *arguments: Any) -> list[int]:
+    """The last sizes of each tensor."""
+    return [size for x in arguments if isinstance(x, Layout) for size in x.shape[-count:]]
 
 
 _shapes("roll")(lambda probed, x, *_: [x.shape])
@@ -56,7 +67,7 @@ def _cat(probed: Any, pieces: Sequence[Layout], dim: int) -> Shapes:
     return [shape]
 
 
-@_shapes("stack")
+@_shapes("stack", kept=lambda pieces, _: [len(pieces)])
 def _stack(probed: Any, pieces: Sequence[Layout], dim: int) -> Shapes:
     shape = list(pieces[0].shape)
     shape.insert(dim % (len(shape) + 1), len(pieces))
@@ -73,12 +84,43 @@ def _repeat(probed: Any, x: Layout, counts: Sequence[int]) -> Shapes:
 def _arange(probed: Any, *bounds: Any, **_: Any) -> Shapes:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     is_whole = not any(isinstance(bound, float | bool) for bound in bounds)
-    if not is_whole or probed[0].itemsize < 4 or step < 1 or not start < end < 2**24:
+    limit = {4: 2**31, 8: 2**52}.get(probed[0].itemsize)
+    if not is_whole or limit is None or step < 1 or not start < end < limit:
         return None
     return [[(end - start + step - 1) // step]]
 
 
-@_shapes("constant_pad_nd")
+@_shapes("eye", sizes="n m")
+def _eye(probed: Any, rows: int, columns: int | None = None, **_: Any) -> Shapes:
+    return [(rows, rows if columns is None else columns)]
+
+
+@_shapes("narrow_copy", kept=lambda x, dim, *_: [x.shape[dim]])
+def _narrow_copy(probed: Any, x: Layout, dim: int, start: int, length: int) -> Shapes:
+    int(x.shape[dim])
+    return [_resized(x, dim, length)]
+
+
+@_shapes("channel_shuffle", kept=lambda x, _: x.shape[1:2])
+def _channel_shuffle(probed: Any, x: Layout, groups: int) -> Shapes:
+    return None if x.shape[1] % groups else [x.shape]
+
+
+@_shapes("linalg_cross", kept=lambda *_: [3])
+def _cross(probed: Any, a: Layout, b: Layout, dim: int = -1) -> Shapes:
+    return [broadcast_shapes(a.shape, b.shape)] if a.shape[dim] == b.shape[dim] == 3 else None
+
+
+@_shapes("_pdist_forward")
+def _pairs(probed: Any, x: Layout, _: float) -> Shapes:
+    return [[x.shape[0] * (x.shape[0] - 1) // 2]]
+
+
+def _cropped(x: Layout, padding: Sequence[int], *_: Any) -> list[int]:
+    return [x.shape[-1 - position // 2] for position, margin in enumerate(padding) if margin < 0]
+
+
+@_shapes("constant_pad_nd", kept=_cropped)
 def _constant_pad(probed: Any, x: Layout, padding: Sequence[int], *_: Any) -> Shapes:
     shape = list(x.shape)
     for dim, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
@@ -100,19 +142,19 @@ def _real_fft(probed: Any, x: Layout, dims: Sequence[int], _: int, one_sided: bo
     return [_resized(x, dims[-1], x.shape[dims[-1]] // 2 + 1) if one_sided else x.shape]
 
 
-@_shapes("_fft_c2r", sizes="last_dim_size")
+@_shapes("_fft_c2r", "last_dim_size", lambda x, dims, _, size: [x.shape[dims[-1]], size])
 def _inverse_real_fft(probed: Any, x: Layout, dims: Sequence[int], _: int, size: int) -> Shapes:
     return [_resized(x, dims[-1], size)] if 0 < size // 2 == x.shape[dims[-1]] - 1 else None
 
 
-@_shapes("glu")
+@_shapes("glu", kept=lambda x, dim: [x.shape[dim]])
 def _glu(probed: Any, x: Layout, dim: int) -> Shapes:
     shape = list(x.shape)
     shape[dim], odd = divmod(shape[dim], 2)
     return None if odd else [shape]
 
 
-@_shapes("glu_backward")
+@_shapes("glu_backward", kept=lambda grad, x, dim: [grad.shape[dim], x.shape[dim]])
 def _glu_backward(probed: Any, grad: Layout, x: Layout, dim: int) -> Shapes:
     return [x.shape] if _glu(probed, x, dim) == [list(grad.shape)] else None
 
@@ -122,12 +164,17 @@ def _is_grouped(x: Layout, batch: int, channels: int, places: int, groups: int) 
     return whole and channels % groups == 0
 
 
-@_shapes("native_group_norm", sizes="N C HxW")
+def _of_a_sample(x: Layout, *rest: Any) -> list[int]:
+    groups = rest[-2]
+    return [*x.shape[1:], math.prod(hints(x.shape[2:])), groups]
+
+
+@_shapes("native_group_norm", "N C HxW", _of_a_sample)
 def _group_norm(probed: Any, x: Layout, weight: Any, bias: Any, *sizes: int) -> Shapes:
     return [x.shape, *[(sizes[0], sizes[3])] * 2] if _is_grouped(x, *sizes[:4]) else None
 
 
-@_shapes("native_group_norm_backward", sizes="N C HxW")
+@_shapes("native_group_norm_backward", "N C HxW", _of_a_sample)
 def _group_norm_backward(probed: Any, grad: Layout, x: Layout, mean: Layout, *rest: Any) -> Shapes:
     rstd, _, batch, channels, places, groups, _ = rest
     fits = grad.shape == x.shape and mean.shape == rstd.shape == (batch, groups)
@@ -141,7 +188,13 @@ def _embedding_backward(probed: Any, grad: Layout, index: Layout, rows: int, *_:
     return [(rows, grad.shape[-1])] if grad.shape[:-1] == index.shape else None
 
 
-@_shapes("convolution")
+def _convolved(groups: int, *tensors: Layout) -> list[int]:
+    """Their places and taps, and the channels if those are grouped."""
+    channels = [tensors[-1].shape[0], *(x.shape[1] for x in tensors)] if groups > 1 else []
+    return [*channels, *(size for x in tensors for size in x.shape[2:])]
+
+
+@_shapes("convolution", kept=lambda x, weight, *rest: _convolved(rest[-1], x, weight))
 def _convolution(probed: Any, x: Layout, weight: Layout, bias: Any, *settings: Any) -> Shapes:
     stride, padding, dilation, transposed, extra, groups = settings
     rank = len(x.shape)
@@ -160,7 +213,7 @@ def _convolution(probed: Any, x: Layout, weight: Layout, bias: Any, *settings: A
     return [shape] if all(size > 0 for size in shape) else None
 
 
-@_shapes("convolution_backward", sizes="bias_sizes")
+@_shapes("convolution_backward", "bias_sizes", lambda *args: _convolved(args[-2], *args[:3]))
 def _convolution_backward(
     probed: Any, grad: Layout, x: Layout, weight: Layout, *rest: Any
 ) -> Shapes:
@@ -170,7 +223,11 @@ def _convolution_backward(
     return [x.shape, weight.shape, grad.shape[1:2]] if fits and is_as_asked else None
 
 
-@_shapes("_scaled_dot_product_flash_attention_for_cpu")
+def _heads(*arguments: Any) -> list[int]:
+    return [x.shape[1] for x in arguments if isinstance(x, Layout)]
+
+
+@_shapes("_scaled_dot_product_flash_attention_for_cpu", kept=_heads)
 def _attention(
     probed: Any, query: Layout, key: Layout, value: Layout, *_: Any, **__: Any
 ) -> Shapes:
@@ -178,29 +235,40 @@ def _attention(
     return None if query.shape[1] % key.shape[1] else [(*rows, value.shape[3]), rows]
 
 
-@_shapes("_scaled_dot_product_flash_attention_for_cpu_backward")
+@_shapes("_scaled_dot_product_flash_attention_for_cpu_backward", kept=_heads)
 def _attention_backward(probed: Any, grad: Layout, *operands: Layout, **_: Any) -> Shapes:
     return _attention(probed, *operands[:3]) and [x.shape for x in operands[:3]]
 
 
 def _spatial(count: int, probed: Any, *arguments: Any) -> Shapes:
     """For an op on the last `count` dimensions, which stay as they are. The others may change."""
-    tensors = [x for x in arguments if isinstance(x, Layout)]
-    for tensor in tensors:
-        [*map(int, tensor.shape[-count:])]
-    return [(*tensors[0].shape[:-count], *result.shape[-count:]) for result in probed]
+    [*map(int, _last(count, *arguments))]
+    outer = arguments[0].shape[:-count]
+    return [(*outer, *result.shape[len(outer) :]) for result in probed]
 
 
-def _resampled(count: int, probed: Any, grad: Layout, _: Any, shape: Any, *__: Any) -> Shapes:
-    [*map(int, shape[-count:])]
-    return _spatial(count, probed, grad)
+def _register_spatial(names: str, count: int) -> None:
+    _shapes(names, kept=functools.partial(_last, count))(functools.partial(_spatial, count))
 
 
+def _register_resampled(name: str, count: int) -> None:
+    def kept(grad: Layout, _: Any, shape: Any, *__: Any) -> list[int]:
+        return [*_last(count, grad), *shape[-count:]]
+
+    @_shapes(f"{name}_backward", "input_size", kept)
+    def backward(probed: Any, grad: Layout, _: Any, shape: Any, *__: Any) -> Shapes:
+        [*map(int, shape[-count:])]
+        return _spatial(count, probed, grad)
+
+    _register_spatial(name, count)
+
+
+_register_spatial("pixel_shuffle pixel_unshuffle im2col", 3)
 for _n in (1, 2, 3):
     _windowed = f"""max_pool{_n}d_with_indices avg_pool{_n}d _adaptive_avg_pool{_n}d
         reflection_pad{_n}d replication_pad{_n}d""".split()
-    _upsampling = [name for name in UPSAMPLING if name.endswith(f"{_n}d")]
-    for _name in (*_windowed, *_upsampling, *(f"{name}_backward" for name in _windowed)):
-        _shapes(_name)(functools.partial(_spatial, _n))
-    for _name in _upsampling:
-        _shapes(f"{_name}_backward", sizes="input_size")(functools.partial(_resampled, _n))
+    for _name in _windowed:
+        _register_spatial(f"{_name} {_name}_backward", _n)
+    _register_spatial(f"adaptive_max_pool{_n}d", _n)
+for _name in UPSAMPLING:
+    _register_resampled(_name, int(_name[-2]))
