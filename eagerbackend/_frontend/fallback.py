@@ -10,8 +10,9 @@ from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, count_library_call
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
+from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import placement, stopgap
+from eagerbackend._frontend import packing, placement, stopgap
 from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._frontend.signature import is_ordinary
@@ -27,6 +28,16 @@ def run(
     schema: Schema, args: Args, kwargs: Kwargs, default: Device | None, reason: str | None
 ) -> Any:
     """With no `reason`, the op computes nothing and is not counted."""
+    if not registry.has_open_gpu or schema.base in LAYOUT_ONLY:
+        return _run(schema, args, kwargs, default, reason)
+    return packing.natively(
+        lambda given, named: _run(schema, given, named, default, reason), schema, args, kwargs
+    )
+
+
+def _run(
+    schema: Schema, args: Args, kwargs: Kwargs, default: Device | None, reason: str | None
+) -> Any:
     tensors = schema.tensors(args, kwargs)
     ours = placement.ours_among(tensors)
     device = placement.device_for(schema, ours, default)

@@ -11,7 +11,15 @@ from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import cuda_exchange, fallback, placement, record, stopgap, tensor
+from eagerbackend._frontend import (
+    cuda_exchange,
+    fallback,
+    packing,
+    placement,
+    record,
+    stopgap,
+    tensor,
+)
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, NeedsResize
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._frontend.signature import is_ordinary
@@ -23,7 +31,7 @@ def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None)
     if stopgap.is_on():
         return fallback.run(schema, args, kwargs, default, stopgap.REASON)
     try:
-        return record.record(schema, args, kwargs, default)
+        return packing.recorded(schema, args, kwargs, default)
     except NeedsResize as refusal:
         record.resize_out(refusal, args, kwargs)
         return recorded(schema, args, kwargs, default)

@@ -9,6 +9,7 @@ memory is the device buffer itself; on a GPU it is a copy. While an attached sto
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import weakref
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,7 @@ from eagerbackend._core.torch_internals import borrowed_storage, storage_of, swa
 from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._runtime import checks, queue, transfer
-from eagerbackend._runtime.flush import flush, flush_until, raise_if_lost
+from eagerbackend._runtime.flush import flush_until, raise_if_lost
 from eagerbackend._runtime.queue import Cell, Segment
 
 # On a GPU, a native result this small stays on the host until a kernel needs it.
@@ -31,6 +32,8 @@ SMALL_BYTES = 64 << 10
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
+# Gives a thin view on a GPU as a dense tensor there. It takes a kernel, so the frontend sets it.
+pack_for_reading: Any = None
 
 
 def byte_offset(tensor: torch.Tensor) -> int:
@@ -103,10 +106,13 @@ def idle(reason: str, read: Sequence[Any] = (), written: Sequence[Any] = ()) -> 
         checks.raise_deferred()
     while True:
         with lock:
-            if (segment := _in_the_way(read, written)) is None:
+            if _in_the_way(read, written) is None:
                 yield
                 return
-        flush(segment, reason)
+        for storage in read:  # one by one, since there may be very many
+            flush_until(functools.partial(_in_the_way, [storage], ()), reason)
+        for storage in written:
+            flush_until(functools.partial(_in_the_way, (), [storage]), reason)
 
 
 def compute(tensor: torch.Tensor, reason: str) -> None:
@@ -258,8 +264,10 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
     if cpp.module is not None and (plain := cpp.module.peek(tensor)) is not None:
         return plain
     storage = storage_of(tensor)
-    if not has_cell(storage):
+    if (cell := queue.current.cell_of(storage)) is None:
         return view_like(tensor, storage)
+    if not (cell.device._is_host or cell.attached):
+        storage = storage_of(tensor := pack_for_reading(tensor))
     with idle("read", [storage]):
         cell = queue.current.cell_of(storage)
         assert cell is not None

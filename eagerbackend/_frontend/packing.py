@@ -1,0 +1,127 @@
+"""A transfer moves a whole stretch of memory. So a view that holds little of that stretch is first
+packed into a dense tensor, on the side where its values are."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from eagerbackend._core import options
+from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.torch_internals import make_subclass, native, storage_of
+from eagerbackend._devices import registry
+from eagerbackend._devices.device import Device
+from eagerbackend._frontend import foreign, placement, record, thin_views
+from eagerbackend._frontend.overlap import overlaps_itself
+from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors
+from eagerbackend._frontend.signature import is_ordinary
+from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._runtime import storage as storages
+
+_CLONE, _COPY = Schema(torch.ops.aten.clone.default), Schema(torch.ops.aten.copy_.default)
+# What these give depends on more of the storage than the view shows.
+_SEE_THE_STORAGE = ("as_strided", "set", "resize", "_resize", "_reshape_alias")
+
+Run = Callable[[Args, Kwargs], Any]
+
+
+def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+    """`record`, which uploads all that an operand in foreign memory spans."""
+    operands = schema.tensors(args, kwargs) if registry.has_open_gpu else ()
+    thin = {id(t) for _, t in operands if _is_thin_and_foreign(t)}
+    if not thin or (device := placement.choose(schema, args, kwargs, default))._is_host:
+        return record.record(schema, args, kwargs, default)
+
+    def run(args: Args, kwargs: Kwargs) -> Any:
+        return record.record(schema, args, kwargs, device)
+
+    return _on_copies(run, schema, args, kwargs, thin, _packed_on_host, _unpack_on_host)
+
+
+def natively(run: Run, schema: Schema, args: Args, kwargs: Kwargs) -> Any:
+    """`run` a fallback, which downloads the whole storage of each operand on a GPU."""
+    remote = [t for _, t in schema.tensors(args, kwargs) if _is_on_gpu_alone(t)]
+    held = Counter[int]()
+    for tensor in remote:
+        held[id(storage_of(tensor))] += thin_views.held_bytes(tensor)
+    stored = ((id(tensor), storage_of(tensor)) for tensor in remote)
+    small = {key for key, s in stored if thin_views.is_wasteful(s.nbytes(), held[id(s)])}
+    return _on_copies(run, schema, args, kwargs, small, _packed_on_device, _unpack_on_device)
+
+
+def _for_reading(tensor: torch.Tensor) -> torch.Tensor:
+    dense = _packed_on_device(tensor) if thin_views.is_thin(tensor) else None
+    return tensor if dense is None else dense
+
+
+storages.pack_for_reading = _for_reading
+
+
+def _is_thin_and_foreign(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is not torch.strided or tensor.is_contiguous()
+    return not is_dense and foreign.is_foreign(tensor) and thin_views.is_thin(tensor)
+
+
+def _is_on_gpu_alone(tensor: torch.Tensor) -> bool:
+    cell = storages.cell_of(tensor) if type(tensor) is Tensor else None
+    return cell is not None and not (cell.device._is_host or cell.attached)
+
+
+def _packed_on_host(view: torch.Tensor) -> torch.Tensor:
+    return thin_views.packed(storages.peek(view) if type(view) is Tensor else view)
+
+
+def _unpack_on_host(view: torch.Tensor, dense: torch.Tensor) -> None:
+    memory = storages.lend(view)
+    with native():
+        memory.copy_(dense)
+
+
+def _packed_on_device(view: torch.Tensor) -> torch.Tensor | None:
+    if options.current.verify:  # it would read the view, to check the copy
+        return None
+    with native():
+        own = make_subclass(Tensor, thin_views.unexpanded(view))
+    try:
+        dense = record.record(_CLONE, (own,), {}, None)
+    except NoKernel:
+        return None
+    with native():
+        expanded: torch.Tensor = make_subclass(Tensor, dense.expand(view.shape))
+    return expanded
+
+
+def _unpack_on_device(view: torch.Tensor, dense: torch.Tensor) -> None:
+    record.record(_COPY, (view, dense), {}, None)
+
+
+def _on_copies(
+    run: Run,
+    schema: Schema,
+    args: Args,
+    kwargs: Kwargs,
+    chosen: Collection[int],
+    pack: Callable[[torch.Tensor], torch.Tensor | None],
+    unpack: Callable[[torch.Tensor, torch.Tensor], None],
+) -> Any:
+    """`chosen` are the ids of the operands to replace, wherever the op cannot tell."""
+    if not chosen or schema.op.is_view or schema.base.startswith(_SEE_THE_STORAGE):
+        return run(args, kwargs)
+    operands = [(name, t) for name, t in schema.tensors(args, kwargs) if is_ordinary(t)]
+    users = Counter(id(storage_of(t)) for _, t in operands)
+    written = [(name, t) for name, t in operands if name in schema.written]
+    left = {  # torch may resize an `out`, and it looks for overlaps with a target
+        id(storage_of(t))
+        for name, t in written
+        if name in schema.outs
+        or users[id(storage_of(t))] > 1
+        or overlaps_itself(storages.layout_of(t))
+    }
+    views = {id(t): t for _, t in operands if id(t) in chosen and id(storage_of(t)) not in left}
+    copies = {key: dense for key, view in views.items() if (dense := pack(view)) is not None}
+    results = run(*map_tensors(lambda t: copies.get(id(t), t), (args, kwargs)))
+    for view in (t for _, t in written if id(t) in copies):
+        unpack(view, copies[id(view)])
+    originals = {id(dense): views[key] for key, dense in copies.items()}
+    return map_tensors(lambda t: originals.get(id(t), t), results)
