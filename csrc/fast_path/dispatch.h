@@ -25,6 +25,7 @@ struct Route {
   std::vector<int64_t> written;            // positions of arguments
   std::optional<std::vector<Role>> roles;  // if it is recorded
   std::optional<c10::OperatorHandle> keyed;
+  size_t most_pieces = SIZE_MAX;  // a longer list goes to `_frontend/joining.py`
 };
 
 constexpr int64_t kMostSignatures = 4096;
@@ -43,7 +44,7 @@ class Miss {
   static void resolve(py::handle schema, py::object variants) {
     if (current_ == nullptr || current_->key_.empty() || !current_->route_.schema.is(schema))
       return;
-    signatures.add({{}, current_->key_}, std::move(variants), 1);
+    signatures.add({{}, current_->key_}, std::move(variants), 1 + current_->key_.size() / 32);
     current_ = nullptr;
   }
 
@@ -82,6 +83,7 @@ class Call {
     if (route_.kind == Kind::kView) return view();
     if (!operands_.collect(arguments_, mode)) return false;
     const bool is_host = operands_.device->is_host;
+    if (operands_.all.size() > route_.most_pieces) return is_host && join();
     if (route_.kind == Kind::kComposed) return is_on_device_of(mode) && compose();
     if (route_.kind == Kind::kFresh) return is_host && lift();
     if (route_.kind == Kind::kAllocation) return is_host && allocate();
@@ -89,6 +91,14 @@ class Call {
     if (route_.kind == Kind::kCounting && is_counter()) return fall_back(Py_None);
     if (!route_.reason_on_host.is_none() && is_host) return fall_back(route_.reason_on_host);
     return route_.roles && record();
+  }
+
+  bool join() {
+    const py::handle reason = NAME("long list").text;
+    for (const Operand& one : operands_.all) {
+      while (one.cell && one.cell->writer.segment) flush(*one.cell->writer.segment, reason);
+    }
+    return fall_back(package.native_is_fast);
   }
 
   bool is_on_device_of(py::handle mode) const {
@@ -195,9 +205,11 @@ class Call {
     if (!is_intended && flag(package.options, NAME("strict"))) return false;
     if (!reason.is_none() && is_watched()) return false;
     if (route_.kind == Kind::kDrawn) package.wait_for_turn();
-    for (int64_t position : route_.written) {
+    auto next = operands_.all.begin();  // they are in the order of the arguments
+    for (size_t position = 0; position < arguments_.size() && !route_.written.empty(); ++position) {
+      const bool is_written = std::ranges::count(route_.written, int64_t(position)) > 0;
       for_each_tensor(arguments_[position], [&](const at::Tensor& tensor) {
-        for (Operand& one : operands_.all) one.is_written |= one.tensor == &tensor;
+        if (!is_number(tensor)) next++->is_written |= is_written;
       });
     }
     if (!operands_.bring_to_host(NAME("fallback").text)) return false;
@@ -317,6 +329,8 @@ inline void take_over(py::object schema, int kind, py::object reason_on_host, py
                           integers(written)};
   if (!keyed.is_none())
     route->keyed = dispatcher.findSchemaOrThrow(keyed.cast<std::string>().c_str(), "");
+  if (const py::object most = schema.attr("most_pieces"); !most.is_none())
+    route->most_pieces = integer(most);
   if (!roles.is_none()) route->roles.emplace();
   for (py::handle pair : roles.is_none() ? py::tuple() : borrow(roles)) {
     const auto [is_size, constants] = pair.cast<std::pair<bool, py::object>>();

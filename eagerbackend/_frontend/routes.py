@@ -17,6 +17,7 @@ from eagerbackend._frontend import (
     fallback,
     fast_path,
     handlers,
+    joining,
     masks,
     optimizers,
     own_ops,
@@ -111,6 +112,8 @@ def _has_own_dispatch(kind: Any) -> bool:
 def _add_route(op: Op) -> Route:
     schema = Schema(op)
     handler, shortcut = _choose(schema)
+    if schema.most_pieces is not None:
+        handler = functools.partial(joining.join, handler)
     route = _routes[id(op)] = functools.partial(handler, schema)
     if shortcut is not None and op.namespace in _FAST_NAMESPACES and not schema.outs:
         fast_path.offer(schema, shortcut)

@@ -19,7 +19,9 @@ _UNDECLARED_WRITES = dict.fromkeys(
     ("aten::native_batch_norm", "aten::batch_norm_update_stats"), ("running_mean", "running_var")
 )
 _MAY_BE_A_NUMBER = ("Tensor", "number", "float")
-SHAPE_ARGUMENTS = ("size", "normalized_shape")
+_SHAPE_ARGUMENTS = ("size", "normalized_shape")
+_JOINS = "cat", "stack", "block_diag", "_chunk_cat"
+MOST_PIECES = 64  # a join of more is left to `joining`
 
 
 class Schema:
@@ -48,11 +50,13 @@ class Schema:
             self.base = self.base.replace("__i", "__") if self.base[:2] == "__" else self.base[:-1]
         overload = schema.overload_name or "default"
         self.rule = RULES.get(f"{self.base}.{overload}") or RULES.get(self.base)
+        is_join = op.namespace == "aten" and self.base in _JOINS and overload in ("default", "out")
+        self.most_pieces = MOST_PIECES if is_join else None
         self.shape_rule = SHAPES.get(self.base)
         self.is_library_call = self.base in LIBRARY_CALLS and overload == "default" and not declared
         if "names" in self.names or "imname" in self.text:  # named tensors
             self.rule, self.is_library_call = None, False
-        sizes = self.shape_rule.sizes if self.shape_rule else SHAPE_ARGUMENTS
+        sizes = self.shape_rule.sizes if self.shape_rule else _SHAPE_ARGUMENTS
         self.sizes = set(sizes).intersection(self.names)  # the arguments that are inputs
         constants = self.rule.constants if self.rule else {}
         # For each argument that can be a run-time scalar, the values that are constants instead.

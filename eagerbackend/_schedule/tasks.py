@@ -17,6 +17,8 @@ MOST_OPS_A_CLUSTER = 256
 _MOST_CALLS_WAITED = 4
 # A value with more readers would tie them all into one cluster, as a gradient's norm does.
 _MOST_READERS = 8
+# Further pieces that are written to one tensor stand alone, so that all of them share a plan.
+_MOST_PIECES = 8
 _MOST_APART = 2  # for contractions that share an input, and so may share a kernel
 
 
@@ -41,7 +43,9 @@ def divide(ops: Sequence[Op], alive: Sequence[bool]) -> list[Task]:
             needed.update(reads[position])
             live.append(position)
     live.reverse()
-    groups = _grouped(ops, dict(_dependencies(live, reads, writes)))
+    groups = _grouped(
+        ops, dict(_dependencies(live, reads, writes)), _late_pieces(live, reads, writes)
+    )
     pieces = [piece for group in groups for piece in _within_limit(ops, group)]
 
     tasks, needed, seen = [], outputs, set(outputs)
@@ -75,12 +79,26 @@ def _dependencies(
         yield position, earlier
 
 
+def _late_pieces(live: list[int], reads: list[list[int]], writes: list[list[int]]) -> set[int]:
+    """The ops that go on with a long run of writes to a cell, which nothing reads meanwhile."""
+    run, found = Counter[int](), set()
+    for position in live:
+        for slot in reads[position]:
+            run.pop(slot, None)
+        run.update(writes[position])
+        if any(run[slot] > _MOST_PIECES for slot in writes[position]):
+            found.add(position)
+    return found
+
+
 class _Group:
     def __init__(self, position: int, calls_before: int, is_open: bool) -> None:
         self.ops, self.calls_before, self.is_open = [position], calls_before, is_open
 
 
-def _grouped(ops: Sequence[Op], dependencies: dict[int, dict[int, bool]]) -> list[list[int]]:
+def _grouped(
+    ops: Sequence[Op], dependencies: dict[int, dict[int, bool]], late_pieces: set[int]
+) -> list[list[int]]:
     """An op joins the open groups that it depends on, and closes any that it does not join. So no
     other op needs an open group, and each group can run in the place of its last op.
     A contraction joins only its siblings."""
@@ -99,6 +117,9 @@ def _grouped(ops: Sequence[Op], dependencies: dict[int, dict[int, bool]]) -> lis
         joined = dict.fromkeys(groups[p] for p in earlier)
         for group in joined:
             if recipe.is_heavy or group in hubs or calls - group.calls_before > _MOST_CALLS_WAITED:
+                group.is_open = False
+        if position in late_pieces:
+            for group in joined.keys() - {groups[p] for p, reads in earlier.items() if reads}:
                 group.is_open = False
         if recipe.is_heavy and not recipe.is_library_call:
             keys = [(recipe, slots[operand]) for operand in recipe.read]
