@@ -54,6 +54,7 @@ def in_thread(function):
         return pool.submit(function).result()
 
 
+@pytest.mark.filterwarnings("ignore:.*computes on native torch")
 def test_only_a_process_wide_choice_reaches_threads():
     eb.set_backend("cpu:1")
     assert (where(), in_thread(where)) == ("cpu:1", "None")
@@ -64,6 +65,39 @@ def test_only_a_process_wide_choice_reaches_threads():
     assert in_thread(lambda: eb.set_backend("cpu:1") or where()) == "cpu:1"
     eb.set_backend(None)
     assert (where(), in_thread(where)) == ("None", "cpu:2")
+
+
+def test_threads_that_compute_natively_are_reported_once():
+    done = run_python(
+        code="""
+        import sys, threading
+        from concurrent.futures import ThreadPoolExecutor
+        from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+        def in_pool(work):
+            with ThreadPoolExecutor(2) as pool:
+                return [job.result() for job in [pool.submit(work) for _ in range(4)]][-1]
+
+        def compute():
+            return (torch.ones(2, 2) @ torch.ones(2, 2)).tolist(), _get_current_dispatch_mode()
+
+        eb.set_backend("cpu")
+        ours = torch.ones(4)
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        in_pool(lambda: sum(range(9)))
+        in_pool(lambda: torch.stack([torch.zeros(2)] * 2).t().half().contiguous())
+        in_pool(lambda: (ours + 1).tolist())
+        in_pool(eb.backend(None)(compute))
+        in_pool(eb.backend("cpu")(compute))
+        print("so far", file=sys.stderr)
+        print(in_pool(compute), in_pool(compute))
+        """
+    )
+    assert done.stderr.startswith("so far\n") and done.stderr.count("process_wide=True") == 1
+    assert done.stdout.split(") (") == [
+        "([[2.0, 2.0], [2.0, 2.0]], None",
+        "[[2.0, 2.0], [2.0, 2.0]], None)\n",
+    ]
 
 
 def test_running_threads_follow_a_later_choice():

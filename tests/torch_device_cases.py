@@ -6,13 +6,19 @@ import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.modules._functions import SyncBatchNorm
+from torch.nn.utils import rnn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import eagerbackend as eb
+from tests import test_addresses
 from tests.support import DEVICES, assert_same, require_device
+from tests.test_subclasses import quantized
 
 NAMES = ["cpu:0", "cpu:1", "cpu:2", *(f"{name}:0" for name in DEVICES if name != "cpu")]
 
@@ -245,3 +251,137 @@ def test_tracers(place):
     for graph in graphs:
         assert_on(place, y := graph(x * 2))
         assert_same(y, net(x * 2))
+
+
+def outputs_and_gradients(module, x, call=lambda module, x: module(x)):
+    x = x.detach().requires_grad_()
+    outputs = [t for t in tree_leaves(call(module, x)) if t is not None and t.requires_grad]
+    sum(t.float().square().sum() for t in outputs).backward()
+    return [*outputs, x.grad, *(p.grad for p in module.parameters())]
+
+
+def packed(module, x):
+    y, state = module(rnn.pack_padded_sequence(x, [1, 2], enforce_sorted=False))
+    return rnn.pad_packed_sequence(y)[0], state
+
+
+RECURRENT = {
+    "lstm": lambda: nn.LSTM(4, 3, 2, bidirectional=True),
+    "projected": lambda: nn.LSTM(4, 3, bias=False, proj_size=2),
+    "gru": lambda: nn.GRU(4, 3),
+    "rnn": lambda: nn.RNN(4, 3),
+    "lstm_cell": lambda: nn.LSTMCell(4, 3),
+    "gru_cell": lambda: nn.GRUCell(4, 3, bias=False),
+}
+
+
+@pytest.mark.parametrize(
+    ("place", "kind"),
+    [(1, kind) for kind in RECURRENT] + [(3, "projected"), (3, "gru_cell")] * (len(NAMES) > 3),
+    indirect=["place"],
+)
+def test_recurrent_layers(place, kind):
+    module, x = RECURRENT[kind](), torch.rand(2, 4) if "cell" in kind else torch.rand(2, 2, 4)
+    for call in [nn.Module.__call__] + [packed] * ("cell" not in kind):
+        expected = outputs_and_gradients(copy.deepcopy(module), x, call)
+        with eb.backend("cpu:2" if call is packed else None):
+            there = copy.deepcopy(module).to(place)
+            actual = outputs_and_gradients(there, x.to(place), call)
+            with torch.inference_mode():
+                actual.append(tree_leaves(call(there, x.to(place)))[0])
+        assert_on(place, *actual)
+        assert_same(actual, [*expected, expected[0]])
+    assert eb.stats().compiled_ops
+
+
+@pytest.mark.parametrize("kind", ["projected", "gru_cell"])
+def test_recurrent_layers_under_autocast(kind):
+    eb.register_torch_devices(NAMES[: registered()])
+    module, x = RECURRENT[kind](), torch.rand(2, 4) if "cell" in kind else torch.rand(2, 2, 4)
+    call = nn.Module.__call__ if "cell" in kind else packed
+    expected = outputs_and_gradients(copy.deepcopy(module), x, call)
+    with torch.autocast("iree", torch.float16):
+        actual = outputs_and_gradients(module.to("iree:1"), x.to("iree:1"), call)
+    assert_same([t.float() for t in actual], expected, atol=1e-2, rtol=1e-2)
+    assert actual[0].dtype is torch.float16 and eb.stats().compiled_ops
+
+
+def test_calls_that_only_accelerators_get(place):
+    ids, half = torch.tensor([0, 2, 2, 7], dtype=torch.int32), torch.rand(2, 2).half()
+    x, there = torch.tensor([-1.0, 2.0], device=place, requires_grad=True), half.to(place)
+    actual = [
+        torch.histc(ids.to(place), 3, 0, 2), torch.mm(there, there, out_dtype=torch.float32),
+        torch._softmax(there, 1, True), torch.tril_indices(2, 2, device=place),
+        *torch.autograd.grad(x.sgn().sum(), x),
+    ]  # fmt: skip
+    assert_on(place, *actual)
+    wide, counts = half.float(), torch.tensor([1, 0, 2], dtype=torch.int32)
+    expected = [counts, wide @ wide, wide.softmax(1), torch.tril_indices(2, 2), torch.zeros(2)]
+    assert_same(actual, expected)
+    assert eb.stats().compiled_ops
+
+
+def test_synchronized_batch_norm(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    eb.register_torch_devices(NAMES[: registered()])
+    norm, x = nn.BatchNorm1d(3), torch.rand(4, 3, 2) * 5
+    nn.init.uniform_(norm.weight)
+    there, ramp = copy.deepcopy(norm).to("iree:1"), torch.rand(4, 3, 2)
+
+    def synchronized(m, x):
+        state = m.weight, m.bias, m.running_mean, m.running_var, m.eps, m.momentum
+        return SyncBatchNorm.apply(x, *state, dist.group.WORLD, 1) + ramp.to(x.device)
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        actual = outputs_and_gradients(there, x.to("iree:1"), synchronized)
+    finally:
+        dist.destroy_process_group()
+    assert_same(actual, outputs_and_gradients(norm, x, lambda m, x: m(x) + ramp))
+    assert_same([there.running_mean, there.running_var], [norm.running_mean, norm.running_var])
+    assert eb.stats().compiled_ops
+
+
+def test_a_mixture_of_experts():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    eb.register_torch_devices(NAMES[: registered()])
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size"], 16)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    model = MixtralForCausalLM(MixtralConfig(num_hidden_layers=1, **sizes, **heads))
+    ids = torch.randint(16, (2, 5))
+
+    def step(model, ids):
+        (loss := model(ids, labels=ids).loss).backward()
+        return [loss, *(p.grad for p in model.parameters())]
+
+    assert_same(step(copy.deepcopy(model).to("iree:1"), ids.to("iree:1")), step(model, ids))
+    assert eb.stats().compiled_ops
+
+
+def test_lazy_modules(place):
+    for net in (
+        nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()).to(place).float(),
+        nn.Sequential(nn.LazyLinear(2, device=place), nn.LazyBatchNorm1d(device=place)),
+    ):
+        weight = net[0].weight
+        net(torch.rand(3, 4, device=place)).sum().backward()
+        assert_on(place, weight, weight.grad, *net.parameters(), *net.buffers())
+
+
+def test_a_quantized_model_moves(place):
+    net, x = quantized(), torch.linspace(-1, 1, 64).view(2, 32)
+    expected = net(x)
+    assert_same(net.to(place)(x.to(place)), expected)
+    assert_on(place, net[0].weight)
+    assert_same(net.cpu()(x), expected)
+    assert eb.stats().compiled_ops and eb.device_of(net[0].weight) is None
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("query", test_addresses.QUERIES)
+def test_asking_for_addresses_leaves_weights_on_their_device(place, query, tmp_path):
+    net = test_addresses.tied_net()
+    expected = query(net, tmp_path)
+    assert query(net.to(place), tmp_path) == expected
+    test_addresses.assert_resident(list(net.parameters()))

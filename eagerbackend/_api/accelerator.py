@@ -67,6 +67,7 @@ def device_module() -> types.ModuleType:
         set_device=lambda device: accelerator.set_device_index(_index(device)),
         device=lambda device: accelerator.device_index(_index(device)),
         mem_get_info=lambda device=None: _free_and_total(_index(device)),
+        stream=lambda stream: accelerator.device_index(stream and stream.device_index),
         Stream=torch.Stream,
         Event=torch.Event,
         manual_seed=lambda seed: torch.default_generator.manual_seed(seed),

@@ -13,7 +13,7 @@ _KEY = "AutocastPrivateUse1"
 _IN_HALVES = """addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru_cell linalg_multi_dot
     linalg_vecdot linear lstm_cell matmul mm mv prelu rnn_relu_cell rnn_tanh_cell
-    scaled_dot_product_attention"""
+    scaled_dot_product_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell"""
 _IN_FLOAT32 = """acos asin binary_cross_entropy binary_cross_entropy_with_logits cdist cosh
     cosine_embedding_loss cosine_similarity cross_entropy_loss cumprod cumsum dist erfinv exp expm1
     group_norm hinge_embedding_loss huber_loss kl_div l1_loss layer_norm linalg_matrix_norm

@@ -59,6 +59,8 @@ def set_backend(device: DeviceLike | None, *, process_wide: bool = False) -> Non
         if mode is not None:
             mode = inheritance.shared_mode
             reports.report_at_exit()
+    else:
+        inheritance.keep_from_threads(mode)
     replace_mode(mode)
 
 

@@ -1,5 +1,6 @@
 """Moving tensors, modules and containers of them to a device, and back."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from numbers import Number
@@ -15,9 +16,10 @@ from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.registry import DeviceLike
+from eagerbackend._frontend import subclasses
 from eagerbackend._frontend import tensor as tensors
-from eagerbackend._frontend.copying import check_movable, copy_to, moved
-from eagerbackend._frontend.tensor import Tensor, device_of
+from eagerbackend._frontend.copying import check_movable, copy_to, has_to_move, moved
+from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import lazy_modules, patches
 from eagerbackend._interop.identity import become
 from eagerbackend._runtime.storage import byte_offset, layout_of
@@ -68,11 +70,10 @@ def _move(x: Any, device: Device | None) -> Any:
     modules = [item for item in found if isinstance(item, nn.Module)]
     held = [t for module in modules for t in (*module.parameters(), *module.buffers())]
     in_modules = set(map(id, [*modules, *held]))
-    loose = [t for t in found if id(t) not in in_modules and device_of(t) is not device]
-    for t in loose:
-        check_movable(t)
+    loose = [t for t in found if id(t) not in in_modules and has_to_move(t, device)]
     # A differentiable copy needs memory of its own.
-    tied = _overlapping([t for t in loose if not (t.requires_grad and torch.is_grad_enabled())])
+    constants = [t for t in loose if not (t.requires_grad and torch.is_grad_enabled())]
+    tied = _overlapping([t for t in constants if not subclasses.is_wrapper(t)])
     copy = _copier(tied, device)
     copies = {id(t): copy(t) for t in tied}
     copies |= {id(t): moved(t, device) for t in loose if id(t) not in copies}
@@ -98,7 +99,7 @@ def _copier(
     movers: list[torch.Tensor], device: Device | None
 ) -> Callable[[torch.Tensor], torch.Tensor]:
     """What copies each of `movers`, so that views of one storage stay so."""
-    users = Counter(id(storage_of(t)) for t in movers)
+    users = Counter(id(storage_of(t)) for mover in movers for t in subclasses.parts(mover))
     tied: dict[int, torch.Tensor] = {}
 
     def copy(t: torch.Tensor) -> torch.Tensor:
@@ -109,16 +110,14 @@ def _copier(
             tied[storage] = copy_to(tensors.whole_storage(t), device)
         return tensors.view_like(t, storage_of(tied[storage]))
 
-    return copy
+    return functools.partial(subclasses.map_parts, copy)
 
 
 def move_in_place(held: list[torch.Tensor], device: Device | None) -> None:
     """Keeps each tensor's identity and ties. Everything is copied before anything changes."""
     patches.install()
     ready = (t for t in held if not is_lazy(t))
-    movers = list({id(t): t for t in ready if device_of(t) is not device}.values())
-    for t in movers:
-        check_movable(t)
+    movers = list({id(t): t for t in ready if has_to_move(t, device)}.values())
     copy = _copier(movers, device)
     with torch.no_grad(), torch.inference_mode(False):
         grads = [t.grad if t.is_leaf else None for t in movers]

@@ -13,8 +13,8 @@ from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.registry import TORCH_TYPE, DeviceLike
-from eagerbackend._frontend import routes
-from eagerbackend._interop import iree_tensor, patches
+from eagerbackend._frontend import composites, routes
+from eagerbackend._interop import accelerator_ops, iree_tensor, lazy_modules, patches, sharing
 from eagerbackend._interop.identity import become
 from eagerbackend._interop.iree_tensor import NamedTensor
 
@@ -23,6 +23,9 @@ _aten = torch.ops.aten
 _BELOW_PYTHON = (
     _aten.empty.memory_format,
     _aten.empty_strided.default,
+    _aten.tril_indices.default,
+    _aten.triu_indices.default,
+    _aten._efficientzerotensor.default,
     _aten._to_copy.default,
     _aten._copy_from.default,
     _aten._local_scalar_dense.default,
@@ -62,7 +65,10 @@ def _install() -> object:
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     for op in _BELOW_PYTHON:
         kernels.impl(op, functools.partial(iree_tensor.dispatch, op), "PrivateUse1")
+    for op, composite in accelerator_ops.COMPOSITES.items():
+        kernels.impl(op, composite, "AutogradPrivateUse1")
     autocast.register(kernels, fallbacks)
+    sharing.install_for_named(register_torch_devices)
     # Torch now has an accelerator, so data loaders pin their batches for it.
     kernels.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     torch.serialization.register_package(0, lambda storage: None, _restore_storage)
@@ -70,7 +76,11 @@ def _install() -> object:
         kinds.append(NamedTensor)
     nn_internals.wrap_module_conversion(_keeping_parameters)
     nn_internals.run_backward_on_calling_thread()  # torch has a thread for ordinal 0 alone
-    return fallbacks, kernels
+    return (
+        fallbacks,
+        kernels,
+        composites.override("AutogradPrivateUse1", composites.reading_operands),
+    )
 
 
 def _restore_storage(storage: Any, location: str) -> Any:
@@ -88,6 +98,8 @@ def _keeping_parameters(
     uses and from optimizers."""
 
     def convert_in_place(tensor: torch.Tensor) -> torch.Tensor:
+        if nn.parameter.is_lazy(tensor):
+            return lazy_modules.converted(tensor, convert)
         converted = convert(tensor)
         changes_class = (type(tensor) is NamedTensor) != (type(converted) is NamedTensor)
         if not (changes_class and isinstance(tensor, nn.Parameter)):

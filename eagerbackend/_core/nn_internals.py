@@ -42,6 +42,12 @@ def named_layers(module: torch.nn.Module) -> list[tuple[str, Any]]:
     return list(module._modules.items())
 
 
+def own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers, even if it is only half made."""
+    tables = (vars(module).get(kind, {}) for kind in ("_parameters", "_buffers"))
+    return [t for table in tables for t in table.values() if t is not None]
+
+
 def replica_of(module: Any, copy: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """A shallow copy of a tree of modules, with a `copy` of each parameter and buffer."""
     replicas = {part: part._replicate_for_data_parallel() for part in module.modules()}
@@ -120,6 +126,11 @@ def data_loader_parts() -> tuple[tuple[Any, str], tuple[Any, str]]:
     """What starts a data loader's workers, and what each of them runs."""
     starter = Private("torch.utils.data.dataloader")._MultiProcessingDataLoaderIter
     return (starter, "__init__"), (Private("torch.utils.data._utils").worker, "_worker_loop")
+
+
+def collate_functions() -> dict[Any, Callable[..., Any]]:
+    """How a data loader joins samples, by their class."""
+    return Private("torch.utils.data._utils.collate").default_collate_fn_map
 
 
 def serve_accelerator_calls(calls: dict[str, Callable[..., Any]]) -> None:

@@ -50,10 +50,15 @@ def is_sound(name: str) -> bool:
 
 def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """`kernel`, or a stand-in for it that is right."""
-    if is_sound(name):
-        return kernel
     if name in _REPLACED:
         return functools.partial(_REPLACED[name], kernel)
+    return reading_operands(name, kernel)
+
+
+def reading_operands(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """`kernel`, given a plain tensor for an operand whose memory it reads."""
+    if name not in _OPERANDS:
+        return kernel
 
     def call(*args: Any, **kwargs: Any) -> Any:
         operands, position = list(args), _OPERANDS[name]
@@ -66,11 +71,13 @@ def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def override() -> torch.library.Library:
+def override(
+    key: str = "AutogradCPU", wrap: Callable[[str, Any], Any] = guarded
+) -> torch.library.Library:
     """The overrides last as long as the returned object."""
     library = torch.library.Library("aten", "IMPL")
     for name in (*_OPERANDS, *_REPLACED):
         op: Any = functools.reduce(getattr, name.split("."), torch.ops)
         if kernel := torch_internals.composite_kernel(op, implicit=True):
-            library.impl(op, guarded(name, kernel), "AutogradCPU")
+            library.impl(op, wrap(name, kernel), key)
     return library

@@ -1,14 +1,15 @@
 """Copies of tensors on another device, with and without autograd."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
 from eagerbackend._core.lock import lock
-from eagerbackend._core.torch_internals import native
+from eagerbackend._core.torch_internals import native, storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import cuda_exchange
+from eagerbackend._frontend import cuda_exchange, subclasses
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.tensor import Tensor, device_of
 from eagerbackend._runtime import storage as storages
@@ -18,22 +19,57 @@ from eagerbackend._runtime import transfer
 def check_movable(t: object) -> None:
     if not isinstance(t, torch.Tensor):
         raise TypeError(f"expected a tensor, not {type(t).__name__}")
+    for part in [t, *subclasses.parts(t)] if subclasses.is_wrapper(t) else [t]:
+        _check_has_values(part)
+
+
+def _check_has_values(t: torch.Tensor) -> None:
     exotic = t.layout is not torch.strided or t.is_nested or t.is_quantized or t.is_meta
     if exotic or nn.parameter.is_lazy(t):
         raise TypeError(
             "only dense tensors with data can be moved to a backend, not sparse, quantized, "
             "nested, meta or uninitialised ones"
         )
+    if isinstance(t, Tensor) or subclasses.is_wrapper(t):
+        return
+    if subclasses.has_own_dispatch(type(t)):
+        raise TypeError(
+            f"a {type(t).__name__} cannot be moved: it has a __torch_dispatch__ of its own, and no "
+            "__tensor_flatten__ and __tensor_unflatten__ to say which tensors hold its values"
+        )
+
+
+def is_on(t: torch.Tensor, device: Device | None) -> bool:
+    return all(device_of(part) is device for part in subclasses.parts(t))
+
+
+def has_to_move(t: torch.Tensor, device: Device | None) -> bool:
+    """One whose copy would behave differently stays, and is an operand like any plain tensor."""
+    if is_on(t, device):
+        return False
+    check_movable(t)
+    if subclasses.is_wrapper(t) or not subclasses.has_own_functions(t):
+        return True
+    warnings.warn(
+        f"a {type(t).__name__} stays on the host, since a copy on {device} would lose its "
+        "__torch_function__. eagerbackend.Tensor(t, device) copies its values alone.",
+        stacklevel=2,
+    )
+    return False
 
 
 def copy_to(t: torch.Tensor, device: Device | None) -> torch.Tensor:
     """A copy outside autograd, with the strides that `clone` gives. No device means plain."""
+    if subclasses.is_wrapper(t):
+        return subclasses.map_parts(lambda part: copy_to(part, device), t)
     t = tensors.unnamed(t)
     if device is None:
         return storages.copy_out(t)
     source = storages.peek(t) if type(t) is Tensor else t
     direct = cuda_exchange.is_direct(device, source.device)
     with native():
+        if source.numel() and not storage_of(source).nbytes():
+            raise ValueError("a tensor whose storage was freed has no values to move")
         strides = torch.empty_like(source, device="meta").stride()
         dense = source.stride() == strides and not (source.is_conj() or source.is_neg())
         if not dense or (source.data_ptr() % 64 if direct else not source.is_cpu):
@@ -70,7 +106,4 @@ class _Move(torch.autograd.Function):
 
 
 def moved(t: torch.Tensor, device: Device | None) -> Any:
-    if device_of(t) is device:
-        return t
-    check_movable(t)
-    return _Move.apply(t, device)
+    return _Move.apply(t, device) if has_to_move(t, device) else t

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from eagerbackend._core import timeline, torch_internals
 from eagerbackend._core.torch_internals import Op, is_tracing
 from eagerbackend._devices import registry
@@ -27,6 +25,7 @@ from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.fast_path import Kind, Shortcut
 from eagerbackend._frontend.schema import Args, Kwargs, Schema
 from eagerbackend._frontend.stepping_aside import call_on_plain, call_with_numbers, lacks_tensor
+from eagerbackend._frontend.subclasses import has_own_dispatch
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._ops.library import is_linear_algebra
 
@@ -78,7 +77,7 @@ class Mode(torch_internals.DispatchMode):
         if is_tracing() or isinstance(func, torch_internals.HigherOrderOp):
             return func(*args, **(kwargs or {}))  # tracers come after us, and must see the call
         if types != _ONLY_OURS and (types or self.device is None):
-            if any(kind is not Tensor and _has_own_dispatch(kind) for kind in types):
+            if any(kind is not Tensor and has_own_dispatch(kind) for kind in types):
                 return NotImplemented
             if self.device is None and Tensor not in types:
                 return func(*args, **(kwargs or {}))
@@ -103,10 +102,6 @@ _routes: dict[int, Route] = {}  # by id, since an op's own hash is slow; its rou
 
 def has_seen_ops() -> bool:
     return bool(_routes)
-
-
-def _has_own_dispatch(kind: Any) -> bool:
-    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _add_route(op: Op) -> Route:

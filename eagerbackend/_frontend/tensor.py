@@ -13,7 +13,7 @@ from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import addresses
+from eagerbackend._frontend import addresses, subclasses
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime import storage as storages
@@ -204,11 +204,14 @@ def view_like(model: torch.Tensor, storage: Any) -> torch.Tensor:
 
 
 def device_of(t: torch.Tensor) -> Device | None:
-    """The backend device that a tensor lives on, or None for a plain one."""
+    """The backend device that a tensor lives on, or its parts do. None for a plain one."""
     if not isinstance(t, torch.Tensor):
         raise TypeError(f"device_of takes a tensor, not {type(t).__name__}")
-    if not isinstance(t, Tensor):
+    if type(t) is torch.Tensor:
         return None
+    if not isinstance(t, Tensor):
+        parts = subclasses.parts(t) if subclasses.is_wrapper(t) else []
+        return next(filter(None, map(device_of, parts)), None)
     cell = queue.current.cell_of(backend_storage(t))
     return cell.device if cell else None
 

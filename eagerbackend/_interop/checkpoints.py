@@ -5,11 +5,9 @@ So the file is read natively, and each storage that only tensors of the result u
 """
 
 import functools
-import gc
 import mmap
 import threading
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,10 +17,9 @@ from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend.signature import is_ordinary
-from eagerbackend._interop import identity, mode_stack
+from eagerbackend._interop import identity, mode_stack, reachable
 
 _thread = threading.local()
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
 def install() -> None:
@@ -59,7 +56,7 @@ def _taking_over(read: Callable[..., Any]) -> Callable[..., Any]:
 
 def _take_over(loaded: Any, restored: dict[int, Any], device: Device) -> None:
     users: dict[int, list[torch.Tensor]] = {}
-    for item in _reachable(loaded) if restored else ():
+    for item in reachable.from_data(loaded) if restored else ():
         if type(item) in (torch.Tensor, nn.Parameter) and is_ordinary(item):
             users.setdefault(id(storage_of(item)), []).append(item)
         elif type(item) is torch.UntypedStorage:  # the caller can write to it directly
@@ -67,14 +64,3 @@ def _take_over(loaded: Any, restored: dict[int, Any], device: Device) -> None:
     for key, storage in restored.items():
         if key in users and len(users[key]) == torch_internals.tensors_using(storage):
             identity.take_over(storage, users[key], device)
-
-
-def _reachable(root: Any) -> Iterator[Any]:
-    seen, waiting = {id(root)}, [root]
-    while waiting:
-        item = waiting.pop()
-        yield item
-        for part in gc.get_referents(item):
-            if id(part) not in seen and not issubclass(type(part), _CODE):
-                seen.add(id(part))
-                waiting.append(part)

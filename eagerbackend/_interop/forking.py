@@ -1,19 +1,31 @@
 """What a forked child, such as a data loader's worker, needs in order to read backend tensors."""
 
+import gc
+import itertools
 import os
+import sys
 import time
+from collections.abc import Iterable
+from typing import Any
 
+import torch
+
+from eagerbackend._core import nn_internals
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.leaks import never_free
 from eagerbackend._core.lock import lock
 from eagerbackend._devices import registry
+from eagerbackend._frontend import subclasses
 from eagerbackend._frontend import tensor as tensors
+from eagerbackend._interop import reachable
 from eagerbackend._runtime import queue
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.flush import run_all
 from eagerbackend._runtime.queue import Cell
 
-COPY_LIMIT = 1 << 30
+GUESSED_BYTES = 1 << 30
+_POOLS = "multiprocessing.pool", "concurrent.futures.process"
+_Storages = dict[int, Any]  # by id
 _gpu_cells: list[Cell] = []
 
 
@@ -32,18 +44,73 @@ def _before() -> None:
 
 
 def _copy_to_host() -> None:
-    """A GPU's driver does not survive a fork, so its tensors get host copies, smallest first."""
-    if not registry.has_open_gpu:
+    """A GPU's driver does not survive a fork, so what the child may read gets a host copy."""
+    frame = sys._getframe(1).f_back
+    caller = frame.f_globals.get("__name__") if frame else None
+    if not registry.has_open_gpu or caller == "subprocess":
         return
-    data = (t for t in tensors.all_alive() if not t.requires_grad)
-    cells = {storages.cell_of(t): t for t in data}
-    on_gpu = [cell for cell in cells if cell and not cell.device._is_host and cell.error is None]
-    room = COPY_LIMIT
-    for cell in sorted(on_gpu, key=lambda cell: cell.nbytes):
-        room -= cell.nbytes
-        if room >= 0:
-            storages.settle(cells[cell])
-    _gpu_cells.extend(cell for cell in on_gpu if cell.attached)
+    alive = gc.get_objects()
+    on_gpu = _storages_on_gpu(alive)
+    if away := {key: storage for key, storage in on_gpu.items() if not _cell(storage).attached}:
+        process = frame.f_locals.get("process_obj") if frame else None
+        for storage in _needed(away, process, alive):
+            storages.settle_storage(storage)
+    _gpu_cells.extend(cell for cell in map(_cell, on_gpu.values()) if cell.attached)
+
+
+def _needed(away: _Storages, process: Any, alive: list[Any]) -> list[Any]:
+    """All that the process can reach. Beyond that it is a guess, which leaves out models if the
+    process has a task of its own."""
+    reached = _storages_on_gpu(reachable.from_code(process))
+    is_known = process is not None and not _serves_a_pool(process)
+    holders = [x for x in alive if issubclass(type(x), torch.nn.Module | torch.optim.Optimizer)]
+    in_models = _storages_on_gpu(t for holder in holders for t in _tensors_of(holder))
+    trained = _storages_on_gpu(t for t in alive if _is_ours(t) and t.requires_grad)
+    rest = [away[key] for key in away.keys() - reached.keys() - trained.keys()]
+    data = [storage for storage in rest if id(storage) not in in_models]
+    if is_known:
+        return [*reached.values(), *_smallest(data, GUESSED_BYTES)]
+    return [*reached.values(), *_smallest(rest, GUESSED_BYTES), *_smallest(data, _spare_bytes())]
+
+
+def _serves_a_pool(process: Any) -> bool:
+    return getattr(getattr(process, "_target", None), "__module__", None) in _POOLS
+
+
+def _tensors_of(holder: Any) -> list[Any]:
+    if isinstance(holder, torch.optim.Optimizer):
+        return nn_internals.flatten_nested(list(vars(holder).get("state", {}).values()))[0]
+    own = nn_internals.own_tensors(holder)
+    grads = [t.grad for t in own if t.is_leaf]
+    return [part for t in (*own, *grads) for part in subclasses.parts(t)]
+
+
+def _is_ours(item: Any) -> bool:
+    return issubclass(type(item), tensors.Tensor)  # a proxy would run code for `isinstance`
+
+
+def _storages_on_gpu(items: Iterable[Any]) -> _Storages:
+    found = map(tensors.backend_storage, filter(_is_ours, items))
+    cells = ((storage, queue.current.cell_of(storage)) for storage in found)
+    return {id(s): s for s, cell in cells if cell and not (cell.device._is_host or cell.error)}
+
+
+def _cell(storage: Any) -> Cell:
+    cell = queue.current.cell_of(storage)
+    assert cell is not None
+    return cell
+
+
+def _smallest(candidates: list[Any], room: int) -> list[Any]:
+    ordered = sorted(candidates, key=lambda storage: storage.nbytes())
+    totals = itertools.accumulate(storage.nbytes() for storage in ordered)
+    return [storage for storage, total in zip(ordered, totals, strict=True) if total <= room]
+
+
+def _spare_bytes() -> int:
+    """Half of the memory that the host could still give."""
+    with open("/proc/meminfo") as lines:
+        return next(int(line.split()[1]) << 9 for line in lines if line.startswith("MemAvailable"))
 
 
 def _in_child() -> None:

@@ -21,7 +21,7 @@ def become(t: torch.Tensor, new: torch.Tensor) -> None:
     state.pop("_is_param", None)
     if was_parameter:
         new = nn.Parameter(new, t.requires_grad)
-    vars(new.requires_grad_(t.requires_grad)).update(state)
+    vars(new.requires_grad_(t.requires_grad)).update(state | vars(new))  # a wrapper has new parts
     torch_internals.exchange_identities(t, new)
     if new.requires_grad:
         new.register_hook(_refuse_stale_gradient)

@@ -13,7 +13,7 @@ from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.options import DEVICE_VARIABLE
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend.routes import Mode
-from eagerbackend._interop import mode_stack
+from eagerbackend._interop import mode_stack, native_threads
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 _thread = threading.local()
@@ -25,6 +25,13 @@ def offer_to_threads(device: Device | None) -> None:
     if device is not None:
         _install()
     shared_mode.device = device
+
+
+def keep_from_threads(mode: Mode | None) -> None:
+    """The calling thread has chosen `mode` for itself alone."""
+    if mode is not None:
+        _wrap_threads()
+    native_threads.watch_those_started_under(mode)
 
 
 def offer_to_children(device: Device | None) -> None:
@@ -55,9 +62,15 @@ def keep_loader_workers_native() -> None:
 
 
 @functools.cache
-def _install() -> None:
+def _wrap_threads() -> None:
     thread: Any = threading.Thread  # subclasses replace `run`, so the step before it is wrapped
     thread._bootstrap_inner = _inheriting(thread._bootstrap_inner)
+    thread.start = native_threads.noting(thread.start)
+
+
+@functools.cache
+def _install() -> None:
+    _wrap_threads()
     spawn: Any = multiprocessing.spawn
     spawn.get_preparation_data = _with_choice(spawn.get_preparation_data)
 
@@ -65,7 +78,9 @@ def _install() -> None:
 def _inheriting(bootstrap: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(bootstrap)
     def wrapper(thread: threading.Thread) -> None:
-        with mode_stack.using(shared_mode if shared_mode.device else None):
+        with mode_stack.using(
+            shared_mode if shared_mode.device else native_threads.new_watcher(thread)
+        ):
             bootstrap(thread)
 
     return wrapper

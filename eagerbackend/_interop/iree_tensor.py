@@ -21,12 +21,12 @@ from eagerbackend._core.torch_internals import (
 )
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import addresses, routes
+from eagerbackend._frontend import addresses, composites, routes
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.copying import copy_to
-from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors
+from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._frontend.tensor import Tensor, device_of, unnamed
-from eagerbackend._interop import current_device
+from eagerbackend._interop import accelerator_ops, current_device
 from eagerbackend._runtime import storage as storages
 
 _aten = torch.ops.aten
@@ -97,7 +97,7 @@ def _point_at(shell: torch.Tensor, inner: torch.Tensor) -> None:
 
 def dispatch(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     """Run an op that has a shell among its operands, or whose `device` is ``iree``."""
-    if composite := torch_internals.composite_kernel(op, implicit=True):
+    if composite := _composite(op) or accelerator_ops.substitute(op, args):
         with redispatching(None):
             return composite(*args, **kwargs)
     if op is _aten.record_stream.default:  # a device has one stream
@@ -105,7 +105,7 @@ def dispatch(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     if op is _aten._copy_from.default:
         op, args = _aten.copy_.default, (args[1], args[0])
     schema = _schema(op)
-    operands = schema.tensors(args, kwargs)
+    operands = [(name, t) for name, value in schema.named(args, kwargs) for t in tensors_in(value)]
     shells = {id(t): t for _, t in operands if type(t) is NamedTensor}
     written = [t for name, t in operands if name in schema.written]
     inner = {key: unnamed(shell) for key, shell in shells.items()}
@@ -133,7 +133,15 @@ def dispatch(op: Op, /, *args: Any, **kwargs: Any) -> Any:
                 return named(result)
         return named(result)
 
+    if op is _aten._pack_padded_sequence.default:  # its batch sizes stay on the host
+        return outer(results[0]), copy_to(results[1], None)
     return map_tensors(outer, results)
+
+
+@functools.cache
+def _composite(op: Op) -> Callable[..., Any] | None:
+    kernel = torch_internals.composite_kernel(op, implicit=True)
+    return composites.reading_operands(str(op), kernel) if kernel else None
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

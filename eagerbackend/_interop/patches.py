@@ -20,6 +20,7 @@ from eagerbackend._interop import (
     inheritance,
     lazy_modules,
     mapped_files,
+    sharing,
     tracers,
 )
 from eagerbackend._runtime import storage as storages
@@ -45,6 +46,7 @@ def install() -> object:
         setattr(owner, name, _after_pending_work(getattr(owner, name)))
     exit_handlers.install()
     forking.install()
+    sharing.install()
     checkpoints.install()
     mapped_files.install()
     lazy_modules.install()
@@ -55,7 +57,7 @@ def install() -> object:
 
 def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:
     """The setter does not dispatch, and would point a plain tensor at memory that is not there."""
-    device = tensors.device_of(self)
+    device = tensors.device_of(self) if isinstance(self, Tensor) else None
     if type(value) is Tensor and device is None:
         storages.share(value, resizable=True)
     TensorBase.data.__set__(self, value)
@@ -67,6 +69,8 @@ def _make_subclass(
     cls: type, data: torch.Tensor, requires_grad: bool = False, **kwargs: Any
 ) -> Any:
     """Torch cannot give a backend tensor another class, which lazy modules ask it to."""
+    if isinstance(data, Tensor) and not data.is_cpu and hasattr(cls, "materialize"):
+        return lazy_modules.made_for(data.device, cls, data.dtype, requires_grad)
     if type(data) is Tensor and cls is not Tensor:
         storages.share(data, resizable=True)
         with torch_internals.native():

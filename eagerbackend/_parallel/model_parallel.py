@@ -12,6 +12,7 @@ from eagerbackend._api.moving import move_in_place
 from eagerbackend._core.nn_internals import named_layers
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices.device import Device
+from eagerbackend._frontend import subclasses
 from eagerbackend._frontend.copying import check_movable
 from eagerbackend._parallel.naming import DeviceList, device_list, listed, whole_number
 from eagerbackend._parallel.transfer import run_on
@@ -91,11 +92,12 @@ def _tensors_by_device(
     for prefix, layer, device in layers:
         for name, tensor in _named_tensors(layer, prefix):
             check_movable(tensor)
-            other, place = first_user.setdefault(storage_of(tensor), (name, device))
-            if place is not device:
-                raise ValueError(
-                    f"{other!r} and {name!r} are tied, but would be on {place} and on {device}. "
-                    "Put their layers on one device."
-                )
+            for part in subclasses.parts(tensor):
+                other, place = first_user.setdefault(storage_of(part), (name, device))
+                if place is not device:
+                    raise ValueError(
+                        f"{other!r} and {name!r} are tied, but would be on {place} and on "
+                        f"{device}. Put their layers on one device."
+                    )
             found.setdefault(device, []).append(tensor)
     return found

@@ -1,0 +1,126 @@
+"""Calls that torch and libraries make only off the CPU, written with ops that the CPU has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_aten = torch.ops.aten
+
+
+def _wide(t: Tensor) -> Tensor:
+    return t.to(torch.promote_types(t.dtype, torch.float32))
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return _wide(gates) if bias is None else _wide(gates) + bias
+
+
+def _lstm_cell(
+    inputs: Tensor, hiddens: Tensor, cell: Tensor, input_bias: Any = None, hidden_bias: Any = None
+) -> tuple[Tensor, ...]:
+    """The last result, a workspace for the fused gradient, is not needed."""
+    gates = _biased(inputs, input_bias) + _biased(hiddens, hidden_bias)
+    admit, keep, new, show = gates.chunk(4, 1)
+    cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
+    hidden = show.sigmoid() * cell.tanh()
+    return hidden.to(inputs.dtype), cell.to(inputs.dtype), inputs.new_empty(0)
+
+
+def _gru_cell(
+    inputs: Tensor, hiddens: Tensor, hidden: Tensor, input_bias: Any = None, hidden_bias: Any = None
+) -> tuple[Tensor, ...]:
+    x, h = _biased(inputs, input_bias).chunk(3, 1), _biased(hiddens, hidden_bias).chunk(3, 1)
+    reset, keep = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
+    new = (x[2] + reset * h[2]).tanh()
+    return (new + keep * (hidden - new)).to(inputs.dtype), inputs.new_empty(0)
+
+
+def _product(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def with_dtype(*args: Any, **scales: Any) -> Tensor:
+        *operands, dtype = args
+        if dtype not in (operands[-1].dtype, _wide(operands[-1]).dtype):
+            raise RuntimeError(f"out_dtype is {dtype}, and must be the factors' dtype or float32")
+        return multiply(*(t.to(dtype) for t in operands), **scales)
+
+    return with_dtype
+
+
+# The steps of `SyncBatchNorm`.
+def _but_channels(x: Tensor) -> list[int]:
+    return [0, *range(2, x.dim())]
+
+
+def _along_channels(x: Tensor, values: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (x.dim() - 2))
+
+
+def _statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(_wide(x), _but_channels(x), correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+def _joint_statistics(
+    x: Tensor, means: Tensor, scales: Tensor, running_mean: Any, running_variance: Any, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    momentum, eps, counts = rest
+    total = _wide(counts).sum()
+    shares = counts.view(-1, 1) / total
+    mean = (means * shares).sum(0)
+    variance = ((scales.pow(-2) - eps + (means - mean).square()) * shares).sum(0)
+    for running, new in (running_mean, mean), (running_variance, variance * total / (total - 1)):
+        if running is not None:
+            running.lerp_(new.to(running.dtype), momentum)
+    return mean, (variance + eps).rsqrt()
+
+
+def _normalized(x: Tensor, weight: Any, bias: Any, mean: Tensor, scale: Tensor, eps: float) -> Any:
+    scale = scale if weight is None else scale * weight
+    y = (x - _along_channels(x, mean)) * _along_channels(x, scale)
+    return (y if bias is None else y + _along_channels(x, bias)).to(x.dtype)
+
+
+def _gradient_sums(
+    grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *wanted: bool
+) -> tuple[Tensor, ...]:
+    total = _wide(grad).sum(_but_channels(x))
+    moment = (grad * (x - _along_channels(x, mean))).sum(_but_channels(x))
+    dtype = x.dtype if weight is None else weight.dtype
+    return total, moment, (moment * scale).to(dtype), total.to(dtype, copy=True)
+
+
+def _input_gradient(
+    grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *sums: Tensor
+) -> Tensor:
+    total, moment, count = sums[0], sums[1], sums[2].sum()
+    slope = _along_channels(x, moment * scale.square() / count)
+    rest = grad - _along_channels(x, total / count) - (x - _along_channels(x, mean)) * slope
+    return (rest * _along_channels(x, scale if weight is None else scale * weight)).to(x.dtype)
+
+
+# Autograd follows the ops inside these.
+COMPOSITES: dict[Any, Callable[..., Any]] = {
+    _aten._thnn_fused_lstm_cell.default: _lstm_cell,
+    _aten._thnn_fused_gru_cell.default: _gru_cell,
+    _aten.batch_norm_stats.default: _statistics,
+    _aten.batch_norm_gather_stats_with_counts.default: _joint_statistics,
+    _aten.batch_norm_elemt.default: _normalized,
+    _aten.batch_norm_backward_reduce.default: _gradient_sums,
+    _aten.batch_norm_backward_elemt.default: _input_gradient,
+    **{
+        getattr(_aten, name).dtype: _product(getattr(torch, name))
+        for name in ("mm", "bmm", "addmm", "baddbmm")
+    },
+}
+
+
+def substitute(op: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+    """What computes a call that the CPU's kernel would refuse."""
+    if op is _aten.histc.default and not args[0].is_floating_point():
+        return lambda x, *bins: op(x.double(), *bins).to(x.dtype)
+    if op in (_aten._softmax.default, _aten._log_softmax.default) and args[2]:
+        return lambda x, dim, half_to_float: op(x.float(), dim, False)
+    if op is _aten._efficientzerotensor.default:
+        return torch.zeros
+    return COMPOSITES.get(op)
