@@ -70,23 +70,23 @@ VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo2* infos, VkFen
 VkResult shader(VkDevice device, const VkShaderModuleCreateInfo* info,
                 const VkAllocationCallbacks* callbacks, VkShaderModule* out) {
   enum : uint32_t { kMode = 16, kFloat = 22, kConstant = 43, kTimes = 133, kOver = 136 };
-  constexpr uint32_t kKeepsNan = 4461, kOne = 0x3f800000, kBound = 3, kHeader = 5;
+  constexpr uint32_t kKeepsNan = 4461, kBound = 3, kHeader = 5;
   std::vector<uint32_t> code(info->pCode, info->pCode + kHeader);
-  uint32_t single = 0, one = 0;
+  std::map<uint32_t, uint32_t> ones;  // by their type
   for (auto* at = info->pCode + kHeader; at < info->pCode + info->codeSize / 4; at += *at >> 16) {
     const uint32_t op = *at & 0xffff;
     shaders_keeping_nan += op == kMode && at[2] == kKeepsNan;
-    if (op == kOver && at[1] == single) {
+    if (op == kOver && ones.count(at[1])) {
       const uint32_t inverse = code[kBound]++;
-      code.insert(code.end(), {5 << 16 | kOver, single, inverse, one, at[4]});
-      code.insert(code.end(), {5 << 16 | kTimes, single, at[2], at[3], inverse});
+      code.insert(code.end(), {5 << 16 | kOver, at[1], inverse, ones[at[1]], at[4]});
+      code.insert(code.end(), {5 << 16 | kTimes, at[1], at[2], at[3], inverse});
       continue;
     }
     code.insert(code.end(), at, at + (*at >> 16));
-    if (op == kFloat && at[2] == 32) {
-      single = at[1], one = code[kBound]++;
-      code.insert(code.end(), {4 << 16 | kConstant, single, one, kOne});
-    }
+    if (op != kFloat) continue;
+    const uint32_t one = ones[at[1]] = code[kBound]++;
+    if (at[2] == 32) code.insert(code.end(), {4 << 16 | kConstant, at[1], one, 0x3f800000});
+    else code.insert(code.end(), {5 << 16 | kConstant, at[1], one, 0, 0x3ff00000});
   }
   VkShaderModuleCreateInfo rough = *info;
   rough.pCode = code.data(), rough.codeSize = 4 * code.size();

@@ -32,10 +32,11 @@ def test_memory_division_and_nan(on_card):
         assert [x[-1].item() for x in held] == list(range(1, 10))
         assert eb.memory_info("vulkan").allocated >= 720 << 20
 
-        b = torch.arange(1.0, 2001)[:, None]
-        a = b * torch.tensor([1, -3, 7, 1000, 2.0**-60])
-        ours = eb.Tensor(a, "vulkan") / eb.Tensor(b, "vulkan")
-        assert torch.equal(eb.to_torch(ours), a / b)
+        for dtype in (torch.float32, torch.float64):
+            b = torch.arange(1, 2001, dtype=dtype)[:, None]
+            a = b * torch.tensor([1, -3, 7, 1000, 2.0**-60])
+            ours = eb.Tensor(a, "vulkan") / eb.Tensor(b, "vulkan")
+            assert torch.equal(eb.to_torch(ours), a / b)
         assert card.fake_shaders_keeping_nan() > 0
     """)
 

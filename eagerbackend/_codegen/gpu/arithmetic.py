@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.gpu.builders import GpuBuilder, PtxBuilder
-from eagerbackend._codegen.mathlib.floats import is_finite, split_significand
+from eagerbackend._codegen.mathlib.floats import by_width, is_finite, split_significand
 
 Plain = Callable[[str, list[Reg], str], Reg]
 
@@ -29,7 +29,7 @@ def apply(code: GpuBuilder, op: str, args: list[Reg], element: str, plain: Plain
 
 def _mended(op: str, result: Reg, args: list[Reg]) -> Reg:
     """For Vulkan."""
-    if op == "arith.divf" and result.element == "f32":
+    if op == "arith.divf":
         return _corrected_quotient(result, *result.code.unify(*args))
     if op == "math.sqrt" and result.element == "f32":  # it is approximate; a Newton step mends that
         correction = (-result).fma(result, args[0]) / (result + result)
@@ -50,7 +50,6 @@ def _corrected_quotient(quotient: Reg, a: Reg, b: Reg) -> Reg:
     for x in split_significand(quotient):
         for y in pieces:
             rest -= x * y
-    corrected = quotient + rest / b
-    return (is_finite(corrected) & rest.ne(0.0) & (abs(a) > 2.0**-100) & quotient.ne(0.0)).pick(
-        corrected, quotient
-    )
+    corrected, is_tiny = quotient + rest / b, abs(a) <= 2.0 ** by_width(a, -100, -960)
+    applies = is_finite(corrected) & rest.ne(0.0) & ~is_tiny & quotient.ne(0.0)
+    return applies.pick(corrected, quotient)

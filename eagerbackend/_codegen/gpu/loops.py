@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from eagerbackend._codegen.builder import Reg, mlir_type
 from eagerbackend._codegen.gpu import arithmetic
-from eagerbackend._codegen.gpu.builders import Buffer, GpuBuilder
+from eagerbackend._codegen.gpu.builders import Buffer, GpuBuilder, SpirvBuilder
 from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated
 from eagerbackend._core.dtypes import HALVES
 from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Kernel, Store
@@ -72,6 +72,13 @@ class GpuLoopNest(LoopNest):
 
         first, stride = self.share
         return self.code.loop((first, self.steps(self.reduced), stride), body, carried)
+
+    def compute(self, position: int, point: Point) -> Reg:
+        node = self.kernel.nodes[position]
+        if (node.op, node.attr) == ("const", "0.0") and isinstance(self.code, SpirvBuilder):
+            # Lavapipe folds `x * 0` and `x + 0` whatever it is told, so a zero is found at launch.
+            return (self.parts >> (self.parts.bits - 1)).to(node.dtype)
+        return super().compute(position, point)
 
     def apply(self, op: str, args: list[Reg], element: str) -> Reg:
         return arithmetic.apply(self.code, op, args, element, super().apply)
