@@ -99,26 +99,44 @@ class Trace:
     ) -> Value:
         """The sum, prod, max or min over `dims`, which keep size 1. A GPU thread takes up to
         `serial` points, if that is given. The `order` of the loops is by default that of memory."""
-        assert value.dtype not in HALVES and value.dtype not in ("u8", "bool")
-        kept = tuple(1 if dim in dims else size for dim, size in enumerate(value.shape))
-        count = math.prod(value.shape[dim] for dim in dims)
+        return self.reduce_together(kind, [value], dims, serial, order)[0]
+
+    def reduce_together(
+        self,
+        kind: str,
+        values: Sequence[Value],
+        dims: Sequence[int],
+        serial: int = 0,
+        order: Sequence[int] = (),
+    ) -> list[Value]:
+        """`reduce` for several values of one shape and dtype, in one pass."""
+        shape, dtype = values[0].shape, values[0].dtype
+        assert dtype not in HALVES and dtype not in ("u8", "bool")
+        kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+        count = math.prod(shape[dim] for dim in dims)
         if count == 0 and kind in ("max", "min"):
             raise NoKernel("it reduces no elements")
         if count == 0 or 0 in kept:
-            return constant(int(kind == "prod"), value.dtype).expand(kept)
+            return [constant(int(kind == "prod"), dtype).expand(kept)] * len(values)
         if count == 1:
-            return value + 0 if kind == "sum" and value.dtype in FLOATS else value
+            return [x + 0 if kind == "sum" and dtype in FLOATS else x for x in values]
         if self.on_gpu and count > GPU_MOST_REDUCED:
-            return self._reduce_by_halves(kind, value, dims, kept)
-        total = Value("reduce", value.dtype, value.shape, (value,), kind)
-        draft = _step(value.shape, dims, memory(0, value.dtype, (), ()), total)
+            return [self._reduce_by_halves(kind, x, dims, kept) for x in values]
+        nodes = NodeList()
+        add, nowhere = _flattener(nodes, shape), broadcast_walk(memory(0, dtype, (), ()), shape)
+        writes = [Write(nowhere, add(Value("reduce", dtype, shape, (x,), kind))) for x in values]
+        flags = tuple(dim in dims for dim in range(len(shape)))
+        draft = Step(shape, flags, 1, *nodes.finish(writes))
         order = list(order) or _reading_order(draft, on_gpu=self.on_gpu)
         parts = 1 if count <= serial else self._parts(draft.reordered(order))
-        stored = self._partial_results(value.dtype, kept, order, parts)
-        walk = broadcast_walk(stored.narrow(0, 0, 1).squeeze([0]), value.shape)
-        writes = (draft.writes[0]._replace(walk=walk),)
-        self.steps.append(draft._replace(parts=parts, writes=writes).reordered(order))
-        return (self.reduce(kind, stored, [0]) if parts > 1 else stored).squeeze([0])
+        stored = [self._partial_results(dtype, kept, order, parts) for _ in values]
+        writes = [
+            write._replace(walk=broadcast_walk(x.narrow(0, 0, 1).squeeze([0]), shape))
+            for write, x in zip(draft.writes, stored, strict=True)
+        ]
+        self.steps.append(draft._replace(parts=parts, writes=tuple(writes)).reordered(order))
+        totals = self.reduce_together(kind, stored, [0]) if parts > 1 else stored
+        return [total.squeeze([0]) for total in totals]
 
     def scan(self, kind: str, value: Value, dim: int) -> Value:
         """On a CPU, the running sum, prod, max, min or logsum along `dim`."""

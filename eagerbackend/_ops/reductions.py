@@ -13,6 +13,7 @@ from eagerbackend._ops.rule import Call, dims_of, require, require_dtype, rule
 
 Dims = int | Sequence[int] | None
 _FEW_TESTS = 16
+_NOISE = {"f32": 2.0**-20, "f64": 2.0**-40}  # a share of a sum that its roundings can make up
 
 
 def count(x: Value, dims: Sequence[int]) -> int:
@@ -27,13 +28,24 @@ def mean(call: Call, x: Value, dims: Sequence[int]) -> Value:
 def centred_squares(call: Call, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
     """(mean, sum of squared deviations), in two passes so that nothing cancels."""
     if call.accumulator(x.dtype) == "f64":
-        centre = mean(call, x, dims)
-    else:  # torch's mean, a running one or in float64, holds where a plain sum overflows
-        n = call.number(count(x, dims), "f32")
-        _, shrink = f.power_of_two_below(n + n)
-        centre = call.sum(x.widened() * shrink, dims) / (n * shrink)
+        return _about(call, x, mean(call, x, dims), dims)
+    # Torch's mean, a running one or in float64, holds where a plain sum overflows.
+    n = call.number(count(x, dims), "f32")
+    _, shrink = f.power_of_two_below(n + n)
+    return _about(call, x.widened(), call.sum(x.widened() * shrink, dims) / (n * shrink), dims)
+
+
+def _about(call: Call, x: Value, centre: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """The second pass. A `centre` that was summed in the type of `x` can be some places off, which
+    is all the spread that equal values have. The deviations' own mean says by how much."""
     deviation = x.to(centre.dtype) - centre
-    return centre, call.sum(deviation * deviation, dims)
+    if x.dtype != centre.dtype:
+        return centre, call.sum(deviation * deviation, dims)
+    total, squares = call.reduce_together("sum", [deviation, deviation * deviation], dims)
+    drift = where(abs(total) < math.inf, total, 0) / call.number(count(x, dims), x.dtype)
+    rest = squares - total * drift
+    is_noise = rest < squares * _NOISE[x.dtype]
+    return centre + drift, where(squares < math.inf, where(is_noise, 0, rest), squares)
 
 
 def wide_moments(call: Call, x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
@@ -43,12 +55,8 @@ def wide_moments(call: Call, x: Value, dims: Sequence[int]) -> tuple[Value, Valu
         return centre, squares, squares.like(1)
     x = x.widened()
     unit, scale = f.power_of_two_below(call.extreme("max", abs(x), dims))
-    centre = mean(call, x * scale, dims)
-    deviation = x * scale - centre
-    # The mean is rounded, which matters if the values are close together. This is by how much.
-    drift = mean(call, deviation, dims)
-    excess = drift * drift * call.number(count(x, dims), x.dtype)
-    return centre * unit, f.maximum(call.sum(deviation * deviation, dims) - excess, 0), unit
+    centre, squares = _about(call, x * scale, mean(call, x * scale, dims), dims)
+    return centre * unit, squares, unit
 
 
 def first_position_of(call: Call, x: Value, best: Value, dims: Sequence[int]) -> Value:
@@ -87,8 +95,6 @@ def _mean(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: An
     dims = dims_of(x, dim)
     work = widened(call.dtype)  # unlike a sum, it does not round its input to a half `dtype`
     total = call.sum(x.to(work), dims).to(work)
-    if count(x, dims) == 0:  # a GPU's driver may fold a constant 0 over anything to 0
-        total = total.like(math.nan).expand(total.shape)
     return _shaped(total / call.number(count(x, dims), total.dtype), dims, keepdim)
 
 
