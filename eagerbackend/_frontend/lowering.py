@@ -11,12 +11,11 @@ from eagerbackend._ir import trace
 from eagerbackend._ir.complex_value import Complex
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._ir.value import Value
-from eagerbackend._ops.complex_numbers import BY_PARTS, COMPLEX_RULES
+from eagerbackend._ops.complex_numbers import BY_PARTS, COMPLEX_RULES, MIXED
 from eagerbackend._ops.rule import Call, require
 
 DTYPES = {getattr(torch, name): short for short, name in TORCH_NAMES.items()}
 _PARTS = {torch.complex64: "f32", torch.complex128: "f64"}
-_MIXED = "it mixes real and complex numbers"
 
 Result = Callable[[int, Sequence[int]], Any]  # the memory of the result at a position
 
@@ -46,7 +45,7 @@ def lower_complex(schema: Schema, call: Call, args: Sequence[Any], kwargs: dict[
     if schema.base in BY_PARTS:
         return _lower_by_parts(schema, call, args, kwargs)
     value = COMPLEX_RULES[schema.base](call, *args, **kwargs)
-    require(isinstance(value, Complex) == call.has_complex_result, _MIXED)
+    require(isinstance(value, Complex) == call.has_complex_result, MIXED)
     target: Any = call.result(0, value.shape)
     if isinstance(value, Value):
         return call.write(target, value)
@@ -62,7 +61,7 @@ def _lower_by_parts(
 ) -> None:
     sources = args[0] if isinstance(args[0], list) else args[:1]
     is_complex = call.has_complex_result and all(isinstance(x, Complex) for x in sources)
-    require(is_complex, _MIXED)
+    require(is_complex, MIXED)
     whole: Result = call.result
     for part in (0, 1):
         call.result = lambda position, shape, part=part: whole(position, shape).parts[part]  # type: ignore[misc]

@@ -47,9 +47,6 @@ class Complex:
             where(condition, other.real, self.real), where(condition, other.imag, self.imag)
         )
 
-    def __neg__(self) -> Complex:
-        return Complex(-self.real, -self.imag)
-
     def __add__(self, other: Complex) -> Complex:
         return Complex(self.real + other.real, self.imag + other.imag)
 
@@ -66,6 +63,5 @@ class Complex:
         scale = 1 / (larger + smaller * ratio)
         steep, flat = Complex(a * ratio + b, b * ratio - a), Complex(a + b * ratio, b - a * ratio)
         real, imag = steep.unless(is_flat, flat).parts
-        # A Vulkan driver may fold a constant zero over anything to zero.
-        by_zero = Complex(*(where(x.eq(0), math.nan, x * math.inf) for x in (a, b)))
+        by_zero = Complex(a * math.inf, b * math.inf)
         return Complex(real * scale, imag * scale).unless(c.eq(0) & d.eq(0), by_zero)

@@ -1,42 +1,75 @@
 """The rules for calls that have a complex operand or result. `call.dtype` is that of the parts."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._ir.complex_value import Complex
 from eagerbackend._ir.value import Operand, Value, apply, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
-from eagerbackend._ops.rule import Call, require, rule
+from eagerbackend._ops.reductions import Dims, count
+from eagerbackend._ops.rule import RULES, Call, dims_of, require, rule
+from eagerbackend._ops.tiled import memory_order
 
 # By the name of the op, which also has an ordinary rule with the traits of both.
 COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 # These are their ordinary rules, on each part. No other operand is a number to compute with.
-BY_PARTS = frozenset(
-    "sum mean tril triu cat stack flip roll repeat index index_select gather".split()
-)
+BY_PARTS = frozenset("sum tril triu cat stack flip roll repeat index index_select gather".split())
+MIXED = "it mixes real and complex numbers"
+_VECTOR_PASS_BYTES = 64  # what torch's elementwise loops take at once
 
 Numeric = Complex | Operand
 
 
 def _pointwise(names: str, formula: Callable[..., Complex | Value]) -> None:
-    def lower(call: Call, *args: Numeric, **kwargs: Numeric | None) -> Complex | Value:
-        require(kwargs.pop("rounding_mode", None) is None, "it rounds")
+    def lower(call: Call, *args: Numeric, rounding_mode: str | None = None) -> Complex | Value:
+        require(rounding_mode is None, "it rounds")
         dtype = call.common if call.dtype == "bool" else call.dtype
         operands = [Complex.of(x, dtype) for x in args]
-        named = {name: Complex.of(x, dtype) for name, x in kwargs.items() if x is not None}
-        return formula(*operands, **named).expand(broadcast_shapes(*(x.shape for x in operands)))
+        return formula(*operands).expand(broadcast_shapes(*(x.shape for x in operands)))
 
     COMPLEX_RULES.update(dict.fromkeys(names.split(), lower))
 
 
-def _add(a: Complex, b: Complex, alpha: Complex | None = None, *, sign: int = 1) -> Complex:
+def _add(call: Call, a: Numeric, b: Numeric, alpha: Numeric = 1) -> Complex:
     """Torch multiplies by an alpha of one too, which turns an infinite `b` into NaN."""
-    alpha = alpha or Complex.of(1, a.real.dtype)
-    return a + b * (alpha if sign > 0 else -alpha)
+    a, b, alpha = (Complex.of(x, call.dtype) for x in (a, b, alpha))
+    total = a + b * alpha
+    return total.expand(total.shape)
+
+
+def _subtract(call: Call, a: Numeric, b: Numeric, alpha: Numeric = 1) -> Complex:
+    """Torch negates alpha before it makes it complex, so a real one has an imaginary part of +0."""
+    if isinstance(alpha, Complex):
+        return _add(call, a, b, Complex(*(-part.to(call.dtype) for part in alpha.parts)))
+    if not isinstance(alpha, Value):
+        return _add(call, a, b, -alpha)
+    own = alpha.to(call.dtype)
+    return _add(call, a, b, -own if alpha.is_float else 0 - own)
+
+
+def _negate(call: Call, z: Complex) -> Complex:
+    """Torch's vector loop subtracts from +0, and its scalar loop flips signs, as subtracting from
+    -0 does. That picks the side of a branch cut, so follow the loop that takes most of `z`."""
+    run, strides = 1, z.real.attr.strides
+    for dim in reversed(memory_order(z.real)):
+        if strides[dim] == 2 * run or not any(strides):
+            run *= z.shape[dim]
+    is_vectorised = 2 * run * ITEMSIZE[call.dtype] >= _VECTOR_PASS_BYTES
+    zero = call.number(0.0 if is_vectorised else -0.0, call.dtype)
+    return Complex(zero - z.real, zero - z.imag)
+
+
+def _mean(call: Call, z: Numeric, dim: Dims = None, keepdim: bool = False, **_: Any) -> Complex:
+    """Torch divides by the count as by a complex number, so a part that is not finite spreads."""
+    if not isinstance(z, Complex):
+        raise NoKernel(MIXED)
+    total = Complex(*(RULES["sum"].lower(call, part, dim, keepdim) for part in z.parts))
+    terms = call.number(count(z.real, dims_of(z.real, dim)), call.dtype)
+    return Complex.of(total, call.dtype) / Complex.of(terms, call.dtype)
 
 
 def _inverse(z: Complex) -> Complex:
@@ -57,7 +90,7 @@ def _exp(z: Complex) -> Complex:
     again = where(is_large, size, 1)
     has_no_angle = ~(abs(y) < math.inf) & f.isinf(x)
     real = where(has_no_angle, size, size * apply("cos", y) * again)
-    imag = where(has_no_angle & (x < 0), 0, size * f.sin(y) * again)
+    imag = where(has_no_angle & (x < 0), f.copysign(size, y), size * f.sin(y) * again)
     return Complex(real, where(y.eq(0), y, imag))
 
 
@@ -134,12 +167,8 @@ def _conjugate(call: Call, z: Complex | Value) -> Complex | Value:
     return Complex(z.real, -z.imag) if isinstance(z, Complex) else z
 
 
-_pointwise("add", _add)
-_pointwise("sub", functools.partial(_add, sign=-1))
-_pointwise("rsub", lambda a, b, alpha=None: _add(b, a, alpha, sign=-1))
 _pointwise("mul", operator.mul)
 _pointwise("div", operator.truediv)
-_pointwise("neg", operator.neg)
 _pointwise("reciprocal", _inverse)
 _pointwise("abs", _abs)
 _pointwise("angle", lambda z: f.atan2(z.imag, z.real))
@@ -154,6 +183,11 @@ COMPLEX_RULES["polar"] = rule("polar", pointwise=True)(_polar)
 for _name in ("_conj_physical", "conj_physical"):
     COMPLEX_RULES[_name] = rule(_name, pointwise=True)(_conjugate)
 COMPLEX_RULES |= {
+    "add": _add,
+    "sub": _subtract,
+    "rsub": lambda call, a, b, alpha=1: _subtract(call, b, a, alpha),
+    "neg": _negate,
+    "mean": _mean,
     "pow": _power,
     "where": _where,
     "masked_fill": lambda call, x, mask, value: _where(call, mask, value, x),
