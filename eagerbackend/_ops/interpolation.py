@@ -100,6 +100,8 @@ def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
 
     @register(f"{name}_backward")
     def backward(call: Call, grad: Value, _: Any, shape: Sequence[int], *rest: Any) -> Value:
+        if taps_of is _cubic and grad.shape == tuple(shape):  # whatever the scales are
+            return grad
         grad = grad.widened()
         for dim, own in enumerate(taps(call, shape, grad.shape, rest), 2):
             total = call.temporary(

@@ -69,18 +69,27 @@ def _plus_scaled(
     return product + x
 
 
+def _plus_product(
+    x: Value, a: Value, product: Value, by_blas: bool, scales: dict[str, Value]
+) -> Value:
+    """With no terms to sum along the rows of `a`, torch only scales `x`."""
+    if a.shape[-1] == 0:
+        return _plus_scaled(x, -product, by_blas, scales.get("beta", 1))  # -0 adds nothing
+    return _plus_scaled(x, product, by_blas, **scales)
+
+
 @_product("addmm.default addmm.out baddbmm.default baddbmm.out")
 def _addmm(call: Call, x: Value, a: Value, b: Value, **scales: Value) -> Value:
     # Torch has a loop of its own for batches of small matrices.
     small = (
         a.rank == 3 and "alpha" in scales and a.shape[1] * math.prod(b.shape[1:]) < _SMALL_PRODUCT
     )
-    return _plus_scaled(x, matmul(call, a, b), a.dtype in _BLAS_TYPES and not small, **scales)
+    return _plus_product(x, a, matmul(call, a, b), a.dtype in _BLAS_TYPES and not small, scales)
 
 
 @_product("addmv")
 def _addmv(call: Call, x: Value, a: Value, b: Value, **scales: Value) -> Value:
-    return _plus_scaled(x, _times_vector(call, a, b), a.dtype in _BLAS_TYPES, **scales)
+    return _plus_product(x, a, _times_vector(call, a, b), a.dtype in _BLAS_TYPES, scales)
 
 
 @rule("addr")

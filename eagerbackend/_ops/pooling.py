@@ -25,15 +25,18 @@ def _slides(count: int, x: Value, outputs: Sequence[int], *settings: Sequence[in
 
 
 def _input_position(call: Call, along: list[Slide]) -> tuple[Value, Value]:
-    """For each (output, tap, ...): the flat input position, and whether it is inside the input."""
+    """For each (output, tap, ...): the flat input position, and whether torch can pick it.
+
+    It starts from the first tap past the leading padding, also if that is past the input too.
+    """
     require(math.prod(s.inputs for s in along) < 2**31, "its positions need over 32 bits")
-    position, inside = constant(0, "i32"), constant(True, "bool")
+    position, counts = constant(0, "i32"), constant(True, "bool")
     strides = contiguous_strides([s.inputs for s in along])
-    for s, own, stride in zip(along, windows.inputs_of_taps(call, along), strides, strict=True):
+    for own, stride in zip(windows.inputs_of_taps(call, along), strides, strict=True):
         own = own.to(position.dtype)
         position = position + own * call.number(stride, own.dtype)
-        inside = inside & windows.within(call, own, 0, s.inputs)
-    return position, inside
+        counts = counts & (own >= 0)
+    return position, counts
 
 
 def _max_pool(count: int, call: Call, x: Value, *settings: Any) -> tuple[Value, Value]:
@@ -48,12 +51,12 @@ def _max_pool(count: int, call: Call, x: Value, *settings: Any) -> tuple[Value, 
 
 
 def _first_maximum(
-    call: Call, taps: Value, count: int, position: Value, inside: Value, *loops: Any
+    call: Call, taps: Value, count: int, position: Value, counts: Value, *loops: Any
 ) -> tuple[Value, Value]:
     dims = windows.tap_dims(taps.rank, count)
     best = call.reduce("max", taps, dims, *loops)
     # Torch picks the first maximum, but the last NaN.
-    rank = where(f.isnan(taps), -1 - position, where(taps.eq(best) & inside, position, 2**31 - 1))
+    rank = where(f.isnan(taps), -1 - position, where(taps.eq(best) & counts, position, 2**31 - 1))
     winner = call.reduce("min", rank, dims, *loops)
     return best.squeeze(dims), where(winner < 0, -1 - winner, winner).squeeze(dims)
 
