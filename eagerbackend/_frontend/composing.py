@@ -71,10 +71,6 @@ def indexed(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) 
         result = composed(masks.BY_NAME[schema.name], schema, args, kwargs, default)
         if result is not None:
             return result
-        # The rule's probe has no true element, and would blame the call.
-        if masks.is_on_gpu(args[0]):
-            reason = "its index is a mask, or has nothing to pick"
-            return fallback.run(schema, args, kwargs, default, reason)
     return handlers.recorded(schema, args, kwargs, default)
 
 

@@ -39,12 +39,12 @@ def applies(x: torch.Tensor, indices: Sequence[Any], *put: Any) -> bool:
     return not device._is_host or x.numel() >= FEWEST_TRUE
 
 
-def is_on_gpu(x: torch.Tensor) -> bool:
+def _is_on_gpu(x: torch.Tensor) -> bool:
     return (device := device_of(x)) is not None and not device._is_host
 
 
 def _count(x: torch.Tensor, mask: torch.Tensor) -> int | None:
-    if is_on_gpu(x):
+    if _is_on_gpu(x):
         return int(mask.sum().item())
     values = storages.peek(mask)
     with native():

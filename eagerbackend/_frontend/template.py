@@ -15,7 +15,7 @@ from eagerbackend._frontend.stand_ins import StandIns
 from eagerbackend._ir.complex_value import Complex
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._ir.value import Value
-from eagerbackend._ops.rule import require
+from eagerbackend._ops.indexing import MASK_INDEX
 from eagerbackend._ops.shapes import Shapes
 
 
@@ -136,8 +136,12 @@ class Template:
                     results = self._probe_with_targets(args, kwargs)
                 else:
                     results = self.schema.call(*args, **kwargs)
+            except Rejected:
+                raise
             except Exception as error:
-                raise Rejected(f"native torch rejects a call like it ({error})") from None
+                # An invalid call raises when it runs, so only a valid one ever shows this reason.
+                reason = f"it could not be tried on stand-in operands ({error})"
+                raise Rejected(MASK_INDEX if self._has_mask_index() else reason) from None
             operands: Any = [
                 x for x in args[:2] if isinstance(x, torch.Tensor | bool | int | float | complex)
             ]
@@ -146,6 +150,12 @@ class Template:
         self._defined = [result is not None for result in returned]
         return returned, common
 
+    def _has_mask_index(self) -> bool:
+        """Then the shapes that fit depend on values, which stand-ins do not have."""
+        indices = self.given.get("indices")
+        slots = filter(None, indices) if isinstance(indices, list) else ()
+        return any(self.layouts[x.position].dtype in (torch.bool, torch.uint8) for x in slots)
+
     def _probe_with_targets(self, args: Args, kwargs: Kwargs) -> Any:
         schema = self.schema
         results = args[0]
@@ -153,8 +163,7 @@ class Template:
             inputs = {name: value for name, value in kwargs.items() if name not in schema.outs}
             results = getattr(torch.ops.aten, schema.base)(*args, **inputs)
         for name, result in zip(schema.outs, tensors_in(results), strict=False):
-            require(
-                kwargs[name].shape == result.shape or not kwargs[name].numel(), "out is resized"
-            )
+            if kwargs[name].shape != result.shape and kwargs[name].numel():
+                raise Rejected("out is resized")
         schema.call(*args, **kwargs)
         return results

@@ -18,6 +18,7 @@ _on_gpu = functools.partial(rule, gpu_only=True)
 # On the host, checking the indices of a kernel costs more than torch takes for fewer elements.
 FEWEST_MOVED = 1 << 17
 LEAST_ROW = 16  # that fills a vector
+MASK_INDEX = "its index is a mask"
 NO_ACCUMULATION = "there is no kernel that accumulates in this dtype"
 
 
@@ -50,7 +51,8 @@ def checked(
     call: Call, index: Value, size: int, *, wraps: bool = False, ignored: int | None = None
 ) -> Value:
     """An index for which torch raises if it is outside `size`; a negative one may count back."""
-    require(index.dtype in ("i32", "i64") and size, "its index is a mask, or has nothing to pick")
+    require(index.dtype in ("i32", "i64"), MASK_INDEX)
+    require(size, "its input is empty")
     limit = call.number(size, index.dtype)
     if index.op == "load":
         call.bounds.append(Bound(index.attr.operand, -size if wraps else 0, size, ignored))
