@@ -11,6 +11,7 @@ SLICES = {
     "gpu_tiles": "not (2900 or 550 or stores_no_scores or wide_kernels)",
     "gpu_vectors": "not every_elementwise",
     "gpu_training": "cuda",
+    "corners": "totals or long_norm",
     "scattering": "cuda-0-amax or cuda-0-mean or cuda-1-prod",
 }
 
