@@ -38,7 +38,7 @@ def anchors_of(page):
 
 # The position of the reason among the arguments of each function that takes one.
 TAKES_REASON = {
-    **dict.fromkeys(["NoKernel", "Rejected", "CompileError", "run_all", "flush_all", "idle"], 0),
+    **dict.fromkeys(["NoKernel", "Rejected", "CompileError", "run_all", "run_own", "idle"], 0),
     **dict.fromkeys(["require", "flush", "flush_until", "compute", "_native_on_host"], 1),
     "run": 4,
 }

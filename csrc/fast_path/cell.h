@@ -6,6 +6,11 @@
 
 namespace eagerbackend {
 
+// As in `_runtime/queue.py`.
+struct Account {
+  int64_t promised = 0, credit = 0;
+};
+
 // Never freed, like the package's devices.
 struct Device {
   explicit Device(py::handle device)
@@ -30,6 +35,7 @@ struct Device {
 
   const py::handle object;
   const bool is_host;
+  Account account;
   Arena* arena = nullptr;
   CudaDriver* cuda = nullptr;
   int64_t largest_buffer = INT64_MAX;
@@ -56,6 +62,8 @@ struct Cell {
       : is_alive(is_alive), device(device), nbytes(nbytes) {}
   ~Cell() { release_anywhere(loans), release_anywhere(error); }
   void end() { delete this; }
+  // No memory has more, and sums of many must not overflow.
+  int64_t counted_bytes() const { return std::min(nbytes, int64_t{1} << 46); }
   bool is_on_loan() const { return loans != nullptr && PyList_GET_SIZE(loans) > 0; }
 
   std::atomic<int> references = 0;

@@ -118,6 +118,7 @@ class Run {
 
   // All memory is taken before the first launch, so that a lack of it leaves nothing half done.
   bool launch(const Task& task, const Plan& plan, const int64_t* outputs) {
+    char* tiles = segment_.device->is_host ? Tiles::for_team(threads_) : nullptr;
     Words addresses;
     addresses.resize_for_overwrite(task.slots.size());
     for (int64_t number : plan.stored_cells) {
@@ -137,7 +138,7 @@ class Run {
     }
     numbers.append(plan.constants.begin(), plan.constants.end());
     for (const Launch& one : plan.launches) {
-      one.start(outputs, addresses, numbers, threads_, segment_.device->cuda);
+      one.start(outputs, addresses, numbers, threads_, tiles, segment_.device->cuda);
     }
     return true;
   }

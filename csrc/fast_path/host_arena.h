@@ -1,7 +1,15 @@
 // The arena of a host device. Small buffers are kept in lists by size.
+//
+// Idle memory must not starve the rest of the process, whose allocations cannot be foreseen. Under
+// a limit on the address space, little is kept. Otherwise a thread watches while much is idle.
 #pragma once
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <thread>
 
 #include "arena.h"
 
@@ -22,12 +30,14 @@ class HostArena final : public Arena {
 
  private:
   static constexpr int64_t kTiny = 32, kSmall = 4096, kMostSmallIdle = 4 << 20;
-  static constexpr int64_t kPage = 4096, kChunk = 1 << 30;
+  static constexpr int64_t kPage = 4096, kChunk = 1 << 30, kLeastKept = 8 << 20;
+  static constexpr auto kGlance = std::chrono::milliseconds(10);
+  static constexpr int kQuietGlances = 1000;
 
   Buffer* take(int64_t nbytes) override {
     return nbytes <= kSmall ? take_small(nbytes) : take_large(nbytes);
   }
-  void put(Buffer* buffer) override { buffer->owner ? Arena::put(buffer) : free_small(buffer); }
+  void put(Buffer* buffer) override { buffer->owner ? free_large(buffer) : free_small(buffer); }
   int64_t idle() const override { return idle_ + small_idle_; }
 
   // A buffer and its memory are one allocation. Aligning the smallest would double them.
@@ -56,43 +66,110 @@ class HostArena final : public Arena {
         nbytes < 16 * kPage ? round_up(nbytes, kLine) : round_up(nbytes, kPage) + 4352;
     const int64_t footprint = used_ + idle_;
     Buffer* buffer = cut(nbytes, size);
-    most_used_ = std::max(most_used_, used_);
+    most_used_ = std::max(most_used_, used_), lately_used_ = std::max(lately_used_, used_);
     // Gaps that are too small must not push the footprint far past the most ever in use.
     if (used_ + idle_ > footprint) trim(most_used_ + most_used_ / 8 + (16 << 20) - used_);
     return buffer;
   }
 
+  void free_large(Buffer* buffer) {
+    const bool is_worth_asking = buffer->capacity >= 16 * kPage;
+    Arena::put(buffer);
+    if (!is_worth_asking || idle_ <= kLeastKept) return;
+    if (idle_ > share_of_limits()) return trim(0);
+    if (idle_ <= package.kept_bytes) return;
+    quiet_glances_ = 0;
+    if (watched_process_ == getpid()) return;  // a forked child lacks the thread
+    try {
+      std::thread(&HostArena::watch, this, resident_bytes()).detach();
+      watched_process_ = getpid();
+    } catch (const std::system_error&) {
+      trim(package.kept_bytes);
+    }
+  }
+
+  // Keeps the process near the most memory that it has really needed, until the arena is quiet.
+  void watch(int64_t most_needed) {
+    std::unique_lock lock(mutex);
+    while (++quiet_glances_ < kQuietGlances) {
+      lately_used_ = used_;
+      lock.unlock(), std::this_thread::sleep_for(kGlance), lock.lock();
+      if (idle_ <= package.kept_bytes) continue;
+      const int64_t resident = resident_bytes();
+      most_needed = std::max(most_needed, resident - idle_ - used_ + lately_used_);
+      const int64_t excess = resident - most_needed - most_needed / 16;
+      if (excess > 0) trim(std::max(idle_ - excess, package.kept_bytes));
+    }
+    trim(package.kept_bytes), watched_process_ = 0;
+  }
+
+  static int64_t resident_bytes() {
+    char text[128] = {};
+    const int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    long long pages = 0;
+    if (read(file, text, sizeof(text) - 1) > 0) std::sscanf(text, "%*d %lld", &pages);
+    return close(file), pages * kPage;
+  }
+
+  // How much address space may lie unused.
+  static int64_t share_of_limits() {
+    rlimit space, data;
+    getrlimit(RLIMIT_AS, &space), getrlimit(RLIMIT_DATA, &data);
+    const rlim_t limit = std::min(space.rlim_cur, data.rlim_cur);
+    return limit == RLIM_INFINITY ? INT64_MAX : limit / package.share_of_a_limit;
+  }
+
   Block* new_chunk(int64_t least) override {
-    for (int64_t size : {std::max(least, kChunk), least, least}) {
+    for (int64_t size : {std::max(least, std::min(kChunk, share_of_limits())), least}) {
       size = round_up(size, kHugePage);
       void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       if (start != MAP_FAILED) {
         madvise(start, size, MADV_HUGEPAGE);
         return new Block{static_cast<char*>(start), size};
       }
-      if (size < kChunk || least >= kChunk) trim(0);
+      trim(0);
     }
     throw std::bad_alloc();
   }
 
-  // Gives the pages of free blocks back to the system, smallest first.
+  // Gives the pages of free blocks back to the system, smallest first, and each from its end.
   void trim(int64_t keep) override {
+    const bool is_limited = keep == 0 && share_of_limits() != INT64_MAX;
     for (auto place = free_.begin(); place != free_.end() && (idle_ > keep || keep == 0);) {
       Block* block = *place++;
-      const int64_t resident = std::exchange(block->resident, 0);
-      idle_ -= resident;
-      if (!block->before && !block->after) {
-        munmap(block->address, block->size);
-        free_.erase(block), delete block;
-      } else if (resident > 0) {
-        const int64_t start = reinterpret_cast<int64_t>(block->address);
-        const int64_t first = round_up(start, kPage), end = (start + block->size) / kPage * kPage;
-        if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+      const int64_t given = std::min(block->resident, round_up(idle_ - keep, kHugePage));
+      block->resident -= given, idle_ -= given;
+      const int64_t start = reinterpret_cast<int64_t>(block->address);
+      char* first = reinterpret_cast<char*>(round_up(start + block->resident, kPage));
+      char* end = reinterpret_cast<char*>((start + block->size) / kPage * kPage);
+      const bool is_chunk = !block->before && !block->after;
+      if (block->resident == 0 && (is_chunk || (is_limited && end - first >= kHugePage))) {
+        unmap(block, first, end);
+      } else if (given > 0 && first < end) {
+        madvise(first, end - first, MADV_DONTNEED);
       }
     }
   }
 
-  int64_t small_idle_ = 0, most_used_ = 0;
+  // What is left of the block's chunk on either side becomes a chunk of its own.
+  void unmap(Block* block, char* first, char* end) {
+    munmap(first, end - first);
+    free_.erase(block);
+    Block *head = nullptr, *tail = nullptr;
+    if (const int64_t size = first - block->address; size > 0) {
+      free_.insert(head = new Block{block->address, size, 0, block->before, nullptr});
+    }
+    if (const int64_t size = block->address + block->size - end; size > 0) {
+      free_.insert(tail = new Block{end, size, 0, nullptr, block->after});
+    }
+    if (block->before) block->before->after = head;
+    if (block->after) block->after->before = tail;
+    delete block;
+  }
+
+  int64_t small_idle_ = 0, most_used_ = 0, lately_used_ = 0;
+  int quiet_glances_ = 0;
+  pid_t watched_process_ = 0;
   std::vector<Buffer*> small_[kSmall / kLine + 1];
 };
 

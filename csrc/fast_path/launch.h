@@ -1,6 +1,8 @@
 // Starts kernels, from a `SizedPlan` of `_runtime/programs.py`.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <atomic>
 
 #include "cuda.h"
@@ -12,13 +14,39 @@ int get_num_threads();
 
 namespace eagerbackend {
 
-using Function = void (*)(void*);
+using Function = void (*)(int64_t* block, char* tiles);
 
 // Of torch's OpenMP. Null if its threads cannot be used.
-inline void (*start_team)(Function, void*, unsigned, unsigned);
+inline void (*start_team)(void (*)(void*), void*, unsigned, unsigned);
 inline int (*thread_number)();
 
 inline int thread_count() { return start_team ? at::get_num_threads() : 1; }
+
+// Scratch memory for the threads that run this thread's launches. See `_core/kernel.py`.
+class Tiles {
+ public:
+  static char* for_team(int threads) {
+    thread_local Tiles own;
+    if (const size_t size = threads * package.tile_bytes; size > own.size_) own.map(size);
+    return static_cast<char*>(own.start_);
+  }
+
+ private:
+  ~Tiles() { unmap(); }
+
+  void map(size_t size) {
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    unmap(), start_ = start, size_ = size;
+  }
+
+  void unmap() {
+    if (start_) munmap(start_, size_);
+  }
+
+  void* start_ = nullptr;
+  size_t size_ = 0;
+};
 
 // Deals a launch's groups out in order, so that a thread works on the rows that its cache still
 // holds from the last launch, or from torch's last op. One that is done early helps the others.
@@ -26,8 +54,9 @@ class Team {
  public:
   static constexpr size_t kEnd = 4, kNext = 5;  // words of the schedule
 
-  Team(Function function, std::span<int64_t> block, int threads)
+  Team(Function function, std::span<int64_t> block, int threads, char* tiles)
       : function_(function),
+        tiles_(tiles),
         threads_(threads),
         pitch_(block.size() + kLine),
         blocks_(threads * pitch_) {
@@ -48,12 +77,13 @@ class Team {
     for (int i = 0; i < team.threads_; ++i) {
       int64_t* share = &team.blocks_[(own + i) % team.threads_ * team.pitch_];
       if (std::atomic_ref(share[kNext]).load(std::memory_order_relaxed) < share[kEnd])
-        team.function_(share);
+        team.function_(share, team.tiles_ + own * package.tile_bytes);
     }
   }
 
   static constexpr size_t kLine = 8;  // keeps the counters in cache lines of their own
   Function function_;
+  char* tiles_;
   int threads_;
   size_t pitch_;
   c10::SmallVector<int64_t, 256> blocks_;
@@ -78,7 +108,7 @@ class Launch {
 
   // `numbers` are the ops' scalars and the plan's constants.
   void start(const int64_t* outputs, const Words& addresses, c10::ArrayRef<Number> numbers,
-             int threads, const CudaDriver* cuda) const {
+             int threads, char* tiles, const CudaDriver* cuda) const {
     c10::SmallVector<int64_t, 256> block(outputs + words_[0], outputs + words_[1]);
     for (int64_t operand : operands_) block.push_back(addresses[operand]);
     for (size_t i = 0; i < scalars_.size(); ++i) {
@@ -90,7 +120,9 @@ class Launch {
     }
     RECORD_FUNCTION(label_, c10::ArrayRef<const c10::IValue>());
     if (on_cuda_) return on_cuda_->start(*cuda, block);
-    block[Team::kEnd] > 1 ? Team(function_, block, threads).run() : function_(block.data());
+    block.push_back(0);  // each thread is given its tiles
+    if (block[Team::kEnd] > 1) return Team(function_, block, threads, tiles).run();
+    function_(block.data(), tiles);
   }
 
  private:

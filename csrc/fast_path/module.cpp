@@ -29,8 +29,9 @@ void connect(py::dict given) {
       KEEP(tensor_type), KEEP(mode_type), KEEP(binding_type), KEEP(slot_type), KEEP(options),
       KEEP(counters), KEEP(native_is_fast), KEEP(flush), KEEP(enforce_budgets), KEEP(wrap),
       KEEP(count_fallback), KEEP(wait_for_turn), KEEP(take_cell), KEEP(listeners), KEEP(new_span),
-      NUMBER(snapshot_bytes), NUMBER(segment_ops), NUMBER(total_ops), NUMBER(segments),
+      KEEP(has_room), NUMBER(snapshot_bytes), NUMBER(segment_ops), NUMBER(total_ops), NUMBER(segments),
       NUMBER(head_start_ops), NUMBER(dead_bytes), NUMBER(fewest_true), NUMBER(sparsest),
+      NUMBER(tile_bytes), NUMBER(kept_bytes), NUMBER(share_of_a_limit),
       KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),
       .lock_depth = reinterpret_cast<const int*>(number("lock_depth"))};
   // clang-format on
@@ -97,6 +98,7 @@ void define_cell(py::module_& module) {
   py::class_<Cell, Ref<Cell>> cell(module, "Cell");
   cell.def_readwrite("nbytes", &Cell::nbytes)
       .def_readwrite("attached", &Cell::attached)
+      .def_readwrite("is_counted", &Cell::is_counted)
       .def_readwrite("pins", &Cell::pins)
       .def_property("buffer", &buffer_of, &set_buffer)
       .def_property(
@@ -176,6 +178,7 @@ std::shared_ptr<Segment> append(Queue& self, py::handle device, py::handle recip
 void define_queue(py::module_& module) {
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_readonly("is_queued", &Segment::is_queued)
+      .def_readonly("thread", &Segment::thread)
       .def_readwrite("is_running", &Segment::is_running)
       .def_property_readonly("device", [](Segment& self) { return self.device->object; })
       .def_property_readonly("op_count", [](Segment& self) { return self.ops.size(); })
@@ -184,7 +187,13 @@ void define_queue(py::module_& module) {
       .def("cells", [](Segment& self) { return tuple_of(self.cells, cast_cell); })
       .def("last_ops", &last_ops)
       .def("batch", &batch);
+  py::class_<Account>(module, "Account")
+      .def_readonly("promised", &Account::promised)
+      .def_readwrite("credit", &Account::credit);
   py::class_<Queue>(module, "Queue")
+      .def(
+          "account", [](Queue&, py::handle device) { return &Device::of(device)->account; },
+          py::return_value_policy::reference)
       .def_readonly("op_count", &Queue::op_count)
       .def_readwrite("new_bytes", &Queue::new_bytes)
       .def_property_readonly("segment_count", [](Queue& self) { return self.segments.size(); })

@@ -51,6 +51,8 @@ struct Segment : std::enable_shared_from_this<Segment> {
   Device* device;
   bool is_queued = true, is_running = false;
   bool needs_python = false;  // it has met an obstacle
+  int64_t promised = 0;
+  unsigned long thread = 0;
   std::vector<Op> ops;
   std::vector<int64_t> wiring, inputs;
   std::vector<Number> scalars;
@@ -79,6 +81,10 @@ class Queue {
     }
     if (segment == nullptr) segment = open(device);
     ++op_count;
+    for (const Cell* cell : given.cells.last(recipe.created)) {
+      segment->promised += cell->counted_bytes(), device->account.promised += cell->counted_bytes();
+    }
+    segment->thread = PyThread_get_thread_ident();
     return add(*segment, recipe, given), *segment;
   }
 
@@ -89,7 +95,7 @@ class Queue {
       if (cell->writer.segment == &segment && cell->buffer) new_bytes += cell->nbytes;
       segment.forget(*cell.get());
     }
-    op_count -= segment.ops.size();
+    op_count -= segment.ops.size(), segment.device->account.promised -= segment.promised;
     for (int64_t op : rest) {
       const auto cells = segment.cells_of(op);
       const Arguments given{cells, segment.inputs_of(op), segment.scalars_of(op)};
@@ -141,7 +147,10 @@ class Queue {
     if (use == cell.readers.end()) {
       use = &cell.readers.emplace_back(Use{&segment, std::ssize(segment.cells)});
       segment.cells.emplace_back(&cell);
-      if (!std::exchange(cell.is_counted, true) && !is_written) new_bytes += cell.nbytes;
+      if (!std::exchange(cell.is_counted, true)) {
+        segment.device->account.credit -= cell.counted_bytes();
+        if (!is_written) new_bytes += cell.nbytes;
+      }
     }
     const int64_t slot = use->slot;
     if (is_written) cell.writer = *use, cell.readers.erase(use);
@@ -156,7 +165,7 @@ class Queue {
       const auto cells = b->cells_of(op);
       add(*a, *b->ops[op].recipe, {cells, b->inputs_of(op), b->scalars_of(op)});
     }
-    a->needs_python |= b->needs_python;
+    a->needs_python |= b->needs_python, a->promised += b->promised;
     return close(*b), a;
   }
 
@@ -171,7 +180,7 @@ class Queue {
 
   // What its cells and recipes free has no finalizers of the package's.
   void close(Segment& segment) {
-    segment.is_queued = segment.is_running = false;
+    segment.is_queued = segment.is_running = false, segment.promised = 0;
     std::list<std::shared_ptr<Segment>> closed;
     closed.splice(closed.end(), segments, segment.place);
     segment.wiring.clear(), segment.inputs.clear(), segment.scalars.clear();

@@ -34,6 +34,8 @@ class Binding {
               torch::jit::Stack* stack) const {
     c10::SmallVector<Number, 4> scalars;
     if (flag(package.options, NAME("verify"))) return false;
+    if ((recipe->is_heavy || !recipe->mutated.empty()) && !has_room(*operands.device, layouts))
+      return false;
     if (checks_data_ && !has_valid_indices(operands, layouts)) return false;
     if (!read_scalars(arguments, scalars)) return false;
     for (int64_t operand : recipe->mutated) operands.all[operand].is_written = true;
@@ -96,6 +98,17 @@ class Binding {
     return true;
   }
 
+  bool has_room(const Device& device, const int64_t* layouts) const {
+    int64_t nbytes = 0;
+    for (const auto& [dtype, rank] : results_) {
+      nbytes += span_of({layouts, rank}, {layouts + rank, rank}) * c10::elementSize(dtype);
+      layouts += 2 * rank;
+    }
+    if (nbytes <= device.account.credit) return true;
+    InsideDispatch state;
+    return package.has_room(device.object, nbytes).ptr() == Py_True && may_act();
+  }
+
   bool has_valid_indices(const Operands& operands, const int64_t* outputs) const {
     for (const auto& [dtype, rank] : results_) outputs += 2 * rank;
     for (int64_t operand : indices_) {
@@ -108,7 +121,7 @@ class Binding {
   static bool is_ready(const Operand& one) {
     const Cell& cell = *one.cell;
     const auto is_running = [](const Use& use) { return use.segment && use.segment->is_running; };
-    if (is_running(cell.writer) || (cell.attached && !cell.buffer)) return false;
+    if (cell.error || is_running(cell.writer) || (cell.attached && !cell.buffer)) return false;
     if (cell.nbytes > cell.device->largest_buffer / 2) return false;
     return !one.is_written || (cell.pins == 0 && std::ranges::none_of(cell.readers, is_running));
   }

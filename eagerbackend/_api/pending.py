@@ -10,9 +10,9 @@ from eagerbackend._core.sizes import substitution
 from eagerbackend._devices import registry
 from eagerbackend._frontend.tensor import Tensor, unnamed
 from eagerbackend._ir.recipe import Op
-from eagerbackend._runtime import checks
+from eagerbackend._runtime import checks, failures
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime.flush import flush_all, prepare
+from eagerbackend._runtime.flush import prepare, run_all
 
 
 def _unwrapped(t: object, caller: str) -> torch.Tensor | None:
@@ -24,7 +24,8 @@ def _unwrapped(t: object, caller: str) -> torch.Tensor | None:
 def synchronize(*tensors: torch.Tensor) -> None:
     """Compute these tensors, or all pending work, and wait. Never needed for correctness."""
     if not tensors:
-        flush_all("synchronize")
+        run_all("synchronize")
+        failures.raise_unreported()
     for t in [_unwrapped(t, "synchronize") for t in tensors]:
         if t is not None:
             storages.compute(t, "synchronize")

@@ -7,43 +7,34 @@ from typing import NamedTuple
 from eagerbackend._codegen import cpu, gpu, linalg
 from eagerbackend._codegen.cpu.pointers import CpuBuilder, Function
 from eagerbackend._codegen.gpu.builders import PtxBuilder
-from eagerbackend._core.kernel import CUDA_MOST_WORDS, Kernel, Target
+from eagerbackend._core.kernel import CUDA_MOST_WORDS, TILE_BYTES, Kernel, Target
 
 _TO_LLVM = (
     "builtin.module(convert-math-to-libm,convert-scf-to-cf,convert-vector-to-llvm,"
     "convert-to-llvm,reconcile-unrealized-casts)"
 )
 
-# The schedule's words 4 and 5 are the number of groups and a counter of those taken. With no
-# groups, the kernel puts the address of `member` in the counter, so that any threads can call it.
+# The schedule's words 4 and 5 are the number of groups and a counter of those taken. IREE's entry
+# point only puts the address of `member` in the counter, so that any threads can call that.
 _CPU_ENTRY = """
 %block = hal.interface.binding.subspan layout(#layout) binding(0) : memref<8xi8>
 %start = memref.extract_aligned_pointer_as_index %block : memref<8xi8> -> index
 %address = arith.index_cast %start : index to i64
 %params = llvm.inttoptr %address : i64 to !llvm.ptr
-%zero = arith.constant 0 : i64
-%count_word = llvm.getelementptr %params[4] : (!llvm.ptr) -> !llvm.ptr, i64
-%count = llvm.load %count_word : !llvm.ptr -> i64
-%has_work = arith.cmpi ne, %count, %zero : i64
-scf.if %has_work {{
-  %id = hal.interface.workgroup.id[0] : index
-  %group = arith.index_cast %id : index to i64
-  func.call @group{n}(%params, %group) : (!llvm.ptr, i64) -> ()
-}} else {{
-  %counter = llvm.getelementptr %params[5] : (!llvm.ptr) -> !llvm.ptr, i64
-  %function = func.constant @member{n} : (!llvm.ptr) -> ()
-  %member = builtin.unrealized_conversion_cast %function : (!llvm.ptr) -> () to !llvm.ptr
-  llvm.store %member, %counter : !llvm.ptr, !llvm.ptr
-}}
+%counter = llvm.getelementptr %params[5] : (!llvm.ptr) -> !llvm.ptr, i64
+%function = func.constant @member{n} : (!llvm.ptr, !llvm.ptr) -> ()
+%member = builtin.unrealized_conversion_cast %function : (!llvm.ptr, !llvm.ptr) -> () to !llvm.ptr
+llvm.store %member, %counter : !llvm.ptr, !llvm.ptr
 """
 
 _CPU_HELPERS = """
-func.func private @group{n}(%params: !llvm.ptr, %group: i64)
+func.func private @group{n}(%params: !llvm.ptr, %group: i64, %tiles: !llvm.ptr)
     attributes {{no_inline, {as_written}}} {{
   {body}
   return
 }}
-func.func private @member{n}(%params: !llvm.ptr) attributes {{{as_written}}} {{
+func.func private @member{n}(%params: !llvm.ptr, %given: !llvm.ptr) attributes {{{as_written}}} {{
+  {tiles}
   %one = arith.constant 1 : i64
   %count_word = llvm.getelementptr %params[4] : (!llvm.ptr) -> !llvm.ptr, i64
   %count = llvm.load %count_word : !llvm.ptr -> i64
@@ -54,12 +45,28 @@ func.func private @member{n}(%params: !llvm.ptr) attributes {{{as_written}}} {{
     scf.condition(%more) %next : i64
   }} do {{
   ^bb0(%group: i64):
-    func.call @group{n}(%params, %group) : (!llvm.ptr, i64) -> ()
+    func.call @group{n}(%params, %group, %tiles) : (!llvm.ptr, i64, !llvm.ptr) -> ()
     scf.yield
   }}
   return
 }}
 """
+
+_OWN_TILES = """
+%tiles_word = llvm.getelementptr %params[{words}] : (!llvm.ptr) -> !llvm.ptr, i64
+%shared = llvm.load %tiles_word : !llvm.ptr -> i64
+%none = arith.constant 0 : i64
+%is_given = arith.cmpi eq, %shared, %none : i64
+%tiles = scf.if %is_given -> (!llvm.ptr) {{
+  scf.yield %given : !llvm.ptr
+}} else {{
+  %size = arith.constant {size} : i64
+  %taken = llvm.atomicrmw add %tiles_word, %size monotonic : !llvm.ptr, i64
+  %own = llvm.inttoptr %taken : i64 to !llvm.ptr
+  scf.yield %own : !llvm.ptr
+}}
+"""
+_NO_TILES = "%tiles = llvm.mlir.zero : !llvm.ptr"
 
 # IREE flushes subnormal numbers around each dispatch, with no switch. Torch does not.
 _X86_SUBNORMALS_ON = """
@@ -257,7 +264,10 @@ def _cpu_pieces(n: int, kernel: Kernel, attribute: str, shared: dict[str, Functi
     """Its one binding is the parameter block, which has the addresses of the buffers."""
     as_written, body = _AS_WRITTEN.format(threads=1), _cpu_body(kernel, attribute, shared)
     function = _FUNCTION.format(n=n, as_written=as_written, body=_CPU_ENTRY.format(n=n))
-    function += _CPU_HELPERS.format(n=n, as_written=as_written, body=body)
+    tiles = (_OWN_TILES if kernel.has_tiles else _NO_TILES).format(
+        words=kernel.words, size=TILE_BYTES
+    )
+    function += _CPU_HELPERS.format(n=n, as_written=as_written, body=body, tiles=tiles)
     launcher = _CPU_LAUNCHER.format(n=n, dispatch=_dispatch(n, 0, ["%zero, %n0"]))
     return _Pieces(_bindings(1), function, launcher)
 
@@ -292,8 +302,9 @@ def _cpu_body(kernel: Kernel, attribute: str, shared: dict[str, Function]) -> st
 
 
 def for_execution_engine(kernel: Kernel) -> str:
-    """LLVM dialect for ``kernel(params, group)``."""
+    """LLVM dialect for ``kernel(params, group, tiles)``."""
     code = CpuBuilder(8, {}, is_reference=True)
     body = cpu.body_of(linalg.scalarize(kernel), code)
-    text = f"func.func @kernel(%params: !llvm.ptr, %group: i64) {{\n{body}\nreturn\n}}"
+    signature = "%params: !llvm.ptr, %group: i64, %tiles: !llvm.ptr"
+    text = f"func.func @kernel({signature}) {{\n{body}\nreturn\n}}"
     return str(linalg.run_passes(_text_of(code.functions) + text, _TO_LLVM))

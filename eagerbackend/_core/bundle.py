@@ -3,8 +3,9 @@
 Format 1 is a zip archive. ``manifest.json`` has ``format``, ``target``, ``runtime`` (IREE's major
 and minor version) and ``kernels``, which maps the SHA-256 of a kernel's description to a module and
 a position in it. Each module is a member named by its own SHA-256. The format number also stands
-for the meaning of a description and for the layout of the parameter block. A GPU kernel's
-description ends in a mark for its way of launching, so one that is launched otherwise is not found.
+for the meaning of a description and for the layout of the parameter block. A
+description ends in a mark for its way of launching, so a kernel that is launched otherwise is not
+found.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from eagerbackend._core.kernel import KEEPS_NAN, Kernel, Target
 
 FORMAT = 1
 _GPU_MARK = " by workgroups of 256"
+_TILES_MARK = " with tiles in scratch memory"
 
 
 def _digest(data: bytes) -> str:
@@ -33,8 +35,9 @@ def _runtime_version() -> str:
 
 def _name_of(kernel: Kernel, target: Target) -> str:
     """A CPU kernel has the fields that the first release knew, and keeps its name."""
-    text = json.dumps(kernel) + _GPU_MARK if target.is_gpu else json.dumps(kernel[:7])
-    return _digest(text.encode())
+    if target.is_gpu:
+        return _digest((json.dumps(kernel) + _GPU_MARK).encode())
+    return _digest((json.dumps(kernel[:7]) + _TILES_MARK * kernel.has_tiles).encode())
 
 
 class Bundle:

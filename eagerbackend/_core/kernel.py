@@ -5,6 +5,9 @@ arrive at launch in one block of 8-byte words, in this order:
 
     schedule (`SCHEDULE_WORDS`), parts, sizes, each access's offset and dynamic strides,
     one base for each buffer, scalars
+
+On a CPU each thread needs `TILE_BYTES` of scratch memory. One more word has the address from which
+threads take theirs in turn, or is zero if each is given its own as a second argument.
 """
 
 import math
@@ -13,6 +16,7 @@ from typing import Any, NamedTuple
 
 SCHEDULE_WORDS = 6
 TRANSPOSE_TILE = 128
+TILE_BYTES = 1536 << 10
 GPU_WORKGROUP = 256
 GPU_WORKGROUP_BYTES = 32 << 10  # the most that a Vulkan kernel takes
 GPU_BUSY_THREADS = 1 << 18  # they fill the largest GPUs
@@ -111,6 +115,11 @@ class Kernel(NamedTuple):
         return next((node for node in self.nodes if node.op in CONTRACTIONS), None)
 
     @property
+    def has_tiles(self) -> bool:
+        """Whether a CPU's threads need scratch memory for it."""
+        return self.contraction is not None or any(one.is_transposed for one in self.accesses)
+
+    @property
     def has_teams(self) -> bool:
         """Whether several threads of a GPU may share a row."""
         return any(self.reduced) and not self.is_scattered and self.contraction is None
@@ -126,7 +135,7 @@ class Kernel(NamedTuple):
 
     @property
     def words(self) -> int:
-        """Of its parameter block."""
+        """Of its parameter block, up to the last scalar."""
         accesses = sum(1 + access.strides.count(DYNAMIC) for access in self.accesses)
         geometry = 1 + len(self.reduced) + accesses
         return SCHEDULE_WORDS + geometry + len(self.buffers) + len(self.scalars)

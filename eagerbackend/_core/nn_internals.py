@@ -83,16 +83,21 @@ def wrap_module_conversion(wrap: Callable[[Any], Any]) -> None:
     torch.nn.Module._apply = apply  # type: ignore[method-assign]
 
 
-def run_backward_on_calling_thread() -> None:
+def wrap_backward_engine(wrap: Callable[[Any], Any]) -> None:
+    """Its first argument is the roots. `backward` gives it ``accumulate_grad=True``."""
     autograd: Any = torch.autograd
-    on_this_thread = autograd.set_multithreading_enabled
-    original = Private("torch.autograd")._engine_run_backward
+    autograd._engine_run_backward = wrap(Private("torch.autograd")._engine_run_backward)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with on_this_thread(False):
-            return original(*args, **kwargs)
 
-    autograd._engine_run_backward = run
+def run_backward_on_calling_thread() -> None:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with torch.autograd.set_multithreading_enabled(False):
+                return original(*args, **kwargs)
+
+        return run
+
+    wrap_backward_engine(wrap)
 
 
 def checkpoint_readers() -> list[tuple[Any, str]]:

@@ -28,7 +28,7 @@ def host_target() -> Target:
 
 
 def _address_of(entry: iree_vm.Entry) -> int:
-    """A kernel that is launched with no groups writes its address into the parameter block."""
+    """A kernel that IREE launches writes its address into the parameter block."""
     rt, words = iree_vm.runtime(), (ctypes.c_uint64 * SCHEDULE_WORDS)()
     visible = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
     block = _driver().device.allocator.import_host_allocation(

@@ -64,6 +64,13 @@ class Device(ABC):
     @abstractmethod
     def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
 
+    @abstractmethod
+    def _has_room(self, nbytes: int) -> bool:
+        """Whether so much more could be allocated now."""
+
+    def _prepare_launches(self) -> None:  # noqa: B027
+        """Take the memory that this thread's launches need beside their buffers."""
+
     def _wait(self) -> None:  # noqa: B027
         """Until all that was launched has run."""
 

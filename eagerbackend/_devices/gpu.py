@@ -55,9 +55,8 @@ class GpuDevice(Device):
         super().__init__(kind, index)
         self._process: int | None = None
         self._turn = threading.RLock()
-        # IREE's Vulkan allocator keeps what is freed and reuses little of it, and CUDA waits for
-        # the GPU to free memory. So idle blocks do not make room for those of other sizes.
-        self._pool = Pool(str(self), self._new_block, memory // 2, follows_peak=False)
+        self._pool = Pool(str(self), self._new_block, memory // 2)
+        self._capacity = memory - memory // 16  # the driver and a display take some
 
     @abstractmethod
     def _start(self) -> Stream: ...
@@ -90,6 +89,10 @@ class GpuDevice(Device):
         if self._process == os.getpid():
             with self._in_use() as stream:
                 stream.wait()
+
+    def _has_room(self, nbytes: int) -> bool:
+        """By our own use alone, so that other programs cannot change which kernels run."""
+        return self._pool.usage().allocated + nbytes <= self._capacity
 
     def _upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
         for start in range(0, nbytes, STAGING_BYTES):

@@ -1,7 +1,9 @@
 """Device buffers, and the pool that keeps freed ones for reuse."""
 
 import functools
+import math
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,24 +49,28 @@ def largest_within(capacity: int) -> int:
 
 
 class Pool:
-    """Reuse matters: touching fresh pages costs more than most kernels do."""
+    """Reuse matters: touching fresh pages costs more than most kernels do.
+
+    It keeps idle blocks up to `limit`. With `most_held`, it keeps only so many bytes of those that
+    it handed out last, and any other is freed with its buffer.
+    """
 
     def __init__(
         self,
         name: str,
         new_block: Callable[[int], tuple[Any, int]],
         limit: int,
-        *,
-        follows_peak: bool = True,
+        most_held: Callable[[], int] | None = None,
     ) -> None:
         self.limit = limit
         self.arena: Any = None  # the C++ module's allocator, which takes over from this one
         self.free_block: Callable[[int], None] | None = None  # by address, if nothing owns it
-        self._name, self._new_block, self._follows_peak = name, new_block, follows_peak
-        self._free: dict[int, list[tuple[Any, int]]] = {}
+        self._name, self._new_block, self._most_held = name, new_block, most_held
+        self._free: dict[int, list[_Lease]] = {}
         self._leases: set[_Lease] = set()
         self._ended: list[_Lease] = []
-        self._allocated = self._peak = self._cached = 0
+        self._held = OrderedDict[_Lease, None]()  # those that are reusable, oldest first
+        self._allocated = self._peak = self._cached = self._held_bytes = 0
 
     def allocate(self, nbytes: int) -> Any:
         with lock:
@@ -106,56 +112,72 @@ class Pool:
     def free_idle(self) -> None:
         with lock:
             self._collect()
-            self._trim(0)
+            self._trim()
             if self.arena:
                 self.arena.free_idle()
 
     def _reuse_or_grow(self, nbytes: int) -> Buffer:
         capacity = size_class(nbytes)
         if free := self._free.get(capacity):
-            memory = free.pop()
+            memory = self._let_go(free.pop())
             self._cached -= capacity
         else:
             memory = self._grow(capacity)
-        return self._leased(Buffer(*memory), capacity, memory)
+        buffer = self._leased(Buffer(*memory), capacity, memory)
+        most = self._most_held() if self._most_held else math.inf
+        while self._held_bytes > most:
+            self._let_go(oldest := next(iter(self._held)))
+            if oldest not in self._leases:
+                self._free[oldest.capacity].remove(oldest)
+                self._cached -= oldest.capacity
+        return buffer
 
     def _leased(self, buffer: Buffer, capacity: int, reusable: tuple[Any, int] | None) -> Buffer:
         lease = _Lease(buffer, self._ended.append)
         lease.capacity, lease.reusable = capacity, reusable
         self._leases.add(lease)
+        if reusable:
+            self._held[lease] = None
+            self._held_bytes += capacity
         self._allocated += capacity
         self._peak = max(self._peak, self._allocated)
         return buffer
 
+    def _let_go(self, lease: _Lease) -> tuple[Any, int]:
+        memory, lease.reusable = lease.reusable, None
+        assert memory is not None
+        del self._held[lease]
+        self._held_bytes -= lease.capacity
+        return memory
+
     def _collect(self) -> None:
         if self.arena:
-            self._trim(0)
+            self._trim()
         while self._ended:
             self._leases.remove(lease := self._ended.pop())
             self._allocated -= lease.capacity
             if lease.reusable and not self.arena and self._cached + lease.capacity <= self.limit:
                 self._cached += lease.capacity
-                self._free.setdefault(lease.capacity, []).append(lease.reusable)
+                self._free.setdefault(lease.capacity, []).append(lease)
             elif lease.reusable:
-                self._discard(lease.reusable[1])
+                self._discard(lease)
 
     def _grow(self, capacity: int) -> tuple[Any, int]:
-        if self._follows_peak:
-            # Idle blocks of other sizes must not push the footprint far past the most ever in use.
-            peak = max(self._peak, self._allocated + capacity)
-            self._trim(peak + peak // 4 + (16 << 20) - self._allocated - capacity)
+        """Idle blocks make room only when they must: IREE's Vulkan allocator reuses little of what
+        is freed, and CUDA waits for the GPU to free memory."""
         try:
             return self._new_block(capacity)
         except MemoryError:
-            self._trim(0)
+            self._trim()
         return self._new_block(capacity)
 
-    def _trim(self, keep: int) -> None:
+    def _trim(self) -> None:
         for capacity, free in self._free.items():
-            while free and self._cached > keep:
+            while free:
                 self._cached -= capacity
-                self._discard(free.pop()[1])
+                self._discard(free.pop())
 
-    def _discard(self, address: int) -> None:
+    def _discard(self, lease: _Lease) -> None:
+        _, address = self._let_go(lease)
         if self.free_block is not None:
             self.free_block(address)

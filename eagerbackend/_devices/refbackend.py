@@ -23,8 +23,8 @@ class ReferenceDevice(HostDevice):
 
         def run(parameters: Any, groups: int, _keep_loaded: object = engine) -> None:
             for group in range(groups):
-                values = (ctypes.c_int64 * 2)(ctypes.addressof(parameters), group)
+                values = (ctypes.c_int64 * 3)(ctypes.addressof(parameters), group, parameters[-1])
                 first = ctypes.addressof(values)
-                function((ctypes.c_void_p * 2)(first, first + 8))
+                function((ctypes.c_void_p * 3)(first, first + 8, first + 16))
 
         return launcher(kernel, run)

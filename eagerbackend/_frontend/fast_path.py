@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 
 from eagerbackend._compiler import extension
 from eagerbackend._core import cpp, options, timeline, torch_internals
+from eagerbackend._core.kernel import TILE_BYTES
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
-from eagerbackend._devices import openmp
+from eagerbackend._devices import host, openmp
 from eagerbackend._frontend import fallback, foreign, masks, random_order, stopgap
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, Binding
 from eagerbackend._frontend.schema import Schema
 from eagerbackend._frontend.template import Slot
 from eagerbackend._frontend.tensor import Tensor
-from eagerbackend._runtime import budgets, handover, queue
+from eagerbackend._runtime import budgets, handover, queue, room
 from eagerbackend._runtime.flush import flush
 
 CALLS_BEFORE_BUILDING = 500
@@ -106,7 +107,7 @@ def _load(mode_type: type) -> None:
     callbacks: dict[str, Any] = {
         "flush": flush, "enforce_budgets": budgets.enforce, "wrap": fallback.wrap,
         "count_fallback": count_fallback, "wait_for_turn": random_order.wait_for_turn,
-        "take_cell": handover.take_cell,
+        "take_cell": handover.take_cell, "has_room": room.is_enough,
     }  # fmt: skip
     for callback in callbacks.values():
         torch_internals.hide_from_dynamo(callback)
@@ -119,6 +120,8 @@ def _load(mode_type: type) -> None:
         "head_start_ops": budgets.HEAD_START_OPS,
         "fewest_true": masks.FEWEST_TRUE, "sparsest": masks.SPARSEST,
         "segments": budgets.SEGMENTS, "dead_bytes": budgets.DEAD_BYTES,
+        "tile_bytes": TILE_BYTES, "kept_bytes": host.KEPT_BYTES,
+        "share_of_a_limit": host.SHARE_OF_A_LIMIT,
     })  # fmt: skip
     module.use_threads(*openmp.addresses())
     handover.hand_over(queue.current, module.queue)

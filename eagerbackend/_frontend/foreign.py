@@ -20,7 +20,8 @@ from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._ir.recipe import Recipe
 from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime.flush import flush_until, raise_if_lost
+from eagerbackend._runtime.failures import raise_if_lost
+from eagerbackend._runtime.flush import flush_until
 from eagerbackend._runtime.queue import Cell, Segment
 
 SNAPSHOT_BYTES = 256 << 10

@@ -1,6 +1,7 @@
 """Installs every change that the package makes to torch: on first use, not on import."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +23,21 @@ from eagerbackend._interop import (
     mapped_files,
     sharing,
     tracers,
+    training,
 )
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.flush import run_all
 
+_installing = threading.RLock()
+
+
+def install() -> None:
+    with _installing:  # the first uses may come from several threads at once
+        _install()
+
 
 @functools.cache
-def install() -> object:
+def _install() -> object:
     target: Any = torch.Tensor
     target.data = property(TensorBase.data.__get__, _set_data, doc=TensorBase.data.__doc__)
     target._make_subclass = staticmethod(_make_subclass)
@@ -50,6 +59,7 @@ def install() -> object:
     checkpoints.install()
     mapped_files.install()
     lazy_modules.install()
+    training.install()
     generators.accept_backend_states()
     inheritance.keep_loader_workers_native()
     return composites.override(), tracers.install()

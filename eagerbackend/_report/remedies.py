@@ -39,6 +39,8 @@ _BY_REASON = {
         "synchronize": "Only timing needs this call.",
         "fuse is off": "Set fuse=True.",
         "verify": "Set verify=False.",
+        "gradients": "Nothing to do: a step that fails must do so before the weights change.",
+        "memory is short": "Use a smaller batch, or let go of tensors sooner.",
         "budget": _NOTHING,
         "head start": "Nothing to do: it keeps the GPU busy.",
     },

@@ -1,7 +1,7 @@
 """Keeps pending work, and the memory that it holds, within limits."""
 
 from eagerbackend._core.lock import lock
-from eagerbackend._runtime import queue
+from eagerbackend._runtime import failures, queue
 from eagerbackend._runtime.flush import flush
 from eagerbackend._runtime.queue import Segment
 from eagerbackend._schedule.tasks import cut_point
@@ -67,6 +67,7 @@ def _up_to_last_call(segment: Segment) -> int:
 
 def drop_unwanted() -> None:
     """Release what only the ops of dead tensors still hold."""
+    failures.forget_dead()
     with lock:
         for segment in queue.current.segments():
             written = () if segment.is_running else segment.cells()

@@ -7,7 +7,8 @@ import torch
 from eagerbackend._core.lock import lock
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._runtime import queue, transfer
-from eagerbackend._runtime.flush import flush_until, raise_if_lost
+from eagerbackend._runtime.failures import raise_if_lost
+from eagerbackend._runtime.flush import flush_until
 from eagerbackend._runtime.queue import Cell
 
 REASON = "data check"

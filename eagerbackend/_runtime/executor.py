@@ -12,11 +12,9 @@ from eagerbackend._core.stats import count_fallback, count_library_call, counter
 from eagerbackend._core.torch_internals import profiled
 from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Op
-from eagerbackend._runtime import replay
+from eagerbackend._runtime import failures, replay
 from eagerbackend._runtime.programs import Program, SizedPlan, Task
 from eagerbackend._runtime.queue import Cell
-
-failures: list[BaseException] = []  # the latest, for `flush_all` to report
 
 
 class Run(NamedTuple):
@@ -40,7 +38,7 @@ class Run(NamedTuple):
 
 
 def execute(run: Run, without_kernels: Mapping[SizedPlan, str]) -> None:
-    """Never raises: an op that fails spoils what it writes."""
+    """Never raises: `failures` is told of an op that fails."""
     for task, planned in zip(run.program, run.plans, strict=True):
         if planned is None:
             _natively(run, task, None)
@@ -59,6 +57,7 @@ def _launch(run: Run, task: Task, plan: SizedPlan, outputs: list[int]) -> str | 
     if any(cell.error is not None for cell in stored.values()):
         return "an earlier op failed"
     try:
+        run.device._prepare_launches()
         with lock:
             for number, cell in stored.items():
                 buffers[number] = cell.buffer = cell.buffer or allocate(cell.nbytes)
@@ -80,8 +79,8 @@ def _launch(run: Run, task: Task, plan: SizedPlan, outputs: list[int]) -> str | 
                 if timeline.listeners:  # or its time on a GPU would not be known
                     run.device._wait()
     except Exception as error:  # a GPU's driver may fail
-        for position in task.ops:
-            _spoil(run, run.ops[position], error)
+        for op in map(run.ops.__getitem__, task.ops):
+            failures.note(op.recipe, [run.cells[slot] for slot in op.slots], error, has_begun=True)
     counters.launches += len(plan.launches)
     counters.cache_hits += len(plan.launches)
     counters.compiled_ops += task.aten_calls
@@ -94,11 +93,12 @@ def _natively(run: Run, task: Task, reason: str | None) -> None:
     activity = timeline.FALLBACKS if reason else timeline.LIBRARY_CALLS
     last_use = {slot: position for position, op in enumerate(ops) for slot in op.slots}
     for position, op in enumerate(ops):
+        cells = [run.cells[slot] for slot in op.slots]
         try:
             with timeline.span(activity, op.recipe.name, reason):
-                replay.run(run.device, op, [run.cells[slot] for slot in op.slots])
+                replay.run(run.device, op, cells)
         except Exception as error:
-            _spoil(run, op, error)
+            failures.note(op.recipe, cells, error, has_begun=False)
         else:
             if reason is None:
                 count_library_call(op.recipe.name)
@@ -112,14 +112,3 @@ def _release(run: Run, slots: Sequence[int]) -> None:
         for slot in slots:
             if not run.alive[slot] and len(run.cells[slot].readers) <= 1:  # no other segment's
                 run.cells[slot].buffer = None
-
-
-def _spoil(run: Run, op: Op, error: Exception) -> None:
-    cells = [run.cells[slot] for slot in op.slots]
-    inherited = next((cell.error for cell in cells if cell.error is error), None)
-    kind = type(error) if isinstance(error, torch.OutOfMemoryError) else RuntimeError
-    failure = inherited or kind(f"{op.recipe.name} failed: {error}")
-    failure.__traceback__ = None  # it would keep tensors alive
-    failures[:] = [failure]
-    for operand in op.recipe.written:
-        cells[operand].error = failure

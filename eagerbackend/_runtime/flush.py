@@ -1,6 +1,7 @@
 """Runs pending segments. A segment is planned and compiled first, and only then claimed, so that
 Ctrl-C leaves it pending, and another thread or a signal handler can run it meanwhile."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -11,10 +12,10 @@ from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._devices import openmp
 from eagerbackend._ir.recipe import Op
-from eagerbackend._runtime import executor, loading, queue
+from eagerbackend._runtime import executor, failures, loading, queue
 from eagerbackend._runtime.executor import Run
 from eagerbackend._runtime.programs import SizedPlan, plan_for, program_for
-from eagerbackend._runtime.queue import Cell, Segment
+from eagerbackend._runtime.queue import Segment
 
 ALL_OPS = 1 << 30
 _POLL_SECONDS = 2e-4
@@ -59,6 +60,10 @@ def _finish(segment: Segment, run: Run, reason: str, wait: bool) -> None:
             plan, why = missing.popitem()
             raise UnsupportedOpError._for_op(cold[plan], why)
         _claim_and_execute(segment, run, missing, reason)
+    # Once a failure is reported, no pending op could tell that it came after a lost write.
+    for cell in [cell for cell in run.cells if cell.error is not None]:
+        while user := cell.writer or next(iter(cell.readers), None):
+            flush(user, reason, wait=wait)
 
 
 def _claim_and_execute(
@@ -87,11 +92,10 @@ def _claim_and_execute(
             counters.flush_reasons[reason] = counters.flush_reasons.get(reason, 0) + 1
 
 
-def run_all(reason: str) -> None:
+def run_all(reason: str, is_chosen: Callable[[Segment], bool] = bool) -> None:
     """Until nothing that was pending is. All are planned first, to be compiled together."""
-    unknown = [
-        s for s in queue.current.segments() if not queue.current.run_known(s, ALL_OPS, reason)
-    ]
+    chosen = filter(is_chosen, queue.current.segments())
+    unknown = [one for one in chosen if not queue.current.run_known(one, ALL_OPS, reason)]
     runs = {segment: run for segment in unknown if (run := prepare(segment))}
     for device in {run.device for run in runs.values()} if len(runs) > 1 else ():
         own = (run for run in runs.values() if run.device is device)
@@ -99,24 +103,13 @@ def run_all(reason: str) -> None:
     while runs:  # each is let go at once, since it holds its cells
         segment = next(iter(runs))
         _finish(segment, runs.pop(segment), reason, True)
-    for segment in queue.current.segments():
+    for segment in filter(is_chosen, queue.current.segments()):
         while segment.is_queued:
             flush(segment, reason)
 
 
-def flush_all(reason: str) -> None:
-    """`run_all`, which raises if one of the ops failed."""
-    executor.failures.clear()
-    run_all(reason)
-    if executor.failures:
-        raise _copy_of(executor.failures.pop())
-
-
-def raise_if_lost(cell: Cell) -> None:
-    if cell.error is not None:
-        raise _copy_of(cell.error)
-
-
-def _copy_of(error: BaseException) -> BaseException:
-    """The stored one must not gain a traceback, which would keep tensors alive."""
-    return type(error)(*error.args)
+def run_own(reason: str) -> None:
+    """Run what this thread has recorded, and raise if any of that has failed."""
+    thread = threading.get_ident()
+    run_all(reason, lambda segment: segment.thread == thread)
+    failures.raise_unreported()

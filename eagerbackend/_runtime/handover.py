@@ -5,24 +5,25 @@ from typing import Any
 import torch
 
 from eagerbackend._core.lock import lock
-from eagerbackend._runtime import queue
+from eagerbackend._runtime import failures, queue
 from eagerbackend._runtime.queue import Cell, Queue
 
-_FIELDS = ("nbytes", "buffer", "attached", "loans", "pins", "error")
+_FIELDS = ("nbytes", "buffer", "attached", "loans", "pins", "error", "is_counted")
 
 
 def is_possible() -> bool:
-    """Not while a thread runs a segment, or waits for a cell that it cannot look up again."""
+    """Not while a thread runs a segment, or anything holds a cell that it cannot look up again."""
     segments = queue.current.segments()
     is_awaited = (
         c.is_alive and not torch.is_storage(c.owner()) for s in segments for c in s.cells()
     )
-    return not any(segment.is_running for segment in segments) and not any(is_awaited)
+    is_running = any(segment.is_running for segment in segments)
+    return not (is_running or any(is_awaited) or failures.holds_cells())
 
 
 def hand_over(old: Queue, new: Any) -> None:
     """Other cells follow when they are next looked up."""
-    queue.current = new
+    queue.current, new_bytes = new, old.new_bytes
     for_old: dict[Cell, Cell] = {}
     for segment in old.segments():
         for cell in segment.cells():
@@ -31,6 +32,7 @@ def hand_over(old: Queue, new: Any) -> None:
         for recipe, cells, *numbers in segment.entries:
             new.append(segment.device, recipe, [for_old[cell] for cell in cells], *numbers)
         old.retire(segment, segment.op_count)
+    new.new_bytes = new_bytes  # or its budget would cut the program at other ops
 
 
 def take_cell(storage: Any) -> None:

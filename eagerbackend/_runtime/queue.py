@@ -8,7 +8,9 @@ The C++ module has a queue with the same interface, which takes over once it is 
 looked up again whenever the lock has been let go.
 """
 
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -40,7 +42,7 @@ class Cell:
         self.attached = False  # the storage points at current data on the host
         self.loans: list[Any] | None = None  # who else may touch that data at any moment
         self.pins = 0  # how many native ops are using that data now
-        self.error: BaseException | None = None  # why it has no values
+        self.error: BaseException | None = None  # see `failures`
         self.is_counted = False  # in `new_bytes`
 
     @property
@@ -55,11 +57,13 @@ _Entry = tuple[Recipe, Sequence[Cell], tuple[int, ...], tuple[Any, ...]]
 class Segment:
     """Nothing joins one that `is_running`. Until it is retired, its first ops stay as they are."""
 
-    __slots__ = ("device", "entries", "is_queued", "is_running")
+    __slots__ = ("device", "entries", "is_queued", "is_running", "promised", "thread")
 
     def __init__(self, device: Any) -> None:
         self.device, self.is_queued, self.is_running = device, True, False
         self.entries: list[_Entry] = []
+        self.promised = 0  # its part of the account's
+        self.thread = 0  # that recorded its last op
 
     @property
     def op_count(self) -> int:
@@ -90,12 +94,23 @@ def _cells_of(entries: Iterable[_Entry]) -> dict[Cell, None]:
     return {cell: None for entry in entries for cell in entry[1]}
 
 
+class Account:
+    """Of a device: the bytes of all results of its pending ops, and how many more bytes may come
+    into use before `room` has to look at its memory again."""
+
+    promised = credit = 0
+
+
 class Queue:
     """`new_bytes` is the memory that it has seen come into use, since that was last reset."""
 
     def __init__(self) -> None:
         self._segments: dict[Segment, None] = {}
+        self._accounts = defaultdict[Any, Account](Account)
         self.op_count = self.new_bytes = 0
+
+    def account(self, device: Any) -> Account:
+        return self._accounts[device]
 
     def cell_of(self, storage: Any) -> Cell | None:
         return getattr(storage, "_cell", None)
@@ -137,7 +152,11 @@ class Queue:
             self._segments[segment] = None
         for operand in recipe.written:
             cells[operand].writer, cells[operand].readers = segment, ()
+        account, promised = self._accounts[device], sum(cells[i].nbytes for i in recipe.created)
+        account.promised += promised
+        segment.promised, segment.thread = segment.promised + promised, threading.get_ident()
         for cell in cells:
+            account.credit -= 0 if cell.is_counted else cell.nbytes
             if cell.writer is None and segment not in cell.readers:
                 cell.readers += (segment,)
                 self.new_bytes += 0 if cell.is_counted else cell.nbytes
@@ -157,6 +176,7 @@ class Queue:
             else:
                 cell.readers = (*(r for r in cell.readers if r is not a and r is not b), a)
         a.entries += b.entries
+        a.promised += b.promised
         b.entries, b.is_queued = [], False
         del self._segments[b]
         return a
@@ -171,6 +191,7 @@ class Queue:
                 cell.readers = tuple([r for r in cell.readers if r is not segment])
         del self._segments[segment]
         self.op_count -= len(segment.entries)
+        self._accounts[segment.device].promised -= segment.promised
         rest, segment.entries = segment.entries[count:], []
         segment.is_queued = segment.is_running = False
         for entry in rest:

@@ -24,7 +24,8 @@ from eagerbackend._core.torch_internals import borrowed_storage, storage_of, swa
 from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._runtime import checks, queue, transfer
-from eagerbackend._runtime.flush import flush_until, raise_if_lost
+from eagerbackend._runtime.failures import raise_if_lost
+from eagerbackend._runtime.flush import flush_until
 from eagerbackend._runtime.queue import Cell, Segment
 
 # On a GPU, a native result this small stays on the host until a kernel needs it.

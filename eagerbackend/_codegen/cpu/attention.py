@@ -56,7 +56,7 @@ class _Attention(CpuLoopNest):
     def _scratch(self, rows: int, columns: int | None = None) -> Matrix:
         """By default it has a column for each channel."""
         pitch = (columns or MOST_CHANNELS) + tiles.SPARE_COLUMNS
-        start = self.code.stack(self._work, rows * pitch)
+        start = self.code.tile(self._work, rows * pitch)
         return Matrix(start, pitch if columns else self._pitch)
 
     def _copied(self, source: Matrix, rows: Reg, most: int) -> Matrix:
@@ -65,7 +65,7 @@ class _Attention(CpuLoopNest):
         return copy
 
     def _packed(self, source: Matrix, rows: Reg, columns: Reg, most: int) -> Panels:
-        panels = Panels.dense(self.code.stack(self._work, most * MOST_CHANNELS), rows)
+        panels = Panels.dense(self.code.tile(self._work, most * MOST_CHANNELS), rows)
         pack(source, panels, rows, columns)
         return panels
 
@@ -123,7 +123,7 @@ class AttentionForward(_Attention):
         most = tiles.DEPTH_BYTES // ITEMSIZE[self._work]
         block = ((limit - 1) // ((limit + most - 1) // most) // 64 + 1) * 64  # in even parts
         scores, sums = self._scratch(MOST_QUERIES, most), self._scratch(MOST_QUERIES)
-        self._tops, self._totals = (code.stack(self._work, MOST_QUERIES) for _ in range(2))
+        self._tops, self._totals = (code.tile(self._work, MOST_QUERIES) for _ in range(2))
 
         def attend(start: Reg) -> None:
             keys = block.at_most(limit - start)

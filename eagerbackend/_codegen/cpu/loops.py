@@ -81,11 +81,11 @@ class CpuLoopNest(LoopNest):
         self._nest(point, ranges, row, [], self.hoist)
 
     def _turn(self, access: int, point: Point, ranges: list[Any]) -> Callable[[Point], Pointer]:
-        """Copy a transposed operand's tile to the stack, where its rows are contiguous."""
+        """Copy a transposed operand's tile to scratch memory, where its rows are contiguous."""
         (row_dim, top, bottom), (column_dim, left, right) = ranges
         source = self.matrix(access, point, row_dim, column_dim)
         pitch = TRANSPOSE_TILE + 16  # not a power of two, or its rows would share cache sets
-        tile = Matrix(self.code.stack(source.start.dtype, TRANSPOSE_TILE * pitch), pitch)
+        tile = Matrix(self.code.tile(source.start.dtype, TRANSPOSE_TILE * pitch), pitch)
 
         def target(row: Reg, column: Reg) -> Pointer:
             return tile.at(row - top, column - left)
@@ -227,7 +227,7 @@ class CpuLoopNest(LoopNest):
         if shift.lanes == 1 and self._last in self.kept:
             self._by_fullness(point, functools.partial(put, address + shift, value))
             return
-        offsets, values = code.stack("i64", self.lanes), code.stack(value.element, self.lanes)
+        offsets, values = code.spilled("i64", self.lanes), code.spilled(value.element, self.lanes)
         offsets.write(self._lane_offsets(store.access, shift))
         values.write(value)
 

@@ -1,4 +1,4 @@
-"""Copies a block of an operand to the stack, widened and laid out for `tiles.multiply`."""
+"""Copies a block of an operand to scratch memory, widened and laid out for `tiles.multiply`."""
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.pointers import Matrix, outlined

@@ -1,4 +1,4 @@
-"""What CPU kernels have beyond arithmetic: pointers, a stack, and functions."""
+"""What CPU kernels have beyond arithmetic: pointers, scratch memory, and functions."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from eagerbackend._codegen.builder import Builder, Reg, for_effect, mlir_type
 from eagerbackend._codegen.mathlib import ROUTINES, halves
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE
+from eagerbackend._core.kernel import TILE_BYTES
 
 POINTER = "!llvm.ptr"
 CACHE_LINE = 64
@@ -33,6 +34,7 @@ class CpuBuilder(Builder):
     ) -> None:
         super().__init__()
         self.vector_bytes, self.functions, self.is_reference = vector_bytes, functions, is_reference
+        self._tile_bytes = 0
 
     def lanes_of(self, dtype: str) -> int:
         """For register tiles. Where registers are narrower still, LLVM uses pairs of them."""
@@ -41,8 +43,18 @@ class CpuBuilder(Builder):
     def count(self, value: Count) -> Reg:
         return value if isinstance(value, Reg) else self.const(value, "i64")
 
-    def stack(self, dtype: str, count: int) -> Pointer:
-        size, unique = self.count(count).name, self.fresh(dtype).name
+    def tile(self, dtype: str, count: int) -> Pointer:
+        """In this thread's scratch memory, which starts at ``%tiles``. A stack may be too small."""
+        start = self._tile_bytes
+        self._tile_bytes += -(-count * ITEMSIZE[dtype] // CACHE_LINE) * CACHE_LINE
+        if self._tile_bytes > TILE_BYTES:
+            raise ValueError("the kernel's tiles do not fit in a thread's scratch memory")
+        text = f"llvm.getelementptr %tiles[{start}] : ({POINTER}) -> {POINTER}, i8"
+        return Pointer(self.at_entry(text, POINTER), dtype)
+
+    def spilled(self, dtype: str, lanes: int) -> Pointer:
+        """Room for one vector, on the stack."""
+        size, unique = self.count(lanes).name, self.fresh(dtype).name
         text = f"llvm.alloca {size} x {mlir_type(dtype)} {{alignment = {CACHE_LINE} : i64}}"
         return Pointer(self.at_entry(f"{text} : (i64) -> {POINTER} // {unique}", POINTER), dtype)
 

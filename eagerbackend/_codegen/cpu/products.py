@@ -1,7 +1,7 @@
 """The loop nest for matrix products, with the elementwise ops on their results as an epilogue.
 
-The box is (depth, *outer, rows, columns). A tile's sums are gathered on the stack, and the
-epilogue reads them from there while they are in the cache.
+The box is (depth, *outer, rows, columns). A tile's sums are gathered in scratch memory, and
+the epilogue reads them from there while they are in the cache.
 """
 
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
 class ProductNest(CpuLoopNest):
     """Work is dealt out in units of some rows by some columns, down one strip of columns after
     another. The schedule starts: a unit's rows, its columns, units per group, units in all.
-    A tile is as many units of a strip as its group has, and as fit on the stack."""
+    A tile is as many units of a strip as its group has, and as fit in scratch memory."""
 
     def __init__(self, kernel: Kernel, code: CpuBuilder) -> None:
         self._nodes = {i: node for i, node in enumerate(kernel.nodes) if node.op == "product"}
@@ -54,9 +54,9 @@ class ProductNest(CpuLoopNest):
         room = _SUMS_BYTES // ITEMSIZE[self._work] // len(self._nodes)
         pitch = width + tiles.SPARE_COLUMNS
         self._sums = {
-            n: Matrix(code.stack(self._work, room + self.lanes), pitch) for n in self._nodes
+            n: Matrix(code.tile(self._work, room + self.lanes), pitch) for n in self._nodes
         }
-        self._packed = code.stack(self._work, _PACKED_BYTES // ITEMSIZE[self._work])
+        self._packed = code.tile(self._work, _PACKED_BYTES // ITEMSIZE[self._work])
         most = code.count(room) // pitch // height
         rows, columns = self.sizes[self.rows], self.sizes[self.columns]
         down, strips = (rows + height - 1) // height, (columns + width - 1) // width
@@ -143,15 +143,15 @@ class ProductNest(CpuLoopNest):
         code, most = self.code, tiles.DEPTH_BYTES // ITEMSIZE[self._work]
         if a.column_stride == 1 and a.start.dtype == self._work:
             return multiply(a, code.count(0), rows)
-        stack = code.stack(self._work, _PACKED_ROWS * (most + tiles.SPARE_COLUMNS))
+        spare = code.tile(self._work, _PACKED_ROWS * (most + tiles.SPARE_COLUMNS))
 
         def run(row: Reg) -> None:
             count = (rows - row).at_most(_PACKED_ROWS)
             if a.row_stride == 1:
-                copy = Matrix(stack, 1, _PACKED_ROWS)
+                copy = Matrix(spare, 1, _PACKED_ROWS)
                 pack(a.from_(row).transposed, Panels.of(copy.transposed), depth, count)
             else:
-                copy = Matrix(stack, most + tiles.SPARE_COLUMNS)
+                copy = Matrix(spare, most + tiles.SPARE_COLUMNS)
                 pack(a.from_(row), Panels.of(copy), count, depth)
             multiply(copy, row, count)
 

@@ -38,7 +38,7 @@ class ScanNest(CpuLoopNest):
         return running
 
     def _one_by_one(self, kind: str, total: Reg, terms: Reg, point: Point) -> tuple[Reg, Reg]:
-        lanes = self.code.stack(terms.element, self.lanes)
+        lanes = self.code.spilled(terms.element, self.lanes)
         lanes.write(terms)
 
         def take(lane: Reg, so_far: list[Reg]) -> list[Reg]:

@@ -1,0 +1,68 @@
+"""Computes gradients before anything is updated from them, so that a step which runs out of memory
+raises while the weights and the optimizer's state are as they were."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._frontend.tensor import Tensor, unnamed
+from eagerbackend._runtime import failures
+from eagerbackend._runtime import storage as storages
+from eagerbackend._runtime.flush import run_own
+
+_thread = threading.local()
+
+
+def install() -> None:
+    nn_internals.wrap_backward_engine(_computing_gradients)
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _computing_gradients(run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run)
+    def wrapper(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad") or torch_internals.is_tracing():
+            return run(roots, *args, **kwargs)
+        try:
+            result = run(roots, *args, **kwargs)
+            run_own("gradients")
+        except RuntimeError:
+            with contextlib.suppress(RuntimeError):
+                run_own("gradients")
+            _drop_lost_gradients(roots)
+            raise
+        _thread.has_gradients = True
+        return result
+
+    return wrapper
+
+
+def _before_step(*step: Any) -> None:
+    """For gradients that `backward` did not make. What was done to its own can still fuse."""
+    if not torch.compiler.is_compiling() and not vars(_thread).pop("has_gradients", False):
+        run_own("gradients")
+
+
+def _drop_lost_gradients(roots: Sequence[Any]) -> None:
+    """Natively they would not have been set, and a later step may add to them."""
+    for leaf in _leaves(roots):
+        cell = storages.cell_of(unnamed(leaf.grad)) if isinstance(leaf.grad, Tensor) else None
+        if cell is not None and failures.is_lost(cell):
+            leaf.grad = None
+
+
+def _leaves(roots: Sequence[Any]) -> Iterator[torch.Tensor]:
+    nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    seen = set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
+                yield leaf
