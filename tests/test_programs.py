@@ -24,7 +24,7 @@ def count_calls(monkeypatch, module, name):
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
-def test_a_training_step_is_one_program(fast_path):
+def test_a_training_step_is_two_programs(fast_path):
     def train():
         torch.manual_seed(0)
         net = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(64, 3))
@@ -35,12 +35,12 @@ def test_a_training_step_is_one_program(fast_path):
             nn.utils.clip_grad_norm_(net.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            yield loss.item()
+            yield loss.item() + net[0].bias[0].item()
 
     expected = list(train())
     with eb.backend("cpu"), eb.configure(fast_path=fast_path, strict=True):
         assert list(train()) == pytest.approx(expected, rel=1e-5)
-    assert eb.stats().flush_reasons == {"read": 1}
+    assert eb.stats().flush_reasons == {"gradients": 1, "read": 1}
     assert eb.stats().library_calls["aten.convolution_backward.default"] == 1
 
 

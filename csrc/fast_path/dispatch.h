@@ -160,22 +160,29 @@ class Call {
     return stack_->push_back(std::move(call->back())), true;
   }
 
-  // Whether `_frontend/masks.py` is likely to have kernels for the call, judging by a sample.
-  bool has_dense_mask() const {
+  // False only if `_frontend/masks.py` would leave the call to torch, having run the same ops.
+  bool may_have_dense_mask() const {
     if (route_.kind != Kind::kIndexed || operands_.all.size() < 2) return false;
     const at::Tensor &x = *operands_.all[0].tensor, &mask = *operands_.all[1].tensor;
-    const int64_t length = mask.numel(), runs = 64, run = 64;
+    const int64_t length = mask.numel();
     const bool is_whole = mask.scalar_type() == c10::kBool && mask.sizes() == x.sizes();
     if (!is_whole || x.is_complex() || length < package.fewest_true) return false;
-    if (!mask.is_non_overlapping_and_dense()) return false;
-    if (!operands_.bring_to_host(NAME("fallback").text)) return false;
-    const bool* values = mask.const_data_ptr<bool>();
-    int64_t seen = 0;
-    for (int64_t i = 0; i < runs; ++i) {
-      const bool* first = values + (length - run) * i / (runs - 1);
-      seen += std::count(first, first + run, true);
+    if (!mask.is_non_overlapping_and_dense() || (is_ours(mask) && !readable(mask))) return true;
+    const auto* bytes = static_cast<const char*>(mask.const_data_ptr());
+    const int64_t dense = package.fewest_true + length / package.sparsest;
+    int64_t count = 0;
+    for (int64_t start = 0; start < length && count < dense; start += kMaskBlock) {
+      count += true_among(bytes + start, std::min(kMaskBlock, length - start));
     }
-    return seen * length / (runs * run) >= package.fewest_true + length / package.sparsest;
+    return count >= dense;
+  }
+
+  // Eight at a time. Each is 0 or 1, so a block's sums stay within their bytes.
+  static constexpr int64_t kMaskBlock = 8 * 31;
+  static int64_t true_among(const char* bytes, int64_t length) {
+    uint64_t sums = 0, word;
+    for (; length >= 8; bytes += 8, length -= 8) std::memcpy(&word, bytes, 8), sums += word;
+    return (sums * 0x0101010101010101 >> 56) + std::count(bytes, bytes + length, 1);
   }
 
   bool lift() {
@@ -279,7 +286,7 @@ class Call {
     Words layouts;
     const auto binding = Variants<Binding>::find(*variants, signature_.inputs.data(), layouts);
     if (!binding) return false;
-    if (!binding->recipe) return !has_dense_mask() && fall_back(binding->refusal);
+    if (!binding->recipe) return !may_have_dense_mask() && fall_back(binding->refusal);
     const int64_t most = binding->recipe->library_call ? -1 : package.snapshot_bytes;
     const auto is_in_the_way = [&](const Operand& one) {  // as in `is_better_at_once`
       return one.is_foreign() && std::cmp_greater(one.tensor->nbytes(), most);

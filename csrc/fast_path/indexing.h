@@ -10,7 +10,7 @@
 namespace eagerbackend::indexing {
 
 inline binaryfunc torch_get;
-inline objobjargproc torch_set;
+inline objobjargproc python_set;
 
 // Whether nothing but the backend watches this thread's calls.
 inline bool is_unobserved() {
@@ -112,7 +112,7 @@ class View {
   int64_t dim_ = 0, offset_;
 };
 
-// Torch converts a number that `x[key] = number` is given in its own way; these come out the same.
+// As in `_frontend/assignment.py`, which takes what is declined here.
 inline bool fills_alike(py::handle number, c10::ScalarType dtype) {
   const bool is_wide = dtype == c10::kFloat || dtype == c10::kDouble;
   if (PyFloat_CheckExact(number.ptr())) {
@@ -144,36 +144,39 @@ inline PyObject* get_item(PyObject* self, PyObject* key) try {
 }
 
 inline py::object assign(const at::Tensor& tensor, const View& view, py::handle value) {
-  // A bundle holds the kernels for torch's own calls, so that it also serves without this module.
-  if (!get(package.options, NAME("bundle")).is_none()) return {};
   if (fills_alike(value, tensor.scalar_type())) {
     return get(view.make(), NAME("fill_"))(value);
   }
   const at::Tensor source = untracked(value);
   if (!source.defined() || !view.has_shape_of(source)) return {};
+  if (source.dim() > 0 && source.numel() == 1) return {};  // torch makes that a fill
   if (!view.is(source)) return get(view.make(), NAME("copy_"))(value);
   tensor.unsafeGetTensorImpl()->bump_version();  // the last step of `x[key] += y`
   return py::none();
 }
 
+// Someone may have patched torch's indexing.
+inline bool is_torchs_assignment() {
+  const PyTypeObject* base = reinterpret_cast<PyTypeObject*>(package.tensor_type.ptr())->tp_base;
+  return base->tp_as_mapping->mp_ass_subscript == base->tp_base->tp_as_mapping->mp_ass_subscript;
+}
+
 inline int set_item(PyObject* self, PyObject* key, PyObject* value) try {
-  const bool done = value && tried([&] {
+  const bool done = value && is_torchs_assignment() && tried([&] {
                       const at::Tensor tensor = untracked(self);
                       View view;
                       return view.select(tensor, key) ? assign(tensor, view, value) : py::object();
                     });
-  return done ? 0 : torch_set(self, key, value);
+  return done ? 0 : python_set(self, key, value);
 } catch (py::error_already_set& error) {
   return error.restore(), -1;
 }
 
 inline void take_over(PyTypeObject* type) {
-  const PyMappingMethods *own = type->tp_as_mapping, *root = type->tp_base->tp_base->tp_as_mapping;
-  // Someone may have patched torch's indexing.
-  if (own->mp_subscript != root->mp_subscript || own->mp_ass_subscript != root->mp_ass_subscript)
-    return;
-  torch_get = std::exchange(type->tp_as_mapping->mp_subscript, &get_item);
-  torch_set = std::exchange(type->tp_as_mapping->mp_ass_subscript, &set_item);
+  PyMappingMethods *own = type->tp_as_mapping, *root = type->tp_base->tp_base->tp_as_mapping;
+  if (own->mp_subscript == root->mp_subscript)
+    torch_get = std::exchange(own->mp_subscript, &get_item);
+  python_set = std::exchange(own->mp_ass_subscript, &set_item);
 }
 
 }  // namespace eagerbackend::indexing

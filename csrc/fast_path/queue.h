@@ -129,8 +129,9 @@ class Queue {
     uint64_t hash = mix(segment.ops.empty() ? 0 : segment.ops.back().hash, recipe.serial);
     segment.wiring.push_back(recipe.serial);
     for (size_t operand = 0; operand < given.cells.size(); ++operand) {
+      const auto is_same = [&](int64_t other) { return given.cells[other] == given.cells[operand]; };
       const bool is_written = operand + recipe.created >= given.cells.size() ||
-                              std::ranges::count(recipe.mutated, operand) > 0;
+                              std::ranges::any_of(recipe.mutated, is_same);
       segment.wiring.push_back(slot_for(segment, *given.cells[operand], is_written));
       hash = mix(hash, segment.wiring.back());
     }

@@ -55,6 +55,11 @@ def is_recording_reads() -> bool:
     return _C._is_tracing() or is_tracing()
 
 
+def are_functions_watched() -> bool:
+    """Whether a function mode or a tracer wants to see which of torch's functions are called."""
+    return _C._is_torch_function_mode_enabled() or is_recording_reads()
+
+
 def _key_set(*names: str) -> Any:
     keys = _C.DispatchKeySet(getattr(_Key, names[0]))
     for name in names[1:]:

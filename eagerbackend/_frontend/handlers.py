@@ -12,6 +12,7 @@ from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import (
+    assignment,
     cuda_exchange,
     fallback,
     packing,
@@ -122,6 +123,8 @@ def copy(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> 
     target, source = args[:2]
     if schema.in_place and type(target) is not Tensor:
         return read(schema, args, kwargs, default)
+    if schema.in_place and assignment.is_same_view(target, source):
+        return target  # the last step of `x[key] += y`
     if type(source) is Tensor and tensor.device_of(source) is not tensor.device_of(target):
         args = (target, storages.peek(source), *args[2:])
     return recorded(schema, args, kwargs, default)

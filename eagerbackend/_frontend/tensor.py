@@ -13,7 +13,7 @@ from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import addresses, subclasses
+from eagerbackend._frontend import addresses, assignment, subclasses
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime import storage as storages
@@ -110,6 +110,12 @@ class Tensor(torch.Tensor):
     def untyped_storage(self) -> Any:
         addresses.hand_out(storage := storage_of(self), "untyped_storage")
         return storage
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if assignment.is_a_fill(self, key, value):
+            self[key].fill_(value)
+        else:
+            super().__setitem__(key, value)
 
     def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: Any = None) -> Any:
         """A compiled backward pass that expects a plain gradient can take this one."""
