@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.utils.data import DataLoader
 
 import eagerbackend as eb
 from tests.support import assert_identical, run_python
@@ -92,15 +93,24 @@ def saved_by_torch(net, folder):
 
 def saved_in_shards(net, folder):
     dcp.save(net.state_dict(), checkpoint_id=folder / "shards", no_dist=True)
+    return from_shards(folder)
+
+
+def from_shards(folder):
     with eb.backend(None):
         stored = {"1.weight": torch.empty(WIDTH, WIDTH)}
         dcp.load(stored, checkpoint_id=folder / "shards", no_dist=True)
     return stored["1.weight"][-1].tolist()
 
 
+def saved_in_the_background(net, folder):
+    dcp.async_save(net.state_dict(), checkpoint_id=folder / "shards", no_dist=True).result()
+    return from_shards(folder)
+
+
 QUERIES = [
     compared, counted, seen_before, grouped, listed, measured, saved_by_safetensors, saved_to_bytes,
-    saved_by_torch, saved_in_shards,
+    saved_by_torch, saved_in_shards, saved_in_the_background,
 ]  # fmt: skip
 
 
@@ -150,6 +160,19 @@ def test_a_script_that_looks_for_ties(gpu):
     assert run_python(code=code).stdout == "1 0\n"
 
 
+def test_addresses_that_a_callback_returns(device):
+    x, addresses = eb.Tensor(torch.ones(1 << 18), device), lambda *ts: [t.data_ptr() for t in ts]
+    count = len(set(addresses(x, x[:1], x[1:])))
+    assert count == 2
+    assert_resident([x])
+
+
+def test_a_query_that_python_has_specialized():
+    net = eb.to(tied_net(), "cpu")
+    assert len({counted(net, None) for _ in range(100)}) == 1
+    assert_resident(list(net.parameters()))
+
+
 def test_an_address_outlasts_ops(device):
     x = eb.Tensor(torch.ones(1 << 18), device)
     before = {x.data_ptr()}
@@ -160,6 +183,26 @@ def test_an_address_outlasts_ops(device):
     assert is_there
     storage.resize_(8 << 18)
     assert x[-1].item() == 1
+
+
+def test_a_storage_that_is_held_follows_ops(device):
+    x = eb.Tensor(torch.zeros(1 << 18, dtype=torch.uint8), device)
+    measured = x.untyped_storage()
+    before = measured.data_ptr()
+    x.add_(1)
+    is_there = before == measured.data_ptr() == x.data_ptr()
+    assert is_there
+    written = x.untyped_storage()
+    x.add_(1)
+    written[0] = 7
+    assert x[:2].tolist() == [7, 2]
+
+
+def test_a_forked_child_updates_a_tensor_whose_address_is_known(gpu):
+    x = eb.Tensor(torch.ones(1 << 18), gpu)
+    x.data_ptr()
+    loader = DataLoader([x], None, num_workers=1, collate_fn=lambda t: t.neg_()[1 << 17].item())
+    assert list(loader) == [-1]
 
 
 def floats_at(address):

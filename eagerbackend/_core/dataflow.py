@@ -33,6 +33,7 @@ class Dataflow:
         self._offsets: list[int] = []
         stack: _Stack = []
         ahead: dict[int, _Stack] = {}
+        previous = None
         for raw in dis.get_instructions(code):
             stack = _merged(stack, ahead.pop(raw.offset, []))
             if raw.opcode in dis.hasjrel:
@@ -41,6 +42,9 @@ class Dataflow:
                 left += [frozenset()] * max(dis.stack_effect(raw.opcode, raw.arg, jump=True), 0)
                 ahead[raw.argval] = _merged(left, ahead.get(raw.argval, []))
             self._run(raw, stack)
+            if previous is not None and previous.opname == "PRECALL":  # which calls, once warm
+                self._offsets[-1] = previous.offset
+            previous = raw
             if raw.opname.startswith(_LAST):
                 stack = []
 

@@ -6,25 +6,28 @@ is not known to be harmless counts as keeping it.
 
 import enum
 import sys
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from eagerbackend._core import dataflow
 
 
-class Use(enum.Enum):
-    NO_VALUES = enum.auto()  # compared or measured on the spot
-    BRIEF = enum.auto()  # passed around in Python, to be compared, counted, shown or a key
-    KEPT = enum.auto()
+class _Holds(enum.Enum):
+    """What a value is, or has in it."""
+
+    STORAGE = enum.auto()
+    ADDRESS = enum.auto()
+    KEYS = enum.auto()  # a set or a dict, with addresses as its keys alone
 
 
 _SIZES = {"nbytes", "size", "element_size", "device", "is_shared"}
-_TESTS = "COMPARE_OP", "IS_OP", "POP_", "TO_BOOL", "UNARY_NOT", "FORMAT_", "CONVERT_VALUE"
+_TESTS = "COMPARE_OP", "IS_OP", "POP_", "TO_BOOL", "UNARY_NOT"
+_FINAL = "CONTAINS_OP", "CONVERT_VALUE", "FORMAT_"
 _CARRIERS = set(
     """BINARY_OP BUILD_CONST_KEY_MAP BUILD_LIST BUILD_MAP BUILD_SET BUILD_TUPLE FOR_ITER GET_ITER
     LIST_APPEND MAP_ADD SET_ADD UNPACK_SEQUENCE""".split()
 )
-_CARRYING_METHODS = {"data_ptr", "items", "keys", "sort"}
+_CARRYING_METHODS = {"items", "keys", "sort"}
 _VALUE_METHODS = {"get", "setdefault", "values"}
 _KEYED_METHODS = {"add", "discard", "get", "setdefault"}
 _FILLING_METHODS = {"append", "count", "extend", "index", "update"}
@@ -33,23 +36,10 @@ _CARRYING_CALLS = {*_CONTAINERS, "frozenset", "int", "max", "min", "sorted", "su
 _FINAL_CALLS = {"assertEqual", "assertNotEqual", "hex", "id", "len", "print"}
 
 
-def use_by(frame: FrameType | None, function: str) -> Use:
-    """For the result of `function`, which `frame` is calling."""
-    if frame is None:
-        return Use.KEPT
-    caller = _Caller(frame)
-    if not caller.is_calling(function):
-        return Use.KEPT
-    users = [caller.flow.instructions[user] for user, _ in caller.flow.users[caller.call]]
-    if users and all(map(_needs_no_values, users)):
-        return Use.NO_VALUES
-    return Use.KEPT if caller.keeps(caller.call) else Use.BRIEF
-
-
-def _needs_no_values(user: dataflow.Instruction) -> bool:
-    if user.name == "ATTRIBUTE":
-        return user.argument in _SIZES
-    return user.name.startswith(_TESTS) or (user.name, user.argument) == ("BINARY_OP", "%")
+def may_be_used(frame: FrameType, method: str) -> bool:
+    """Whether memory may be touched through the result of `method`, which `frame` is calling."""
+    caller, holds = _Caller(frame), _Holds.STORAGE if method.endswith("storage") else _Holds.ADDRESS
+    return not caller.is_calling(method) or caller.keeps(caller.call, holds)
 
 
 class _Caller:
@@ -57,7 +47,7 @@ class _Caller:
         self._frame, self._code = frame, frame.f_code
         self.flow = dataflow.of(self._code)
         self.call = self.flow.index_at(frame.f_lasti)
-        self._followed: set[tuple[int, bool]] = set()
+        self._followed: set[tuple[int, _Holds]] = set()
         self._parameters = self._code.co_varnames[
             : self._code.co_argcount + self._code.co_kwonlyargcount
         ]
@@ -68,20 +58,44 @@ class _Caller:
         is_comprehension = callee is not None and callee.name == "MAKE_FUNCTION"
         return callee is not None and (is_comprehension or callee.argument == function)
 
-    def keeps(self, maker: int, in_keys: bool = False) -> bool:
-        """Whether that instruction's result may give the address to something that uses it later.
-
-        The result is the address, or holds it, perhaps only `in_keys` of a set or a dict.
-        """
-        if (maker, in_keys) in self._followed:
+    def is_running(self, code: CodeType) -> bool:
+        """`is_calling`, also through a variable of another name."""
+        if self.is_calling(code.co_name):
+            return True
+        if (callee := self._callee(self.call)) is None or callee.name != "LOAD":
             return False
-        self._followed.add((maker, in_keys))
-        users = self.flow.users[maker]
-        return not users or any(self._kept_by(*user, in_keys) for user in users)
+        name = callee.argument
+        function = self._frame.f_locals.get(name, self._frame.f_globals.get(name))
+        return type(function) is FunctionType and function.__code__ is code
 
-    def _kept_by(self, index: int, position: int, in_keys: bool) -> bool:
-        name, argument, operands = user = self.flow.instructions[index]
-        if _needs_no_values(user) or name == "CONTAINS_OP":
+    def keeps(self, maker: int, holds: _Holds = _Holds.ADDRESS) -> bool:
+        """Whether that instruction's result may get to something that touches the memory."""
+        if (maker, holds) in self._followed:
+            return False
+        self._followed.add((maker, holds))
+        users = self.flow.users[maker]
+        return not users or any(self._kept_by(*user, holds) for user in users)
+
+    def _kept_by(self, index: int, position: int, holds: _Holds) -> bool:
+        name, argument, _ = self.flow.instructions[index]
+        if name.startswith(_TESTS):
+            return False
+        if name == "STORE":
+            loads = self.flow.loads[argument]
+            return not self._is_private(argument) or any(self.keeps(i, holds) for i in loads)
+        if name == "RETURN_VALUE" and self._frame.f_back is not None:
+            outer = _Caller(self._frame.f_back)
+            return not outer.is_running(self._code) or outer.keeps(outer.call, holds)
+        if holds is not _Holds.STORAGE:
+            return self._address_kept_by(index, position, in_keys=holds is _Holds.KEYS)
+        if name == "ATTRIBUTE":
+            return self.keeps(index) if argument == "data_ptr" else argument not in _SIZES
+        callee = self._callee(index)
+        return callee is None or callee[:2] not in (("LOAD", "id"), ("LOAD", "len"))
+
+    def _address_kept_by(self, index: int, position: int, *, in_keys: bool) -> bool:
+        name, argument, operands = self.flow.instructions[index]
+        if name.startswith(_FINAL) or (name, argument) == ("BINARY_OP", "%"):
             return False
         if name == "SUBSCRIPT":  # a lookup may also insert its key
             if position == 1:
@@ -94,18 +108,12 @@ class _Caller:
                 return False
             return argument not in (*_CARRYING_METHODS, *_VALUE_METHODS) or self.keeps(index)
         if name in _CARRIERS:
-            return self.keeps(index, (name, position) == ("MAP_ADD", 0))
-        if name == "STORE":
-            loads = self.flow.loads[argument]
-            return not self._is_private(argument) or any(self.keeps(i, in_keys) for i in loads)
-        if name == "CALL":
-            return self._kept_by_call(index, position)
-        if name in ("RETURN_VALUE", "YIELD_VALUE") and self._frame.f_back is not None:
+            is_key = (name, position) == ("MAP_ADD", 0)
+            return self.keeps(index, _Holds.KEYS if is_key else _Holds.ADDRESS)
+        if name == "YIELD_VALUE" and self._frame.f_back is not None:
             outer = _Caller(self._frame.f_back)
-            if name == "YIELD_VALUE":
-                return outer._kept_by_call(outer.call, 2)
-            return not outer.is_calling(self._code.co_name) or outer.keeps(outer.call, in_keys)
-        return True
+            return outer._kept_by_call(outer.call, 2)
+        return self._kept_by_call(index, position)
 
     def _kept_by_call(self, index: int, position: int) -> bool:
         """The first two operands are what is called."""
@@ -128,8 +136,9 @@ class _Caller:
             return True
         stores = (one for one in self.flow.instructions if one[:2] == ("STORE", source.argument))
         origins = [origin for store in stores for origin in store.operands[0]]
+        holds = _Holds.KEYS if in_keys else _Holds.ADDRESS
         return not origins or any(
-            not self._makes_container(origin) or self.keeps(origin, in_keys) for origin in origins
+            not self._makes_container(origin) or self.keeps(origin, holds) for origin in origins
         )
 
     def _makes_container(self, index: int) -> bool:

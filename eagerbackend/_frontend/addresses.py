@@ -1,11 +1,11 @@
 """Hands out a storage or its address, and puts its memory on loan only for as long as needed."""
 
 import sys
+import weakref
 from types import FrameType
 from typing import Any
 
 from eagerbackend._core import escapes, nn_internals
-from eagerbackend._core.escapes import Use
 from eagerbackend._runtime import storage as storages
 
 # These compare addresses or read through them, and keep none once they have returned.
@@ -18,7 +18,7 @@ _LOANS = "eagerbackend.loans"  # put among a call's variables, so that they end 
 
 
 def hand_out(storage: Any, method: str) -> int:
-    """For that method of a tensor or storage to call. Returns the storage's address."""
+    """For that method of a tensor or storage to call. Returns the address, if asked for it."""
     frame = sys._getframe(2)
     while _module_of(frame) == "torch._tensor" and frame.f_code.co_name.endswith("storage"):
         frame, method = frame.f_back or frame, frame.f_code.co_name
@@ -27,19 +27,20 @@ def hand_out(storage: Any, method: str) -> int:
         pass
     elif _module_of(frame).startswith(nn_internals.INSPECTING_MODULES):
         storages.settle_storage(storage)
-    elif (use := escapes.use_by(frame, method)) is Use.NO_VALUES:
-        return storages.fix_address(storage) if is_address else 0
+    elif not escapes.may_be_used(frame, method):
+        if is_address:
+            return storages.fix_address(storage)
+        alive = weakref.ref(storage)  # it points nowhere while it is detached
+        storage.data_ptr = lambda: storages.fix_address(alive())
+        return 0
     elif _module_of(frame).startswith(_SAVERS):
         while frame.f_back is not None and _module_of(frame.f_back).startswith(_SAVERS):
             frame = frame.f_back
         storages.fix_address(storage)
         frame.f_locals.setdefault(_LOANS, {})[id(storage)] = storages.lend_storage(storage)
-    elif use is Use.BRIEF:
-        storages.fix_address(storage)
-        storages.lend_storage(storage)  # what is written before the next op still counts
     else:
         storages.share_storage(storage, resizable=not is_address)
-    return int(storage.data_ptr())
+    return storages.pointer_of(storage)
 
 
 def _module_of(frame: FrameType) -> str:

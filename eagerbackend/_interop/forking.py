@@ -26,7 +26,7 @@ from eagerbackend._runtime.queue import Cell
 GUESSED_BYTES = 1 << 30
 _POOLS = "multiprocessing.pool", "concurrent.futures.process"
 _Storages = dict[int, Any]  # by id
-_gpu_cells: list[Cell] = []
+_on_host: list[Any] = []  # the storages of GPUs that the child can use
 
 
 def _before() -> None:
@@ -55,7 +55,7 @@ def _copy_to_host() -> None:
         process = frame.f_locals.get("process_obj") if frame else None
         for storage in _needed(away, process, alive):
             storages.settle_storage(storage)
-    _gpu_cells.extend(cell for cell in map(_cell, on_gpu.values()) if cell.attached)
+    _on_host.extend(storage for storage in on_gpu.values() if _cell(storage).attached)
 
 
 def _needed(away: _Storages, process: Any, alive: list[Any]) -> list[Any]:
@@ -117,14 +117,15 @@ def _in_child() -> None:
     for device in registry.opened():
         if not device._is_host:
             never_free(device)
-    for cell in _gpu_cells:
-        never_free(cell.buffer)
-        cell.device, cell.buffer = registry.resolve("cpu"), None
+    for storage in _on_host:
+        never_free(_cell(storage).buffer)
+        if _cell(storage).attached:  # another thread may have written it since
+            storages.attach(storage, writable=True, resizable=True).device = registry.resolve("cpu")
     _after()
 
 
 def _after() -> None:
-    _gpu_cells.clear()
+    _on_host.clear()
     lock.__exit__()
 
 

@@ -6,6 +6,7 @@ to an ordinary backend storage, and each op runs on backend tensors that have th
 
 import copy
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,7 @@ from eagerbackend._runtime import storage as storages
 
 _aten = torch.ops.aten
 _CPU = torch.device("cpu")
+_COPIES_STORAGES = "torch.distributed.checkpoint."  # and a shell's holds no values
 _schema = functools.cache(Schema)
 
 
@@ -55,10 +57,15 @@ class NamedTensor(Tensor):
     __bool__, __int__, __index__ = map(_on_inner, ("__bool__", "__int__", "__index__"))
     __float__, __complex__ = map(_on_inner, ("__float__", "__complex__"))
     numpy = _on_inner("numpy")
-    untyped_storage = torch.Tensor.untyped_storage
     # As on any device but the CPU, torch refuses these.
     __dlpack__ = torch.Tensor.__dlpack__
     apply_, map_, map2_ = torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_
+
+    def untyped_storage(self) -> Any:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(_COPIES_STORAGES):
+            return storage_of(self)
+        addresses.hand_out(storage := tensors.backend_storage(self), "untyped_storage")
+        return storage
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
         if not self.is_leaf:

@@ -37,6 +37,11 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 pack_for_reading: Any = None
 
 
+def pointer_of(storage: Any) -> int:
+    """Where it points now. One that was handed out may have a `data_ptr` of its own."""
+    return torch.UntypedStorage.data_ptr(storage)
+
+
 def byte_offset(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
 
@@ -66,7 +71,7 @@ def adopt(storage: Any, device: Device, *, has_values: bool = True) -> None:
 
 def to_device(storage: Any, cell: Cell) -> None:
     """Give a cell, whose values are on the host alone, its buffer."""
-    device, address = cell.device, storage.data_ptr()
+    device, address = cell.device, pointer_of(storage)
     cell.nbytes = storage.nbytes()
     if device._is_host:  # pending ops must be able to keep the memory after the storage dies
         owner = borrowed_storage(address, cell.nbytes)
@@ -164,9 +169,9 @@ def fix_address(storage: Any) -> int:
         if is_host:  # now, since a move to memory that torch can resize changes the address
             attach(storage, resizable=True)
         if is_host or (cell.loans and None in cell.loans):
-            return int(storage.data_ptr())
+            return pointer_of(storage)
         if not hasattr(storage, "_home") and cell.attached:
-            storage._home = borrowed_storage(storage.data_ptr(), storage.nbytes())
+            storage._home = borrowed_storage(pointer_of(storage), storage.nbytes())
             swap_memory(storage, storage._home)
         elif not hasattr(storage, "_home"):
             storage._home = torch.UntypedStorage(cell.nbytes, device="cpu")
@@ -252,8 +257,8 @@ def lend_storage(storage: Any) -> Any:
 def _loan_storage(storage: Any, cell: Cell) -> Any:
     """Views that are lent together get one storage, so that they are also saved as views."""
     lent = getattr(storage, "_lent", lambda: None)()
-    if lent is None or lent.data_ptr() != storage.data_ptr():
-        lent = borrowed_storage(storage.data_ptr(), storage.nbytes())
+    if lent is None or lent.data_ptr() != pointer_of(storage):
+        lent = borrowed_storage(pointer_of(storage), storage.nbytes())
         loans = cell.loans = cell.loans or []
         loans.append(weakref.ref(lent, loans.remove))  # no Python runs when it ends
         lent._keep_alive, storage._lent = storage, loans[-1]
@@ -282,7 +287,7 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
         if not cell.device._is_host and not cell.loans:  # another thread's op would free the copy
             with torch_internals.native():
                 return view_like(tensor, storage).clone()
-        memory = borrowed_storage(storage.data_ptr(), storage.nbytes())
+        memory = borrowed_storage(pointer_of(storage), storage.nbytes())
         memory._keep_alive = storage, cell.buffer
     return view_like(tensor, memory)
 
