@@ -76,7 +76,8 @@ def copy_bandwidth(side):
     return 2 * source.nbytes / race(copy, tolerance=0)["native"]["seconds"]
 
 
-def run(device, sizes, with_inductor, with_unfused=True):
+def run(device, sizes, with_inductor, with_unfused=True, **timing):
+    """`timing` is for `race`."""
     rows = []
     for size in sizes:
         side = SIDES[size]
@@ -92,7 +93,7 @@ def run(device, sizes, with_inductor, with_unfused=True):
                 contestants["inductor"] = contestant(
                     torch.compile(function, dynamic=False), kinds, side
                 )
-            times = race(contestants, tolerance=1e-4)
+            times = race(contestants, tolerance=1e-4, **timing)
             moved = matrices * 4 * side**2 / times["fused"]["seconds"]
             rows.append(
                 {"name": function.__name__, "size": size, "times": times}

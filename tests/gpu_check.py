@@ -72,7 +72,8 @@ def rates(device, quick):
 
 
 def beside_cpu(device, quick):
-    rows = kernels.run(device, GROUP_SIZES[quick], with_inductor=False)
+    timing = {"rounds": 2, "seconds_a_turn": 0} if quick else {}
+    rows = kernels.run(device, GROUP_SIZES[quick], with_inductor=False, **timing)
     print(report.kernels(rows))
     mean = report.mean_speed_up(rows[-len(kernels.GROUPS) :], "fused")
     return f"{mean:.2f}x native CPU eager at {rows[-1]['size']} elements"
