@@ -148,16 +148,14 @@ def run_outside_aten(schema: Schema, args: Args, kwargs: Kwargs, default: Device
     reason = "it is not an aten op"
     if options.current.strict and schema.op.namespace != "c10d":
         raise UnsupportedOpError._for_op(schema.name, reason)
-    lent = {id(tensor): storages.lend(tensor) for tensor in ours}
+    with timeline.span(timeline.FALLBACKS, schema.name, reason):
+        lent = {id(tensor): storages.lend(tensor) for tensor in ours}
+        plain_args, plain_kwargs = (
+            map_tensors(lambda t: lent.get(id(t), t), x) for x in (args, kwargs)
+        )
+        with torch_internals.redispatching(None):
+            results = schema.call(*plain_args, **plain_kwargs)
     originals = {id(lent.get(id(tensor), tensor)): tensor for tensor in tensors}
-    plain_args, plain_kwargs = (
-        map_tensors(lambda t: lent.get(id(t), t), x) for x in (args, kwargs)
-    )
-    with (
-        timeline.span(timeline.FALLBACKS, schema.name, reason),
-        torch_internals.redispatching(None),
-    ):
-        results = schema.call(*plain_args, **plain_kwargs)
     count_fallback(schema.name, reason)
     cell = storages.cell_of(ours[0]) if ours else None
     device = cell.device if cell else default
