@@ -104,6 +104,7 @@ def verdicts(*lines):
         ("Elapsed time: 1.5 seconds", "Elapsed time: 0.2 seconds"),
         ("ETA: 1:05 -", "ETA: 9s -"),
         ("1,204 tokens/s", "987 tokens/s"),
+        ("3\xa0it/s", "5\xa0it/s"),
         ("12ms/step", "1s/step"),
         ("3.1 GFLOP/s, 2 GB/s", "88.0 GFLOP/s, 14.5 GB/s"),
         ("100%|████| 9/9 [00:00<00:00, 51.2it/s]", "100%|██| 9/9 [00:11<00:00,  1.27s/it]"),
@@ -142,5 +143,14 @@ def test_a_second_native_run_tells_what_changes_by_itself(native, ours, again, i
 
 
 def test_only_the_last_state_of_a_redrawn_line_counts():
-    printed = "a\r\n\r1%\r50%\n\rinner\x1b[A\r\x1b[32m100\x1b[0m%\nb\n\n"
+    printed = "a\r\n\r1%\r50%\n\rinner 5%|#|\x1b[A\r\x1b[32m100\x1b[0m%\nb\n\n"
     assert outputs.screen(printed) == ["a", "100%", "b"]
+
+
+def test_a_result_that_other_text_overwrites_still_counts():
+    assert outputs.screen("loss 0.9\rloss 0.5\rdone\n") == ["loss 0.5", "done"]
+
+
+def test_times_in_whole_units_do_not_mix_up_the_lines():
+    native, ours, again = ([f"loss 0.{i}00 in {i + k}" for i in range(9)] for k in (0, 1, 50))
+    assert [one.is_noise for one in outputs.differences(native, ours, again)] == [True] * 9

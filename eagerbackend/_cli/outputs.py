@@ -9,11 +9,11 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 TOLERANCE = 1e-3
-_FRACTION = re.compile(r"(-?(?:\d+\.\d*(?:e[-+]?\d{1,3})?|\d+e[-+]\d{1,3}))(?![\w.]\d)")
+_FRACTION = re.compile(r"(-?(?<!\d)(?:\d+\.\d*(?:e[-+]?\d{1,3})?|\d+e[-+]\d{1,3}))(?![\w.]\d)")
 
 _NUMBER = r"(?<![\d.])(?:(?<![^\s(=:])\d{1,3}(?:,\d{3})+(?!,?\d)|\d+)(?:\.\d+)?(?:e[-+]?\d+)?"
 _TIME_UNIT = r"(?:[nuµμm]?s|(?:milli|micro)?sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?)(?![a-z])"
-_DURATION = rf"{_NUMBER} ?{_TIME_UNIT}(?: ?{_NUMBER} ?{_TIME_UNIT})*"
+_DURATION = rf"{_NUMBER} ?{_TIME_UNIT}(?: ?{_NUMBER} ?{_TIME_UNIT}){{0,3}}"
 _WORK = r"(?:it|iter|iteration|step|batch|epoch|sample|example|tok|token|img|image|flop)(?:e?s)?"
 # What cannot be a result. A number of seconds can, so it takes a second native run to tell.
 _MEASUREMENTS = (
@@ -28,6 +28,7 @@ _MEASUREMENTS = (
 )
 _MEASUREMENT = re.compile("|".join(_MEASUREMENTS), re.IGNORECASE)
 _TOKEN = re.compile(rf"-?(?:{_DURATION}|{_NUMBER}(?!\w))|\w+|\S")
+_BAR = re.compile(r"%\||\[\d+:\d\d|[=#\u2501\u2588]{3}|[-.=>]{9}|^\W*$")
 _CONTROL = re.compile(r"(\r|\n|\x1b\[[\d;?]*[A-Za-z])")
 
 
@@ -39,19 +40,30 @@ class Difference(NamedTuple):
     is_noise: bool
 
 
+def _is_a_result(before: str, after: str) -> bool:
+    """Whether a line that is overwritten is more than an earlier state, or a progress bar."""
+    words = [re.findall(r"[^\W\d]+", _without_measurements(line)) for line in (before, after)]
+    return bool(before.strip()) and words[0] != words[1] and not _BAR.search(before)
+
+
 def screen(printed: str) -> list[str]:
-    """The lines that a terminal is left with. How often a progress bar is redrawn does not show."""
-    lines, row, starts_over = [""], 0, False
+    """Its lines. Of one that is redrawn, only the last state counts: how many there are depends on
+    the time that they take."""
+    rows, row, starts_over = [[""]], 0, False
     for piece in filter(None, _CONTROL.split(printed)):
         if piece == "\r":
             starts_over = True
         elif piece == "\n":
             row, starts_over = row + 1, True
-            lines += [""] * (row == len(lines))
+            rows += [[""]] * (row == len(rows))
         elif up := re.fullmatch(r"\x1b\[(\d*)A", piece):
             row = max(row - int(up[1] or 1), 0)
         elif not _CONTROL.fullmatch(piece):
-            lines[row], starts_over = piece if starts_over else lines[row] + piece, False
+            states = rows[row]
+            if starts_over and states[-1] and _is_a_result(states[-1], piece):
+                states.append("")
+            states[-1], starts_over = piece if starts_over else states[-1] + piece, False
+    lines = [state for states in rows for state in states]
     while lines and not lines[-1].strip():
         lines.pop()
     return lines
@@ -78,7 +90,7 @@ def _agree(first: str, second: str) -> bool:
 
 
 def _without_measurements(line: str) -> str:
-    return _MEASUREMENT.sub(" ~ ", line)
+    return _MEASUREMENT.sub(" ~ ", " ".join(line.split()))
 
 
 def _is_noise(native: str, ours: str, again: str | None) -> bool:
@@ -95,6 +107,9 @@ def _is_noise(native: str, ours: str, again: str | None) -> bool:
 
 def _pairs(first: Sequence[str], second: Sequence[str]) -> Iterator[tuple[int | None, int | None]]:
     """The numbers of the lines that correspond."""
+    if len(first) == len(second):  # a time in whole units would lead the matcher astray
+        yield from enumerate(range(len(first)))
+        return
     ours, theirs = (
         ["#".join(_words(_without_measurements(line))[::2]) for line in lines]
         for lines in (first, second)
