@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import eagerbackend as eb
 from eagerbackend._runtime import executor, queue, replay, room
-from tests.support import assert_same, run_python
+from tests.support import assert_same, require_device, run_python
 
 HUGE = 1 << 21  # its square is 16 TiB of float32
 
@@ -145,6 +145,47 @@ def test_a_write_that_could_not_run_raises_once_and_leaves_the_old_values(device
     with pytest.raises(torch.OutOfMemoryError, match=r"aten\.exp"):
         F.relu(later)
     assert later.zero_().add(1).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("name", ["vulkan", "iree"])
+def test_a_full_card(name):
+    """It has 24 MiB, half of which another program takes after two steps."""
+    require_device("vulkan")
+    code = f"""
+        import copy
+        card, size = eb.parallel.get_device("vulkan"), 24 << 20
+        card._capacity, new_block = size, card._pool._new_block
+
+        def limited(capacity):
+            allocated, _, cached = card._pool.usage()
+            if allocated + cached + capacity > size:
+                raise MemoryError
+            return new_block(capacity)
+
+        def train(put, batches):
+            global size
+            torch.manual_seed(0)
+            net = put(torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(16))))
+            optimizer, skipped = torch.optim.SGD(net.parameters(), 0.01, momentum=0.9), []
+            for step, rows in enumerate(batches):
+                size, best = size // 2 if step == 2 else size, copy.deepcopy(net)
+                try:
+                    net(put(torch.ones(rows, 8))).mean().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                except torch.OutOfMemoryError:
+                    skipped.append(step)
+            return skipped, [eb.to_torch(p.cpu()) for p in (*net.parameters(), *best.parameters())]
+
+        card._pool._new_block = limited
+        eb.register_torch_devices(["vulkan"])
+        put = (lambda x: x.to("iree")) if {name == "iree"} else (lambda x: eb.to(x, "vulkan"))
+        skipped, actual = train(put, [4, 1 << 16, 1 << 15, 4, 1 << 16])
+        expected = train(lambda x: x, [4, 4])[1]
+        torch.testing.assert_close(actual, expected[:32] * 2)
+        print(skipped, eb.stats().compiled_ops > 0)
+    """
+    assert run_python(code=code).stdout == "[1, 2, 4] True\n"
 
 
 @pytest.mark.parametrize("fast_path", [0, 1])

@@ -23,7 +23,7 @@ from eagerbackend._frontend.tensor import Tensor, device_of, pending
 from eagerbackend._ir.recipe import Layout, Recipe
 from eagerbackend._runtime import budgets, checks, queue, room
 from eagerbackend._runtime import storage as storages
-from eagerbackend._runtime.flush import flush
+from eagerbackend._runtime.flush import flush, run_all
 
 MOST_SIGNATURES = 4096
 _signatures = Cache[Variants[Binding | Refusal]](MOST_SIGNATURES)
@@ -90,14 +90,14 @@ def _submit(
 ) -> list[Tensor]:
     """Queue the op, and return its new results. It runs at once if there is a reason to `hurry`."""
     segment = None
+    nbytes = sum(layout.nbytes for layout in layouts)
+    if (recipe.mutated or recipe.is_heavy) and not room.is_enough(device, nbytes):
+        # Older work gets its memory first, as it would have natively.
+        run_all(room.REASON, lambda older: older.device is device)
+        hurry = hurry or (room.REASON if recipe.is_heavy else None)
     for operand in recipe.read:
         if (cell := storages.cell_of(tensors[operand])) and cell.error is not None:
             storages.compute(tensors[operand], room.REASON)  # a pending op may overwrite it
-    nbytes = sum(layout.nbytes for layout in layouts)
-    if (recipe.mutated or recipe.is_heavy) and not room.is_enough(device, nbytes):
-        for operand in recipe.read if recipe.mutated else ():
-            storages.compute(tensors[operand], room.REASON)
-        hurry = hurry or (room.REASON if recipe.is_heavy else None)
     try:
         while True:
             with lock:

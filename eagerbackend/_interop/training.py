@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._frontend.tensor import Tensor, unnamed
@@ -16,12 +19,19 @@ from eagerbackend._runtime import failures
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.flush import run_own
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    has_gradients = False  # from a `backward` since the last step
+    states = 0  # that the optimizer had before its step
+
+
+_thread = _Thread()
 
 
 def install() -> None:
     nn_internals.wrap_backward_engine(_computing_gradients)
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _computing_gradients(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,10 +53,19 @@ def _computing_gradients(run: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _before_step(*step: Any) -> None:
+def _before_step(optimizer: torch.optim.Optimizer, *given: Any) -> None:
     """For gradients that `backward` did not make. What was done to its own can still fuse."""
-    if not torch.compiler.is_compiling() and not vars(_thread).pop("has_gradients", False):
-        run_own("gradients")
+    if not torch.compiler.is_compiling():
+        _thread.states = len(optimizer.state)
+        had_gradients, _thread.has_gradients = _thread.has_gradients, False
+        if not had_gradients:
+            run_own("gradients")
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *given: Any) -> None:
+    """New state gets its memory before a later batch can take that."""
+    if not torch.compiler.is_compiling() and len(optimizer.state) != _thread.states:
+        run_own("new optimizer state")
 
 
 def _drop_lost_gradients(roots: Sequence[Any]) -> None:

@@ -40,6 +40,7 @@ _BY_REASON = {
         "fuse is off": "Set fuse=True.",
         "verify": "Set verify=False.",
         "gradients": "Nothing to do: a step that fails must do so before the weights change.",
+        "new optimizer state": "Nothing to do: it happens once.",
         "memory is short": "Use a smaller batch, or let go of tensors sooner.",
         "budget": _NOTHING,
         "head start": "Nothing to do: it keeps the GPU busy.",

@@ -21,4 +21,5 @@ def is_enough(device: Device, nbytes: int) -> bool:
         account.credit = nbytes + _CREDIT_BYTES
         return True
     budgets.drop_unwanted()
-    return device._has_room(_MARGIN * (account.promised + nbytes))
+    needed = _MARGIN * (account.promised + nbytes)
+    return not needed or device._has_room(needed)
