@@ -3,8 +3,10 @@
 Set PROPERTY_EXAMPLES for a long run with fresh seeds.
 """
 
+import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -308,3 +310,21 @@ def test_the_tiles_for_avx2():
         check_kernel(gradients(F.scaled_dot_product_attention), *torch.randn(3, 1, 2, 70, 20))
         assert not eb.stats().library_calls and eb.devices()[0]._target is target
     """)  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(5, 70, 90), (4000, 8, 8), (300, 2100, 600)]
+)
+def test_products_of_expanded_operands(rows, depth, columns):
+    """Such as the gradient of a sum. Tiles are sized for the rows that the rule has counted."""
+    a, b = (
+        torch.randint(-2, 3, (rows, depth)).float(),
+        torch.randint(-2, 3, (depth, columns)).float(),
+    )
+    parts = [np.s_[:, :], np.s_[:1, :], np.s_[:1, :1]]
+    for left, right in itertools.product(parts, [*parts[:2], np.s_[:, :1]]):
+
+        def product(a, b, left=left, right=right):
+            return a[left].expand_as(a) @ b[right].expand_as(b)
+
+        check_kernel(product, a, b, rtol=0, atol=0)

@@ -51,7 +51,10 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
     if strides(a)[long[-1]]:
         a, b = b, a
 
+    # A dimension along which neither changes, as in the gradient of a sum, is run as rows.
     columns = _last_run(long, strides(a))
+    if strides(b)[columns[-1]]:
+        columns = _last_run(columns, [not stride for stride in strides(b)])
     rows = _last_run(long[: -len(columns)], strides(b))
     bulkier = max(a, b, key=lambda x: hint(math.prod(x.shape)))
     dims = sorted(dims, key=lambda dim: -abs(strides(bulkier)[dim]))
