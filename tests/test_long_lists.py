@@ -186,6 +186,31 @@ def test_a_growing_list_keeps_no_memory(fast_path):
     run_python(code=code, EAGERBACKEND_FAST_PATH=fast_path)
 
 
+def test_ragged_lists_share_their_decisions(device, decisions):
+    def join(seed):
+        rows = torch.arange(400.0)
+        return torch.cat([rows[: 2 + (seed + i) ** 3 % 97] for i in range(30 + seed)])
+
+    expected = [join(seed) for seed in range(12)]
+    with eb.backend(device):
+        for seed in range(12):
+            assert_identical(join(seed), expected[seed])
+    assert max(decisions, default=0) < 30
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_sums_of_a_growing_list_share_their_kernels(views, strict):
+    with eb.backend("cpu"):
+        terms = table(120, 3).unbind() if views else alike(120, (3,))
+        eb.synchronize()
+        for count in range(40, len(terms)):
+            if count == 56:
+                eb.reset_stats()
+            first = sum(range(count)) * (3 if views else 1)
+            assert sum(terms[:count])[0].item() == first
+    assert eb.stats().compiles == 0 and eb.stats().launches <= (120 - 56) * 12
+
+
 def test_the_norm_of_many_gradients(device, strict):
     def clipped():
         parameters = ragged()

@@ -25,7 +25,7 @@ struct Route {
   std::vector<int64_t> written;            // positions of arguments
   std::optional<std::vector<Role>> roles;  // if it is recorded
   std::optional<c10::OperatorHandle> keyed;
-  size_t most_pieces = SIZE_MAX;  // a longer list goes to `_frontend/joining.py`
+  size_t most_pieces = SIZE_MAX, most_changes = SIZE_MAX;  // as in `_frontend/joining.py`
 };
 
 constexpr int64_t kMostSignatures = 4096;
@@ -44,7 +44,7 @@ class Miss {
   static void resolve(py::handle schema, py::object variants) {
     if (current_ == nullptr || current_->key_.empty() || !current_->route_.schema.is(schema))
       return;
-    signatures.add({{}, current_->key_}, std::move(variants), 1 + current_->key_.size() / 32);
+    signatures.add({{}, current_->key_}, std::move(variants), 1);
     current_ = nullptr;
   }
 
@@ -83,7 +83,7 @@ class Call {
     if (route_.kind == Kind::kView) return view();
     if (!operands_.collect(arguments_, mode)) return false;
     const bool is_host = operands_.device->is_host;
-    if (operands_.all.size() > route_.most_pieces) return is_host && join();
+    if (is_long_list()) return is_host && join();
     if (route_.kind == Kind::kComposed) return is_on_device_of(mode) && compose();
     if (route_.kind == Kind::kFresh) return is_host && lift();
     if (route_.kind == Kind::kAllocation) return is_host && allocate();
@@ -91,6 +91,15 @@ class Call {
     if (route_.kind == Kind::kCounting && is_counter()) return fall_back(Py_None);
     if (!route_.reason_on_host.is_none() && is_host) return fall_back(route_.reason_on_host);
     return route_.roles && record();
+  }
+
+  bool is_long_list() const {
+    const auto& all = operands_.all;
+    if (all.size() <= route_.most_changes) return false;
+    size_t changes = 0;
+    for (size_t i = 1; i < all.size(); ++i)
+      changes += all[i].tensor->sizes() != all[i - 1].tensor->sizes();
+    return all.size() > route_.most_pieces || changes > route_.most_changes;
   }
 
   bool join() {
@@ -336,8 +345,8 @@ inline void take_over(py::object schema, int kind, py::object reason_on_host, py
                           integers(written)};
   if (!keyed.is_none())
     route->keyed = dispatcher.findSchemaOrThrow(keyed.cast<std::string>().c_str(), "");
-  if (const py::object most = schema.attr("most_pieces"); !most.is_none())
-    route->most_pieces = integer(most);
+  if (const py::object limits = schema.attr("list_limits"); !limits.is_none())
+    std::tie(route->most_pieces, route->most_changes) = limits.cast<std::pair<size_t, size_t>>();
   if (!roles.is_none()) route->roles.emplace();
   for (py::handle pair : roles.is_none() ? py::tuple() : borrow(roles)) {
     const auto [is_size, constants] = pair.cast<std::pair<bool, py::object>>();

@@ -1,5 +1,5 @@
-"""Joins of long lists. One recorded op would cost a binding, a program and a plan of the list's
-length, and a list that grows would need new ones at each step.
+"""Joins of long or ragged lists. One recorded op would cost a binding, a program and a plan of the
+list's length, and a list that grows or varies would need new ones at each step.
 
 A host leaves such a list to torch's own kernel. A GPU copies it in batches of a fixed size, which
 share their plans and their kernels, whatever the length.
@@ -29,7 +29,7 @@ from eagerbackend._frontend import (
 )
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, NeedsResize
 from eagerbackend._frontend.overlap import overlaps_itself
-from eagerbackend._frontend.schema import MOST_PIECES, Args, Kwargs, Schema
+from eagerbackend._frontend.schema import MOST_CHANGES, MOST_PIECES, Args, Kwargs, Schema
 from eagerbackend._frontend.signature import is_ordinary
 from eagerbackend._frontend.stand_ins import StandIns
 from eagerbackend._frontend.tensor import Tensor, pending
@@ -38,21 +38,22 @@ from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
 
 _BATCH = 16
+_BATCHES_A_PROGRAM = 256  # or each length of a list would keep a program of that length
 _REASON = "long list"
 _UNUSUAL = "its pieces do not fit together"
 _aten = torch.ops.aten
 
 
 def join(short: Any, schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    """For an op whose first argument is a list. `short` handles those that are not long."""
+    """For an op whose first argument is a list. `short` handles the ordinary ones."""
     pieces = args[0]
-    if len(pieces) <= MOST_PIECES:
+    if not _is_long(pieces):
         return short(schema, args, kwargs, default)
     device = placement.choose(schema, args, kwargs, default)
     ours = [piece for piece in pieces if type(piece) is Tensor]
-    for piece in ours:
-        storages.compute(piece, _REASON)
     if device._is_host or not _are_worth_keeping(ours, device):
+        for piece in ours:
+            storages.compute(piece, _REASON)
         return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
     if schema.base != "cat":  # torch's own code comes back with `cat`, or with copies
         kernel = torch_internals.composite_kernel(schema.op, implicit=False)
@@ -65,6 +66,12 @@ def join(short: Any, schema: Schema, args: Args, kwargs: Kwargs, default: Device
     except NoKernel as why:
         return fallback.run(schema, args, kwargs, default, str(why) or None)
     return result
+
+
+def _is_long(pieces: Sequence[torch.Tensor]) -> bool:
+    if not MOST_CHANGES < len(pieces) <= MOST_PIECES or any(x.is_nested for x in pieces):
+        return len(pieces) > MOST_PIECES
+    return sum(a.shape != b.shape for a, b in itertools.pairwise(pieces)) > MOST_CHANGES
 
 
 def _are_worth_keeping(ours: Sequence[torch.Tensor], device: Device) -> bool:
@@ -110,14 +117,15 @@ def _joined_layout(pieces: Sequence[torch.Tensor], dim: int) -> Layout:
 
 def _copy_all(result: torch.Tensor, pieces: list[torch.Tensor], dim: int, device: Device) -> None:
     start = 0
-    for batch in _batches(pieces, result.dtype):
+    for done, batch in enumerate(_batches(pieces, result.dtype), 1):
         count, length = len(batch), batch[0].shape[dim]
         place = _places(result, dim, start, count, length)
         if (source := _as_one_view(batch)) is not None:
             packing.recorded(_schema(_aten.copy_.default), (place, source), {}, device)
         else:
             packing.recorded(_schema(_aten.stack.out), (batch,), {"out": place}, device)
-        storages.compute(result, _REASON)  # alone, a batch has the program of all the others
+        if done % _BATCHES_A_PROGRAM == 0:
+            storages.compute(result, _REASON)
         start += count * length
 
 

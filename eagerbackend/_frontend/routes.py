@@ -107,7 +107,7 @@ def has_seen_ops() -> bool:
 def _add_route(op: Op) -> Route:
     schema = Schema(op)
     handler, shortcut = _choose(schema)
-    if schema.most_pieces is not None:
+    if schema.list_limits is not None:
         handler = functools.partial(joining.join, handler)
     route = _routes[id(op)] = functools.partial(handler, schema)
     if shortcut is not None and op.namespace in _FAST_NAMESPACES and not schema.outs:

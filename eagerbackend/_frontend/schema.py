@@ -21,7 +21,8 @@ _UNDECLARED_WRITES = dict.fromkeys(
 _MAY_BE_A_NUMBER = ("Tensor", "number", "float")
 _SHAPE_ARGUMENTS = ("size", "normalized_shape")
 _JOINS = "cat", "stack", "block_diag", "_chunk_cat"
-MOST_PIECES = 64  # a join of more is left to `joining`
+# A join of more pieces, or one whose shape changes more often along the list, is left to `joining`.
+MOST_PIECES, MOST_CHANGES = 64, 8
 
 
 class Schema:
@@ -51,7 +52,7 @@ class Schema:
         overload = schema.overload_name or "default"
         self.rule = RULES.get(f"{self.base}.{overload}") or RULES.get(self.base)
         is_join = op.namespace == "aten" and self.base in _JOINS and overload in ("default", "out")
-        self.most_pieces = MOST_PIECES if is_join else None
+        self.list_limits = (MOST_PIECES, MOST_CHANGES) if is_join else None
         self.shape_rule = SHAPES.get(self.base)
         self.is_library_call = self.base in LIBRARY_CALLS and overload == "default" and not declared
         if "names" in self.names or "imname" in self.text:  # named tensors

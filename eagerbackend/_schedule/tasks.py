@@ -19,6 +19,7 @@ _MOST_CALLS_WAITED = 4
 _MOST_READERS = 8
 # Further pieces that are written to one tensor stand alone, so that all of them share a plan.
 _MOST_PIECES = 8
+_MOST_TERMS = 16  # of a long sum, in one cluster
 _MOST_APART = 2  # for contractions that share an input, and so may share a kernel
 
 
@@ -91,6 +92,28 @@ def _late_pieces(live: list[int], reads: list[list[int]], writes: list[list[int]
     return found
 
 
+def _breaks(
+    ops: Sequence[Op], dependencies: dict[int, dict[int, bool]], readers: Counter[int]
+) -> dict[int, int]:
+    """Where to cut long chains of one op, as `sum` of a list makes: each place, and the op before.
+    The stretches are powers of two, so that chains of any length share a few kernels."""
+    chains: dict[int, list[int]] = {}  # by their last op
+    for position, earlier in dependencies.items():
+        recipe = ops[position].recipe
+        if len(recipe.read) > 1:
+            links = (p for p, reads in earlier.items() if reads and ops[p].recipe is recipe)
+            last = next((p for p in links if readers[p] == 1), -1)
+            chains[position] = chains.pop(last, [])
+            chains[position].append(position)
+    found = {}
+    for chain in (chain for chain in chains.values() if len(chain) > _MOST_TERMS):
+        done = 0
+        while left := len(chain) - 1 - done:  # the last one goes with what reads it
+            done += min(_MOST_TERMS, 1 << left.bit_length() - 1)
+            found[chain[done]] = chain[done - 1]
+    return found
+
+
 class _Group:
     def __init__(self, position: int, calls_before: int, is_open: bool) -> None:
         self.ops, self.calls_before, self.is_open = [position], calls_before, is_open
@@ -106,6 +129,7 @@ def _grouped(
         p for earlier in dependencies.values() for p, reads in earlier.items() if reads
     )
     has_calls = any(ops[position].recipe.is_heavy for position in dependencies)
+    breaks = _breaks(ops, dependencies, readers)
     groups: dict[int, _Group] = {}
     sharers: dict[tuple[object, int], int] = {}  # the last contraction of a kind on each input
     calls = 0
@@ -118,8 +142,9 @@ def _grouped(
         for group in joined:
             if recipe.is_heavy or group in hubs or calls - group.calls_before > _MOST_CALLS_WAITED:
                 group.is_open = False
-        if position in late_pieces:
-            for group in joined.keys() - {groups[p] for p, reads in earlier.items() if reads}:
+        if position in late_pieces or position in breaks:  # it joins only what makes its own part
+            sources = (p for p, reads in earlier.items() if reads and p != breaks.get(position))
+            for group in joined.keys() - {groups[p] for p in sources}:
                 group.is_open = False
         if recipe.is_heavy and not recipe.is_library_call:
             keys = [(recipe, slots[operand]) for operand in recipe.read]
