@@ -158,10 +158,10 @@ def decisions(monkeypatch):
 )
 def test_a_growing_list_stops_needing_decisions(join, make, device, decisions):
     with eb.backend(device):
-        pieces = make(LONG + 20)
+        pieces = make(170)
         eb.synchronize()
-        for count in range(LONG, len(pieces)):
-            if count == LONG + 10:
+        for count in range(144, len(pieces)):
+            if count == 160:
                 decisions.clear()
                 eb.reset_stats()
             eb.to_torch(join(pieces[:count]))
@@ -209,6 +209,20 @@ def test_sums_of_a_growing_list_share_their_kernels(views, strict):
             first = sum(range(count)) * (3 if views else 1)
             assert sum(terms[:count])[0].item() == first
     assert eb.stats().compiles == 0 and eb.stats().launches <= (120 - 56) * 12
+
+
+def test_on_a_torch_device():
+    code = """
+        eb.register_torch_devices(["cpu"])
+        pieces = [torch.full((1 + i % 3,), float(i), device="iree:0") for i in range(1000)]
+        for piece in pieces:
+            piece.requires_grad_()
+        joined = torch.cat(pieces)
+        joined.sum().backward()
+        assert joined.device == pieces[-1].grad.device == torch.device("iree:0")
+        assert joined.tolist() == [i for i in range(1000) for _ in range(1 + i % 3)]
+    """
+    run_python(code=code)
 
 
 def test_the_norm_of_many_gradients(device, strict):

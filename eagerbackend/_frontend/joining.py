@@ -40,7 +40,6 @@ from eagerbackend._runtime import storage as storages
 _BATCH = 16
 _BATCHES_A_PROGRAM = 256  # or each length of a list would keep a program of that length
 _REASON = "long list"
-_UNUSUAL = "its pieces do not fit together"
 _aten = torch.ops.aten
 
 
@@ -107,7 +106,7 @@ def _joined_layout(pieces: Sequence[torch.Tensor], dim: int) -> Layout:
         with torch_internals.native():
             small = torch.cat(stand_ins.tensors() * 2, dim)
     except (RuntimeError, IndexError, TypeError, ValueError):
-        raise NoKernel(_UNUSUAL) from None
+        raise NoKernel("its operands do not fit together") from None
     require(small.numel(), "")
     shapes = [piece.shape for piece in pieces if piece.shape != (0,)]  # torch skips those
     shape = list(shapes[0])
