@@ -1,5 +1,5 @@
 // A Vulkan driver over lavapipe that imitates a discrete card without Resizable BAR, whose
-// division is a product with a reciprocal. `fake_submits` and `fake_shaders_keeping_nan` count.
+// division is a product with a reciprocal. The functions named `fake_...` count and limit.
 
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
@@ -23,6 +23,8 @@ constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
 constexpr VkMemoryPropertyFlags kMapped =
     VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
 std::map<VkDeviceMemory, VkDeviceSize> in_window;
+std::map<VkDeviceMemory, VkDeviceSize> in_card;
+VkDeviceSize held, room = 4ul << 30;
 std::mutex window_mutex;
 
 void memory(VkPhysicalDevice, VkPhysicalDeviceMemoryProperties* out) {
@@ -49,17 +51,18 @@ VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* info,
   const VkDeviceSize size = info->memoryTypeIndex == kWindowType ? info->allocationSize : 0;
   VkDeviceSize used = size;
   for (const auto& block : in_window) used += block.second;
-  if (used > kWindowBytes) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  const VkDeviceSize local = info->memoryTypeIndex == 0 ? info->allocationSize : 0;
+  if (used > kWindowBytes || held + local > room) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   VkMemoryAllocateInfo plain = *info;
   plain.memoryTypeIndex = 0;
   const VkResult result = REAL(vkAllocateMemory)(device, &plain, callbacks, out);
-  if (result == VK_SUCCESS) in_window[*out] = size;
+  if (result == VK_SUCCESS) in_window[*out] = size, held += in_card[*out] = local;
   return result;
 }
 
 void release(VkDevice device, VkDeviceMemory block, const VkAllocationCallbacks* callbacks) {
   std::lock_guard lock(window_mutex);
-  in_window.erase(block);
+  in_window.erase(block), held -= in_card[block], in_card.erase(block);
   REAL(vkFreeMemory)(device, block, callbacks);
 }
 
@@ -120,6 +123,8 @@ void* exported(const char* name) { return dlsym(dlopen("libvulkan_lvp.so", RTLD_
 
 extern "C" {
 
+int fake_mebibytes_held() { return held >> 20; }
+void fake_leave_room(int mebibytes) { room = VkDeviceSize(mebibytes) << 20; }
 int fake_submits() { return submits; }
 int fake_shaders_keeping_nan() { return shaders_keeping_nan; }
 

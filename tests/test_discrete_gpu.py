@@ -69,3 +69,32 @@ def test_a_training_step_takes_few_submits(on_card):
         torch.testing.assert_close(losses, expected, rtol=1e-4, atol=0)
         assert 0 < submits[-1] <= 16, submits
     """)
+
+
+def test_freed_memory_is_reused_and_given_back(on_card):
+    on_card("""
+        import random
+        eb.configure(strict=True)
+        one = eb.Tensor(torch.ones(1), "vulkan")
+        fill = lambda mebibytes, value: one.expand(int(mebibytes * (1 << 18))) * value
+        fill(1, 1)[-1].item(), eb.empty_cache()
+        start = card.fake_mebibytes_held()
+        card.fake_leave_room(start + 400)  # as if another program had the rest
+
+        held = []
+        try:
+            while True:
+                eb.synchronize(*(held := [*held, fill(9, 1)]))
+        except torch.OutOfMemoryError:
+            assert len(held) > 40
+        random.seed(0)
+        for _ in range(6):
+            sizes = [random.uniform(0.1, 30) for _ in range(12)]
+            held = [fill(size, i) for i, size in enumerate(sizes)]
+            assert [x[[0, -1]].tolist() for x in held] == [[i, i] for i in range(12)]
+        held = [fill(120, 7) for _ in range(3)]
+        assert [x[-1].item() for x in held] == [7] * 3
+        del held
+        eb.empty_cache()
+        assert card.fake_mebibytes_held() == start
+    """)

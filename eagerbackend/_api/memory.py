@@ -34,6 +34,7 @@ def empty_cache() -> None:
     drop_unwanted()
     for device in registry.opened():
         device._pool.free_idle()
+        device._wait()  # a GPU's queued work holds on to memory
 
 
 def reset_peak_memory() -> None:

@@ -49,7 +49,6 @@ class CudaDevice(GpuDevice):
         if not driver.integer("cuDeviceGetAttribute", _HAS_WATCHDOG, handle):
             self._most_work = 1 << 60
         super().__init__("cuda", index, driver.result_of("cuDeviceTotalMem_v2", handle).value)
-        self._pool.free_block = self._free_block
 
     def _start(self) -> CudaStream:
         """In the primary context, which torch uses too."""
@@ -68,7 +67,6 @@ class CudaDevice(GpuDevice):
             return None, driver.result_of("cuMemAlloc_v2", Word(capacity)).value
 
     def _free_block(self, address: int) -> None:
-        """A forked child, or a GPU that has failed, has nothing left to free."""
         with contextlib.suppress(DeviceError), self._in_use() as stream:
             stream.wait()
             driver.call("cuMemFree_v2", Word(address))

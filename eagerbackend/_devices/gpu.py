@@ -56,6 +56,7 @@ class GpuDevice(Device):
         self._process: int | None = None
         self._turn = threading.RLock()
         self._pool = Pool(str(self), self._new_block, memory // 2)
+        self._pool.free_block = self._free_block
         self._capacity = memory - memory // 16  # the driver and a display take some
 
     @abstractmethod
@@ -63,6 +64,10 @@ class GpuDevice(Device):
 
     @abstractmethod
     def _new_block(self, capacity: int) -> tuple[Any, int]: ...
+
+    @abstractmethod
+    def _free_block(self, address: int) -> None:
+        """A forked child, or a GPU that has failed, has nothing left to free."""
 
     @abstractmethod
     def _active(self) -> contextlib.AbstractContextManager[Any]:

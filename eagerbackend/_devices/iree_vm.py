@@ -58,3 +58,19 @@ class Driver:
 
     def load(self, binary: bytes) -> Entry:
         return Entry(*self._module(binary[1:]), None).sibling(f"launch{binary[0]}")
+
+    @functools.cached_property
+    def _subspan(self) -> tuple[Any, Any]:
+        return runtime().VmContext(_instance(), [self._hal]), self._hal.lookup_function(
+            "buffer.subspan"
+        )
+
+    def part_of(self, buffer: Any, offset: int, nbytes: int) -> Any:
+        """It keeps `buffer` alive. Python has this call only through the HAL's own module."""
+        rt, (context, function) = runtime(), self._subspan
+        inputs, outputs = rt.VmVariantList(3), rt.VmVariantList(1)
+        inputs.push_ref(buffer)
+        inputs.push_int(offset)
+        inputs.push_int(nbytes)
+        context.invoke(function, inputs, outputs)
+        return outputs.get_as_object(0, rt.HalBuffer)

@@ -163,8 +163,7 @@ class Pool:
                 self._discard(lease)
 
     def _grow(self, capacity: int) -> tuple[Any, int]:
-        """Idle blocks make room only when they must: IREE's Vulkan allocator reuses little of what
-        is freed, and CUDA waits for the GPU to free memory."""
+        """Idle blocks make room only when they must: CUDA waits for the GPU to free memory."""
         try:
             return self._new_block(capacity)
         except MemoryError:

@@ -59,9 +59,13 @@ class VulkanDevice(GpuDevice):
     def _new_block(self, capacity: int) -> tuple[Any, int]:
         with self._in_use() as stream:
             with contextlib.suppress(MemoryError):
-                return stream.allocate(capacity), 0
-            stream.wait()  # its command buffers may hold blocks that are otherwise free
-            return stream.allocate(capacity), 0
+                return stream.take(capacity)
+            stream.wait()  # its command buffers may hold chunks that are otherwise free
+            return stream.take(capacity)
+
+    def _free_block(self, address: int) -> None:
+        with contextlib.suppress(DeviceError), self._in_use() as stream:
+            stream.give_back(address)
 
     def _driver_memory(self) -> reporter.DriverMemory:
         return reporter.ask("vulkan", self._adapter.uuid)

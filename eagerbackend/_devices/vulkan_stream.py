@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from eagerbackend._devices import iree_vm
+from eagerbackend._devices.chunks import Chunks
 from eagerbackend._devices.gpu import MOST_WORK, STAGING_BYTES
 from eagerbackend._devices.pool import Buffer
 
@@ -57,15 +58,25 @@ def _aligned(nbytes: int) -> int:
 class VulkanStream:
     def __init__(self, device: Any) -> None:
         self._device, self._timeline = device, device.create_semaphore(0)
-        self.load = iree_vm.Driver(device).load
+        self._driver, self._chunks = iree_vm.Driver(device), Chunks(self._allocate)
+        self.load = self._driver.load
         self._idle = [
-            _Batch(device.allocator, self.allocate(_PARAMETER_BYTES)) for _ in range(_BATCHES)
+            _Batch(device.allocator, self._allocate(_PARAMETER_BYTES)) for _ in range(_BATCHES)
         ]
         self._open: _Batch | None = None
         self._submitted = 0
         self._barrier: iree_vm.Entry | None = None  # Python can record one only through a module
 
-    def allocate(self, capacity: int) -> Any:
+    def take(self, capacity: int) -> tuple[Any, int]:
+        chunk, offset, address = self._chunks.take(capacity)
+        return self._driver.part_of(chunk, offset, capacity), address
+
+    def give_back(self, address: int) -> None:
+        if self._open is not None and self._open.copied:  # a later copy may meet their memory
+            self.submit()
+        self._chunks.give_back(address)
+
+    def _allocate(self, capacity: int) -> Any:
         rt = iree_vm.runtime()
         try:
             allocate = self._device.allocator.allocate_buffer
@@ -100,7 +111,7 @@ class VulkanStream:
         self.submit()
         self._timeline.wait(self._submitted)
         for batch in self._idle:
-            batch.commands = None
+            batch.commands, batch.copied = None, []
 
     def _batch_for_copy(self, block: Any, staged: int) -> _Batch:
         def has_room(batch: _Batch) -> bool:
