@@ -17,6 +17,7 @@ WHOLE = """
     test_native_ops_leave_a_core_to_the_build test_dropout_only_sends_masks_to_the_device
     test_a_forked_child_uses_all_its_threads
     test_small_ops_run_natively_during_the_build test_loops_stop_compiling
+    test_sent_tensors_share_their_memory
 """.split()
 # Of these, and of each test's cases on another device than cpu, one case in so many stays.
 SAMPLED = dict.fromkeys(["test_ordinary_values", "test_promotion", "test_workload"], 4)

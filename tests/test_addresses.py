@@ -285,6 +285,19 @@ def through_a_generator(x):
     return floats_at(max(t.data_ptr() for t in [x]))
 
 
+def through_text(x):
+    return floats_at(int(f"0x{x.data_ptr():x}", 16))
+
+
+def through_hex(x):
+    return floats_at(int(hex(x.data_ptr()), 16))
+
+
+def through_its_name(x):
+    address = x.data_ptr()
+    return floats_at(eval("address")) if address else None
+
+
 def through_a_storage(x):
     with eb.backend(None):
         return torch.empty(0).set_(x.untyped_storage())

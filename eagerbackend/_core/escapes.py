@@ -22,22 +22,26 @@ class _Holds(enum.Enum):
 
 _SIZES = {"nbytes", "size", "element_size", "device", "is_shared"}
 _TESTS = "COMPARE_OP", "IS_OP", "POP_", "TO_BOOL", "UNARY_NOT"
-_FINAL = "CONTAINS_OP", "CONVERT_VALUE", "FORMAT_"
 _CARRIERS = set(
-    """BINARY_OP BUILD_CONST_KEY_MAP BUILD_LIST BUILD_MAP BUILD_SET BUILD_TUPLE FOR_ITER GET_ITER
-    LIST_APPEND MAP_ADD SET_ADD UNPACK_SEQUENCE""".split()
+    """BINARY_OP BUILD_CONST_KEY_MAP BUILD_LIST BUILD_MAP BUILD_SET BUILD_STRING BUILD_TUPLE
+    CONVERT_VALUE FOR_ITER FORMAT_SIMPLE FORMAT_VALUE FORMAT_WITH_SPEC GET_ITER LIST_APPEND MAP_ADD
+    SET_ADD UNPACK_SEQUENCE""".split()
 )
 _CARRYING_METHODS = {"items", "keys", "sort"}
 _VALUE_METHODS = {"get", "setdefault", "values"}
 _KEYED_METHODS = {"add", "discard", "get", "setdefault"}
 _FILLING_METHODS = {"append", "count", "extend", "index", "update"}
 _CONTAINERS = {"Counter", "OrderedDict", "defaultdict", "dict", "list", "set"}
-_CARRYING_CALLS = {*_CONTAINERS, "frozenset", "int", "max", "min", "sorted", "sum", "tuple", "zip"}
-_FINAL_CALLS = {"assertEqual", "assertNotEqual", "hex", "id", "len", "print"}
+_CARRYING_CALLS = {*_CONTAINERS, *"frozenset hex int max min sorted str sum tuple zip".split()}
+_FINAL_CALLS = {"id", "len", "print"}
+_READERS_BY_NAME = {"eval", "exec", "globals", "locals", "vars"}
+_NEWEST_KNOWN_PYTHON = 3, 14
 
 
 def may_be_used(frame: FrameType, method: str) -> bool:
     """Whether memory may be touched through the result of `method`, which `frame` is calling."""
+    if sys.version_info[:2] > _NEWEST_KNOWN_PYTHON:
+        return True
     caller, holds = _Caller(frame), _Holds.STORAGE if method.endswith("storage") else _Holds.ADDRESS
     return not caller.is_calling(method) or caller.keeps(caller.call, holds)
 
@@ -95,7 +99,8 @@ class _Caller:
 
     def _address_kept_by(self, index: int, position: int, *, in_keys: bool) -> bool:
         name, argument, operands = self.flow.instructions[index]
-        if name.startswith(_FINAL) or (name, argument) == ("BINARY_OP", "%"):
+        # A remainder is no address, but text that has one in it can be compiled or parsed.
+        if name == "CONTAINS_OP" or (name, argument, position) == ("BINARY_OP", "%", 0):
             return False
         if name == "SUBSCRIPT":  # a lookup may also insert its key
             if position == 1:
@@ -127,7 +132,7 @@ class _Caller:
             return is_returned or self._kept_in_container(callee.operands[0], in_keys=is_key)
         if callee.name == "LOAD" and callee.argument in _CARRYING_CALLS:
             return self.keeps(index)
-        return callee.argument not in _FINAL_CALLS
+        return callee.name != "LOAD" or callee.argument not in _FINAL_CALLS
 
     def _kept_in_container(self, makers: frozenset[int], *, in_keys: bool) -> bool:
         """Only one that this function made is known to be a container, and can be followed."""
@@ -149,6 +154,8 @@ class _Caller:
     def _is_private(self, variable: str) -> bool:
         """Whether no other code reads it."""
         code = self._code
+        if not _READERS_BY_NAME.isdisjoint(code.co_names):
+            return False
         if variable in code.co_varnames and variable not in code.co_cellvars:
             return True
         is_script = code.co_name == "<module>" and _is_script(self._frame.f_globals)
