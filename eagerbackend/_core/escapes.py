@@ -154,7 +154,7 @@ class _Caller:
     def _is_private(self, variable: str) -> bool:
         """Whether no other code reads it."""
         code = self._code
-        if not _READERS_BY_NAME.isdisjoint(code.co_names):
+        if not _READERS_BY_NAME.isdisjoint(self.flow.loads):
             return False
         if variable in code.co_varnames and variable not in code.co_cellvars:
             return True
