@@ -98,11 +98,14 @@ def _breaks(
     """Where to cut long chains of one op, as `sum` of a list makes: each place, and the op before.
     The stretches are powers of two, so that chains of any length share a few kernels."""
     chains: dict[int, list[int]] = {}  # by their last op
+    last_call = -1  # between calls, a chain is part of a model's step
     for position, earlier in dependencies.items():
         recipe = ops[position].recipe
-        if len(recipe.read) > 1:
+        if recipe.is_heavy:
+            last_call = position
+        elif len(recipe.read) > 1:
             links = (p for p, reads in earlier.items() if reads and ops[p].recipe is recipe)
-            last = next((p for p in links if readers[p] == 1), -1)
+            last = next((p for p in links if readers[p] == 1 and p > last_call), -1)
             chains[position] = chains.pop(last, [])
             chains[position].append(position)
     found = {}
