@@ -164,13 +164,24 @@ def test_a_fallback_on_part_of_a_tensor(key, matrix):
     def program(x):
         torch.manual_seed(0)
         found, part = x[key].kthvalue(5).values, x[key]
-        assert part.uniform_() is part
+        assert part.normal_() is part
         return found, x
 
     expected, actual = map(program, matrix)
     eb.synchronize()
     assert moved() < LITTLE
     assert_identical(actual, expected)
+
+
+def test_the_gradient_through_a_fallback_on_a_column(matrix):
+    for x in matrix:
+        x.requires_grad_()[:, 3].kthvalue(5).values.backward()
+    assert_identical(matrix[1].grad, matrix[0].grad)
+
+
+def test_reading_a_conjugated_column(gpu):
+    values = torch.rand(512, 256, dtype=torch.complex64)
+    assert_identical(eb.to(values, gpu)[:, 3].conj(), values[:, 3].conj())
 
 
 def test_writing_to_a_plain_column(matrix):

@@ -16,10 +16,10 @@ from eagerbackend._frontend import foreign, placement, record, thin_views
 from eagerbackend._frontend.overlap import overlaps_itself
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors
 from eagerbackend._frontend.signature import is_ordinary
-from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._frontend.tensor import Tensor, device_of, pending
 from eagerbackend._runtime import storage as storages
 
-_CLONE, _COPY = Schema(torch.ops.aten.clone.default), Schema(torch.ops.aten.copy_.default)
+_COPY = Schema(torch.ops.aten.copy_.default)
 # What these give depends on more of the storage than the view shows.
 _SEE_THE_STORAGE = ("as_strided", "set", "resize", "_resize", "_reshape_alias")
 
@@ -47,11 +47,16 @@ def natively(run: Run, schema: Schema, args: Args, kwargs: Kwargs) -> Any:
         held[id(storage_of(tensor))] += thin_views.held_bytes(tensor)
     stored = ((id(tensor), storage_of(tensor)) for tensor in remote)
     small = {key for key, s in stored if thin_views.is_wasteful(s.nbytes(), held[id(s)])}
-    return _on_copies(run, schema, args, kwargs, small, _packed_on_device, _unpack_on_device)
+
+    def pack(view: torch.Tensor) -> torch.Tensor | None:
+        # Torch has other kernels for contiguous tensors, which draw other random numbers.
+        return _packed_on_device(view, spacing=1 if view.is_contiguous() else 2)
+
+    return _on_copies(run, schema, args, kwargs, small, pack, _copy_on_device)
 
 
 def _for_reading(tensor: torch.Tensor) -> torch.Tensor:
-    dense = _packed_on_device(tensor) if thin_views.is_thin(tensor) else None
+    dense = _packed_on_device(tensor, spacing=1) if thin_views.is_thin(tensor) else None
     return tensor if dense is None else dense
 
 
@@ -78,13 +83,16 @@ def _unpack_on_host(view: torch.Tensor, dense: torch.Tensor) -> None:
         memory.copy_(dense)
 
 
-def _packed_on_device(view: torch.Tensor) -> torch.Tensor | None:
+def _packed_on_device(view: torch.Tensor, *, spacing: int) -> torch.Tensor | None:
     if options.current.verify:  # it would read the view, to check the copy
         return None
     with native():
         own = make_subclass(Tensor, thin_views.unexpanded(view))
+        strides = [spacing * stride for stride in torch.empty_like(own, device="meta").stride()]
+    device = device_of(view)
+    assert device is not None
     try:
-        dense = record.record(_CLONE, (own,), {}, None)
+        _copy_on_device(dense := pending(device, own.dtype, own.shape, strides), own)
     except NoKernel:
         return None
     with native():
@@ -92,8 +100,8 @@ def _packed_on_device(view: torch.Tensor) -> torch.Tensor | None:
     return expanded
 
 
-def _unpack_on_device(view: torch.Tensor, dense: torch.Tensor) -> None:
-    record.record(_COPY, (view, dense), {}, None)
+def _copy_on_device(target: torch.Tensor, source: torch.Tensor) -> None:
+    record.record(_COPY, (target, source), {}, None)
 
 
 def _on_copies(
