@@ -132,6 +132,16 @@ def test_a_flush_for_a_fallback_names_the_op(fast_path, op, call):
     assert re.search(rf"flush at .*: 3 x.*\n.*\n +why: fallback \(aten.{op}\.\w+\)", str(report))
 
 
+def test_a_flush_for_a_custom_op_names_it():
+    @torch.library.custom_op("report_test::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    with eb.report() as report:
+        double(eb.Tensor(torch.ones(3)) + 1)
+    assert "why: read (report_test.double.default)" in str(report)
+
+
 def test_another_lines_kernel_is_no_recompile(cold):
     x = eb.Tensor(torch.ones(3))
     with eb.report() as report:
