@@ -29,14 +29,14 @@ def with_nothing_built(device, names):
         fresh.call(start, name, None, False, 1)  # so that both sides find the files in memory
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
             bare = {"environment": {"TORCH_EXTENSIONS_DIR": empty}, "cache_dir": empty}
-            ours = fresh.call(start, name, device, compile="auto", **bare)
+            ours = fresh.call(start, name, device, **bare)
         return {"native": fresh.call(start, name, None), "ours": ours}
 
     return {name: runs(name) for name in names}
 
 
 def first_steps(device, names, with_inductor):
-    """When it waits for its kernels."""
+    """With the C++ module built."""
 
     def runs(name):
         with tempfile.TemporaryDirectory() as cache:

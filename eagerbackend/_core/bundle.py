@@ -34,7 +34,7 @@ def _runtime_version() -> str:
 
 
 def _name_of(kernel: Kernel, target: Target) -> str:
-    """A CPU kernel has the fields that the first release knew, and keeps its name."""
+    """A CPU's kernels do not depend on the later fields."""
     if target.is_gpu:
         return _digest((json.dumps(kernel) + _GPU_MARK).encode())
     return _digest((json.dumps(kernel[:7]) + _TILES_MARK * kernel.has_tiles).encode())
