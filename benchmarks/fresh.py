@@ -1,11 +1,9 @@
 """Calls a function in a new process, as glibc's allocator is configured when a process starts."""
 
-import contextlib
 import importlib
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -25,21 +23,8 @@ def call(function, *arguments, allocator="stock", environment=(), **options):
         request = json.dumps([function.__module__, function.__name__, arguments, reply.name])
         command = [sys.executable, "-m", "benchmarks.fresh", request]
         variables |= ALLOCATORS[allocator]
-        child = subprocess.Popen(command, env=variables, start_new_session=True)
-        try:
-            if child.wait():
-                raise subprocess.CalledProcessError(child.returncode, command)
-        finally:
-            end_session(child.pid)
+        subprocess.run(command, env=variables, check=True)
         return json.load(reply)
-
-
-def end_session(leader):
-    """Compilers that a program leaves behind would disturb the next measurement."""
-    for process in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with contextlib.suppress(OSError):
-            if os.getsid(process) == leader:
-                os.kill(process, signal.SIGKILL)
 
 
 def resident(field="VmRSS"):

@@ -5,6 +5,7 @@ killed process.
 """
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import importlib.util
@@ -145,12 +146,21 @@ class Build:
 
     def _has_been_cut_short_enough(self) -> bool:
         """A wait that was in vain, or was skipped, puts the next one much further off."""
-        if self._process.poll() is not None:
+        if self._process.poll() is not None or self._is_behind_another():
             return False
         tally = library_path().with_suffix(".cut-short")
         with tally.open("ab") as file:
             file.write(b".")
             return file.tell() in _RUNS_THAT_WAIT
+
+    def _is_behind_another(self) -> bool:
+        """Another program's build, such as a parent's, goes on after this one's end."""
+        with library_path().with_name("lock").open("a") as lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                return not self._scratch.exists()
+        return False
 
     def _see_it_through(self) -> None:
         started = time.monotonic()
