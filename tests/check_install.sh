@@ -39,7 +39,7 @@ assert cpp.module is not None
 END
 
 pip install --no-compile -c "$root/constraints.txt" transformers
-env/bin/eagerbackend run --compile wait --report-file report.html fine_tune.py --steps 6
+env/bin/eagerbackend run --report-file report.html fine_tune.py --steps 6
 grep --quiet fine_tune.py report.html
 env/bin/eagerbackend compare fine_tune.py --steps 6
 echo "The installation works."
