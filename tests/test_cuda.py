@@ -96,7 +96,7 @@ def test_a_chain_with_many_parameters_is_cut_to_fit(with_fake_driver):
     with_fake_driver("""
         eb.configure(strict=True)
         x = eb.Tensor(torch.ones(9, 9, 9, 9), "cuda")
-        windows = [x[i % 5 :, i // 5 % 5 :, i // 25 :][:4, :4, :4, :4] for i in range(100)]
+        windows = [x[i % 5 :, i // 5 % 5 :, i // 25 :][:4, :4, :4, :4] for i in range(64)]
         eb.synchronize(sum(window * i for i, window in enumerate(windows)))
         assert 1 < driver.fake_launches() < 6
     """)

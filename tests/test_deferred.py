@@ -56,19 +56,18 @@ def test_a_signal_handler_that_reads_during_a_compile_runs_nothing_twice(cold, m
     ],
 )
 @pytest.mark.parametrize("is_seen", [True, False])
-def test_overwriting_heals_a_tensor_that_a_failure_spoiled(overwrite, is_seen):
+def test_overwriting_heals_a_result_that_could_not_be_computed(overwrite, is_seen):
     eb.set_backend("cpu")
-    weights = torch.tensor([1.0, 2.0])
     too_large = torch.ones(1 << 46)
-    weights.add_(too_large[:2])
+    result = too_large[:2] + 1
     if is_seen:
         with pytest.raises(torch.OutOfMemoryError):
-            weights.tolist()
-        weights[:1].fill_(0)
+            result.tolist()
+        result[:1].fill_(0)
         with pytest.raises(torch.OutOfMemoryError):
-            weights.tolist()
-    overwrite(weights)
-    assert weights.tolist() == [5, 5]
+            result.tolist()
+    overwrite(result)
+    assert result.tolist() == [5, 5]
 
 
 def test_the_default_dtype_at_the_call_counts(cold):

@@ -191,18 +191,17 @@ def test_failed_allocations_give_right_values_or_errors(device, seed, monkeypatc
 
 @both_paths
 @pytest.mark.parametrize("seed", SEEDS)
-def test_an_impossible_tensor_spoils_only_what_follows_from_it(seed, fast_path):
+def test_an_impossible_tensor_spoils_nothing_else(seed, fast_path):
     steps, chance = program(seed), random.Random(seed)
     for place in chance.sample(range(len(steps)), 3) * 3:
-        tensors, done = start("cpu"), []
+        tensors = start("cpu")
         with eb.configure(fast_path=fast_path):
             for position, step in enumerate(steps):
                 if position == place:
                     too_large = tensors[1].expand(1 << 44, 4) * 0
-                    tensors[0].add_(too_large[0])
-                with contextlib.suppress(torch.OutOfMemoryError):
-                    apply(tensors, step)
-                    done.append(step)
-            check_right_or_lost(tensors, outcome(done))
+                    with pytest.raises(torch.OutOfMemoryError):
+                        tensors[0].add_(too_large[0])
+                apply(tensors, step)
+            assert [t.tolist() for t in tensors] == outcome(steps)
             with pytest.raises(torch.OutOfMemoryError):
                 too_large[0].tolist()

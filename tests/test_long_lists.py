@@ -201,14 +201,14 @@ def test_ragged_lists_share_their_decisions(device, decisions):
 @pytest.mark.parametrize("views", [False, True])
 def test_sums_of_a_growing_list_share_their_kernels(views, strict):
     with eb.backend("cpu"):
-        terms = table(120, 3).unbind() if views else alike(120, (3,))
+        terms = table(146, 3).unbind() if views else alike(146, (3,))
         eb.synchronize()
-        for count in range(40, len(terms)):
-            if count == 56:
+        for count in range(66, len(terms)):
+            if count == 82:
                 eb.reset_stats()
             first = sum(range(count)) * (3 if views else 1)
             assert sum(terms[:count])[0].item() == first
-    assert eb.stats().compiles == 0 and eb.stats().launches <= (120 - 56) * 12
+    assert eb.stats().compiles == 0 and eb.stats().launches <= (146 - 82) * 12
 
 
 def test_on_a_torch_device():
@@ -242,3 +242,12 @@ def test_a_sum_of_many_sizes():
     total = sum(guards.free(2) for _ in range(5000))
     assert guards.formula([total]).evaluate([3] * 5000) == [15000]
     assert substitution([4] * 5000)(total) == 20000
+
+
+def test_a_filter_of_many_taps_is_one_kernel(strict):
+    def blurred(x):
+        return sum(x[i : i + 20, j : j + 20] * (i + j) for i in range(5) for j in range(5))
+
+    x = torch.arange(24.0 * 24).view(24, 24)
+    assert torch.equal(eb.to_torch(blurred(eb.Tensor(x))), blurred(x))
+    assert eb.stats().launches == 1

@@ -21,6 +21,7 @@ from eagerbackend._core.leaks import never_free
 from eagerbackend._core.stats import log
 
 CANNOT_RUN = "the compiler could not run"
+_EXITING = "the program is exiting"
 TIME_LIMIT_SECONDS = 120.0
 _IDLE_SECONDS = 60.0
 _MOST_WORKERS = min(os.cpu_count() or 1, 4)
@@ -182,6 +183,8 @@ class _Pool:
                 outcome = CompileError(_cannot_run(error))
             with self._lock:
                 self._busy -= 1
+                if self._closed and isinstance(outcome, CompileError):
+                    outcome = CompileError(_EXITING)
             self._deliver(jobs, outcome)
         self._retire(process)
 
@@ -214,7 +217,7 @@ class _Pool:
         self._retire(old)
         with self._lock:
             if self._closed:
-                raise CompileError("the program is exiting")
+                raise CompileError(_EXITING)
             process = _Process()
             self._processes.add(process)
             if self.is_polite:

@@ -10,7 +10,7 @@ from eagerbackend._core.bundle import Bundle
 
 # The process-wide backend. It is no option, as setting it does more than note a value.
 DEVICE_VARIABLE = "EAGERBACKEND_DEVICE"
-COMPILE_POLICIES = ("wait", "auto", "background")
+COMPILE_POLICIES = ("auto", "wait", "background")
 
 _SWITCHES = {"1": True, "true": True, "on": True, "yes": True}
 _SWITCHES |= {"0": False, "false": False, "off": False, "no": False}

@@ -67,7 +67,7 @@ def _up_to_last_call(segment: Segment) -> int:
 
 def drop_unwanted() -> None:
     """Release what only the ops of dead tensors still hold."""
-    failures.forget_dead()
+    failures.forget_harmless()
     with lock:
         for segment in queue.current.segments():
             written = () if segment.is_running else segment.cells()

@@ -6,7 +6,7 @@ keeps its old values, as it would natively, and raises only until the failure ha
 
 import threading
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -15,46 +15,38 @@ from eagerbackend._ir.recipe import Recipe
 from eagerbackend._runtime.queue import Cell
 
 
-class _Thread(threading.local):
-    unreported: BaseException | None = None  # the first since this thread last raised one
+class _Harm(NamedTuple):
+    thread: int  # that ran the op
+    has_old_values: bool
 
 
-_thread = _Thread()
-_unchanged: dict[Cell, int] = {}  # with the thread that ran the op
+_unreported: dict[Cell, _Harm] = {}
 
 
 def note(recipe: Recipe, cells: Sequence[Cell], error: Exception, *, has_begun: bool) -> None:
     """If the op `has_begun`, it may have changed a part of what it writes."""
-    failure: BaseException = error
-    if not any(cell.error is error for cell in cells):
-        kind = type(error) if isinstance(error, torch.OutOfMemoryError) else RuntimeError
-        failure = kind(f"{recipe.name} failed: {error}")
-        _thread.unreported = _thread.unreported or failure
+    inherited = next((cell.error for cell in cells if cell.error is error), None)
+    kind = type(error) if isinstance(error, torch.OutOfMemoryError) else RuntimeError
+    failure = inherited or kind(f"{recipe.name} failed: {error}")
     failure.__traceback__ = None  # it would keep tensors alive
     with lock:
-        for operand in recipe.written:
-            cell = cells[operand]
-            if has_begun or operand in recipe.created or cell.buffer is None:
-                _unchanged.pop(cell, None)
-                cell.error = failure
-            elif cell.error is None:
-                cell.error, _unchanged[cell] = failure, threading.get_ident()
         for operand in recipe.created:
             cells[operand].buffer = None
+        for cell in (cells[operand] for operand in recipe.written):
+            if has_begun or cell.error is None:
+                cell.error, has_old_values = failure, cell.buffer is not None and not has_begun
+                _unreported[cell] = _Harm(threading.get_ident(), has_old_values)
 
 
-def forget_dead() -> None:
+def forget_harmless() -> None:
+    """Those cells that nothing can see any more, and those that have been overwritten."""
     with lock:
-        for cell in [cell for cell in _unchanged if not cell.is_alive]:
-            del _unchanged[cell]
+        for cell in [cell for cell in _unreported if cell.error is None or not cell.is_alive]:
+            del _unreported[cell]
 
 
 def holds_cells() -> bool:
-    return bool(_unchanged)
-
-
-def is_lost(cell: Cell) -> bool:
-    return cell.error is not None and cell not in _unchanged
+    return bool(_unreported)
 
 
 def raise_if_lost(cell: Cell) -> None:
@@ -63,16 +55,19 @@ def raise_if_lost(cell: Cell) -> None:
 
 
 def raise_unreported() -> None:
-    if _thread.unreported is not None:
-        _report(_thread.unreported)
+    """If an op that this thread ran has failed, and a tensor still shows it."""
+    if _unreported:
+        forget_harmless()
+        for cell, harm in _unreported.copy().items():
+            if harm.thread == threading.get_ident():
+                raise_if_lost(cell)
 
 
 def _report(failure: BaseException) -> NoReturn:
     """One error stands for all of a thread's so far, as the first would have ended the step."""
     with lock:
-        _thread.unreported = None
-        for cell, thread in list(_unchanged.items()):
-            if cell.error is failure or thread == threading.get_ident():
-                cell.error = None
-                del _unchanged[cell]
+        for cell, harm in _unreported.copy().items():
+            if cell.error is failure or harm.thread == threading.get_ident():
+                del _unreported[cell]
+                cell.error = None if harm.has_old_values else cell.error
     raise type(failure)(*failure.args)  # the stored one must not gain a traceback

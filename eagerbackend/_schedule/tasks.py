@@ -20,6 +20,7 @@ _MOST_READERS = 8
 # Further pieces that are written to one tensor stand alone, so that all of them share a plan.
 _MOST_PIECES = 8
 _MOST_TERMS = 16  # of a long sum, in one cluster
+_MOST_TAPS = 64  # of a filter, whose terms come from a few tensors
 _MOST_APART = 2  # for contractions that share an input, and so may share a kernel
 
 
@@ -110,11 +111,27 @@ def _breaks(
             chains[position].append(position)
     found = {}
     for chain in (chain for chain in chains.values() if len(chain) > _MOST_TERMS):
+        if len(chain) <= _MOST_TAPS and _has_few_sources(ops, dependencies, readers, chain[-1]):
+            continue
         done = 0
         while left := len(chain) - 1 - done:  # the last one goes with what reads it
             done += min(_MOST_TERMS, 1 << left.bit_length() - 1)
             found[chain[done]] = chain[done - 1]
     return found
+
+
+def _has_few_sources(
+    ops: Sequence[Op], dependencies: dict[int, dict[int, bool]], readers: Counter[int], last: int
+) -> bool:
+    """Whether an op, and the fusible ops that feed it alone, read few cells from elsewhere."""
+    read, written, waiting = set[int](), set[int](), [last]
+    for position in waiting:
+        recipe, slots = ops[position][:2]
+        read.update(slots[operand] for operand in recipe.read)
+        written.update(slots[operand] for operand in recipe.written)
+        feeders = (p for p, reads in dependencies[position].items() if reads and readers[p] == 1)
+        waiting += (p for p in feeders if not ops[p].recipe.is_heavy)
+    return len(read - written) <= _MOST_TERMS
 
 
 class _Group:
