@@ -177,21 +177,14 @@ class Call {
     const bool is_whole = mask.scalar_type() == c10::kBool && mask.sizes() == x.sizes();
     if (!is_whole || x.is_complex() || length < package.fewest_true) return false;
     if (!mask.is_non_overlapping_and_dense() || (is_ours(mask) && !readable(mask))) return true;
-    const auto* bytes = static_cast<const char*>(mask.const_data_ptr());
-    const int64_t dense = package.fewest_true + length / package.sparsest;
-    int64_t count = 0;
-    for (int64_t start = 0; start < length && count < dense; start += kMaskBlock) {
-      count += true_among(bytes + start, std::min(kMaskBlock, length - start));
+    const bool* values = mask.const_data_ptr<bool>();
+    const int64_t runs = package.sample_side, run = package.sample_side;
+    int64_t seen = 0;
+    for (int64_t i = 0; i < runs; ++i) {
+      const bool* first = values + (length - run) * i / (runs - 1);
+      seen += std::count(first, first + run, true);
     }
-    return count >= dense;
-  }
-
-  // Eight at a time. Each is 0 or 1, so a block's sums stay within their bytes.
-  static constexpr int64_t kMaskBlock = 8 * 31;
-  static int64_t true_among(const char* bytes, int64_t length) {
-    uint64_t sums = 0, word;
-    for (; length >= 8; bytes += 8, length -= 8) std::memcpy(&word, bytes, 8), sums += word;
-    return (sums * 0x0101010101010101 >> 56) + std::count(bytes, bytes + length, 1);
+    return seen * length / (runs * run) >= package.fewest_true + length / package.sparsest;
   }
 
   bool lift() {

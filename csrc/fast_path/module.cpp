@@ -31,7 +31,7 @@ void connect(py::dict given) {
       KEEP(count_fallback), KEEP(wait_for_turn), KEEP(take_cell), KEEP(listeners), KEEP(new_span),
       KEEP(has_room), NUMBER(snapshot_bytes), NUMBER(segment_ops), NUMBER(total_ops), NUMBER(segments),
       NUMBER(head_start_ops), NUMBER(dead_bytes), NUMBER(fewest_true), NUMBER(sparsest),
-      NUMBER(tile_bytes), NUMBER(kept_bytes), NUMBER(share_of_a_limit),
+      NUMBER(sample_side), NUMBER(tile_bytes), NUMBER(kept_bytes), NUMBER(share_of_a_limit),
       KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),
       .lock_depth = reinterpret_cast<const int*>(number("lock_depth"))};
   // clang-format on

@@ -150,7 +150,7 @@ struct Package {
   py::handle flush, enforce_budgets, wrap, count_fallback, wait_for_turn, take_cell;
   py::handle listeners, new_span, has_room;
   int64_t snapshot_bytes, segment_ops, total_ops, segments, head_start_ops, dead_bytes;
-  int64_t fewest_true, sparsest, tile_bytes, kept_bytes, share_of_a_limit;
+  int64_t fewest_true, sparsest, sample_side, tile_bytes, kept_bytes, share_of_a_limit;
   c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
   const int* lock_depth;
 };

@@ -119,6 +119,7 @@ def _load(mode_type: type) -> None:
         "segment_ops": budgets.SEGMENT_OPS, "total_ops": budgets.TOTAL_OPS,
         "head_start_ops": budgets.HEAD_START_OPS,
         "fewest_true": masks.FEWEST_TRUE, "sparsest": masks.SPARSEST,
+        "sample_side": masks.SAMPLE_SIDE,
         "segments": budgets.SEGMENTS, "dead_bytes": budgets.DEAD_BYTES,
         "tile_bytes": TILE_BYTES, "kept_bytes": host.KEPT_BYTES,
         "share_of_a_limit": host.SHARE_OF_A_LIMIT,

@@ -19,6 +19,7 @@ from eagerbackend._runtime import storage as storages
 # Torch's CPU loops are slow only for true elements. There kernels take a mask that has so many, and
 # one more for so many of its elements.
 FEWEST_TRUE, SPARSEST = 1 << 15, 64
+SAMPLE_SIDE = 64  # so many runs of so many elements tell most sparse masks without a count
 
 
 @own_op("take_masked(Tensor x, Tensor mask, int[] size) -> Tensor")
@@ -46,10 +47,20 @@ def _is_on_gpu(x: torch.Tensor) -> bool:
 def _count(x: torch.Tensor, mask: torch.Tensor) -> int | None:
     if _is_on_gpu(x):
         return int(mask.sum().item())
-    values = storages.peek(mask)
+    plain, dense = storages.peek(mask), FEWEST_TRUE + x.numel() // SPARSEST
     with native():
-        count = int(np.count_nonzero(values.numpy()))  # many times faster than torch's
-    return count if count >= FEWEST_TRUE + x.numel() // SPARSEST else None
+        values = plain.numpy()
+    if _estimate(values.ravel("K")) < dense:
+        return None
+    count = int(np.count_nonzero(values))  # many times faster than torch's
+    return count if count >= dense else None
+
+
+def _estimate(flat: np.ndarray) -> int:
+    """The C++ module takes the same sample, so that both leave the same calls to torch."""
+    starts = (len(flat) - SAMPLE_SIDE) * np.arange(SAMPLE_SIDE) // (SAMPLE_SIDE - 1)
+    seen = np.count_nonzero(flat[starts[:, None] + np.arange(SAMPLE_SIDE)])
+    return int(seen) * len(flat) // SAMPLE_SIDE**2
 
 
 def take(x: torch.Tensor, indices: Sequence[torch.Tensor]) -> torch.Tensor | None:
