@@ -193,3 +193,15 @@ def test_a_decision_serves_only_the_sizes_that_it_fits(name):
             continue
         assert_same(ours := RESHAPING[name](eb.Tensor(x)), native)
         assert not native.numel() or long_strides(ours) == long_strides(native)
+
+
+def test_the_updates_of_all_parameters_are_one_program(strict):
+    with eb.backend("cpu"):
+        net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(2):
+            eb.reset_stats()
+            net(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+            eb.synchronize()
+    assert eb.stats().flush_reasons == {"gradients": 1, "synchronize": 1}

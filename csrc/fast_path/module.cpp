@@ -209,6 +209,7 @@ void define_queue(py::module_& module) {
              return Ref<Cell>(new Cell(Device::of(device), nbytes, is_alive));
            })
       .def("append", &append)
+      .def("join_own", &Queue::join_own)
       .def("retire",
            [](Queue& self, Segment& segment, size_t count) {
              std::vector<int64_t> rest(segment.ops.size() - count);

@@ -104,6 +104,16 @@ class Queue {
     close(segment);
   }
 
+  void join_own() {
+    if (*package.lock_depth != 0) return;  // another thread may be halfway through a change
+    ska::flat_hash_map<Device*, Segment*> joined;
+    for (const auto& segment : std::vector(segments.begin(), segments.end())) {
+      if (segment->thread != PyThread_get_thread_ident() || segment->is_running) continue;
+      Segment*& own = joined[segment->device];
+      own = merge(own, segment.get());
+    }
+  }
+
   bool is_over_budget(const Segment& segment) const {
     const bool is_gpu_idle = !segment.device->is_host && segment.ops.back().recipe->is_heavy &&
                              std::ssize(segment.ops) >= package.head_start_ops;

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._frontend.tensor import Tensor, unnamed
+from eagerbackend._runtime import queue
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.flush import run_own
 
@@ -63,8 +64,10 @@ def _before_step(optimizer: torch.optim.Optimizer, *given: Any) -> None:
 
 def _after_step(optimizer: torch.optim.Optimizer, *given: Any) -> None:
     """New state gets its memory before a later batch can take that."""
-    if not torch.compiler.is_compiling() and len(optimizer.state) != _thread.states:
-        run_own("new optimizer state")
+    if not torch.compiler.is_compiling():
+        queue.current.join_own()  # or each parameter's update would be a program of its own
+        if len(optimizer.state) != _thread.states:
+            run_own("new optimizer state")
 
 
 def _drop_lost_gradients(roots: Sequence[Any]) -> None:

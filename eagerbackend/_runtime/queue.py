@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from eagerbackend._core.lock import lock
 from eagerbackend._ir.recipe import Recipe
 
 
@@ -164,6 +165,14 @@ class Queue:
         segment.entries.append((recipe, cells, inputs, scalars))
         self.op_count += 1
         return segment
+
+    def join_own(self) -> None:
+        """Make one segment on each device of what this thread has recorded."""
+        joined: dict[Any, Segment] = {}
+        with lock:
+            for segment in self.segments():
+                if segment.thread == threading.get_ident() and not segment.is_running:
+                    joined[segment.device] = self._merge(joined.get(segment.device), segment)
 
     def _merge(self, a: Segment | None, b: Segment) -> Segment:
         if a is None or a is b:
