@@ -89,15 +89,14 @@ def _submit(
     hurry: str | None,
 ) -> list[Tensor]:
     """Queue the op, and return its new results. It runs at once if there is a reason to `hurry`."""
-    segment = None
-    nbytes = sum(layout.nbytes for layout in layouts)
-    if (recipe.mutated or recipe.is_heavy) and not room.is_enough(device, nbytes):
+    if _is_short_of_memory(recipe, device, layouts):
         # Older work gets its memory first, as it would have natively.
         run_all(room.REASON, lambda older: older.device is device)
         hurry = hurry or (room.REASON if recipe.is_heavy else None)
     for operand in recipe.read:
         if (cell := storages.cell_of(tensors[operand])) and cell.error is not None:
             storages.compute(tensors[operand], room.REASON)  # a pending op may overwrite it
+    segment = None
     try:
         while True:
             with lock:
@@ -117,6 +116,11 @@ def _submit(
     if not hurry:
         budgets.enforce(segment)
     return results
+
+
+def _is_short_of_memory(recipe: Recipe, device: Device, results: Sequence[Layout]) -> bool:
+    is_asked = bool(recipe.mutated) or recipe.is_heavy
+    return is_asked and not room.is_enough(device, sum(layout.nbytes for layout in results))
 
 
 def _check_data(
