@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import tempfile
 
@@ -39,6 +40,7 @@ def fast_path_from_the_start():
 
 @pytest.fixture(autouse=True)
 def clean_slate():
+    gc.callbacks.clear()  # hypothesis leaves one, which would swallow a test's Ctrl-C
     torch.manual_seed(0)
     eb.reset_stats()
     yield

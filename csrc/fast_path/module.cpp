@@ -165,20 +165,22 @@ Ref<Cell> give_cell(Queue&, py::handle storage, py::handle device) {
 }
 
 std::shared_ptr<Segment> append(Queue& self, py::handle device, py::handle recipe, py::handle given,
-                                py::handle inputs, py::handle numbers) {
+                                py::handle inputs, py::handle numbers, py::handle into) {
   std::vector<Cell*> cells;
   std::vector<Number> scalars;
   for (py::handle cell : given) cells.push_back(cell.cast<Cell*>());
   for (py::handle number : numbers) scalars.push_back(Number::of(number));
-  return *self.append(Device::of(device), Recipe::of(recipe), {cells, integers(inputs), scalars})
-              .place;
+  Segment* segment = into.is_none() ? nullptr : into.cast<Segment*>();
+  const std::vector<int64_t> sizes = integers(inputs);
+  const Arguments op{cells, sizes, scalars};
+  return *self.append(Device::of(device), Recipe::of(recipe), op, segment).place;
 }
 
 // Python calls these under its lock, which also holds collections back.
 void define_queue(py::module_& module) {
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_readonly("is_queued", &Segment::is_queued)
-      .def_readonly("thread", &Segment::thread)
+      .def_readwrite("thread", &Segment::thread)
       .def_readwrite("is_running", &Segment::is_running)
       .def_property_readonly("device", [](Segment& self) { return self.device->object; })
       .def_property_readonly("op_count", [](Segment& self) { return self.ops.size(); })
@@ -208,7 +210,8 @@ void define_queue(py::module_& module) {
            [](Queue&, py::handle device, int64_t nbytes, bool is_alive) {
              return Ref<Cell>(new Cell(Device::of(device), nbytes, is_alive));
            })
-      .def("append", &append)
+      .def("append", &append, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("into") = py::none())
       .def("join_own", &Queue::join_own)
       .def("retire",
            [](Queue& self, Segment& segment, size_t count) {

@@ -68,9 +68,9 @@ struct Segment : std::enable_shared_from_this<Segment> {
 
 class Queue {
  public:
-  // No segment that the op has to follow may be running.
-  Segment& append(Device* device, const Recipe& recipe, const Arguments& given) {
-    Segment* segment = nullptr;
+  // No segment that the op has to follow may be running. It joins `segment` in any case.
+  Segment& append(Device* device, const Recipe& recipe, const Arguments& given,
+                  Segment* segment = nullptr) {
     for (Cell* cell : given.cells) {
       if (cell->writer.segment) segment = merge(segment, cell->writer.segment);
     }

@@ -29,8 +29,11 @@ def hand_over(old: Queue, new: Any) -> None:
         for cell in segment.cells():
             if cell not in for_old:
                 for_old[cell] = _twin(cell, cell.owner())
+        twin: Any = None  # it stays whole, even if its ops do not all depend on each other
         for recipe, cells, *numbers in segment.entries:
-            new.append(segment.device, recipe, [for_old[cell] for cell in cells], *numbers)
+            own = [for_old[cell] for cell in cells]
+            twin = new.append(segment.device, recipe, own, *numbers, into=twin)
+        twin.thread = segment.thread
         old.retire(segment, segment.op_count)
     new.new_bytes = new_bytes  # or its budget would cut the program at other ops
 
