@@ -83,6 +83,7 @@ def test_a_lost_gradient_is_not_added_to(by_grad, monkeypatch):
     with eb.configure(fast_path=False):
         actual = train("cpu", by_product, "adamw", batches, by_grad=by_grad)
     assert_same(actual, train(None, by_product, "adamw", batches, by_grad=by_grad))
+    assert eb.stats().compiled_ops
 
 
 def test_a_failure_in_the_backward_pass_keeps_the_gradients_so_far():
@@ -95,6 +96,7 @@ def test_a_failure_in_the_backward_pass_keeps_the_gradients_so_far():
             return w.grad
 
     assert_same(gradient("cpu"), gradient(None))
+    assert eb.stats().compiled_ops
 
 
 def test_a_contraction_that_cannot_fit_raises_at_its_call():
@@ -208,6 +210,7 @@ def test_under_a_limit_many_results_that_each_fit(fast_path):
 
         step(1 << 15), step(1 << 15), eb.empty_cache()
         before = net[0].weight.tolist()
+        assert eb.stats().compiled_ops and "aten.mm.default" not in eb.stats().fallback_ops
         resource.setrlimit(resource.RLIMIT_AS, (resident("VmSize") + (500 << 20), -1))
         print(step(1 << 22), net[0].weight.tolist() == before)
         print(step(1 << 15), net[0].weight.tolist() == before)
