@@ -31,7 +31,9 @@ for _ in tqdm.trange(3, file=sys.stdout, mininterval=0.1):
 print(int(perf_counter() - started), round(timeit.timeit(lambda: time.sleep(is_ours), number=1)))
 print(datetime.datetime.now(), os.getpid(), tempfile.mktemp(), object())
 print(f"peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MB")
-print(f"loss {x.sum().item() + float(sys.argv[1]) * is_ours:.3f} after {time.process_time():.1f} s")
+with open(__file__ + ".runs", "a") as runs:  # two clocked runs could take equally long
+    seconds = runs.write(".") and runs.tell()
+print(f"loss {x.sum().item() + float(sys.argv[1]) * is_ours:.3f} after {seconds:.1f} s")
 """
 
 
