@@ -140,7 +140,7 @@ def main():
         first = registry.resolve(given.device or "gpu")
     except eb.DeviceError as error:
         return str(error)
-    devices = [first] if given.device else [d for d in eb.devices() if d._is_hardware]
+    devices = [first] if given.device else [d for d in eb.devices() if d.is_hardware]
     if bundled := {path.stem for path in gpu_folder.ROOT.glob("*.ebundle")}:
         devices = [device for device in devices if device.type in bundled]
         if not devices:

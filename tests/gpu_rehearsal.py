@@ -19,9 +19,9 @@ class IdleDevice(BundlingDevice):
 
     def __init__(self, target, collected):
         super().__init__(target)
-        self._collected, self._loaded = None, collected
+        self.collected, self._loaded = None, collected
 
-    def _load(self, binary, kernel):
+    def load(self, binary, kernel):
         self._loaded.setdefault(kernel, "rehearsed")
         return Launcher(lambda words, buffers, scalars: None)
 
@@ -41,7 +41,7 @@ def rehearse_timed_parts(device, quick):
 def main(target, *flags):
     """A full folder serves a quick check too."""
     recorder = registry.resolve(target)
-    idle = IdleDevice(target, recorder._collected)
+    idle = IdleDevice(target, recorder.collected)
     warnings.filterwarnings("ignore", gpu_check.MANY_COMPILES)
     eb.set_backend(None)
     eb.configure(strict=True)

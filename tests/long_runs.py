@@ -14,9 +14,9 @@ WHOLE = """
     test_two_processes_match_one_on_the_whole_batch test_run_reaches_threads_and_children
     test_check_names_what_is_wrong test_matrix_units_that_are_wrong_are_dropped
     test_it_agrees_with_native test_the_validation_layer_finds_nothing
-    test_native_ops_leave_a_core_to_the_build test_dropout_only_sends_masks_to_the_device
+    test_dropout_only_sends_masks_to_the_device
     test_a_forked_child_uses_all_its_threads
-    test_small_ops_run_natively_during_the_build test_loops_stop_compiling
+    test_loops_stop_compiling
     test_sent_tensors_share_their_memory
 """.split()
 # Of these, and of each test's cases on another device than cpu, one case in so many stays.

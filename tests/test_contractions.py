@@ -293,12 +293,12 @@ def test_the_tiles_for_avx2():
     run_python(code="""
         import torch.nn.functional as F
         from eagerbackend._core import processor
-        from eagerbackend._devices import bundling, cpu
+        from eagerbackend._devices import targets
         from tests.support import check_kernel
         from tests.test_contractions import gradients, whole
 
-        target = bundling.targets()["x86-64-v3"]
-        cpu.host_target, processor.features = lambda: target, lambda: frozenset(target.features)
+        target = targets.named()["x86-64-v3"]
+        targets.host, processor.features = lambda: target, lambda: frozenset(target.features)
         depthwise = lambda x, w: F.conv2d(x, w, padding=1, groups=19)
         for function, *shapes in [
             (F.linear, (3, 77), (45, 77)),
@@ -308,7 +308,7 @@ def test_the_tiles_for_avx2():
         ]:
             check_kernel(gradients(function), *(whole(*s) for s in shapes), rtol=0, atol=0)
         check_kernel(gradients(F.scaled_dot_product_attention), *torch.randn(3, 1, 2, 70, 20))
-        assert not eb.stats().library_calls and eb.devices()[0]._target is target
+        assert not eb.stats().library_calls and eb.devices()[0].target is target
     """)  # fmt: skip
 
 

@@ -32,7 +32,7 @@ def test_devices_transfers_and_launches(with_fake_driver):
     with_fake_driver("""
         import threading, pytest
         assert [str(d) for d in eb.devices()[1:3]] == ["cuda:0", "cuda:1"]
-        assert [d._target.arch for d in eb.devices()[1:3]] == ["sm_80", "sm_70"]
+        assert [d.target.arch for d in eb.devices()[1:3]] == ["sm_80", "sm_70"]
         with pytest.raises(eb.DeviceError, match="has 2 device"):
             eb.set_backend("cuda:2")
         x, moved = torch.randn(3_000_001), []
@@ -85,7 +85,7 @@ def test_only_huge_tensors_get_64_bit_positions(with_fake_driver):
             y = eb.Tensor(torch.ones(1 << 10), "cuda").expand(rows, -1) + 1
             run = flush.prepare(storage.cell_of(y).writer)
             (kernel,) = (launch.kernel for plan, _ in run.plans for launch in plan.launches)
-            binary = library.request({kernel: "add"}, run.device._target)[kernel].result()
+            binary = library.request({kernel: "add"}, run.device.target)[kernel].result()
             assert kernel.is_wide == is_wide == (b"div.u64" in binary)
             assert not (is_wide and re.search(rb"mul.wide.[su]32 .*, 4;", binary))
             del y, run

@@ -103,7 +103,7 @@ def test_a_read_fetches_only_its_view(gpu):
 
 def test_a_type_that_the_device_lacks_falls_back(gpu, monkeypatch):
     device = registry.resolve(gpu)
-    monkeypatch.setattr(device, "_target", device._target._replace(features=("i64", "i8")))
+    monkeypatch.setattr(device, "target", device.target._replace(features=("i64", "i8")))
     monkeypatch.setattr(record, "_signatures", Cache(100))
     monkeypatch.setattr(options.current, "fast_path", False)
     x = torch.rand(5, dtype=torch.float64)
@@ -113,8 +113,8 @@ def test_a_type_that_the_device_lacks_falls_back(gpu, monkeypatch):
 
 def test_a_software_renderer_is_not_a_gpu():
     require_device("vulkan")
-    if any(device._is_hardware for device in eb.devices()):
-        assert registry.resolve("gpu")._is_hardware
+    if any(device.is_hardware for device in eb.devices()):
+        assert registry.resolve("gpu").is_hardware
         return
     with pytest.raises(eb.DeviceError, match=r"libcuda.*software renderer"):
         eb.set_backend("gpu")

@@ -110,7 +110,8 @@ def test_wide_kernels_compute_the_same():
 
         kernels, request = [], library.request
         library.request = lambda own, *rest: (kernels.extend(own), request(own, *rest))[1]
-        registry.resolve("vulkan")._wide_from = 1
+        gpu = registry.resolve("vulkan")
+        gpu.target = gpu.target._replace(wide_from=1)
         for function in [
             lambda x: (x @ x.t()).softmax(1) + x.sum(1),
             lambda x: x[x.argmax(1) % 20].cumsum(1).sort(stable=True).values.roll(3, 1),

@@ -64,7 +64,7 @@ def test_damaged_entries_are_compiled_again(tmp_path):
     [
         "from eagerbackend._compiler import disk_cache\ndisk_cache.code_version = lambda: 'old'",
         "import importlib.metadata\nimportlib.metadata.version = lambda name: '0.1'",
-        "cpu = eb.parallel.get_device('cpu')\ncpu._target = cpu._target._replace(features=('x',))",
+        "cpu = eb.parallel.get_device('cpu')\ncpu.target = cpu.target._replace(features=('x',))",
     ],
     ids=["package", "compiler", "processor"],
 )

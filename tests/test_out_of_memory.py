@@ -118,7 +118,7 @@ def test_a_write_in_place_raises_before_it_builds_on_what_cannot_fit():
 
 
 def test_a_temporary_that_is_fused_away_need_not_fit(strict, monkeypatch):
-    monkeypatch.setattr(queue.current.account(cpu := eb.parallel.get_device("cpu")), "credit", 0)
+    monkeypatch.setattr(queue.account(cpu := eb.parallel.get_device("cpu")), "credit", 0)
     monkeypatch.setattr(cpu, "_has_room", lambda nbytes: nbytes < 1 << 20)
     x, total = eb.Tensor(torch.ones(2048)), eb.Tensor(torch.zeros(()))
     eb.reset_peak_memory()

@@ -2,14 +2,12 @@
 
 import os
 import threading
-import types
 
 import pytest
 import torch
 
 import eagerbackend as eb
 from eagerbackend._compiler import workers
-from eagerbackend._frontend import stopgap
 from eagerbackend._runtime import patience
 from tests.support import never_seen, require_device, run_python
 
@@ -70,21 +68,6 @@ def test_what_always_waits(why, auto, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert eb.stats().compiled_ops and not eb.stats().fallback_ops
-
-
-def test_only_a_fast_pace_of_calls_brings_in_the_stopgap(auto, monkeypatch):
-    clock = types.SimpleNamespace(perf_counter=lambda: now)
-    monkeypatch.setattr(stopgap, "time", clock)
-    now, calls, needed = 0.0, 0, []
-    for seconds_a_call in (5e-3, 2e-4, 5e-3):
-        for _ in range(25):
-            now, calls = now + 100 * seconds_a_call, calls + 100
-            stopgap.follow(calls, is_building=True)
-        needed.append(stopgap.is_needed)
-    stopgap.follow(calls, is_building=False)
-    assert needed == [False, True, False]
-    new_work()
-    assert eb.stats().compile_seconds == 0
 
 
 def test_work_that_repeats_is_compiled_first(cold, monkeypatch):

@@ -14,11 +14,11 @@ struct Account {
 // Never freed, like the package's devices.
 struct Device {
   explicit Device(py::handle device)
-      : object(borrow(device).release()), is_host(flag(device, NAME("_is_host"))) {
+      : object(borrow(device).release()), is_host(flag(device.attr("target"), NAME("is_host"))) {
     if (is_host) {
       take_over_pool<HostArena>();
     } else {
-      largest_buffer = integer(device.attr("_largest_buffer"));
+      largest_buffer = integer(device.attr("target").attr("largest_buffer"));
     }
   }
   static Device* of(py::handle device) {

@@ -132,7 +132,7 @@ def _free_and_total(index: int) -> tuple[int, int]:
 
 def _reset_peak(index: int) -> None:
     _synchronize(index)
-    _device(index)._pool.reset_peak()
+    _device(index).reset_peak()
 
 
 def _after_pending_work(wait: Callable[[Any], None]) -> Callable[[Any], None]:

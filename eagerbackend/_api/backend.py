@@ -19,8 +19,8 @@ def mode_for(device: DeviceLike | None) -> Mode | None:
     if device is None:
         return None
     chosen, bundle = registry.resolve(device), options.current.bundle
-    if bundle is not None and not bundle.fits(chosen._target):
-        raise DeviceError(f"{bundle} is for another target than {chosen} ({chosen._target.arch})")
+    if bundle is not None and not bundle.fits(chosen.target):
+        raise DeviceError(f"{bundle} is for another target than {chosen} ({chosen.target.arch})")
     patches.install()
     return Mode(chosen)
 

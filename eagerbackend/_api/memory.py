@@ -26,19 +26,19 @@ def memory_info(device: DeviceLike | None = None) -> MemoryInfo:
     """
     chosen = given_or_current(device)
     drop_unwanted()
-    return MemoryInfo(*chosen._pool.usage(), *chosen._driver_memory())
+    return MemoryInfo(*chosen.usage(), *chosen.driver_memory())
 
 
 def empty_cache() -> None:
     """Free the buffers that every device keeps for reuse."""
     drop_unwanted()
     for device in registry.opened():
-        device._pool.free_idle()
-        device._wait()  # a GPU's queued work holds on to memory
+        device.free_idle()
+        device.wait()  # a GPU's queued work holds on to memory
 
 
 def reset_peak_memory() -> None:
     """Start `peak` anew on every device, from what is allocated now."""
     drop_unwanted()
     for device in registry.opened():
-        device._pool.reset_peak()
+        device.reset_peak()

@@ -31,7 +31,7 @@ def synchronize(*tensors: torch.Tensor) -> None:
             storages.compute(t, "synchronize")
     checks.raise_deferred()
     for device in registry.opened() if registry.has_open_gpu else ():
-        device._wait()
+        device.wait()
 
 
 def explain(t: torch.Tensor) -> str:
@@ -51,7 +51,7 @@ def explain(t: torch.Tensor) -> str:
         for launch in planned[0].launches:
             box = f"{launch.sizes(planned[1])}{_inner_loop(launch.kernel)}"
             lines.append(f"\nKernel {next(numbers)}: {launch.label}, over {box}")
-            workers.submit([answer := workers.Job("explain", launch.kernel, run.device._target)])
+            workers.submit([answer := workers.Job("explain", launch.kernel, run.device.target)])
             lines.append(answer.result().decode())
     return "\n".join(lines)
 

@@ -165,11 +165,11 @@ def _bundle(given: argparse.Namespace) -> None:
         if stop.code:
             raise
     eb.synchronize()
-    assert device._collected is not None
+    assert device.collected is not None
     try:
-        futures = library.request(device._collected, device._target)
+        futures = library.request(device.collected, device.target)
         binaries = {kernel: future.result() for kernel, future in futures.items()}
-        bundle.write(output, device._target, binaries)
+        bundle.write(output, device.target, binaries)
     except (CompileError, OSError) as error:
         raise _Refusal(f"no bundle was written: {error}") from None
     size = output.stat().st_size
@@ -184,15 +184,15 @@ def _print_versions() -> None:
 
 
 def _print_device(device: Device) -> None:
-    print(f"{device}: {device.name}, target {device._target.arch}")
-    if device._target.is_gpu:
+    print(f"{device}: {device.name}, target {device.target.arch}")
+    if device.target.is_gpu:
         memory = eb.memory_info(device)
         used, total = (
             "unknown" if n is None else f"{n >> 20} MiB"
             for n in (memory.driver_used, memory.driver_total)
         )
-        print(f"  {'hardware' if device._is_hardware else 'software'}; memory: {used} of {total}")
-        print(f"  optional features: {', '.join(device._target.features) or 'none'}")
+        print(f"  {'hardware' if device.is_hardware else 'software'}; memory: {used} of {total}")
+        print(f"  optional features: {', '.join(device.target.features) or 'none'}")
 
 
 def _info(given: argparse.Namespace) -> None:
@@ -204,7 +204,7 @@ def _info(given: argparse.Namespace) -> None:
 
 
 def _check_device(given: argparse.Namespace) -> None:
-    device = _device(given.device or next((d for d in eb.devices() if d._is_hardware), "cpu"))
+    device = _device(given.device or next((d for d in eb.devices() if d.is_hardware), "cpu"))
     _print_versions()
     _print_device(device)
     failures = 0

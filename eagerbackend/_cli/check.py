@@ -45,7 +45,7 @@ def _difference(name: str, device: Device) -> str | None:
     operands = [torch.randn(shape, generator=generator) / 2 for shape in shapes]
     try:
         # A host leaves some ops to torch by design.
-        with eb.configure(strict=not device._is_host):
+        with eb.configure(strict=device.target.is_gpu):
             ours = eb.to_torch(_with_gradients(function, [eb.Tensor(x, device) for x in operands]))
         native = _with_gradients(function, operands)
         torch.testing.assert_close(ours, native, rtol=1e-4, atol=1e-4, equal_nan=True)
@@ -84,7 +84,7 @@ def rates(device: Device, elements: int = ELEMENTS, sides: Sequence[int] = SIDES
     """The matmul is the first of `sides` that takes long enough to time, or else the last."""
     with eb.backend(None), eb.configure(compile="wait", fuse=False):
         lines = _rates(lambda x: eb.Tensor(x, device), eb.synchronize, elements, sides)
-        if device._is_hardware and torch.cuda.is_available():
+        if device.is_hardware and torch.cuda.is_available():
             native = _rates(torch.Tensor.cuda, torch.cuda.synchronize, elements, sides)
             lines += [f"torch's own CUDA, {line}" for line in native]
     return lines

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from eagerbackend._codegen import cpu, gpu, linalg
 from eagerbackend._codegen.cpu.pointers import CpuBuilder, Function
 from eagerbackend._codegen.gpu.builders import PtxBuilder
-from eagerbackend._core.kernel import CUDA_MOST_WORDS, TILE_BYTES, Kernel, Target
+from eagerbackend._core.kernel import CUDA_MOST_WORDS, TILE_BYTES, Kernel
+from eagerbackend._core.target import Target
 
 _TO_LLVM = (
     "builtin.module(convert-math-to-libm,convert-scf-to-cf,convert-vector-to-llvm,"

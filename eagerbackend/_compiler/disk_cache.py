@@ -16,7 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from eagerbackend._core import options
-from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.kernel import Kernel
+from eagerbackend._core.target import Target
 
 SIZE_LIMIT = 512 << 20
 _SUFFIX = ".ebkernel"

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from iree.compiler.api import ctypes_dl as api
 
 from eagerbackend._codegen import gpu, module
-from eagerbackend._core.kernel import GPU_WORKGROUP, GPU_WORKGROUP_BYTES, KEEPS_NAN, Kernel, Target
+from eagerbackend._core.kernel import GPU_WORKGROUP, GPU_WORKGROUP_BYTES, KEEPS_NAN, Kernel
+from eagerbackend._core.target import Target
 
 _FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-bytecode-module-strip-source-map")
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from eagerbackend._compiler import disk_cache, notices, workers
 from eagerbackend._core import options
 from eagerbackend._core.caller import users_frame
-from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.stats import counters
+from eagerbackend._core.target import Target
 
 _MOST_BINARIES = 1024
 

@@ -14,8 +14,9 @@ from eagerbackend._compiler import progress
 from eagerbackend._core import timeline
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.interrupts import uninterrupted
-from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.stats import counters, log
+from eagerbackend._core.target import Target
 
 FIRST_TIME = "these ops are new"
 PATIENCE_SECONDS = 0.5

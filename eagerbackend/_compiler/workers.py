@@ -16,9 +16,10 @@ from pathlib import Path
 
 from eagerbackend._compiler import lifeline
 from eagerbackend._core.exiting import at_last
-from eagerbackend._core.kernel import Kernel, Target, optional_types
+from eagerbackend._core.kernel import Kernel, optional_types
 from eagerbackend._core.leaks import never_free
 from eagerbackend._core.stats import log
+from eagerbackend._core.target import Target
 
 CANNOT_RUN = "the compiler could not run"
 _EXITING = "the program is exiting"

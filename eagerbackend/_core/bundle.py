@@ -18,7 +18,8 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from eagerbackend._core.kernel import KEEPS_NAN, Kernel, Target
+from eagerbackend._core.kernel import KEEPS_NAN, Kernel
+from eagerbackend._core.target import Target
 
 FORMAT = 1
 _GPU_MARK = " by workgroups of 256"
@@ -94,7 +95,7 @@ class Bundle:
     @property
     def command(self) -> str:
         """The command that records it again. A bundle does not know its script."""
-        backend, arch, _ = self.target
+        backend, arch = self.target[:2]
         target = arch if backend == "cuda" or arch.startswith("x86-64-v") else backend
         return f"eagerbackend bundle --target {target} -o {shlex.quote(str(self.path))} SCRIPT ARGS"
 
@@ -106,7 +107,7 @@ def write(path: Path, target: Target, binaries: Mapping[Kernel, bytes]) -> None:
     """The file appears whole or not at all."""
     modules = {_digest(binary[1:]): binary[1:] for binary in binaries.values()}
     kernels = {_name_of(kernel, target): (_digest(b[1:]), b[0]) for kernel, b in binaries.items()}
-    manifest = {"format": FORMAT, "target": target, "runtime": _runtime_version()}
+    manifest = {"format": FORMAT, "target": target[:3], "runtime": _runtime_version()}
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -220,19 +220,3 @@ class Geometry(NamedTuple):
             offsets.append(next(rest))
             strides.append(tuple(next(rest) if k == DYNAMIC else k for k in access.strides))
         return Geometry(parts, sizes, tuple(offsets), tuple(strides))
-
-
-class Target(NamedTuple):
-    """What a kernel is compiled for. `backend` is cpu, refbackend, vulkan or cuda."""
-
-    backend: str
-    arch: str
-    features: tuple[str, ...] = ()
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.backend in ("vulkan", "cuda")
-
-    @property
-    def has_matrix_units(self) -> bool:
-        return self.backend == "cuda" and int(self.arch[3:]) >= 80

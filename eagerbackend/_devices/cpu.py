@@ -2,13 +2,11 @@
 
 import ctypes
 import functools
-import platform
 from typing import Any
 
-from eagerbackend._core import processor
-from eagerbackend._core.kernel import SCHEDULE_WORDS, Kernel, Target
+from eagerbackend._core.kernel import SCHEDULE_WORDS, Kernel
 from eagerbackend._core.lock import lock
-from eagerbackend._devices import iree_vm, openmp
+from eagerbackend._devices import iree_vm, openmp, targets
 from eagerbackend._devices.device import Launcher
 from eagerbackend._devices.host import HostDevice, launcher
 
@@ -19,12 +17,6 @@ _KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _driver() -> iree_vm.Driver:
     hal_driver = iree_vm.runtime().get_cached_hal_driver("local-sync")
     return iree_vm.Driver(hal_driver.create_default_device())
-
-
-@functools.cache
-def host_target() -> Target:
-    """Names this processor's instruction set, since a cache folder may be shared by machines."""
-    return Target("cpu", platform.machine(), tuple(sorted(processor.features())))
 
 
 def _address_of(entry: iree_vm.Entry) -> int:
@@ -41,9 +33,9 @@ def _address_of(entry: iree_vm.Entry) -> int:
 class CpuDevice(HostDevice):
     def __init__(self, index: int) -> None:
         super().__init__("cpu", index)
-        self._target = host_target()
+        self.target = targets.host()
 
-    def _load(self, binary: bytes, kernel: Kernel) -> Launcher:
+    def load(self, binary: bytes, kernel: Kernel) -> Launcher:
         with lock:
             entry = _driver().load(binary)
             address = _address_of(entry)

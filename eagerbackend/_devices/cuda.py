@@ -5,18 +5,13 @@ import ctypes
 from typing import Any
 
 from eagerbackend._core.errors import DeviceError
-from eagerbackend._core.kernel import Target
 from eagerbackend._devices import cuda_driver as driver
-from eagerbackend._devices import reporter
+from eagerbackend._devices import reporter, targets
 from eagerbackend._devices.cuda_driver import Word
 from eagerbackend._devices.cuda_stream import CudaStream
 from eagerbackend._devices.gpu import GpuDevice
 
-MOST_BUFFERS = 24
 _HAS_WATCHDOG, _CAPABILITY_MAJOR = 17, 75
-# The driver compiles older PTX for a newer GPU when it loads it.
-ARCHITECTURES = {8: "sm_80", 7: "sm_70", 6: "sm_60"}
-ALL_TYPES = ("f64", "i16", "i64", "i8")
 
 
 def count() -> int:
@@ -29,10 +24,7 @@ def count() -> int:
 
 
 class CudaDevice(GpuDevice):
-    _most_buffers = MOST_BUFFERS
-    _largest_buffer = 1 << 40
-    _wide_from = 1 << 30
-    _is_hardware = True
+    is_hardware = True
     _stream: CudaStream
 
     def __init__(self, index: int) -> None:
@@ -40,14 +32,15 @@ class CudaDevice(GpuDevice):
             raise DeviceError(f"the CUDA driver has {count()} device(s)")
         handle = self._handle = driver.integer("cuDeviceGet", index)
         major = driver.integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
-        if major < min(ARCHITECTURES):
+        if major < min(targets.CUDA_ARCHITECTURES):
             raise DeviceError(f"it has compute capability {major}, and 6 is the least")
-        self._target = Target("cuda", ARCHITECTURES[min(major, 8)], ALL_TYPES)
+        has_watchdog = driver.integer("cuDeviceGetAttribute", _HAS_WATCHDOG, handle) != 0
+        self.target = targets.cuda(
+            targets.CUDA_ARCHITECTURES[min(major, 8)], has_watchdog=has_watchdog
+        )
         name = ctypes.create_string_buffer(256)
         driver.call("cuDeviceGetName", name, len(name), handle)
         self.name = name.value.decode()
-        if not driver.integer("cuDeviceGetAttribute", _HAS_WATCHDOG, handle):
-            self._most_work = 1 << 60
         super().__init__("cuda", index, driver.result_of("cuDeviceTotalMem_v2", handle).value)
 
     def _start(self) -> CudaStream:
@@ -55,6 +48,11 @@ class CudaDevice(GpuDevice):
         self._context = driver.result_of("cuDevicePrimaryCtxRetain", self._handle)
         with self._active():
             return CudaStream(self._context)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        with self._in_use() as stream:
+            stream.copy(target, source, nbytes)
+            stream.wait()
 
     def _active(self) -> contextlib.AbstractContextManager[None]:
         return driver.current(self._context)
@@ -71,5 +69,5 @@ class CudaDevice(GpuDevice):
             stream.wait()
             driver.call("cuMemFree_v2", Word(address))
 
-    def _driver_memory(self) -> reporter.DriverMemory:
+    def driver_memory(self) -> reporter.DriverMemory:
         return reporter.ask("cuda", self.index)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel, Target
+from eagerbackend._core.kernel import Kernel
+from eagerbackend._core.target import Target
 from eagerbackend._devices.pool import Buffer, Pool
 
 _WORD_FORMATS = {"f32": "f4x", "f64": "d", "i32": "q", "i64": "q"}
@@ -28,17 +29,10 @@ class Launcher:
 class Device(ABC):
     """A place where tensors live and kernels run. Its string is its canonical name."""
 
-    _target: Target
+    target: Target
     _pool: Pool
-    _is_host: bool
-    _most_buffers: int
-    _largest_buffer: int
-    _is_hardware = False
-    # From this many elements on, a GPU's positions take 64 bits. The sum of two must fit in 32.
-    _wide_from: int | None = None
-    _vectors_from: int | None = None  # so many points make a GPU's threads take several each
-    _most_passes = 1 << 40  # of all loops of a thread together
-    _collected: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
+    is_hardware = False
+    collected: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
     _native: object = None  # the C++ module's form of this device
     name: str
 
@@ -59,40 +53,39 @@ class Device(ABC):
         return str, (str(self),)  # a name is accepted wherever a device is
 
     @abstractmethod
-    def _upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
+    def upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
 
     @abstractmethod
-    def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
+    def download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
 
     @abstractmethod
-    def _has_room(self, nbytes: int) -> bool:
+    def has_room(self, nbytes: int) -> bool:
         """Whether so much more could be allocated now."""
 
     def _prepare_launches(self) -> None:  # noqa: B027
         """Take the memory that this thread's launches need beside their buffers."""
 
-    def _wait(self) -> None:  # noqa: B027
+    def wait(self) -> None:  # noqa: B027
         """Until all that was launched has run."""
 
     def _driver_addresses(self) -> list[int] | None:
         """What the C++ module needs to launch kernels on a GPU, if it can."""
         return None
 
-    def _driver_memory(self) -> tuple[int | None, int | None]:
+    def driver_memory(self) -> tuple[int | None, int | None]:
         """Bytes used and in all."""
         return None, None
 
     @abstractmethod
-    def _load(self, binary: bytes, kernel: Kernel) -> Launcher: ...
+    def load(self, binary: bytes, kernel: Kernel) -> Launcher: ...
 
-    @abstractmethod
-    def _schedule(self, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
-        """The first schedule words of a launch. The sizes may be traced."""
+    def __getattr__(self, name: str) -> Any:  # TEMPORARY, until the runtime is in place
+        if name in ("allocate", "adopt", "usage", "reset_peak", "free_idle"):
+            return getattr(self._pool, name)
+        raise AttributeError(name)
 
-    def _words(self, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
-        """A launch's parameter block, up to its bases."""
-        schedule = self._schedule(kernel, geometry, threads)
-        return [*schedule, *[0] * (SCHEDULE_WORDS - len(schedule)), *geometry.words(kernel)]
+    def borrow(self, owner: Any, address: int) -> Buffer:
+        return Buffer(owner, address)
 
 
 class ParameterBlock:

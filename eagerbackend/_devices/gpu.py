@@ -11,16 +11,12 @@ from typing import Any, Protocol
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.exiting import at_last
 from eagerbackend._core.interrupts import uninterrupted
-from eagerbackend._core.kernel import GPU_GRID_WIDTH, Geometry, Kernel
+from eagerbackend._core.kernel import GPU_GRID_WIDTH, Kernel
 from eagerbackend._core.lock import lock
-from eagerbackend._core.sizes import larger
-from eagerbackend._devices import gpu_tiling
 from eagerbackend._devices.device import Device, Launcher, ParameterBlock
 from eagerbackend._devices.pool import Buffer, Pool
 
 STAGING_BYTES = 8 << 20
-# Some tenths of a second on a small GPU. A display's watchdog resets it after about two seconds.
-MOST_WORK = 1 << 35
 
 
 class Stream(Protocol):
@@ -46,11 +42,6 @@ class Stream(Protocol):
 
 
 class GpuDevice(Device):
-    _is_host = False
-    _largest_buffer = 2**31 - 1  # unless its kernels can be wide
-    _vectors_from = 1 << 16
-    _most_work = MOST_WORK  # of one launch
-
     def __init__(self, kind: str, index: int, memory: int) -> None:
         super().__init__(kind, index)
         self._process: int | None = None
@@ -86,38 +77,32 @@ class GpuDevice(Device):
                 with lock:
                     if self._process is None:
                         self._stream, self._process = self._start(), os.getpid()
-                        at_last(self._wait)
+                        at_last(self.wait)
             with self._turn, self._active():
                 yield self._stream
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         if self._process == os.getpid():
             with self._in_use() as stream:
                 stream.wait()
 
-    def _has_room(self, nbytes: int) -> bool:
+    def has_room(self, nbytes: int) -> bool:
         """By our own use alone, so that other programs cannot change which kernels run."""
         return self._pool.usage().allocated + nbytes <= self._capacity
 
-    def _upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+    def upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
         for start in range(0, nbytes, STAGING_BYTES):
             count = min(STAGING_BYTES, nbytes - start)
             with self._in_use() as stream:
                 stream.upload(buffer, offset + start, address + start, count)
 
-    def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+    def download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
         for start in range(0, nbytes, STAGING_BYTES):
             count = min(STAGING_BYTES, nbytes - start)
             with self._in_use() as stream:
                 stream.download(buffer, offset + start, address + start, count)
 
-    def _schedule(self, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
-        """The first workgroup and the end of them, the threads of a team, and how many workgroups
-        one launch may have, with the work of each."""
-        groups, team, work = gpu_tiling.workgroups(kernel, geometry)
-        return [0, groups, team, larger(self._most_work // work, 1), work]
-
-    def _load(self, binary: bytes, kernel: Kernel) -> Launcher:
+    def load(self, binary: bytes, kernel: Kernel) -> Launcher:
         with self._in_use() as stream:
             entry = stream.load(binary)
         block = ParameterBlock(kernel)

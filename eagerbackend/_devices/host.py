@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core.kernel import TILE_BYTES, Geometry, Kernel
-from eagerbackend._devices import openmp, tiling
+from eagerbackend._core.kernel import TILE_BYTES, Kernel
+from eagerbackend._devices import openmp
 from eagerbackend._devices.device import Device, Launcher, ParameterBlock
 from eagerbackend._devices.pool import Buffer, Pool
 
@@ -82,15 +82,13 @@ def launcher(kernel: Kernel, run: Callable[[Any, int], None], function: int = 0)
 
 
 class HostDevice(Device):
-    _is_host = True
-    _most_buffers = 48
     name = "host processor"
 
     def __init__(self, kind: str, index: int) -> None:
         super().__init__(kind, index)
         self._pool = Pool(str(self), _new_block, min(_PHYSICAL_MEMORY // 8, 4 << 30), _most_held)
 
-    def _has_room(self, nbytes: int) -> bool:
+    def has_room(self, nbytes: int) -> bool:
         """The system refuses a mapping that passes a limit of the process, or its own memory."""
         try:
             mmap.mmap(-1, nbytes + 1, flags=mmap.MAP_PRIVATE).close()
@@ -104,11 +102,8 @@ class HostDevice(Device):
         except OSError:
             raise torch.OutOfMemoryError(f"{self} has no memory for a thread's tiles") from None
 
-    def _upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+    def upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
         ctypes.memmove(buffer.address + offset, address, nbytes)
 
-    def _download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+    def download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
         ctypes.memmove(address, buffer.address + offset, nbytes)
-
-    def _schedule(self, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
-        return tiling.schedule(kernel, geometry, threads)

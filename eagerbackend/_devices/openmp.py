@@ -28,26 +28,6 @@ def run_on_all_threads(function_address: int, argument: Any) -> None:
     _function("GOMP_parallel")(ctypes.c_void_p(function_address), argument, thread_count(), 0)
 
 
-class SparingACore:
-    """A block in which this thread's team leaves one core free. All of a team waits whenever
-    another process has the core of one member."""
-
-    __slots__ = ("_threads",)
-
-    def __enter__(self) -> None:
-        self._threads = torch.get_num_threads()
-        _resize_team(max(min(self._threads, len(os.sched_getaffinity(0)) - 1), 1))
-
-    def __exit__(self, *exception: object) -> None:
-        _resize_team(self._threads)
-
-
-def _resize_team(threads: int) -> None:
-    """`torch.set_num_threads` would also reach other threads, and empty oneDNN's cache."""
-    if resize := _function("omp_set_num_threads"):
-        resize(threads)
-
-
 def addresses() -> list[int]:
     """For the C++ module: what starts a team, and what numbers its threads. Zero means neither."""
     names = "GOMP_parallel", "omp_get_thread_num"

@@ -3,7 +3,8 @@
 import ctypes
 from typing import Any
 
-from eagerbackend._core.kernel import Kernel, Target
+from eagerbackend._core.kernel import Kernel
+from eagerbackend._devices import targets
 from eagerbackend._devices.device import Launcher
 from eagerbackend._devices.host import HostDevice, launcher
 
@@ -11,9 +12,9 @@ from eagerbackend._devices.host import HostDevice, launcher
 class ReferenceDevice(HostDevice):
     def __init__(self, index: int) -> None:
         super().__init__("refbackend", index)
-        self._target = Target("refbackend", "llvm-dialect")
+        self.target = targets.reference()
 
-    def _load(self, binary: bytes, kernel: Kernel) -> Launcher:
+    def load(self, binary: bytes, kernel: Kernel) -> Launcher:
         from torch_mlir import execution_engine, ir
 
         with ir.Context():

@@ -63,7 +63,7 @@ def _open(kind: str, index: int) -> Device:
     with _opening:
         if (kind, index) not in _opened:
             _opened[kind, index] = _KINDS[kind](index)
-            has_open_gpu |= not _opened[kind, index]._is_host
+            has_open_gpu |= not _opened[kind, index].target.is_host
         return _opened[kind, index]
 
 
@@ -72,7 +72,7 @@ def substitute(device: Device) -> None:
     global has_open_gpu
     _KINDS[device.type] = lambda index: device
     _opened[device.type, 0] = device
-    if not device._is_host:
+    if device.target.is_gpu:
         has_open_gpu = True
         _GPU_COUNTS.clear()
         _GPU_COUNTS[device.type] = lambda: 1
@@ -97,11 +97,11 @@ def survey_gpus() -> tuple[list[Device], list[str]]:
 
 def _hardware_gpu(index: int) -> Device:
     found, problems = survey_gpus()
-    hardware = [device for device in found if device._is_hardware]
+    hardware = [device for device in found if device.is_hardware]
     hardware = [device for device in hardware if device.type == hardware[0].type]
     if index < len(hardware):
         return hardware[index]
-    problems += [f"{d} ({d.name}) is a software renderer" for d in found if not d._is_hardware]
+    problems += [f"{d} ({d.name}) is a software renderer" for d in found if not d.is_hardware]
     raise DeviceError("; ".join([f"{len(hardware)} hardware GPU(s) found", *problems]))
 
 

@@ -4,14 +4,12 @@ import contextlib
 from typing import Any
 
 from eagerbackend._core.errors import DeviceError
-from eagerbackend._core.kernel import GPU_WORKGROUP, GPU_WORKGROUP_BYTES, Target
-from eagerbackend._devices import iree_vm, reporter, spinners
+from eagerbackend._core.kernel import GPU_WORKGROUP, GPU_WORKGROUP_BYTES
+from eagerbackend._devices import iree_vm, reporter, spinners, targets
 from eagerbackend._devices.gpu import GpuDevice
 from eagerbackend._devices.vulkan_adapters import adapters, survey
 from eagerbackend._devices.vulkan_stream import VulkanStream
 
-MOST_BUFFERS = 15
-SOFTWARE_PASSES = 65535  # lavapipe silently ends a thread's loops after so many
 _NEEDS = {
     "maxComputeWorkGroupInvocations": GPU_WORKGROUP,
     "maxComputeSharedMemorySize": GPU_WORKGROUP_BYTES,
@@ -23,7 +21,7 @@ class VulkanDevice(GpuDevice):
         if index >= len(adapters()):
             raise DeviceError(f"the Vulkan devices are {', '.join(a.name for a in adapters())}")
         adapter = self._adapter = adapters()[index]
-        self.name, self._is_hardware = adapter.name, adapter.is_hardware
+        self.name, self.is_hardware = adapter.name, adapter.is_hardware
         if adapter.uuid not in survey():
             raise DeviceError("the Vulkan loader does not list a device that IREE found")
         features, limits, memory = survey()[adapter.uuid]
@@ -31,15 +29,16 @@ class VulkanDevice(GpuDevice):
             if limits[name] < least:
                 raise DeviceError(f"its {name} is {limits[name]}, and {least} is the least")
         types = set(features)
-        if not adapter.is_hardware:
-            self._most_passes = SOFTWARE_PASSES
         if "storageBuffer16BitAccess" not in adapter.features:
             types.discard("i16")
         if {"shaderInt8", "storageBuffer8BitAccess"} <= adapter.features:
             types.add("i8")
-        self._target = Target("vulkan", "spirv", tuple(sorted(types)))
-        self._largest_buffer = min(self._largest_buffer, limits["maxStorageBufferRange"])
-        self._most_buffers = min(MOST_BUFFERS, limits["maxPerStageDescriptorStorageBuffers"] - 1)
+        self.target = targets.vulkan(
+            types,
+            buffer_range=limits["maxStorageBufferRange"],
+            bindings=limits["maxPerStageDescriptorStorageBuffers"],
+            is_hardware=adapter.is_hardware,
+        )
         super().__init__("vulkan", index, memory.local_bytes)
 
     def _start(self) -> VulkanStream:
@@ -49,7 +48,7 @@ class VulkanDevice(GpuDevice):
         except (RuntimeError, ValueError, IndexError) as error:
             raise DeviceError(f"{self.name} cannot be used ({iree_vm.brief(error)})") from None
         self._spinners = spinners.Spinners(
-            set() if self._is_hardware else spinners.threads() - before
+            set() if self.is_hardware else spinners.threads() - before
         )
         return VulkanStream(hal_device)
 
@@ -67,5 +66,5 @@ class VulkanDevice(GpuDevice):
         with contextlib.suppress(DeviceError), self._in_use() as stream:
             stream.give_back(address)
 
-    def _driver_memory(self) -> reporter.DriverMemory:
+    def driver_memory(self) -> reporter.DriverMemory:
         return reporter.ask("vulkan", self._adapter.uuid)

@@ -11,8 +11,9 @@ import numpy as np
 
 from eagerbackend._devices import iree_vm
 from eagerbackend._devices.chunks import Chunks
-from eagerbackend._devices.gpu import MOST_WORK, STAGING_BYTES
+from eagerbackend._devices.gpu import STAGING_BYTES
 from eagerbackend._devices.pool import Buffer
+from eagerbackend._devices.targets import MOST_WORK
 
 _BATCHES = 3
 _PARAMETER_BYTES = 128 << 10

@@ -128,7 +128,7 @@ class _Builder:
         self.created = range(first, len(self.layouts))
 
     def _is_left_to_torch(self) -> bool:
-        rule, is_host = self.schema.rule, self.device._is_host
+        rule, is_host = self.schema.rule, self.device.target.is_host
         if rule is not None and not (is_host and rule.gpu_only):
             return False
         require(is_host, "there is no rule for it")
@@ -238,7 +238,7 @@ class _Builder:
         if gpu_limits.is_too_narrow(self.device, recipe):
             recipe = self._recipe(call := self._lowered(is_wide=True))
         guard = self._guard(call) if call else None
-        if not self.device._is_host:
+        if self.device.target.is_gpu:
             for one in filter(None, (recipe, guard)):
                 gpu_limits.check_recipe(self.device, one)
         dtypes = (DTYPES.get(result.dtype) for result in self.probed if result is not None)
@@ -284,9 +284,9 @@ class _Builder:
             self.shapes,
             short_dtype(self.common),
             lambda position, shape: result(position, tuple(shape)),
-            on_gpu=not self.device._is_host,
+            on_gpu=self.device.target.is_gpu,
             is_wide=is_wide,
-            most_passes=self.device._most_passes,
+            most_passes=self.device.target.most_passes,
             has_complex_result=any(one.is_complex() for one in results),
         )
         symbols = [trace.argument(i, NUMBER_DTYPES[type(x)]) for i, x in enumerate(self.scalars)]

@@ -46,7 +46,7 @@ def composed(
 def composed_on_gpu(
     kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
 ) -> Any:
-    if placement.choose(schema, args, kwargs, default)._is_host:
+    if placement.choose(schema, args, kwargs, default).target.is_host:
         return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
     return composed(kernel, schema, args, kwargs, default)
 
@@ -62,7 +62,7 @@ def draw(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> 
 
 def with_torch(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None, why: str) -> Any:
     """A library call on a host, and for a GPU a fallback."""
-    is_host = placement.choose(schema, args, kwargs, default)._is_host
+    is_host = placement.choose(schema, args, kwargs, default).target.is_host
     return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST if is_host else why)
 
 

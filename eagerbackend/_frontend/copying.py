@@ -75,7 +75,7 @@ def copy_to(t: torch.Tensor, device: Device | None) -> torch.Tensor:
         if not dense or (source.data_ptr() % 64 if direct else not source.is_cpu):
             source = source.to(source.device if direct else "cpu", copy=True)
     with native():
-        buffer = device._pool.allocate(source.nbytes)
+        buffer = device.allocate(source.nbytes)
         if direct:
             cuda_exchange.copy_in(device, source, buffer)
         else:

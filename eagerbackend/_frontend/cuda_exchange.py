@@ -10,7 +10,6 @@ import torch
 from eagerbackend._core.torch_internals import native
 from eagerbackend._devices.cuda import CudaDevice
 from eagerbackend._devices.device import Device
-from eagerbackend._devices.pool import Buffer
 from eagerbackend._runtime import storage as storages
 
 
@@ -22,12 +21,10 @@ def is_direct(device: Device | None, place: torch.device) -> bool:
 
 def _copy(device: Any, target: int, source: int, theirs: torch.Tensor) -> None:
     torch.cuda.current_stream(theirs.device).synchronize()
-    with device._in_use() as stream:
-        stream.copy(target, source, theirs.nbytes)
-        stream.wait()
+    device.copy(target, source, theirs.nbytes)
 
 
-def copy_in(device: Any, dense: torch.Tensor, buffer: Buffer) -> None:
+def copy_in(device: Any, dense: torch.Tensor, buffer: Any) -> None:
     if dense.numel():
         _copy(device, buffer.address, dense.data_ptr(), dense)
 

@@ -12,7 +12,7 @@ from eagerbackend._core.stats import count_fallback, count_library_call
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import packing, placement, stopgap
+from eagerbackend._frontend import packing, placement
 from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._frontend.signature import is_ordinary
@@ -48,7 +48,7 @@ def _run(
 
     activity = _ACTIVITIES.get(reason, timeline.FALLBACKS)
     with timeline.span(activity, schema.name, reason), _Attached(schema, ours):
-        with native(), stopgap.native_threads():
+        with native():
             results = call(schema, args, kwargs)
         if reason == NATIVE_IS_FAST:
             count_library_call(schema.name)

@@ -15,7 +15,7 @@ from eagerbackend._core.kernel import TILE_BYTES
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
 from eagerbackend._devices import host, openmp
-from eagerbackend._frontend import fallback, foreign, masks, random_order, stopgap
+from eagerbackend._frontend import fallback, foreign, masks, random_order
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, Binding
 from eagerbackend._frontend.schema import Schema
 from eagerbackend._frontend.template import Slot
@@ -87,7 +87,6 @@ def consider(mode_type: type) -> None:
         except extension.BuildError as error:
             is_undecided = False
             log.info("the C++ fast path is not used: %s", error)
-        stopgap.follow(_calls, is_building=is_undecided and _build is not None)
 
 
 def _is_built() -> bool:

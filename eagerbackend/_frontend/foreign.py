@@ -15,7 +15,6 @@ from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
 from eagerbackend._core.torch_internals import address_of, storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._devices.pool import Buffer
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._ir.recipe import Recipe
 from eagerbackend._runtime import queue, transfer
@@ -67,7 +66,7 @@ class Operands:
             offset = int(tensor.storage_offset())
             if cell is None and (operand in recipe.read or operand in recipe.mutated):
                 cell, offset = self._foreign_cell(tensor)
-            self.cells.append(cell or queue.current.new_cell(device, 0, False))
+            self.cells.append(cell or queue.new_cell(device, 0, False))
             self.offsets.append(offset)
         self.cells += filter(None, map(storages.cell_of, results))
 
@@ -93,17 +92,17 @@ class Operands:
                     raise NoKernel("its target overlaps another operand")
                 return cell, offset
         large = nbytes > SNAPSHOT_BYTES
-        if large and self._device._is_host:
+        if large and self._device.target.is_host:
             self.reason_to_hurry = self.reason_to_hurry or "large plain input"
         return self._new_cell(tensor, nbytes, large, False), 0
 
     def _new_cell(self, tensor: torch.Tensor, nbytes: int, in_place: bool, is_alive: bool) -> Cell:
         device = self._device
-        cell = queue.current.new_cell(device, nbytes, is_alive)
-        if in_place and device._is_host:
-            cell.buffer = Buffer(storage_of(tensor), address_of(tensor))
+        cell = queue.new_cell(device, nbytes, is_alive)
+        if in_place and device.target.is_host:
+            cell.buffer = device.borrow(storage_of(tensor), address_of(tensor))
         else:
-            cell.buffer = device._pool.allocate(nbytes)
+            cell.buffer = device.allocate(nbytes)
             transfer.upload(device, cell.buffer, 0, address_of(tensor), nbytes)
         return cell
 
@@ -128,7 +127,7 @@ class Operands:
                 stack.callback(self._unpin)
                 flush_until(self._writer, reason, wait=False)
                 for cell, address in self._shared:
-                    if not self._device._is_host and cell.error is None:
+                    if self._device.target.is_gpu and cell.error is None:
                         transfer.download_to(self._device, cell.buffer, 0, address, cell.nbytes)
         for cell in self._written_cells():
             raise_if_lost(cell)

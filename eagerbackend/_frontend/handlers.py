@@ -18,7 +18,6 @@ from eagerbackend._frontend import (
     packing,
     placement,
     record,
-    stopgap,
     tensor,
 )
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, NeedsResize
@@ -29,8 +28,6 @@ from eagerbackend._runtime import storage as storages
 
 
 def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    if stopgap.is_on():
-        return fallback.run(schema, args, kwargs, default, stopgap.REASON)
     try:
         return packing.recorded(schema, args, kwargs, default)
     except NeedsResize as refusal:
@@ -78,7 +75,7 @@ def read(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> 
 
 
 def recorded_on_gpu(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
-    if registry.has_open_gpu and not placement.choose(schema, args, kwargs, default)._is_host:
+    if registry.has_open_gpu and not placement.choose(schema, args, kwargs, default).target.is_host:
         return recorded(schema, args, kwargs, default)
     return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
 

@@ -38,7 +38,7 @@ def prepare(
     inputs: tuple[int, ...],
 ) -> None:
     """Leaves each operand's values on the device, and no stale host memory in reach."""
-    if not device._is_host:
+    if device.target.is_gpu:
         check_fits(device, [cell.nbytes for cell in cells])
     if any(cells.count(cells[operand]) > 1 for operand in recipe.mutated):
         _check_overlap(binding, inputs, [cells.index(cell) for cell in cells[: len(tensors)]])

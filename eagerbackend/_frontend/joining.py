@@ -50,7 +50,7 @@ def join(short: Any, schema: Schema, args: Args, kwargs: Kwargs, default: Device
         return short(schema, args, kwargs, default)
     device = placement.choose(schema, args, kwargs, default)
     ours = [piece for piece in pieces if type(piece) is Tensor]
-    if device._is_host or not _are_worth_keeping(ours, device):
+    if device.target.is_host or not _are_worth_keeping(ours, device):
         for piece in ours:
             storages.compute(piece, _REASON)
         return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)

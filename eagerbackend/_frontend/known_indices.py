@@ -48,7 +48,9 @@ def _is_seen(index: torch.Tensor, start: int, stop: int, ignored: int | None) ->
     """A small index is fetched, and then stays on the host for its later uses. A kernel's check
     would also run the pending ops that read the index, before they can fuse with this one."""
     cell = storages.cell_of(index)
-    if cell is not None and not (cell.attached or (cell.device._is_host and cell.writer is None)):
+    if cell is not None and not (
+        cell.attached or (cell.device.target.is_host and cell.writer is None)
+    ):
         if cell.nbytes > storages.SMALL_BYTES or options.current.defer_checks:
             return False
         storages.settle(index, checks.REASON)

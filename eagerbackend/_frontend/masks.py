@@ -37,11 +37,11 @@ def applies(x: torch.Tensor, indices: Sequence[Any], *put: Any) -> bool:
     is_whole = is_mask(indices) and x.dim() > 0 and indices[0].shape == x.shape
     if not is_whole or x.dtype not in DTYPES or is_one_number or not (device := device_of(x)):
         return False
-    return not device._is_host or x.numel() >= FEWEST_TRUE
+    return device.target.is_gpu or x.numel() >= FEWEST_TRUE
 
 
 def _is_on_gpu(x: torch.Tensor) -> bool:
-    return (device := device_of(x)) is not None and not device._is_host
+    return (device := device_of(x)) is not None and device.target.is_gpu
 
 
 def _count(x: torch.Tensor, mask: torch.Tensor) -> int | None:

@@ -30,7 +30,7 @@ def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None)
     """`record`, which uploads all that an operand in foreign memory spans."""
     operands = schema.tensors(args, kwargs) if registry.has_open_gpu else ()
     thin = {id(t) for _, t in operands if _is_thin_and_foreign(t)}
-    if not thin or (device := placement.choose(schema, args, kwargs, default))._is_host:
+    if not thin or (device := placement.choose(schema, args, kwargs, default)).target.is_host:
         return record.record(schema, args, kwargs, default)
 
     def run(args: Args, kwargs: Kwargs) -> Any:
@@ -70,7 +70,7 @@ def _is_thin_and_foreign(tensor: torch.Tensor) -> bool:
 
 def _is_on_gpu_alone(tensor: torch.Tensor) -> bool:
     cell = storages.cell_of(tensor) if type(tensor) is Tensor else None
-    return cell is not None and not (cell.device._is_host or cell.attached)
+    return cell is not None and not (cell.device.target.is_host or cell.attached)
 
 
 def _packed_on_host(view: torch.Tensor) -> torch.Tensor:

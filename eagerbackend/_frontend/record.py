@@ -38,7 +38,11 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
     binding, numbers = _binding_for(schema, args, kwargs, call, device)
     recipe = binding.recipe
     binding.check_scalars(call.scalars)
-    if recipe.is_heavy and device._is_host and foreign.is_better_at_once(recipe, call.tensors):
+    if (
+        recipe.is_heavy
+        and device.target.is_host
+        and foreign.is_better_at_once(recipe, call.tensors)
+    ):
         raise NoKernel(NATIVE_IS_FAST)
     # A 0-d operand follows the others from another device.
     tensors = [t if device_of(t) in (device, None) else storages.peek(t) for t in call.tensors]
@@ -62,7 +66,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
 def _binding_for(
     schema: Schema, args: Args, kwargs: Kwargs, call: Signature, device: Device
 ) -> tuple[Binding, list[int]]:
-    key = call.key, device._is_host or device
+    key = call.key, device.target.is_host or device
     with lock:
         variants = _signatures.get(key) or _signatures.add(key, Variants())
         found = variants.find(call.sizes)
@@ -105,7 +109,7 @@ def _submit(
                     operands = foreign.Operands(device, recipe, tensors, results)
                     cells, inputs = operands.cells, (*call.sizes, *operands.offsets)
                     hazards.prepare(binding, recipe, device, tensors, cells, inputs)
-                    segment = queue.current.append(device, recipe, cells, inputs, call.scalars)
+                    segment = queue.append(device, recipe, cells, inputs, call.scalars)
                     storages.pin(operands.attached, 1)
                     hurry = hurry or operands.reason_to_hurry
                     break
@@ -127,7 +131,9 @@ def _check_data(
     binding: Binding, device: Device, tensors: Sequence[torch.Tensor], call: Signature
 ) -> None:
     assert binding.guard is not None
-    is_deferred = options.current.defer_checks and not (device._is_host or options.current.verify)
+    is_deferred = options.current.defer_checks and not (
+        device.target.is_host or options.current.verify
+    )
     hurry = None if is_deferred else checks.REASON
     layouts = binding.guard.layouts[-1:]
     (flag,) = _submit(binding, binding.guard, device, tensors, layouts, call, hurry)

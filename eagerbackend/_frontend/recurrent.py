@@ -25,7 +25,7 @@ def _layer(
 def lstm(kernel: Callable[..., Any], *args: Any) -> Any:
     x, (hiddens, cells), weights, has_biases, layers, dropout, train, two_ways, batch_first = args
     is_on_gpu = any(
-        not device._is_host for device in filter(None, map(device_of, tensors_in(args)))
+        device.target.is_gpu for device in filter(None, map(device_of, tensors_in(args)))
     )
     if not is_on_gpu or not x.numel() or hiddens.shape != cells.shape:  # oneDNN has no projections
         return kernel(*args)

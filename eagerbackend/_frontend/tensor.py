@@ -50,7 +50,7 @@ def _scalar(name: str) -> Callable[..., Any]:
 def _lending(name: str) -> Callable[..., Any]:
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         plain = _plain_like(self, storages.lend(self))
-        if (device := device_of(self)) is not None and device._is_host:
+        if (device := device_of(self)) is not None and device.target.is_host:
             counters.bytes_to_host += self.nbytes
         operands = [storages.peek(x) if type(x) is Tensor else x for x in args]
         with without_modes():
@@ -182,7 +182,7 @@ def pending(device: Device, dtype: Any, shape: Sequence[int], strides: Sequence[
     tensor: Tensor = torch_internals.make_wrapper(Tensor, shape, strides, 0, None, dtype)
     torch_internals.forbid_data_access(tensor)
     with lock:
-        queue.current.give_cell(storage_of(tensor), device)
+        queue.give_cell(storage_of(tensor), device)
     return tensor
 
 
@@ -218,7 +218,7 @@ def device_of(t: torch.Tensor) -> Device | None:
     if not isinstance(t, Tensor):
         parts = subclasses.parts(t) if subclasses.is_wrapper(t) else []
         return next(filter(None, map(device_of, parts)), None)
-    cell = queue.current.cell_of(backend_storage(t))
+    cell = queue.cell_of(backend_storage(t))
     return cell.device if cell else None
 
 

@@ -37,7 +37,7 @@ def _before() -> None:
             _copy_to_host()
         finally:
             lock.__enter__()
-        while any(segment.is_running for segment in queue.current.segments()):
+        while any(segment.is_running for segment in queue.segments()):
             lock.__exit__()
             time.sleep(1e-3)
             lock.__enter__()
@@ -91,12 +91,14 @@ def _is_ours(item: Any) -> bool:
 
 def _storages_on_gpu(items: Iterable[Any]) -> _Storages:
     found = map(tensors.backend_storage, filter(_is_ours, items))
-    cells = ((storage, queue.current.cell_of(storage)) for storage in found)
-    return {id(s): s for s, cell in cells if cell and not (cell.device._is_host or cell.error)}
+    cells = ((storage, queue.cell_of(storage)) for storage in found)
+    return {
+        id(s): s for s, cell in cells if cell and not (cell.device.target.is_host or cell.error)
+    }
 
 
 def _cell(storage: Any) -> Cell:
-    cell = queue.current.cell_of(storage)
+    cell = queue.cell_of(storage)
     assert cell is not None
     return cell
 
@@ -115,7 +117,7 @@ def _spare_bytes() -> int:
 
 def _in_child() -> None:
     for device in registry.opened():
-        if not device._is_host:
+        if device.target.is_gpu:
             never_free(device)
     for storage in _on_host:
         never_free(_cell(storage).buffer)

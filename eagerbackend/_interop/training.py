@@ -65,7 +65,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *given: Any) -> None:
 def _after_step(optimizer: torch.optim.Optimizer, *given: Any) -> None:
     """New state gets its memory before a later batch can take that."""
     if not torch.compiler.is_compiling():
-        queue.current.join_own()  # or each parameter's update would be a program of its own
+        queue.join_own()  # or each parameter's update would be a program of its own
         if len(optimizer.state) != _thread.states:
             run_own("new optimizer state")
 

@@ -124,10 +124,10 @@ def move_to_device(model: nn.Module, device: DeviceLike, num_gpus: int | None = 
     check_is_module(model)
     first = registry.resolve(device)
     wanted = None if num_gpus is None else whole_number(num_gpus, "num_gpus")
-    if wanted is not None and wanted < (0 if first._is_host else 1):
+    if wanted is not None and wanted < (0 if first.target.is_host else 1):
         raise ValueError(f"num_gpus={num_gpus} leaves no GPU to put the model on {first}")
-    usable = [first] if first._is_host else _gpus_like(first)
-    if wanted and first._is_host:
+    usable = [first] if first.target.is_host else _gpus_like(first)
+    if wanted and first.target.is_host:
         warnings.warn(f"num_gpus={num_gpus} is ignored, since {first} is no GPU", stacklevel=2)
     elif wanted and wanted > len(usable):
         warnings.warn(
@@ -141,6 +141,6 @@ def move_to_device(model: nn.Module, device: DeviceLike, num_gpus: int | None = 
 
 
 def _gpus_like(first: Device) -> list[Device]:
-    kind = first.type, first._is_hardware
+    kind = first.type, first.is_hardware
     others = (gpu for gpu in registry.survey_gpus()[0] if gpu is not first)
-    return [first, *(gpu for gpu in others if (gpu.type, gpu._is_hardware) == kind)]
+    return [first, *(gpu for gpu in others if (gpu.type, gpu.is_hardware) == kind)]

@@ -40,7 +40,7 @@ def bandwidth_of(device: Device) -> float:
     before = stats()
     with backend(None), configure(fuse=False, verify=False, compile="wait"):
         x = torch.ones(ELEMENTS, dtype=torch.float32, device="cpu")
-        if device._is_host:
+        if device.target.is_host:
             return bytes_a_second(x, lambda: None)
         try:
             x = Tensor(x, device)

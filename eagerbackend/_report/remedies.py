@@ -1,7 +1,6 @@
 """What a user can do about each reason."""
 
 from eagerbackend._compiler.workers import CANNOT_RUN
-from eagerbackend._frontend import stopgap
 from eagerbackend._frontend.foreign import SHARED_WRITE
 from eagerbackend._report.tally import COMPILE, FALLBACK, FLUSH, RECOMPILE, Cause
 from eagerbackend._runtime import checks
@@ -18,7 +17,6 @@ _BY_KIND = {
 _BY_REASON = {
     FALLBACK: {
         STILL_COMPILING: 'Run again, with the cache warm, or set compile="wait".',
-        stopgap.REASON: "Run again in a minute, or run `eagerbackend warmup` first.",
         "random numbers": "Set kernel_random=True, if other numbers than torch's will do.",
         "no rule": "Move it out of the hot loop, or write it with ops that have kernels.",
         "not an aten op": "Write it with torch's own ops, or call it less often.",

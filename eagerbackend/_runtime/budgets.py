@@ -15,7 +15,7 @@ DEAD_BYTES = 32 << 20
 
 def enforce(segment: Segment) -> None:
     """After an op has joined `segment`."""
-    if not segment.device._is_host and segment.op_count >= HEAD_START_OPS:
+    if segment.device.target.is_gpu and segment.op_count >= HEAD_START_OPS:
         _give_a_head_start(segment)
     if segment.op_count >= SEGMENT_OPS:
         with lock:

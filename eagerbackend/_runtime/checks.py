@@ -26,7 +26,7 @@ def is_raised(flag: torch.Tensor) -> bool:
     flush_until(lambda: cell().writer, REASON)
     raise_if_lost(own := cell())
     device, value = own.device, ctypes.c_int32()
-    download = type(device)._download if device._is_host else transfer.download_to
+    download = type(device).download if device.target.is_host else transfer.download_to
     download(device, own.buffer, 0, ctypes.addressof(value), 4)
     return bool(value.value)
 

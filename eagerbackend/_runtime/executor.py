@@ -51,7 +51,7 @@ def execute(run: Run, without_kernels: Mapping[SizedPlan, str]) -> None:
 
 def _launch(run: Run, task: Task, plan: SizedPlan, outputs: list[int]) -> str | None:
     """What stood in the way, if anything. Then nothing has been written."""
-    allocate = run.device._pool.allocate
+    allocate = run.device.allocate
     buffers: list[Any] = [None] * len(task.slots)
     stored = {number: run.cells[task.slots[number]] for number in plan.stored_cells}
     if any(cell.error is not None for cell in stored.values()):
@@ -77,7 +77,7 @@ def _launch(run: Run, task: Task, plan: SizedPlan, outputs: list[int]) -> str | 
             with profiled(f"iree::{launch.label}"), span:
                 launcher.start(words, operands, scalars)
                 if timeline.listeners:  # or its time on a GPU would not be known
-                    run.device._wait()
+                    run.device.wait()
     except Exception as error:  # a GPU's driver may fail
         for op in map(run.ops.__getitem__, task.ops):
             failures.note(op.recipe, [run.cells[slot] for slot in op.slots], error, has_begun=True)

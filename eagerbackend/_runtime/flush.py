@@ -56,7 +56,7 @@ def _finish(segment: Segment, run: Run, reason: str, wait: bool) -> None:
         missing = {}
         if cold := run.cold_plans():
             missing = loading.load(run.device, cold, wait=wait)
-        if missing and wait and options.current.strict and run.device._collected is None:
+        if missing and wait and options.current.strict and run.device.collected is None:
             plan, why = missing.popitem()
             raise UnsupportedOpError._for_op(cold[plan], why)
         _claim_and_execute(segment, run, missing, reason)

@@ -27,11 +27,11 @@ def request(device: Device, plans: Collection[SizedPlan]) -> dict[Kernel, Future
     """Kernels that are asked for together are compiled together."""
     labels = {one.kernel: one.label for plan in plans for one in plan.launches}
     labels |= {portable(kernel): label for kernel, label in labels.items() if kernel.matrix_form}
-    if device._collected is not None:
-        device._collected |= labels
+    if device.collected is not None:
+        device.collected |= labels
         return {}
     with lock:
-        return library.request(labels, device._target)
+        return library.request(labels, device.target)
 
 
 def load(device: Device, plans: Collection[SizedPlan], *, wait: bool) -> dict[SizedPlan, str]:
@@ -42,7 +42,7 @@ def load(device: Device, plans: Collection[SizedPlan], *, wait: bool) -> dict[Si
 
 def _load(device: Device, plans: Collection[SizedPlan], wait: bool) -> dict[SizedPlan, str]:
     binaries = request(device, plans)
-    if device._collected is not None:
+    if device.collected is not None:
         return dict.fromkeys(plans, "a bundle is being recorded")
     with uninterrupted:
         unfinished = [binary for binary in binaries.values() if not binary.done()]
@@ -70,7 +70,7 @@ def _launcher(device: Device, kernel: Kernel, binaries: Mapping[Kernel, Future[b
     if launcher is None:
         if not (binary := binaries[kernel]).done():
             raise NoKernel(STILL_COMPILING)
-        launcher = device._load(binary.result(), kernel)
+        launcher = device.load(binary.result(), kernel)
         if kernel.matrix_form:
             other = _launcher(device, portable(kernel), binaries)
             launcher = Probation(device, kernel, launcher, other)

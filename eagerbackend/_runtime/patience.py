@@ -18,7 +18,7 @@ _SECONDS_A_KERNEL = 0.1
 _spent = 0.0
 
 
-def is_endless(device: Device) -> bool:
+def _is_endless(device: Device) -> bool:
     """Only on `cpu` is native torch a cheap stand-in: a GPU's tensors would travel for each op."""
     chosen = options.current
     if chosen.strict or chosen.verify or torch.are_deterministic_algorithms_enabled():
@@ -26,15 +26,10 @@ def is_endless(device: Device) -> bool:
     return chosen.compile == "wait" or (chosen.compile == "auto" and device.type != "cpu")
 
 
-def use_up() -> None:
-    global _spent
-    _spent = math.inf
-
-
 def wait_for(binaries: Collection[Future[bytes]], device: Device) -> None:
     """A wait that the budget could not see through is not begun."""
     global _spent
-    if is_endless(device):
+    if _is_endless(device):
         with uninterrupted:
             workers.set_politeness(False)
         _wait(binaries, math.inf)

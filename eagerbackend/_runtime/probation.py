@@ -11,6 +11,7 @@ from eagerbackend._core.dtypes import ITEMSIZE, TORCH_NAMES
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel
 from eagerbackend._devices.device import Device, Launcher
 from eagerbackend._devices.pool import Buffer
+from eagerbackend._schedule.sizing import words_of
 
 # They round differently, and an epilogue such as a comparison makes much of that here and there.
 _TOLERANCE, _SHARE_OF_OUTLIERS = 0.05, 0.01
@@ -32,8 +33,8 @@ class Probation(Launcher):
         self, words: Sequence[int], buffers: Sequence[Buffer], scalars: Any
     ) -> None:
         geometry = Geometry.from_words(self._kernel, words[SCHEDULE_WORDS:])
-        schedule = self._device._schedule(portable(self._kernel), geometry, 1)
-        self._other.start([*schedule, *words[len(schedule) :]], buffers, scalars)
+        own = words_of(self._device.target, portable(self._kernel), geometry, 1)
+        self._other.start(own, buffers, scalars)
 
     def _start_both(self, words: Sequence[int], buffers: Sequence[Buffer], scalars: Any) -> None:
         device, kernel = self._device, self._kernel
@@ -41,12 +42,12 @@ class Probation(Launcher):
 
         def fetch(number: int) -> torch.Tensor:
             copy = torch.empty(written[number], dtype=torch.uint8, device="cpu")
-            device._download(buffers[number], 0, copy.data_ptr(), len(copy))
+            device.download(buffers[number], 0, copy.data_ptr(), len(copy))
             return copy
 
         def restore(copies: dict[int, torch.Tensor]) -> None:
             for number, copy in copies.items():
-                device._upload(buffers[number], 0, copy.data_ptr(), len(copy))
+                device.upload(buffers[number], 0, copy.data_ptr(), len(copy))
 
         with torch_internals.native():
             before = {number: fetch(number) for number in written}

@@ -6,35 +6,18 @@ has a `SizedPlan` for each range of sizes that has come up.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from eagerbackend._core.caches import Cache, Variants
-from eagerbackend._core.kernel import SCHEDULE_WORDS, Kernel
 from eagerbackend._core.lock import lock
 from eagerbackend._core.sizes import Guards
 from eagerbackend._devices.device import Device, Launcher
 from eagerbackend._ir.recipe import Op
-from eagerbackend._schedule import tasks
-from eagerbackend._schedule.gpu_variants import for_matrix_units, needs_width, with_lanes
-from eagerbackend._schedule.plan import Plan, make_plan
+from eagerbackend._schedule import sizing, tasks
 
 MOST_PLANNED_OPS = 1 << 17
 MOST_CLUSTERED_OPS = 1 << 15
 _LEAST_WEIGHT = 16
-
-
-class Launch(NamedTuple):
-    """`words` is a range of the formula's outputs. `operands` number the cluster's cells and then
-    the scratch buffers. `scalars` number the ops' scalars, the plan's constants and the outputs."""
-
-    kernel: Kernel
-    label: str
-    words: tuple[int, int]
-    operands: tuple[int, ...]
-    scalars: tuple[int, ...]
-
-    def sizes(self, outputs: list[int]) -> list[int]:
-        return outputs[self.words[0] + SCHEDULE_WORDS + 1 :][: len(self.kernel.reduced)]
 
 
 class SizedPlan:
@@ -43,9 +26,8 @@ class SizedPlan:
 
     __slots__ = "constants launchers launches native_seconds scratch_count stored_cells".split()
 
-    def __init__(self, plan: Plan, launches: list[Launch], constants: list[float]) -> None:
-        self.launches, self.constants = launches, constants
-        self.stored_cells, self.scratch_count = plan.stored_cells, len(plan.scratch)
+    def __init__(self, plan: sizing.SizedPlan) -> None:
+        self.launches, self.constants, self.stored_cells, self.scratch_count = plan
         self.launchers: list[Launcher] | None = None  # once its kernels are loaded
         self.native_seconds = 0.0  # that its ops have taken without them
 
@@ -107,11 +89,11 @@ def plan_for(
         guards = Guards()
         traced_threads = guards.free(threads)
         traced = [_traced(guards, op) for op in _renumbered(ops, task)]
-        plan, outputs = _sized(device, traced, task.wanted, traced_threads)
+        plan, outputs = sizing.sized_plan(device.target, traced, task.wanted, traced_threads)
         formula = guards.formula(outputs)
         assert formula.evaluate(inputs) is not None
         with lock:
-            task.plans.add(formula, plan)
+            task.plans.add(formula, SizedPlan(plan))
 
 
 def _traced(guards: Guards, op: Op) -> Op:
@@ -119,32 +101,3 @@ def _traced(guards: Guards, op: Op) -> Op:
     sizes = [guards.input(value) for value in op.inputs[:first_offset]]
     offsets = [guards.input(value, "offset") for value in op.inputs[first_offset:]]
     return op._replace(inputs=(*sizes, *offsets))
-
-
-def _sized(
-    device: Device, ops: Sequence[Op], wanted: Sequence[bool], threads: int
-) -> tuple[SizedPlan, list[Any]]:
-    plan = make_plan(ops, wanted, on_gpu=not device._is_host, most_buffers=device._most_buffers)
-    constants = [number for number in plan.numbers if type(number) is float]
-    outputs = list(plan.scratch)
-    given = sum(len(op.scalars) for op in ops)
-    sources, next_constant = list(range(given)), itertools.count(given)
-    for number in plan.numbers:
-        if type(number) is float:
-            sources.append(next(next_constant))
-        else:
-            sources.append(given + len(constants) + len(outputs))
-            outputs.append(number)
-    launches = []
-    for kernel, geometry, operands, scalars, label in plan.launches:
-        if device._wide_from is not None and needs_width(kernel, geometry, device._wide_from):
-            kernel = kernel._replace(is_wide=True)
-        if device._vectors_from is not None:
-            kernel = with_lanes(kernel, geometry, device._vectors_from, device._target)
-        if device._target.has_matrix_units:
-            kernel = for_matrix_units(kernel, geometry)
-        start = len(outputs)
-        outputs += device._words(kernel, geometry, threads)
-        own = tuple(sources[scalar] for scalar in scalars)
-        launches.append(Launch(kernel, label, (start, len(outputs)), operands, own))
-    return SizedPlan(plan, launches, constants), outputs

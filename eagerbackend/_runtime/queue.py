@@ -215,3 +215,7 @@ class Queue:
 
 
 current = Queue()
+
+
+def __getattr__(name: str) -> Any:  # TEMPORARY, until the runtime is in place
+    return getattr(current, name)

@@ -31,14 +31,14 @@ def run(device: Device, op: Op, cells: Sequence[Cell]) -> None:
     with torch_internals.native():
         tensors = [*map(_view, map(storages.get, cells), layouts, op.offsets)]
         # Most processors multiply half types a hundred times slower, and a GPU sums in float32 too.
-        is_widened = recipe.is_heavy and not (device._is_host or recipe.mutated)
+        is_widened = recipe.is_heavy and not (device.target.is_host or recipe.mutated)
         operands = [t.float() if is_widened and t.dtype in _HALVES else t for t in tensors[:given]]
         results = recipe.run_natively(operands, op.inputs, op.scalars)
         for target, result in zip(tensors[given:], results, strict=True):
             target.copy_(result)
     for cell in dict.fromkeys(cells[operand] for operand in recipe.written):
         cell.error = None
-        if not device._is_host:
+        if device.target.is_gpu:
             transfer.upload(device, cell.buffer, 0, storages[cell].data_ptr(), cell.nbytes)
 
 
@@ -62,8 +62,8 @@ def _overwrites(op: Op, layout: Layout, cell: Cell) -> bool:
 
 def _on_host(device: Device, cell: Cell, is_new: bool) -> Any:
     if cell.buffer is None:
-        cell.buffer = device._pool.allocate(cell.nbytes)
-    if device._is_host:
+        cell.buffer = device.allocate(cell.nbytes)
+    if device.target.is_host:
         return torch_internals.borrowed_storage(cell.buffer.address, cell.nbytes)
     if is_new:
         return torch.UntypedStorage(cell.nbytes, device="cpu")

@@ -17,9 +17,9 @@ def is_enough(device: Device, nbytes: int) -> bool:
     account = queue.current.account(device)
     if nbytes <= account.credit:
         return True
-    if device._has_room(_MARGIN * (account.promised + nbytes + _CREDIT_BYTES)):
+    if device.has_room(_MARGIN * (account.promised + nbytes + _CREDIT_BYTES)):
         account.credit = nbytes + _CREDIT_BYTES
         return True
     budgets.drop_unwanted()
     needed = _MARGIN * (account.promised + nbytes)
-    return not needed or device._has_room(needed)
+    return not needed or device.has_room(needed)

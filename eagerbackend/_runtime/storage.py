@@ -51,19 +51,19 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 def cell_of(tensor: torch.Tensor) -> Cell | None:
-    return queue.current.cell_of(storage_of(tensor))
+    return queue.cell_of(storage_of(tensor))
 
 
 def has_cell(storage: Any) -> bool:
-    return queue.current.cell_of(storage) is not None
+    return queue.cell_of(storage) is not None
 
 
 def adopt(storage: Any, device: Device, *, has_values: bool = True) -> None:
     """Make a storage that torch allocated, and that nothing else uses, live on `device`."""
     with lock:
-        cell = queue.current.give_cell(storage, device)
+        cell = queue.give_cell(storage, device)
         cell.attached = True
-        if device._is_host or (cell.nbytes > SMALL_BYTES and has_values):
+        if device.target.is_host or (cell.nbytes > SMALL_BYTES and has_values):
             to_device(storage, cell)
         elif cell.nbytes > SMALL_BYTES:
             detach(storage, cell)
@@ -73,12 +73,12 @@ def to_device(storage: Any, cell: Cell) -> None:
     """Give a cell, whose values are on the host alone, its buffer."""
     device, address = cell.device, pointer_of(storage)
     cell.nbytes = storage.nbytes()
-    if device._is_host:  # pending ops must be able to keep the memory after the storage dies
+    if device.target.is_host:  # pending ops must be able to keep the memory after the storage dies
         owner = borrowed_storage(address, cell.nbytes)
         swap_memory(storage, owner)
-        cell.buffer = device._pool.adopt(owner)
+        cell.buffer = device.adopt(owner)
         return
-    buffer = device._pool.allocate(cell.nbytes)
+    buffer = device.allocate(cell.nbytes)
     transfer.upload(device, buffer, 0, address, cell.nbytes)
     cell.buffer = buffer
     if cell.nbytes > SMALL_BYTES:
@@ -96,10 +96,10 @@ def detach(storage: Any, cell: Cell) -> None:
 
 def _in_the_way(read: Sequence[Any], written: Sequence[Any]) -> Segment | None:
     for storage in (*read, *written):
-        if (cell := queue.current.cell_of(storage)) and cell.writer:
+        if (cell := queue.cell_of(storage)) and cell.writer:
             return cell.writer
     for storage in written:
-        if (cell := queue.current.cell_of(storage)) and cell.readers:
+        if (cell := queue.cell_of(storage)) and cell.readers:
             return cell.readers[0]
     return None
 
@@ -107,8 +107,8 @@ def _in_the_way(read: Sequence[Any], written: Sequence[Any]) -> Segment | None:
 @contextlib.contextmanager
 def idle(reason: str, read: Sequence[Any] = (), written: Sequence[Any] = ()) -> Iterator[None]:
     """Holds the lock, once no op is left to write these storages, or to read the `written`."""
-    cells = filter(None, map(queue.current.cell_of, (*read, *written)))
-    if checks.deferred and any(not (cell.attached or cell.device._is_host) for cell in cells):
+    cells = filter(None, map(queue.cell_of, (*read, *written)))
+    if checks.deferred and any(not (cell.attached or cell.device.target.is_host) for cell in cells):
         checks.raise_deferred()
     while True:
         with lock:
@@ -129,7 +129,7 @@ def compute(tensor: torch.Tensor, reason: str) -> None:
 
 def attach(storage: Any, *, writable: bool = False, resizable: bool = False) -> Cell:
     """For a storage that is `idle`."""
-    cell = queue.current.cell_of(storage)
+    cell = queue.cell_of(storage)
     assert cell is not None
     raise_if_lost(cell)
     device = cell.device
@@ -140,13 +140,13 @@ def attach(storage: Any, *, writable: bool = False, resizable: bool = False) -> 
                 transfer.download_to(device, cell.buffer, 0, home.data_ptr(), cell.nbytes)
         elif cell.buffer is None:  # never written
             memory = torch.UntypedStorage(cell.nbytes, device="cpu")
-        elif device._is_host:
+        elif device.target.is_host:
             memory = borrowed_storage(cell.buffer.address, cell.nbytes)
         else:
             memory = transfer.download(device, cell.buffer, 0, cell.nbytes)
         swap_memory(storage, memory)
         cell.attached = True
-    if writable and not device._is_host:
+    if writable and device.target.is_gpu:
         cell.buffer = None
         if resizable and hasattr(storage, "_home"):
             swap_memory(storage, vars(storage).pop("_home"))
@@ -160,11 +160,11 @@ def fix_address(storage: Any) -> int:
 
     On a GPU that is the address of its *home*, which takes no memory while the values are away.
     """
-    cell = queue.current.cell_of(storage)
+    cell = queue.cell_of(storage)
     assert cell is not None
-    is_host = cell.device._is_host
+    is_host = cell.device.target.is_host
     with idle("read", written=[storage] if is_host else []):
-        cell = queue.current.cell_of(storage)
+        cell = queue.cell_of(storage)
         assert cell is not None
         if is_host:  # now, since a move to memory that torch can resize changes the address
             attach(storage, resizable=True)
@@ -181,7 +181,7 @@ def fix_address(storage: Any) -> int:
 def pin(storages: Sequence[Any], change: int) -> None:
     """While a storage is pinned, another thread's op cannot detach it. Call it under the lock."""
     for storage in storages:
-        cell = queue.current.cell_of(storage)
+        cell = queue.cell_of(storage)
         assert cell is not None
         cell.pins += change
         cell.nbytes = storage.nbytes()
@@ -192,7 +192,7 @@ def _return_to_torch(storage: Any, cell: Cell) -> None:
     memory = cell.buffer.block
     if not torch.is_storage(memory) or memory.nbytes() != cell.nbytes:
         memory = torch.UntypedStorage(cell.nbytes, device="cpu")
-        cell.device._download(cell.buffer, 0, memory.data_ptr(), cell.nbytes)
+        cell.device.download(cell.buffer, 0, memory.data_ptr(), cell.nbytes)
     swap_memory(storage, memory)
     cell.buffer = None
 
@@ -226,7 +226,7 @@ def take_in(tensor: torch.Tensor, device: Device) -> None:
     """For a backend tensor that was pointed at a plain storage, which others may write to."""
     with lock:
         if not has_cell(storage := storage_of(tensor)):
-            cell = queue.current.give_cell(storage, device)
+            cell = queue.give_cell(storage, device)
             cell.attached, cell.loans = True, [None]
 
 
@@ -270,21 +270,21 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
     if cpp.module is not None and (plain := cpp.module.peek(tensor)) is not None:
         return plain
     storage = storage_of(tensor)
-    if (cell := queue.current.cell_of(storage)) is None:
+    if (cell := queue.cell_of(storage)) is None:
         return view_like(tensor, storage)
-    if not (cell.device._is_host or cell.attached):
+    if not (cell.device.target.is_host or cell.attached):
         storage = storage_of(tensor := pack_for_reading(tensor))
     with idle("read", [storage]):
-        cell = queue.current.cell_of(storage)
+        cell = queue.cell_of(storage)
         assert cell is not None
         raise_if_lost(cell)
-        if cell.device._is_host:
+        if cell.device.target.is_host:
             counters.bytes_to_host += tensor.nbytes
         elif not cell.attached and cell.buffer is not None:
             place = byte_offset(tensor), layout_of(tensor).nbytes
             return view_like(tensor, transfer.download(cell.device, cell.buffer, *place), 0)
         attach(storage)
-        if not cell.device._is_host and not cell.loans:  # another thread's op would free the copy
+        if cell.device.target.is_gpu and not cell.loans:  # another thread's op would free the copy
             with torch_internals.native():
                 return view_like(tensor, storage).clone()
         memory = borrowed_storage(pointer_of(storage), storage.nbytes())

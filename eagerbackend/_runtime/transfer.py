@@ -14,14 +14,14 @@ from eagerbackend._ir.recipe import Layout
 def upload(device: Device, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
     if nbytes:
         with timeline.span(timeline.TRANSFERS, "to the device"):
-            device._upload(buffer, offset, address, nbytes)
+            device.upload(buffer, offset, address, nbytes)
         counters.bytes_to_device += nbytes
 
 
 def download_to(device: Device, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
     if nbytes:
         with timeline.span(timeline.TRANSFERS, "to the host"):
-            device._download(buffer, offset, address, nbytes)
+            device.download(buffer, offset, address, nbytes)
         counters.bytes_to_host += nbytes
 
 

@@ -12,11 +12,11 @@ from eagerbackend._core.kernel import (
     Geometry,
     Kernel,
     Node,
-    Target,
     lies_across,
     sides_of,
 )
 from eagerbackend._core.sizes import larger
+from eagerbackend._core.target import Target
 
 
 def needs_width(kernel: Kernel, geometry: Geometry, limit: int) -> bool:

@@ -8,7 +8,8 @@ from eagerbackend._codegen.gpu.builders import PtxBuilder, SpirvBuilder
 from eagerbackend._codegen.gpu.loops import GpuLoopNest
 from eagerbackend._codegen.gpu.products import ScalarProductNest
 from eagerbackend._codegen.gpu.rows import RowNest
-from eagerbackend._core.kernel import GPU_WORKGROUP_BYTES, Kernel, Target
+from eagerbackend._core.kernel import GPU_WORKGROUP_BYTES, Kernel
+from eagerbackend._core.target import Target
 
 _CONTRACTIONS: dict[tuple[str, str], Callable[..., GpuLoopNest]] = {
     ("product", ""): ScalarProductNest,

@@ -1,0 +1,63 @@
+"""The target of each kind of device."""
+
+import functools
+import platform
+from collections.abc import Iterable
+
+from eagerbackend._core import processor
+from eagerbackend._core.kernel import KEEPS_NAN
+from eagerbackend._core.target import Target
+
+ALL_TYPES = ("f64", "i16", "i64", "i8")
+# Some tenths of a second on a small GPU. A display's watchdog resets it after about two seconds.
+MOST_WORK = 1 << 35
+# By compute capability. The driver compiles older PTX for a newer GPU when it loads it.
+CUDA_ARCHITECTURES = {8: "sm_80", 7: "sm_70", 6: "sm_60"}
+_VECTORS_FROM = 1 << 16
+_SOFTWARE_PASSES = 65535  # lavapipe silently ends a thread's loops after so many
+_X86_V2 = ("cx16", "lahf_lm", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3")
+_X86_V3 = (*_X86_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave")
+_X86_V4 = (*_X86_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+
+
+@functools.cache
+def host() -> Target:
+    """Names this processor's instruction set, since a cache folder may be shared by machines."""
+    return Target("cpu", platform.machine(), tuple(sorted(processor.features())))
+
+
+def reference() -> Target:
+    return Target("refbackend", "llvm-dialect")
+
+
+def vulkan(
+    features: Iterable[str], *, buffer_range: int = 1 << 31, bindings: int = 16, is_hardware: bool
+) -> Target:
+    """One binding is the parameter block."""
+    target = Target(
+        "vulkan",
+        "spirv",
+        tuple(sorted(features)),
+        most_buffers=min(bindings, 16) - 1,
+        largest_buffer=min(buffer_range, 2**31 - 1) // 256 * 256,
+        vectors_from=_VECTORS_FROM,
+        most_work=MOST_WORK,
+    )
+    return target if is_hardware else target._replace(most_passes=_SOFTWARE_PASSES)
+
+
+def cuda(arch: str, *, has_watchdog: bool) -> Target:
+    target = Target("cuda", arch, ALL_TYPES, 24, 1 << 40, 1 << 30, _VECTORS_FROM)
+    return target._replace(most_work=MOST_WORK) if has_watchdog else target
+
+
+def named() -> dict[str, Target]:
+    """Those that a bundle can be recorded for."""
+    levels = {"x86-64-v2": _X86_V2, "x86-64-v3": _X86_V3, "x86-64-v4": _X86_V4}
+    architectures = {"cuda": "sm_80"} | {arch: arch for arch in CUDA_ARCHITECTURES.values()}
+    return {
+        "cpu": host(),
+        **{name: Target("cpu", name, flags) for name, flags in levels.items()},
+        "vulkan": vulkan((*ALL_TYPES, KEEPS_NAN), is_hardware=True),
+        **{name: cuda(arch, has_watchdog=True) for name, arch in architectures.items()},
+    }

@@ -1,0 +1,77 @@
+"""Plans a cluster for a target, and puts all that depends on its sizes in one row of integers."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel
+from eagerbackend._core.sizes import larger
+from eagerbackend._core.target import Target
+from eagerbackend._ir.recipe import Op
+from eagerbackend._schedule import gpu_tiling, tiling
+from eagerbackend._schedule.gpu_variants import for_matrix_units, needs_width, with_lanes
+from eagerbackend._schedule.plan import make_plan
+
+
+class Launch(NamedTuple):
+    """`words` is a range of the outputs. `operands` number the cluster's cells and then the scratch
+    buffers. `scalars` number the ops' scalars, the plan's constants and the outputs."""
+
+    kernel: Kernel
+    label: str
+    words: tuple[int, int]
+    operands: tuple[int, ...]
+    scalars: tuple[int, ...]
+
+    def sizes(self, outputs: list[int]) -> list[int]:
+        return outputs[self.words[0] + SCHEDULE_WORDS + 1 :][: len(self.kernel.reduced)]
+
+
+class SizedPlan(NamedTuple):
+    """The first of its outputs are the bytes of each scratch buffer."""
+
+    launches: list[Launch]
+    constants: list[float]
+    stored_cells: Sequence[int]
+    scratch_count: int
+
+
+def sized_plan(
+    target: Target, ops: Sequence[Op], wanted: Sequence[bool], threads: int
+) -> tuple[SizedPlan, list[Any]]:
+    """With its outputs. The sizes may be traced."""
+    plan = make_plan(ops, wanted, on_gpu=target.is_gpu, most_buffers=target.most_buffers)
+    constants = [number for number in plan.numbers if type(number) is float]
+    outputs = list(plan.scratch)
+    given = sum(len(op.scalars) for op in ops)
+    sources, next_constant = list(range(given)), itertools.count(given)
+    for number in plan.numbers:
+        if type(number) is float:
+            sources.append(next(next_constant))
+        else:
+            sources.append(given + len(constants) + len(outputs))
+            outputs.append(number)
+    launches = []
+    for kernel, geometry, operands, scalars, label in plan.launches:
+        if target.wide_from is not None and needs_width(kernel, geometry, target.wide_from):
+            kernel = kernel._replace(is_wide=True)
+        if target.vectors_from is not None:
+            kernel = with_lanes(kernel, geometry, target.vectors_from, target)
+        if target.has_matrix_units:
+            kernel = for_matrix_units(kernel, geometry)
+        start = len(outputs)
+        outputs += words_of(target, kernel, geometry, threads)
+        own = tuple(sources[scalar] for scalar in scalars)
+        launches.append(Launch(kernel, label, (start, len(outputs)), operands, own))
+    return SizedPlan(launches, constants, plan.stored_cells, len(plan.scratch)), outputs
+
+
+def words_of(target: Target, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
+    """A launch's parameter block, up to its bases. A GPU's schedule is the first workgroup and the
+    end of them, the threads of a team, how many workgroups one launch may have, and their work."""
+    if target.is_gpu:
+        groups, team, work = gpu_tiling.workgroups(kernel, geometry)
+        schedule = [0, groups, team, larger(target.most_work // work, 1), work]
+    else:
+        schedule = tiling.schedule(kernel, geometry, threads)
+    return [*schedule, *[0] * (SCHEDULE_WORDS - len(schedule)), *geometry.words(kernel)]
