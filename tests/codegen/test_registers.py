@@ -4,8 +4,8 @@ import os
 import re
 import subprocess
 
+from tests.devices.test_cuda import assemble
 from tests.support import ROOT, modules_of, require_device, run_python
-from tests.test_cuda import assemble
 
 CONTRACTIONS = """
 import torch, torch.nn.functional as F

@@ -12,8 +12,8 @@ import eagerbackend as eb
 from eagerbackend._ops import shaping
 from eagerbackend._runtime import executor
 from eagerbackend._schedule import double_buffering
+from tests.programs.test_properties import SETTINGS
 from tests.support import assert_identical, check_kernel, long_strides
-from tests.test_properties import SETTINGS
 
 
 def large_launches(function, *operands):

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from eagerbackend._runtime import programs
+from tests.codegen.test_contractions import gradients, whole
 from tests.op_table import CASES, ordinary_operands
 from tests.support import check_kernel
-from tests.test_contractions import gradients, whole
 
 ROWS, COLUMNS = 264, 328
 

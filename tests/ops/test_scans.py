@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import eagerbackend as eb
+from tests.codegen.test_contractions import whole
+from tests.ops.test_cpu_indexing import exactly
 from tests.support import check_kernel
-from tests.test_contractions import whole
-from tests.test_cpu_indexing import exactly
 
 LENGTHS = pytest.mark.parametrize("length", [1, 64, 65, 4200])
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import eagerbackend as eb
+from tests.codegen.test_contractions import gradients, whole
 from tests.support import assert_identical, assert_same, check_kernel
-from tests.test_contractions import gradients, whole
 
 
 @pytest.mark.parametrize("length", [2, 63, 64, 65, 129, 4096, 4097, 300_001])

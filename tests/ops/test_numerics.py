@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import eagerbackend as eb
 from eagerbackend._ir import trace
-from tests import numerics_cases
+from tests.ops import numerics_cases
 from tests.support import (
     assert_identical,
     assert_no_kernel_was_refused,

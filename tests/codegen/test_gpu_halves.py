@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import eagerbackend as eb
+from tests.codegen.test_contractions import gradients
 from tests.support import assert_same, check_kernel
-from tests.test_contractions import gradients
 
 pytestmark = pytest.mark.filterwarnings("error:a kernel for the matrix units")
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

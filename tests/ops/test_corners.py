@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 import eagerbackend as eb
 from eagerbackend._frontend.stand_ins import StandIns
-from tests import corner_cases
+from tests.ops import corner_cases
+from tests.ops.test_numerics import check_both_ways, with_gradients
 from tests.support import assert_identical, assert_same, check_kernel, plain
-from tests.test_numerics import check_both_ways, with_gradients
 
 CASES = {name[5:]: case for name, case in vars(corner_cases).items() if name.startswith("case_")}
 INF, NAN = math.inf, math.nan

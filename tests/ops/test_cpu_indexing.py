@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import eagerbackend as eb
 from eagerbackend._ops.indexing import FEWEST_MOVED
+from tests.codegen.test_contractions import whole
 from tests.support import assert_identical, check_kernel
-from tests.test_contractions import whole
 
 MANY = FEWEST_MOVED + 37
 

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import eagerbackend as eb
-from tests import test_addresses
+from tests.frontend import test_addresses
+from tests.frontend.test_subclasses import quantized
 from tests.support import DEVICES, assert_same, require_device
-from tests.test_subclasses import quantized
 
 NAMES = ["cpu:0", "cpu:1", "cpu:2", *(f"{name}:0" for name in DEVICES if name != "cpu")]
 

@@ -13,7 +13,7 @@ VALIDATION = Path("/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation
 SLICE = """
     import torch.nn.functional as F
     from tests.support import check_kernel
-    from tests.test_contractions import gradients
+    from tests.codegen.test_contractions import gradients
 
     def layers(x, weight):
         rows = F.linear(x, weight).tanh().softmax(1) * 9 + x.mean()

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import eagerbackend as eb
 from eagerbackend._devices import gpu as gpu_device
 from eagerbackend._devices import registry
+from tests.codegen.test_contractions import gradients, whole
 from tests.support import assert_identical, assert_same, check_kernel, require_device, run_python
-from tests.test_contractions import gradients, whole
 
 
 def test_uploads_and_reused_buffers_keep_their_order(gpu):
@@ -106,7 +106,7 @@ def test_wide_kernels_compute_the_same():
         from eagerbackend._compiler import library
         from eagerbackend._devices import registry
         from tests.support import check_kernel
-        from tests.test_contractions import gradients, whole
+        from tests.codegen.test_contractions import gradients, whole
 
         kernels, request = [], library.request
         library.request = lambda own, *rest: (kernels.extend(own), request(own, *rest))[1]

@@ -295,7 +295,7 @@ def test_the_tiles_for_avx2():
         from eagerbackend._core import processor
         from eagerbackend._devices import targets
         from tests.support import check_kernel
-        from tests.test_contractions import gradients, whole
+        from tests.codegen.test_contractions import gradients, whole
 
         target = targets.named()["x86-64-v3"]
         targets.host, processor.features = lambda: target, lambda: frozenset(target.features)

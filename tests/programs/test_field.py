@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import eagerbackend as eb
-from tests import field_cases
+from tests.programs import field_cases
 from tests.support import assert_no_kernel_was_refused, assert_same
 
 CASES = {name[5:]: case for name, case in vars(field_cases).items() if name.startswith("case_")}

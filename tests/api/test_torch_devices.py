@@ -4,7 +4,7 @@ from tests.support import ROOT, require_device, run_python
 
 
 def test_registered_devices():
-    run_python("-m", "pytest", ROOT / "tests/torch_device_cases.py", "--tb=short", timeout=900)
+    run_python("-m", "pytest", ROOT / "tests/api/torch_device_cases.py", "--tb=short", timeout=900)
 
 
 def test_scripted_models_place_their_work_in_a_new_process(tmp_path):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import eagerbackend as eb
+from tests.codegen.test_contractions import whole
 from tests.support import check_kernel
-from tests.test_contractions import whole
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 300])

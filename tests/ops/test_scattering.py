@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import eagerbackend as eb
+from tests.codegen.test_contractions import whole
+from tests.ops.test_cpu_indexing import MANY, exactly
 from tests.support import assert_identical, check_kernel
-from tests.test_contractions import whole
-from tests.test_cpu_indexing import MANY, exactly
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 KINDS = "sum", "prod", "mean", "amax", "amin"

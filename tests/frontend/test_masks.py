@@ -5,8 +5,8 @@ import torch
 
 import eagerbackend as eb
 from eagerbackend._core import options
+from tests.codegen.test_contractions import whole
 from tests.support import assert_identical, check_kernel
-from tests.test_contractions import whole
 
 SHAPE = 3, 1501
 

@@ -8,8 +8,8 @@ import shutil
 import pytest
 import torch
 
+from tests.cli.test_cli import NO_COMPILERS
 from tests.support import ROOT, require_device, run_python
-from tests.test_cli import NO_COMPILERS
 
 FIXTURES = ROOT / "tests/fixtures"
 SCRIPT = FIXTURES / "released_script.py"

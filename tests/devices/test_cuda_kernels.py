@@ -6,19 +6,19 @@ from tests import cuda_simulator
 from tests.support import ROOT, run_python
 
 SLICES = {
-    "gpu_halves": "dtype1 and (16-8 or 72-200 or 67-45 or epilogues or convolutions or masked"
-    " or embeddings)",
-    "gpu_tiles": "not (2900 or 550 or stores_no_scores or wide_kernels)",
-    "gpu_vectors": "not every_elementwise",
-    "gpu_training": "cuda",
-    "corners": "totals or long_norm",
-    "scattering": "cuda-0-amax or cuda-0-mean or cuda-1-prod",
+    "codegen/test_gpu_halves.py": "dtype1 and (16-8 or 72-200 or 67-45 or epilogues"
+    " or convolutions or masked or embeddings)",
+    "codegen/test_gpu_tiles.py": "not (2900 or 550 or stores_no_scores or wide_kernels)",
+    "codegen/test_gpu_vectors.py": "not every_elementwise",
+    "ops/test_gpu_training.py": "cuda",
+    "ops/test_corners.py": "totals or long_norm",
+    "ops/test_scattering.py": "cuda-0-amax or cuda-0-mean or cuda-1-prod",
 }
 
 
 @pytest.mark.parametrize("name", SLICES)
 def test_on_the_simulator(name, tmp_path):
-    chosen = ROOT / f"tests/test_{name}.py", "-k", f"cuda and ({SLICES[name]})"
+    chosen = ROOT / "tests" / name, "-k", f"cuda and ({SLICES[name]})"
     driver = cuda_simulator.build(tmp_path, runs_kernels=True)
     done = run_python(
         "-m", "pytest", "-rs", "-p", "no:cacheprovider", *chosen, timeout=900, **driver
