@@ -1,21 +1,29 @@
 // A Vulkan driver over lavapipe that imitates a discrete card without Resizable BAR, whose
 // division is a product with a reciprocal. The functions named `fake_...` count and limit.
+// With NO_WORK set, it drops all kernels: the card is infinitely fast, and results are garbage.
 
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
 #include <vulkan/vulkan.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
 
-std::atomic<int> submits, shaders_keeping_nan;
+std::atomic<int> submits, dispatches, barriers, shaders_keeping_nan, is_lost;
 std::map<std::string, PFN_vkVoidFunction> lavapipes;
-#define REAL(name) reinterpret_cast<PFN_##name>(lavapipes.at(#name))
+#define REAL(name)                                                             \
+  [] {                                                                         \
+    static const auto real = reinterpret_cast<PFN_##name>(lavapipes.at(#name)); \
+    return real;                                                               \
+  }()
 
 constexpr VkDeviceSize kWindowBytes = 256 << 20;
 constexpr uint32_t kWindowType = 2;
@@ -23,15 +31,15 @@ constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
 constexpr VkMemoryPropertyFlags kMapped =
     VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
 std::map<VkDeviceMemory, VkDeviceSize> in_window;
-std::map<VkDeviceMemory, VkDeviceSize> in_card;
-VkDeviceSize held, room = 4ul << 30;
+std::map<VkDeviceMemory, VkDeviceSize> in_card, anywhere;
+VkDeviceSize held, taken, peak, room = 8ul << 30;
 std::mutex window_mutex;
 
 void memory(VkPhysicalDevice, VkPhysicalDeviceMemoryProperties* out) {
   *out = {3,
           {{kLocal, 0}, {kMapped, 1}, {kLocal | kMapped, 2}},
           3,
-          {{4ul << 30, VK_MEMORY_HEAP_DEVICE_LOCAL_BIT},
+          {{8ul << 30, VK_MEMORY_HEAP_DEVICE_LOCAL_BIT},
            {4ul << 30, 0},
            {kWindowBytes, VK_MEMORY_HEAP_DEVICE_LOCAL_BIT}}};
 }
@@ -56,18 +64,42 @@ VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* info,
   VkMemoryAllocateInfo plain = *info;
   plain.memoryTypeIndex = 0;
   const VkResult result = REAL(vkAllocateMemory)(device, &plain, callbacks, out);
-  if (result == VK_SUCCESS) in_window[*out] = size, held += in_card[*out] = local;
+  if (result != VK_SUCCESS) return result;
+  in_window[*out] = size, held += in_card[*out] = local;
+  peak = std::max(peak, taken += anywhere[*out] = info->allocationSize);
   return result;
 }
 
 void release(VkDevice device, VkDeviceMemory block, const VkAllocationCallbacks* callbacks) {
   std::lock_guard lock(window_mutex);
   in_window.erase(block), held -= in_card[block], in_card.erase(block);
+  taken -= anywhere[block], anywhere.erase(block);
   REAL(vkFreeMemory)(device, block, callbacks);
 }
 
-VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo2* infos, VkFence fence) {
+VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* infos, VkFence fence) {
+  if (is_lost) return VK_ERROR_DEVICE_LOST;
+  return ++submits, REAL(vkQueueSubmit)(queue, count, infos, fence);
+}
+
+VkResult submit2(VkQueue queue, uint32_t count, const VkSubmitInfo2* infos, VkFence fence) {
   return ++submits, REAL(vkQueueSubmit2)(queue, count, infos, fence);
+}
+
+void dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
+  static const bool works = getenv("NO_WORK") == nullptr;
+  ++dispatches;
+  if (works) REAL(vkCmdDispatch)(commands, x, y, z);
+}
+
+template <typename... Rest>
+void barrier(VkCommandBuffer commands, Rest... rest) {
+  ++barriers, REAL(vkCmdPipelineBarrier)(commands, rest...);
+}
+
+template <typename... Rest>
+void* barrier_like(void (*)(VkCommandBuffer, Rest...)) {
+  return (void*)barrier<Rest...>;
 }
 
 VkResult shader(VkDevice device, const VkShaderModuleCreateInfo* info,
@@ -110,7 +142,10 @@ PFN_vkVoidFunction replaced(std::string name, PFN_vkVoidFunction function) {
       {"vkGetBufferMemoryRequirements", (void*)requirements},
       {"vkAllocateMemory", (void*)allocate},
       {"vkFreeMemory", (void*)release},
-      {"vkQueueSubmit2", (void*)submit},
+      {"vkQueueSubmit", (void*)submit},
+      {"vkQueueSubmit2", (void*)submit2},
+      {"vkCmdDispatch", (void*)dispatch},
+      {"vkCmdPipelineBarrier", barrier_like(PFN_vkCmdPipelineBarrier())},
       {"vkCreateShaderModule", (void*)shader}};
   name = name.substr(0, name.find("KHR"));
   if (function == nullptr || !ours.count(name)) return function;
@@ -125,6 +160,11 @@ extern "C" {
 
 int fake_mebibytes_held() { return held >> 20; }
 void fake_leave_room(int mebibytes) { room = VkDeviceSize(mebibytes) << 20; }
+// Of all heaps together, since this was last asked.
+int fake_peak_mebibytes() { return std::exchange(peak, taken) >> 20; }
+void fake_lose_device() { is_lost = true; }
+int fake_dispatches() { return dispatches; }  // as they are recorded
+int fake_barriers() { return barriers; }
 int fake_submits() { return submits; }
 int fake_shaders_keeping_nan() { return shaders_keeping_nan; }
 
