@@ -2,8 +2,9 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 READY := .venv/.ready
+RUNTIME := build/.runtime
 
-.PHONY: demo test test-long lint bench conformance gpu-check soak install-check
+.PHONY: runtime demo test test-long lint bench conformance gpu-check soak install-check
 
 # torch goes first, so that no other package pulls in a different build of it.
 $(READY): pyproject.toml constraints.txt
@@ -12,13 +13,19 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
-demo: $(READY)
+runtime: $(RUNTIME)
+
+$(RUNTIME): $(READY) setup.py $(shell find csrc/shared csrc/runtime -type f)
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
+demo: $(RUNTIME)
 	$(BIN)/python examples/demo.py $(DEVICE)
 
-test: $(READY)
+test: $(RUNTIME)
 	$(BIN)/pytest -n auto --dist worksteal -m "not long" $(ARGS)
 
-test-long: $(READY)
+test-long: $(RUNTIME)
 	$(BIN)/pytest -n auto --dist worksteal -m long $(ARGS)
 
 lint: $(READY)
@@ -26,20 +33,20 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
+bench: $(RUNTIME)
 	-$(BIN)/eagerbackend warmup
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 
-conformance: $(READY) $(if $(ARGS),,test-long)
+conformance: $(RUNTIME) $(if $(ARGS),,test-long)
 	-$(BIN)/eagerbackend warmup
 	$(BIN)/python -m tests.conformance --device $(DEVICE) --write-table $(ARGS)
 
-soak: $(READY)
+soak: $(RUNTIME)
 	-$(BIN)/eagerbackend warmup
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 install-check:
 	PYTHON=$(PYTHON) tests/check_install.sh $(ARGS)
 
-gpu-check: $(READY)
+gpu-check: $(RUNTIME)
 	$(BIN)/python -m tests.gpu_check $(ARGS)

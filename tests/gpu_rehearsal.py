@@ -1,5 +1,6 @@
 """Asks for each kernel that `tests.gpu_check` can: a script for `eagerbackend bundle`."""
 
+import ctypes
 import sys
 import warnings
 from itertools import product
@@ -7,9 +8,9 @@ from itertools import product
 import eagerbackend as eb
 from benchmarks import gpu, kernels
 from eagerbackend._cli import check as command
+from eagerbackend._core import runtime
 from eagerbackend._devices import registry
 from eagerbackend._devices.bundling import BundlingDevice
-from eagerbackend._devices.device import Launcher
 from tests import gpu_check
 
 
@@ -23,7 +24,7 @@ class IdleDevice(BundlingDevice):
 
     def load(self, binary, kernel):
         self._loaded.setdefault(kernel, "rehearsed")
-        return Launcher(lambda words, buffers, scalars: None)
+        return runtime.host_code(ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value, None)
 
 
 def rehearse_timed_parts(device, quick):

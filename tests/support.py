@@ -9,6 +9,7 @@ import sys
 import textwrap
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from hypothesis import HealthCheck, settings
 from torch.utils._pytree import tree_map_only
 
 import eagerbackend as eb
+from eagerbackend._core import timeline
 
 ROOT = Path(__file__).parents[1]
 DEVICES = os.environ.get("TEST_DEVICES", "cpu,vulkan").split(",")
@@ -85,6 +87,34 @@ def assert_no_kernel_was_refused(*more_reasons):
     reasons = eb.stats().fallback_reasons
     refused = {op: why for op, why in reasons.items() if why not in {*_BY_DESIGN, *more_reasons}}
     assert not refused, refused
+
+
+@contextlib.contextmanager
+def memory_left(device, nbytes):
+    """A block in which the device refuses to have more than so many further bytes in use."""
+    eb.memory_info(device)  # which lets go of what only dead tensors hold
+    arena = eb.parallel.get_device(device).stream.arena
+    before, arena.limit = arena.limit, arena.usage()[0] + nbytes
+    try:
+        yield
+    finally:
+        arena.limit = before
+
+
+@contextlib.contextmanager
+def watching_launches(watch):
+    """`watch` is called after each launch, with its kernel and its parameter block."""
+
+    def ends(span):
+        if span.launch:
+            watch(*span.launch[1:])
+
+    listener = mock.Mock(spec=timeline.Listener, ends=ends)
+    timeline.listeners.append(listener)
+    try:
+        yield
+    finally:
+        timeline.listeners.remove(listener)
 
 
 _lengths = itertools.count(11)

@@ -21,8 +21,8 @@ class Arena {
   virtual ~Arena() = default;
 
   Ref<Buffer> allocate(int64_t nbytes) {
-    if (nbytes > kMostBytes) throw std::bad_alloc();
     std::lock_guard lock(mutex_);
+    if (nbytes > limit - allocated_) throw std::bad_alloc();
     Buffer* buffer = take(nbytes);
     return count(buffer->capacity), buffer;
   }
@@ -54,6 +54,8 @@ class Arena {
   static void unlock_all() {
     for (Arena* arena : all_) arena->mutex_.unlock();
   }
+
+  int64_t limit = int64_t{1} << 56;  // on the bytes in use
 
  protected:
   static constexpr int64_t kLine = 64, kHugePage = 2 << 20;
@@ -97,8 +99,12 @@ class Arena {
     Block* block = fits ? free_.extract(found).value() : new_chunk(size, tier);
     const int64_t reused = std::min(block->resident, size);
     if (block->size > size) {
-      auto* rest = new Block{block->address + size, block->size - size, block->resident - reused,
-                             block, block->after, tier};
+      auto* rest = new Block{block->address + size,
+                             block->size - size,
+                             block->resident - reused,
+                             block,
+                             block->after,
+                             tier};
       if (rest->after) rest->after->before = rest;
       free_.insert(block->after = rest);
     }
@@ -112,7 +118,6 @@ class Arena {
   std::set<Block*, BySize> free_;
 
  private:
-  static constexpr int64_t kMostBytes = int64_t{1} << 56;
   static inline std::vector<Arena*>& all_ = *new std::vector<Arena*>;
 
   void count(int64_t nbytes) { peak_ = std::max(peak_, allocated_ += nbytes); }

@@ -111,7 +111,7 @@ struct LibraryCall {
 // What the matcher does for the runtime, once it is loaded. Each gives null if it has none.
 struct Matcher {
   virtual Cell* cell_in(PyObject* storage) noexcept = 0;
-  virtual const LibraryCall* library_call(PyObject* recipe) noexcept = 0;
+  virtual LibraryCall* new_library_call(PyObject* recipe) noexcept = 0;
 };
 
 struct Runtime {
@@ -120,6 +120,7 @@ struct Runtime {
   virtual void end(Cell* cell) noexcept = 0;
   virtual bool allocate(Cell& cell) noexcept = 0;
   virtual bool fill(Cell& cell, const void* values) noexcept = 0;
+  virtual bool read(const Cell& cell, int64_t offset, void* target, int64_t nbytes) noexcept = 0;
   virtual void adopt(Cell& cell, void* address, int64_t nbytes, void* owner,
                      void (*free)(void*)) noexcept = 0;
 
@@ -127,7 +128,8 @@ struct Runtime {
   virtual Cell* new_cell(Device* device, int64_t nbytes, bool is_alive) noexcept = 0;
   virtual bool is_running(const Segment& segment) noexcept = 0;
   // The op's segment if the queue is over a budget now, and otherwise null.
-  virtual Segment* append(Device* device, const Recipe& recipe, const Arguments& given) noexcept = 0;
+  virtual Segment* append(Device* device, const Recipe& recipe,
+                          const Arguments& given) noexcept = 0;
   // Runs a segment, unless that takes Python.
   virtual bool run_known(Segment& segment, PyObject* reason) noexcept = 0;
 
@@ -139,8 +141,5 @@ struct Runtime {
 inline Runtime* runtime;
 inline void end(Buffer* buffer) { runtime->end(buffer); }
 inline void end(Cell* cell) { runtime->end(cell); }
-
-// Capsules. One in a storage's attribute `_cell` keeps that cell alive.
-constexpr char kCellCapsule[] = "eagerbackend.Cell";
 
 }  // namespace eagerbackend

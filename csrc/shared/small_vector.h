@@ -14,6 +14,8 @@ namespace eagerbackend {
 template <typename T, size_t kRoom>
 class SmallVector {
  public:
+  using value_type = T;
+
   SmallVector() {}
   explicit SmallVector(std::span<const T> values) { append(values); }
   SmallVector(const SmallVector&) = delete;

@@ -12,6 +12,7 @@ from eagerbackend._frontend.tensor import Tensor, unnamed
 from eagerbackend._ir.recipe import Op
 from eagerbackend._runtime import checks, failures
 from eagerbackend._runtime import storage as storages
+from eagerbackend._runtime.executor import ops_of
 from eagerbackend._runtime.flush import prepare, run_all
 
 
@@ -41,12 +42,13 @@ def explain(t: torch.Tensor) -> str:
     run = prepare(segment) if cell and (segment := cell.writer) else None
     if run is None:
         return "Nothing is pending: " + ("it is computed." if cell else "it is a plain tensor.")
+    ops = ops_of(run, range(run.count))
     live = sorted(position for task in run.program for position in task.ops)
-    lines = [f"{len(live)} pending ops on {run.device}:", *(_line(run.ops[p]) for p in live)]
+    lines = [f"{len(live)} pending ops on {run.device}:", *(_line(ops[p]) for p in live)]
     numbers = itertools.count(1)
-    for task, planned in zip(run.program, run.plans, strict=True):
+    for task, planned in zip(run.program, run.plans(), strict=True):
         if planned is None:
-            lines.append(f"\nLibrary call: {run.ops[task.ops[0]].recipe.name}")
+            lines.append(f"\nLibrary call: {task.name}")
             continue
         for launch in planned[0].launches:
             box = f"{launch.sizes(planned[1])}{_inner_loop(launch.kernel)}"

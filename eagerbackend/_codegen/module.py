@@ -7,7 +7,7 @@ from typing import NamedTuple
 from eagerbackend._codegen import cpu, gpu, linalg
 from eagerbackend._codegen.cpu.pointers import CpuBuilder, Function
 from eagerbackend._codegen.gpu.builders import PtxBuilder
-from eagerbackend._core.kernel import CUDA_MOST_WORDS, TILE_BYTES, Kernel
+from eagerbackend._core.kernel import CUDA_MOST_WORDS, Kernel
 from eagerbackend._core.target import Target
 
 _TO_LLVM = (
@@ -22,6 +22,8 @@ _CPU_ENTRY = """
 %start = memref.extract_aligned_pointer_as_index %block : memref<8xi8> -> index
 %address = arith.index_cast %start : index to i64
 %params = llvm.inttoptr %address : i64 to !llvm.ptr
+"""
+_TELL_ADDRESS = """
 %counter = llvm.getelementptr %params[5] : (!llvm.ptr) -> !llvm.ptr, i64
 %function = func.constant @member{n} : (!llvm.ptr, !llvm.ptr) -> ()
 %member = builtin.unrealized_conversion_cast %function : (!llvm.ptr, !llvm.ptr) -> () to !llvm.ptr
@@ -30,12 +32,11 @@ llvm.store %member, %counter : !llvm.ptr, !llvm.ptr
 
 _CPU_HELPERS = """
 func.func private @group{n}(%params: !llvm.ptr, %group: i64, %tiles: !llvm.ptr)
-    attributes {{no_inline, {as_written}}} {{
+    attributes {{{not_inlined}}} {{
   {body}
   return
 }}
-func.func private @member{n}(%params: !llvm.ptr, %given: !llvm.ptr) attributes {{{as_written}}} {{
-  {tiles}
+func.func private @member{n}(%params: !llvm.ptr, %tiles: !llvm.ptr) attributes {{{as_written}}} {{
   %one = arith.constant 1 : i64
   %count_word = llvm.getelementptr %params[4] : (!llvm.ptr) -> !llvm.ptr, i64
   %count = llvm.load %count_word : !llvm.ptr -> i64
@@ -52,22 +53,6 @@ func.func private @member{n}(%params: !llvm.ptr, %given: !llvm.ptr) attributes {
   return
 }}
 """
-
-_OWN_TILES = """
-%tiles_word = llvm.getelementptr %params[{words}] : (!llvm.ptr) -> !llvm.ptr, i64
-%shared = llvm.load %tiles_word : !llvm.ptr -> i64
-%none = arith.constant 0 : i64
-%is_given = arith.cmpi eq, %shared, %none : i64
-%tiles = scf.if %is_given -> (!llvm.ptr) {{
-  scf.yield %given : !llvm.ptr
-}} else {{
-  %size = arith.constant {size} : i64
-  %taken = llvm.atomicrmw add %tiles_word, %size monotonic : !llvm.ptr, i64
-  %own = llvm.inttoptr %taken : i64 to !llvm.ptr
-  scf.yield %own : !llvm.ptr
-}}
-"""
-_NO_TILES = "%tiles = llvm.mlir.zero : !llvm.ptr"
 
 # IREE flushes subnormal numbers around each dispatch, with no switch. Torch does not.
 _X86_SUBNORMALS_ON = """
@@ -264,11 +249,12 @@ def _dispatch(n: int, first: int, spans: list[str]) -> str:
 def _cpu_pieces(n: int, kernel: Kernel, attribute: str, shared: dict[str, Function]) -> _Pieces:
     """Its one binding is the parameter block, which has the addresses of the buffers."""
     as_written, body = _AS_WRITTEN.format(threads=1), _cpu_body(kernel, attribute, shared)
-    function = _FUNCTION.format(n=n, as_written=as_written, body=_CPU_ENTRY.format(n=n))
-    tiles = (_OWN_TILES if kernel.has_tiles else _NO_TILES).format(
-        words=kernel.words, size=TILE_BYTES
+    function = _FUNCTION.format(
+        n=n, as_written=as_written, body=_CPU_ENTRY + _TELL_ADDRESS.format(n=n)
     )
-    function += _CPU_HELPERS.format(n=n, as_written=as_written, body=body, tiles=tiles)
+    function += _CPU_HELPERS.format(
+        n=n, as_written=as_written, not_inlined=f"no_inline, {as_written}", body=body
+    )
     launcher = _CPU_LAUNCHER.format(n=n, dispatch=_dispatch(n, 0, ["%zero, %n0"]))
     return _Pieces(_bindings(1), function, launcher)
 
@@ -303,9 +289,9 @@ def _cpu_body(kernel: Kernel, attribute: str, shared: dict[str, Function]) -> st
 
 
 def for_execution_engine(kernel: Kernel) -> str:
-    """LLVM dialect for ``kernel(params, group, tiles)``."""
+    """LLVM dialect for ``kernel(params)``, which tells an address as IREE's entry point does."""
     code = CpuBuilder(8, {}, is_reference=True)
     body = cpu.body_of(linalg.scalarize(kernel), code)
-    signature = "%params: !llvm.ptr, %group: i64, %tiles: !llvm.ptr"
-    text = f"func.func @kernel({signature}) {{\n{body}\nreturn\n}}"
+    text = _CPU_HELPERS.format(n=0, as_written="", not_inlined="", body=body)
+    text += f"func.func @kernel(%params: !llvm.ptr) {{{_TELL_ADDRESS.format(n=0)}return\n}}"
     return str(linalg.run_passes(_text_of(code.functions) + text, _TO_LLVM))

@@ -1,4 +1,4 @@
-"""Builds the C++ fast path, once for each version of it, of torch and of Python.
+"""Builds the matcher, once for each version of it, of torch and of Python.
 
 `torch.utils.cpp_extension` is not used: it cannot build in the background, and its lock outlives a
 killed process.
@@ -29,8 +29,8 @@ from eagerbackend._core import cpp
 from eagerbackend._core.exiting import at_last
 from eagerbackend._core.leaks import never_free
 
-_NAME = "eagerbackend_fast_path"
-_SOURCES = cpp.SOURCES / "fast_path"
+_NAME = "eagerbackend_matcher"
+_SOURCES = cpp.SOURCES / "matcher"
 _BACKGROUND_NICENESS = 5
 _RUNS_THAT_WAIT = [3 * 4**n for n in range(10)]
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -45,7 +45,7 @@ def library_path() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_extensions")
     folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache, _NAME).expanduser()
     identity = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode())
-    for source in sorted(_SOURCES.glob("*.[hc]*")):
+    for source in sorted([*_SOURCES.glob("*.[hc]*"), *cpp.SOURCES.glob("shared/*.h")]):
         identity.update(source.read_bytes())
     return folder / f"{identity.hexdigest()[:16]}{sysconfig.get_config_var('EXT_SUFFIX')}"
 

@@ -6,8 +6,7 @@ arrive at launch in one block of 8-byte words, in this order:
     schedule (`SCHEDULE_WORDS`), parts, sizes, each access's offset and dynamic strides,
     one base for each buffer, scalars
 
-On a CPU each thread needs `TILE_BYTES` of scratch memory. One more word has the address from which
-threads take theirs in turn, or is zero if each is given its own as a second argument.
+On a CPU a second argument is the thread's own `TILE_BYTES` of scratch memory.
 """
 
 import math

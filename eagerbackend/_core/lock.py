@@ -9,7 +9,7 @@ from eagerbackend._core.interrupts import uninterrupted
 class _Lock:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        # The C++ module's changes are atomic under the GIL, so it only has to stand back.
+        # The C++ code's changes are atomic under the GIL, so it only has to stand back.
         self._depth = ctypes.c_int()
         self.depth_address = ctypes.addressof(self._depth)
 

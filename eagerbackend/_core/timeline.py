@@ -24,7 +24,7 @@ class Listener(Protocol):
     def compiles(self, label: str, cause: str) -> None: ...
 
 
-# While there is one, the C++ module leaves programs and fallbacks to Python.
+# While there is one, Python sees each launch, library call and fallback.
 listeners: list[Listener] = []
 os.register_at_fork(after_in_child=listeners.clear)
 

@@ -32,6 +32,7 @@ address_of: Callable[[torch.Tensor], int] = TensorBase.data_ptr
 forbid_data_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
 bump_versions: Callable[[Any], None] = _C._increment_version
 profiled: Callable[[str], Any] = _C._profiler._RecordFunctionFast
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 without_modes = _modes._disable_current_modes
 push_mode = _C._push_on_torch_dispatch_stack
 _stack_depth = _C._len_torch_dispatch_stack

@@ -4,47 +4,49 @@ import ctypes
 import functools
 from typing import Any
 
+from eagerbackend._core import runtime
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Kernel
 from eagerbackend._core.lock import lock
-from eagerbackend._devices import iree_vm, openmp, targets
-from eagerbackend._devices.device import Launcher
-from eagerbackend._devices.host import HostDevice, launcher
-
-_KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+from eagerbackend._devices import targets
+from eagerbackend._devices.host import HostDevice
 
 
-@functools.cache
-def _driver() -> iree_vm.Driver:
-    hal_driver = iree_vm.runtime().get_cached_hal_driver("local-sync")
-    return iree_vm.Driver(hal_driver.create_default_device())
+class _Loader:
+    """IREE's runtime. Of its package only the native part is imported: the rest takes a second."""
+
+    def __init__(self) -> None:
+        from iree._runtime.libs import _runtime as iree
+
+        iree.disable_leak_checker()  # tensors may outlive the interpreter's teardown
+        self._iree, self._instance = iree, iree.VmInstance()
+        self._device = iree.get_cached_hal_driver("local-sync").create_default_device()
+        self._hal = iree.create_hal_module(self._instance, self._device)
+        self._module = functools.lru_cache(maxsize=64)(self._load_module)  # kernels share modules
+
+    def _load_module(self, flatbuffer: bytes) -> tuple[Any, Any]:
+        module = self._iree.VmModule.copy_buffer(self._instance, flatbuffer)
+        return self._iree.VmContext(self._instance, [self._hal, module]), module
+
+    def load(self, binary: bytes) -> Any:
+        """A kernel that IREE launches writes its address into the parameter block."""
+        iree, (context, module) = self._iree, self._module(binary[1:])
+        words, inputs = (ctypes.c_uint64 * SCHEDULE_WORDS)(), iree.VmVariantList(3)
+        visible = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+        usage = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING
+        for workgroups in (1, 1):
+            inputs.push_int(workgroups)
+        inputs.push_ref(self._device.allocator.import_host_allocation(words, visible, usage))
+        context.invoke(module.lookup_function(f"launch{binary[0]}"), inputs, iree.VmVariantList(0))
+        return runtime.host_code(words[-1], (context, module))
 
 
-def _address_of(entry: iree_vm.Entry) -> int:
-    """A kernel that IREE launches writes its address into the parameter block."""
-    rt, words = iree_vm.runtime(), (ctypes.c_uint64 * SCHEDULE_WORDS)()
-    visible = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
-    block = _driver().device.allocator.import_host_allocation(
-        words, visible, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
-    )
-    entry.call([1, 1], [block])
-    return int(words[-1])
+_loader = functools.cache(_Loader)
 
 
 class CpuDevice(HostDevice):
     def __init__(self, index: int) -> None:
-        super().__init__("cpu", index)
-        self.target = targets.host()
+        super().__init__("cpu", index, targets.host())
 
-    def load(self, binary: bytes, kernel: Kernel) -> Launcher:
+    def load(self, binary: bytes, kernel: Kernel) -> Any:
         with lock:
-            entry = _driver().load(binary)
-            address = _address_of(entry)
-        function = _KernelFunction(address)
-
-        def run(parameters: Any, groups: int, _keep_loaded: object = entry) -> None:
-            if groups > 1:
-                openmp.run_on_all_threads(address, parameters)
-            else:
-                function(parameters)
-
-        return launcher(kernel, run, address)
+            return _loader().load(binary)

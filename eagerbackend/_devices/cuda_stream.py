@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from eagerbackend._devices import cuda_driver as driver
 from eagerbackend._devices.cuda_driver import Word
+from eagerbackend._devices.device import Buffer
 from eagerbackend._devices.gpu import STAGING_BYTES
-from eagerbackend._devices.pool import Buffer
 
 _NON_BLOCKING, _WITHOUT_TIMING, _MOST_WORKGROUP_MEMORY = 1, 2, 8
 _BLOCK, _BLOCK_SIZE = 1, 2  # keys of a launch's extra arguments

@@ -1,44 +1,50 @@
-"""What every device offers: memory, transfers and launches."""
+"""What every device offers: memory, transfers and kernels. Its stream does the work."""
 
-import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
+from eagerbackend._core import runtime
 from eagerbackend._core.kernel import Kernel
+from eagerbackend._core.lock import lock
 from eagerbackend._core.target import Target
-from eagerbackend._devices.pool import Buffer, Pool
 
-_WORD_FORMATS = {"f32": "f4x", "f64": "d", "i32": "q", "i64": "q"}
+Buffer = Any
 
 
-@dataclass(eq=False)
 class Launcher:
-    """A loaded kernel. `start` takes the words of `Device._words`, buffers and scalars. On
-    the host it returns when done. `function` is the kernel as a C function of its parameters, and
-    `entry` is what a GPU's stream knows it by."""
+    """A loaded kernel. The runtime starts its `code`; one that has none is started from here."""
 
-    start: Callable[[Sequence[int], Sequence[Buffer], Sequence[Any]], None]
-    function: int = 0
-    entry: Any = None
+    __slots__ = ("code",)
+
+    def __init__(self, code: Any) -> None:
+        self.code = code
+
+    def start(self, block: Sequence[int], start: Callable[[Any, Sequence[int]], None]) -> None:
+        """`start` takes code, and words in place of the first of the parameter `block`."""
+        start(self.code, ())
+
+
+class Usage(NamedTuple):
+    allocated: int = 0
+    peak: int = 0
+    cached: int = 0
 
 
 class Device(ABC):
     """A place where tensors live and kernels run. Its string is its canonical name."""
 
-    target: Target
-    _pool: Pool
+    name: str
     is_hardware = False
     collected: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
-    _native: object = None  # the C++ module's form of this device
-    name: str
 
-    def __init__(self, kind: str, index: int) -> None:
-        self.type = kind
-        self.index = index
+    def __init__(self, kind: str, index: int, target: Target) -> None:
+        self.type, self.index, self.target = kind, index, target
+        self.state = runtime.DeviceState(self, target.is_host, target.largest_buffer)
+        self._capsule = self.state.capsule  # how the matcher finds the state
+        self._stream: Any = None
 
     def __str__(self) -> str:
         return f"{self.type}:{self.index}"
@@ -53,62 +59,65 @@ class Device(ABC):
         return str, (str(self),)  # a name is accepted wherever a device is
 
     @abstractmethod
-    def upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
+    def _start(self) -> Any:
+        """Make its stream."""
 
     @abstractmethod
-    def download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None: ...
+    def load(self, binary: bytes, kernel: Kernel) -> Any:
+        """The kernel's code."""
 
     @abstractmethod
     def has_room(self, nbytes: int) -> bool:
         """Whether so much more could be allocated now."""
 
-    def _prepare_launches(self) -> None:  # noqa: B027
-        """Take the memory that this thread's launches need beside their buffers."""
-
-    def wait(self) -> None:  # noqa: B027
-        """Until all that was launched has run."""
-
-    def _driver_addresses(self) -> list[int] | None:
-        """What the C++ module needs to launch kernels on a GPU, if it can."""
-        return None
-
     def driver_memory(self) -> tuple[int | None, int | None]:
         """Bytes used and in all."""
         return None, None
 
-    @abstractmethod
-    def load(self, binary: bytes, kernel: Kernel) -> Launcher: ...
+    @property
+    def stream(self) -> Any:
+        """A GPU that is only listed is never started."""
+        if self._stream is None:
+            with lock:
+                if self._stream is None:
+                    self._stream = self.state.stream = self._start()
+        return self._stream
 
-    def __getattr__(self, name: str) -> Any:  # TEMPORARY, until the runtime is in place
-        if name in ("allocate", "adopt", "usage", "reset_peak", "free_idle"):
-            return getattr(self._pool, name)
-        raise AttributeError(name)
+    def allocate(self, nbytes: int) -> Buffer:
+        try:
+            return self.stream.arena.allocate(nbytes)
+        except (MemoryError, OverflowError):
+            raise torch.OutOfMemoryError(
+                f"{self} is out of memory: tried to allocate {nbytes:,} bytes, "
+                f"with {self.usage().allocated:,} in use"
+            ) from None
+
+    def adopt(self, storage: Any) -> Buffer:
+        """A buffer for host memory that torch allocated: counted as ours, but not kept."""
+        return self.stream.arena.adopt(storage, storage.data_ptr(), storage.nbytes())
 
     def borrow(self, owner: Any, address: int) -> Buffer:
-        return Buffer(owner, address)
+        """A buffer for host memory that is someone else's."""
+        return runtime.Buffer(owner, address)
 
+    def upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+        self.stream.upload(buffer.address + offset, address, nbytes)
 
-class ParameterBlock:
-    """Packs the words that `_core.kernel` describes."""
+    def download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
+        self.stream.download(address, buffer.address + offset, nbytes)
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._dtypes, words = kernel.scalars, kernel.words - len(kernel.scalars)
-        layout = struct.Struct(f"<{words}q" + "".join(map(_WORD_FORMATS.__getitem__, self._dtypes)))
-        self._pack_into = layout.pack_into
-        self.size = layout.size
+    def usage(self) -> Usage:
+        return Usage(*self._stream.arena.usage()) if self._stream else Usage()
 
-    def write(
-        self, memory: Any, words: Sequence[int], bases: Sequence[int], scalars: Sequence[Any]
-    ) -> None:
-        try:
-            self._pack_into(memory, 0, *words, *bases, *scalars)
-        except (OverflowError, struct.error):
-            self._pack_into(memory, 0, *words, *bases, *map(_convert, scalars, self._dtypes))
+    def reset_peak(self) -> None:
+        if self._stream:
+            self._stream.arena.reset_peak()
 
+    def free_idle(self) -> None:
+        if self._stream:
+            self._stream.arena.free_idle()
 
-def _convert(value: Any, dtype: str) -> Any:
-    """As a C cast would: too large a float becomes infinite, and integers truncate and wrap."""
-    if dtype == "f32":
-        with np.errstate(over="ignore"):
-            return float(np.float32(value))
-    return value if dtype == "f64" else (int(value) + 2**63) % 2**64 - 2**63
+    def wait(self) -> None:
+        """Until all that was launched has run."""
+        if self._stream:
+            self._stream.wait()

@@ -1,7 +1,6 @@
 """What the GPU drivers share. Device memory is never mapped: data goes through staging buffers."""
 
 import contextlib
-import ctypes
 import os
 import threading
 from abc import abstractmethod
@@ -11,10 +10,9 @@ from typing import Any, Protocol
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.exiting import at_last
 from eagerbackend._core.interrupts import uninterrupted
-from eagerbackend._core.kernel import GPU_GRID_WIDTH, Kernel
+from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.lock import lock
-from eagerbackend._devices.device import Device, Launcher, ParameterBlock
-from eagerbackend._devices.pool import Buffer, Pool
+from eagerbackend._devices.device import Buffer, Device
 
 STAGING_BYTES = 8 << 20
 
@@ -43,11 +41,9 @@ class Stream(Protocol):
 
 class GpuDevice(Device):
     def __init__(self, kind: str, index: int, memory: int) -> None:
-        super().__init__(kind, index)
+        super().__init__(kind, index, self.target)
         self._process: int | None = None
         self._turn = threading.RLock()
-        self._pool = Pool(str(self), self._new_block, memory // 2)
-        self._pool.free_block = self._free_block
         self._capacity = memory - memory // 16  # the driver and a display take some
 
     @abstractmethod
@@ -102,20 +98,5 @@ class GpuDevice(Device):
             with self._in_use() as stream:
                 stream.download(buffer, offset + start, address + start, count)
 
-    def load(self, binary: bytes, kernel: Kernel) -> Launcher:
-        with self._in_use() as stream:
-            entry = stream.load(binary)
-        block = ParameterBlock(kernel)
-        memory_type = ctypes.c_char * block.size
-
-        def start(words: Sequence[int], buffers: Sequence[Buffer], scalars: Any) -> None:
-            _, total, _, most, work = words[:5]
-            bases = [buffer.address for buffer in buffers]
-            for first in range(0, total, most):
-                count, memory = min(most, total - first), memory_type()
-                block.write(memory, [first, first + count, *words[2:]], bases, scalars)
-                grid = min(count, GPU_GRID_WIDTH), -(-count // GPU_GRID_WIDTH)
-                with self._in_use() as stream:
-                    stream.launch(entry, grid, memory, buffers, count * work)
-
-        return Launcher(start, entry=entry)
+    def load(self, binary: bytes, kernel: Kernel) -> Any:
+        raise DeviceError("the stream is not in the runtime yet")

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from eagerbackend._core import runtime
+
 _PAUSE_SOFT = 1
-_lost_threads = _keeps_threads = False
+_keeps_threads = False
 
 
 @functools.cache
@@ -20,19 +22,11 @@ def _function(name: str) -> Any:
         return None
 
 
-def thread_count() -> int:
-    return 1 if _lost_threads or not _function("GOMP_parallel") else torch.get_num_threads()
-
-
-def run_on_all_threads(function_address: int, argument: Any) -> None:
-    _function("GOMP_parallel")(ctypes.c_void_p(function_address), argument, thread_count(), 0)
-
-
-def addresses() -> list[int]:
-    """For the C++ module: what starts a team, and what numbers its threads. Zero means neither."""
-    names = "GOMP_parallel", "omp_get_thread_num"
-    found: Any = (None if _lost_threads else _function(name) for name in names)
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found]
+@functools.cache
+def lend_threads() -> None:
+    found = map(_function, ("GOMP_parallel", "omp_get_thread_num"))
+    runtime.use_threads(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found))
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 
 def _before_fork() -> None:
@@ -43,10 +37,5 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    global _lost_threads
-    _lost_threads |= _keeps_threads
-
-
-@functools.cache
-def survive_forks() -> None:
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+    if _keeps_threads:
+        runtime.use_threads(0, 0)

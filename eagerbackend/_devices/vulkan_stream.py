@@ -11,8 +11,8 @@ import numpy as np
 
 from eagerbackend._devices import iree_vm
 from eagerbackend._devices.chunks import Chunks
+from eagerbackend._devices.device import Buffer
 from eagerbackend._devices.gpu import STAGING_BYTES
-from eagerbackend._devices.pool import Buffer
 from eagerbackend._devices.targets import MOST_WORK
 
 _BATCHES = 3

@@ -1,4 +1,4 @@
-"""Starts the optional C++ module in `csrc/fast_path`, and gives it the routes that Python chose.
+"""Starts the optional matcher in `csrc/matcher`, and gives it the routes that Python chose.
 
 Building it takes longer than a short program runs, so only a program that makes many calls starts
 the build. The program goes on meanwhile, and the module takes over when it is ready.
@@ -10,17 +10,15 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from eagerbackend._compiler import extension
-from eagerbackend._core import cpp, options, timeline, torch_internals
-from eagerbackend._core.kernel import TILE_BYTES
+from eagerbackend._core import cpp, options, runtime, timeline, torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
-from eagerbackend._devices import host, openmp
 from eagerbackend._frontend import fallback, foreign, masks, random_order
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, Binding
 from eagerbackend._frontend.schema import Schema
 from eagerbackend._frontend.template import Slot
 from eagerbackend._frontend.tensor import Tensor
-from eagerbackend._runtime import budgets, handover, queue, room
+from eagerbackend._runtime import budgets, room
 from eagerbackend._runtime.flush import flush
 
 CALLS_BEFORE_BUILDING = 500
@@ -81,7 +79,7 @@ def consider(mode_type: type) -> None:
         return
     with lock:
         try:
-            if is_undecided and _is_built() and handover.is_possible():
+            if is_undecided and _is_built():
                 _load(mode_type)
                 is_undecided = False
         except extension.BuildError as error:
@@ -106,7 +104,7 @@ def _load(mode_type: type) -> None:
     callbacks: dict[str, Any] = {
         "flush": flush, "enforce_budgets": budgets.enforce, "wrap": fallback.wrap,
         "count_fallback": count_fallback, "wait_for_turn": random_order.wait_for_turn,
-        "take_cell": handover.take_cell, "has_room": room.is_enough,
+        "has_room": room.is_enough,
     }  # fmt: skip
     for callback in callbacks.values():
         torch_internals.hide_from_dynamo(callback)
@@ -115,16 +113,10 @@ def _load(mode_type: type) -> None:
         "options": options.current, "counters": vars(counters), "lock_depth": lock.depth_address,
         "listeners": timeline.listeners, "new_span": timeline.Span,
         "native_is_fast": NATIVE_IS_FAST, "snapshot_bytes": foreign.SNAPSHOT_BYTES,
-        "segment_ops": budgets.SEGMENT_OPS, "total_ops": budgets.TOTAL_OPS,
-        "head_start_ops": budgets.HEAD_START_OPS,
         "fewest_true": masks.FEWEST_TRUE, "sparsest": masks.SPARSEST,
         "sample_side": masks.SAMPLE_SIDE,
-        "segments": budgets.SEGMENTS, "dead_bytes": budgets.DEAD_BYTES,
-        "tile_bytes": TILE_BYTES, "kept_bytes": host.KEPT_BYTES,
-        "share_of_a_limit": host.SHARE_OF_A_LIMIT,
+        "runtime": runtime.service,
     })  # fmt: skip
-    module.use_threads(*openmp.addresses())
-    handover.hand_over(queue.current, module.queue)
     cpp.module = module
     while _offered:
         offer(*_offered.pop())
@@ -134,9 +126,6 @@ def _after_fork() -> None:
     """The process that builds is not this one's child."""
     global _build
     _build = None
-    if cpp.module is not None:
-        cpp.module.use_threads(*openmp.addresses())
 
 
-openmp.survive_forks()
 os.register_at_fork(after_in_child=_after_fork)

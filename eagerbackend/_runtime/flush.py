@@ -3,19 +3,16 @@ Ctrl-C leaves it pending, and another thread or a signal handler can run it mean
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from eagerbackend._core import options, timeline
+from eagerbackend._core import options, runtime, timeline
 from eagerbackend._core.errors import UnsupportedOpError
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
-from eagerbackend._core.stats import counters
-from eagerbackend._devices import openmp
-from eagerbackend._ir.recipe import Op
 from eagerbackend._runtime import executor, failures, loading, queue
 from eagerbackend._runtime.executor import Run
-from eagerbackend._runtime.programs import SizedPlan, plan_for, program_for
-from eagerbackend._runtime.queue import Segment
+from eagerbackend._runtime.programs import Plan, plan_for, program_for
+from eagerbackend._runtime.queue import Cell, Segment
 
 ALL_OPS = 1 << 30
 _POLL_SECONDS = 2e-4
@@ -27,8 +24,8 @@ def flush(segment: Segment, reason: str, count: int = ALL_OPS, *, wait: bool = T
     Its ops may also have moved to another segment, so callers look again. Without `wait`, ops whose
     kernels are not at hand run natively.
     """
-    if not queue.current.run_known(segment, count, reason) and (run := prepare(segment, count)):
-        _finish(segment, run, reason, wait)
+    if not runtime.run_known(segment, count, reason) and (run := prepare(segment, count)):
+        _finish(run, reason, wait)
 
 
 def flush_until(obstacle: Callable[[], Segment | None], reason: str, *, wait: bool = True) -> None:
@@ -39,71 +36,61 @@ def flush_until(obstacle: Callable[[], Segment | None], reason: str, *, wait: bo
 def prepare(segment: Segment, count: int = ALL_OPS) -> Run | None:
     """None if the segment is gone, or is running."""
     with lock:
-        batch = segment.batch(count) if segment.is_queued and not segment.is_running else None
-        device = segment.device
-    if batch is None:
+        run = runtime.Run(segment, count) if segment.is_free else None
+        ops = [] if run is None or run.is_planned else executor.ops_of(run, range(run.count))
+    if run is None:
         time.sleep(_POLL_SECONDS if segment.is_running else 0)
-        return None
-    ops, cells, alive = [*map(Op._make, batch[0])], *batch[1:]
-    with timeline.span(timeline.RECORDING):
-        program, threads = program_for(device, ops, alive), openmp.thread_count()
-        plans = [plan_for(device, ops, task, threads) if task.plans else None for task in program]
-    return Run(device, ops, cells, alive, program, plans)
+    elif ops:
+        with timeline.span(timeline.RECORDING):
+            device, threads = run.device, run.threads
+            program = run.program or program_for(device, ops, run.alive())
+            plans = [task.plans and plan_for(device, ops, task, threads) for task in program]
+        with lock:
+            run.follow(program, plans)
+    return run
 
 
-def _finish(segment: Segment, run: Run, reason: str, wait: bool) -> None:
+def _plans_of(run: Run) -> list[Plan | None]:
+    return [planned and planned[0] for planned in run.plans()]
+
+
+def _cold(plans: Iterable[Plan | None]) -> list[Plan]:
+    return [*dict.fromkeys(plan for plan in plans if plan and plan.launchers is None)]
+
+
+def _finish(run: Run, reason: str, wait: bool) -> None:
+    plans, failed = _plans_of(run), set[Cell]()
     with timeline.span(timeline.RECORDING, reason=reason):
-        missing = {}
-        if cold := run.cold_plans():
-            missing = loading.load(run.device, cold, wait=wait)
+        missing = loading.load(run.device, cold, wait=wait) if (cold := _cold(plans)) else {}
         if missing and wait and options.current.strict and run.device.collected is None:
             plan, why = missing.popitem()
-            raise UnsupportedOpError._for_op(cold[plan], why)
-        _claim_and_execute(segment, run, missing, reason)
+            raise UnsupportedOpError._for_op(run.program[plans.index(plan)].name, why)
+        with uninterrupted:
+            with lock:
+                if not run.claim():
+                    return
+            try:
+                failed = executor.execute(run, plans, missing)
+            finally:
+                with lock:
+                    run.finish(reason)
     # Once a failure is reported, no pending op could tell that it came after a lost write.
-    for cell in [cell for cell in run.cells if cell.error is not None]:
+    for cell in [cell for cell in failed if cell.error is not None]:
         while user := cell.writer or next(iter(cell.readers), None):
             flush(user, reason, wait=wait)
 
 
-def _claim_and_execute(
-    segment: Segment, run: Run, missing: dict[SizedPlan, str], reason: str
-) -> None:
-    count = len(run.ops)
-    with uninterrupted:
-        with lock:
-            if not segment.is_queued or segment.is_running:
-                return
-            queue.current.remember(segment, count, run.alive, run.program)
-        if not missing and queue.current.run_known(segment, count, reason):
-            return
-        with lock:
-            if not segment.is_queued or segment.is_running:
-                return
-            segment.is_running = True
-            if segment.op_count > count:  # ops that joined since may need its inputs
-                run = run._replace(alive=segment.batch(count)[2])
-        try:
-            executor.execute(run, missing)
-        finally:
-            with lock:
-                queue.current.retire(segment, count)
-        if any(task.aten_calls for task in run.program):
-            counters.flush_reasons[reason] = counters.flush_reasons.get(reason, 0) + 1
-
-
 def run_all(reason: str, is_chosen: Callable[[Segment], bool] = bool) -> None:
     """Until nothing that was pending is. All are planned first, to be compiled together."""
-    chosen = filter(is_chosen, queue.current.segments())
-    unknown = [one for one in chosen if not queue.current.run_known(one, ALL_OPS, reason)]
-    runs = {segment: run for segment in unknown if (run := prepare(segment))}
-    for device in {run.device for run in runs.values()} if len(runs) > 1 else ():
-        own = (run for run in runs.values() if run.device is device)
-        loading.request(device, [plan for run in own for plan in run.cold_plans()])
-    while runs:  # each is let go at once, since it holds its cells
-        segment = next(iter(runs))
-        _finish(segment, runs.pop(segment), reason, True)
-    for segment in filter(is_chosen, queue.current.segments()):
+    chosen = filter(is_chosen, queue.segments())
+    unknown = [one for one in chosen if not runtime.run_known(one, ALL_OPS, reason)]
+    runs = [*filter(None, map(prepare, unknown))]
+    for device in {run.device for run in runs} if len(runs) > 1 else ():
+        own = (plan for run in runs if run.device is device for plan in _plans_of(run))
+        loading.request(device, _cold(own))
+    for run in runs:
+        _finish(run, reason, True)
+    for segment in filter(is_chosen, queue.segments()):
         while segment.is_queued:
             flush(segment, reason)
 

@@ -14,16 +14,16 @@ from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import profiled
 from eagerbackend._devices.device import Device, Launcher
-from eagerbackend._runtime import patience
-from eagerbackend._runtime.probation import Probation, portable
-from eagerbackend._runtime.programs import SizedPlan
+from eagerbackend._runtime import waiting
+from eagerbackend._runtime.cross_check import CrossCheck, portable
+from eagerbackend._runtime.programs import Plan
 
 STILL_COMPILING = "its kernel is compiling in the background"
 MOST_LOADED_KERNELS = 2048
 _loaded = Cache[Launcher](MOST_LOADED_KERNELS)
 
 
-def request(device: Device, plans: Collection[SizedPlan]) -> dict[Kernel, Future[bytes]]:
+def request(device: Device, plans: Collection[Plan]) -> dict[Kernel, Future[bytes]]:
     """Kernels that are asked for together are compiled together."""
     labels = {one.kernel: one.label for plan in plans for one in plan.launches}
     labels |= {portable(kernel): label for kernel, label in labels.items() if kernel.matrix_form}
@@ -34,13 +34,13 @@ def request(device: Device, plans: Collection[SizedPlan]) -> dict[Kernel, Future
         return library.request(labels, device.target)
 
 
-def load(device: Device, plans: Collection[SizedPlan], *, wait: bool) -> dict[SizedPlan, str]:
+def load(device: Device, plans: Collection[Plan], *, wait: bool) -> dict[Plan, str]:
     """Give the plans their launchers. Returns those that have none, with the reason."""
     with timeline.span(timeline.COMPILING):
         return _load(device, plans, wait)
 
 
-def _load(device: Device, plans: Collection[SizedPlan], wait: bool) -> dict[SizedPlan, str]:
+def _load(device: Device, plans: Collection[Plan], wait: bool) -> dict[Plan, str]:
     binaries = request(device, plans)
     if device.collected is not None:
         return dict.fromkeys(plans, "a bundle is being recorded")
@@ -48,7 +48,7 @@ def _load(device: Device, plans: Collection[SizedPlan], wait: bool) -> dict[Size
         unfinished = [binary for binary in binaries.values() if not binary.done()]
     if wait and unfinished:
         with profiled("eagerbackend::compile"):
-            patience.wait_for(unfinished, device)
+            waiting.wait_for(unfinished, device)
     missing = {}
     for plan in plans:
         with uninterrupted:
@@ -70,10 +70,10 @@ def _launcher(device: Device, kernel: Kernel, binaries: Mapping[Kernel, Future[b
     if launcher is None:
         if not (binary := binaries[kernel]).done():
             raise NoKernel(STILL_COMPILING)
-        launcher = device.load(binary.result(), kernel)
+        launcher = Launcher(device.load(binary.result(), kernel))
         if kernel.matrix_form:
             other = _launcher(device, portable(kernel), binaries)
-            launcher = Probation(device, kernel, launcher, other)
+            launcher = CrossCheck(device, kernel, launcher, other)
         with lock:
             _loaded.add((device, kernel), launcher)
     return launcher

@@ -1,7 +1,7 @@
-"""The tables that say how to run recorded ops. Both executors, Python's and C++'s, only read them.
+"""The tables that say how to run recorded ops. The runtime only reads them.
 
-A `Program` follows from the structure of a run of ops, whatever their sizes. Each of its clusters
-has a `SizedPlan` for each range of sizes that has come up.
+A program follows from the structure of a run of ops, whatever their sizes. Each of its clusters
+has a `Plan` for each range of sizes that has come up.
 """
 
 import itertools
@@ -15,14 +15,12 @@ from eagerbackend._devices.device import Device, Launcher
 from eagerbackend._ir.recipe import Op
 from eagerbackend._schedule import sizing, tasks
 
-MOST_PLANNED_OPS = 1 << 17
 MOST_CLUSTERED_OPS = 1 << 15
 _LEAST_WEIGHT = 16
 
 
-class SizedPlan:
-    """Its formula takes the number of threads and the inputs of each op. The first outputs are the
-    bytes of each scratch buffer."""
+class Plan:
+    """A `SizedPlan` on a device. Its formula takes the number of threads and each op's inputs."""
 
     __slots__ = "constants launchers launches native_seconds scratch_count stored_cells".split()
 
@@ -33,41 +31,34 @@ class SizedPlan:
 
 
 class Task(NamedTuple):
-    """A `tasks.Task`, with its cluster's plans. A library call has none."""
+    """A `tasks.Task`, with its last op's name and its cluster's plans. A library call has none."""
 
     ops: tuple[int, ...]
     slots: tuple[int, ...]
     wanted: tuple[bool, ...]
     released: tuple[int, ...]
+    name: str
     aten_calls: int
-    plans: Variants[SizedPlan] | None
+    plans: Variants[Plan] | None
 
 
-Program = list[Task]
-
-_programs = Cache[Program](MOST_PLANNED_OPS)
-_clusters = Cache[Variants[SizedPlan]](MOST_CLUSTERED_OPS)
+_clusters = Cache[Variants[Plan]](MOST_CLUSTERED_OPS)
 
 
-def program_for(device: Device, ops: Sequence[Op], alive: tuple[bool, ...]) -> Program:
-    key = device, alive, *[op[:2] for op in ops]
+def program_for(device: Device, ops: Sequence[Op], alive: Sequence[bool]) -> list[Task]:
+    divided = tasks.divide(ops, alive)
     with lock:
-        program = _programs.get(key)
-    if program is None:
-        divided = tasks.divide(ops, alive)
-        with lock:
-            program = [_with_plans(device, ops, task) for task in divided]
-            _programs.add(key, program, max(len(ops), _LEAST_WEIGHT))
-    return program
+        return [_with_plans(device, ops, task) for task in divided]
 
 
 def _with_plans(device: Device, ops: Sequence[Op], task: tasks.Task) -> Task:
-    if ops[task.ops[0]].recipe.is_library_call:
-        return Task(*task, 1, None)
+    last = ops[task.ops[-1]].recipe
+    if last.is_library_call:
+        return Task(*task, last.name, 1, None)
     own = _renumbered(ops, task)
     key = device, task.wanted, *[op[:2] for op in own]
     plans = _clusters.get(key) or _clusters.add(key, Variants(), max(len(own), _LEAST_WEIGHT))
-    return Task(*task, sum(op.recipe.is_aten_call for op in own), plans)
+    return Task(*task, last.name, sum(op.recipe.is_aten_call for op in own), plans)
 
 
 def _renumbered(ops: Sequence[Op], task: tasks.Task | Task) -> list[Op]:
@@ -76,9 +67,7 @@ def _renumbered(ops: Sequence[Op], task: tasks.Task | Task) -> list[Op]:
     return [Op(op[0], tuple([local[slot] for slot in op[1]]), op[2], op[3]) for op in chosen]
 
 
-def plan_for(
-    device: Device, ops: Sequence[Op], task: Task, threads: int
-) -> tuple[SizedPlan, list[int]]:
+def plan_for(device: Device, ops: Sequence[Op], task: Task, threads: int) -> tuple[Plan, list[int]]:
     """The plan for a cluster at the sizes of `ops`, and the outputs of its formula."""
     assert task.plans is not None
     inputs = threads, *itertools.chain.from_iterable([ops[p].inputs for p in task.ops])
@@ -93,7 +82,7 @@ def plan_for(
         formula = guards.formula(outputs)
         assert formula.evaluate(inputs) is not None
         with lock:
-            task.plans.add(formula, SizedPlan(plan))
+            task.plans.add(formula, Plan(plan))
 
 
 def _traced(guards: Guards, op: Op) -> Op:

@@ -5,7 +5,7 @@ be stored. Other ops stay pending whatever their size, since fusion may do witho
 """
 
 from eagerbackend._devices.device import Device
-from eagerbackend._runtime import budgets, queue
+from eagerbackend._runtime import budgets
 
 REASON = "memory is short"
 _CREDIT_BYTES = 64 << 20
@@ -14,7 +14,7 @@ _MARGIN = 2  # for the scratch memory of kernels and library calls
 
 def is_enough(device: Device, nbytes: int) -> bool:
     """For the results of all pending ops, as if none were fused away, and `nbytes` more."""
-    account = queue.current.account(device)
+    account = device.state
     if nbytes <= account.credit:
         return True
     if device.has_room(_MARGIN * (account.promised + nbytes + _CREDIT_BYTES)):

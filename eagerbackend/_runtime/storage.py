@@ -189,7 +189,7 @@ def pin(storages: Sequence[Any], change: int) -> None:
 
 def _return_to_torch(storage: Any, cell: Cell) -> None:
     """Let the storage own its memory, since torch cannot resize what it only borrows."""
-    memory = cell.buffer.block
+    memory = cell.buffer.owner
     if not torch.is_storage(memory) or memory.nbytes() != cell.nbytes:
         memory = torch.UntypedStorage(cell.nbytes, device="cpu")
         cell.device.download(cell.buffer, 0, memory.data_ptr(), cell.nbytes)

@@ -6,8 +6,7 @@ import torch
 
 from eagerbackend._core import timeline, torch_internals
 from eagerbackend._core.stats import counters
-from eagerbackend._devices.device import Device
-from eagerbackend._devices.pool import Buffer
+from eagerbackend._devices.device import Buffer, Device
 from eagerbackend._ir.recipe import Layout
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eagerbackend._runtime import programs
+from eagerbackend._schedule import sizing
 from tests.codegen.test_contractions import gradients, whole
 from tests.op_table import CASES, ordinary_operands
 from tests.support import check_kernel
@@ -17,13 +17,13 @@ ROWS, COLUMNS = 264, 328
 @pytest.fixture
 def lanes(gpu, monkeypatch):
     """Those of each kernel that is planned."""
-    seen, with_lanes = [], programs.with_lanes
+    seen, with_lanes = [], sizing.with_lanes
 
     def noting(*given):
         seen.append((kernel := with_lanes(*given)).lanes)
         return kernel
 
-    monkeypatch.setattr(programs, "with_lanes", noting)
+    monkeypatch.setattr(sizing, "with_lanes", noting)
     return seen
 
 

@@ -9,7 +9,7 @@ import eagerbackend as eb
 from eagerbackend._core.sizes import Guards, substitution
 from eagerbackend._frontend import binding
 from eagerbackend._frontend.schema import MOST_PIECES
-from eagerbackend._runtime import programs
+from eagerbackend._schedule import sizing
 from tests.support import assert_identical, assert_same, long_strides, run_python
 
 LONG = MOST_PIECES + 21
@@ -138,7 +138,7 @@ def test_a_hundred_thousand_pieces(strict):
 @pytest.fixture
 def decisions(monkeypatch):
     """A list with the number of operands of each binding and each plan that is made."""
-    made, template, sized = [], binding.Template, programs._sized
+    made, template, sized = [], binding.Template, sizing.sized_plan
 
     def bound(*arguments):
         made.append(len((found := template(*arguments)).layouts))
@@ -149,7 +149,7 @@ def decisions(monkeypatch):
         return sized(device, ops, *rest)
 
     monkeypatch.setattr(binding, "Template", bound)
-    monkeypatch.setattr(programs, "_sized", planned)
+    monkeypatch.setattr(sizing, "sized_plan", planned)
     return made
 
 

@@ -15,8 +15,7 @@ import pytest
 import torch
 
 import eagerbackend as eb
-from eagerbackend._devices.pool import Pool
-from tests.support import ROOT, handling
+from tests.support import ROOT, handling, memory_left
 
 SEEDS = range(int(os.environ.get("DISTURBED_SEEDS", 2)))
 PACKAGE = str(ROOT / "eagerbackend")
@@ -168,23 +167,19 @@ def check_right_or_lost(tensors, expected):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_failed_allocations_give_right_values_or_errors(device, seed, monkeypatch):
-    chance, allocate, failures = random.Random(seed), Pool.allocate, []
-
-    def failing(pool, nbytes):
-        if chance.random() < 0.15:
-            failures.append(nbytes)
-            raise torch.OutOfMemoryError("injected")
-        return allocate(pool, nbytes)
-
+def test_failed_allocations_give_right_values_or_errors(device, seed):
+    chance, failures = random.Random(seed), 0
     for _ in range(25):
         tensors, done = start(device), []
-        with eb.configure(fast_path=False, compile="background"), monkeypatch.context() as patch:
-            patch.setattr(Pool, "allocate", failing)
+        with eb.configure(compile="background"):
             for step in program(seed):
-                with contextlib.suppress(torch.OutOfMemoryError):
-                    apply(tensors, step)
+                left = chance.choice([0, 64, 128]) if chance.random() < 0.4 else 1 << 30
+                try:
+                    with memory_left(device, left):
+                        apply(tensors, step)
                     done.append(step)
+                except torch.OutOfMemoryError:
+                    failures += 1
         check_right_or_lost(tensors, outcome(done))
     assert failures
 

@@ -10,9 +10,7 @@ import torch
 
 import eagerbackend as eb
 from eagerbackend._compiler import disk_cache, notices, workers
-from eagerbackend._devices.pool import Pool
-from eagerbackend._runtime import executor
-from tests.support import assert_same, never_seen, run_python
+from tests.support import assert_same, memory_left, never_seen, run_python, watching_launches
 
 
 @pytest.mark.parametrize(
@@ -67,18 +65,6 @@ def test_ctrl_c_during_a_compile_leaves_the_work_pending(cold, monkeypatch):
     assert eb.stats().compiles == 1 and not eb.stats().fallback_ops
 
 
-def test_idle_buffers_are_given_up_before_memory_runs_out():
-    def tight(capacity):
-        if pool.usage().cached:
-            raise MemoryError
-        return bytearray(capacity), 0
-
-    pool = Pool("tight", tight, 1 << 30)
-    pool.allocate(1000)
-    assert pool.usage().cached > 0
-    assert len(pool.allocate(777_777).block) >= 777_777
-
-
 def test_idle_memory_is_given_up_at_the_limit_of_the_address_space():
     code = """
         import resource
@@ -111,16 +97,9 @@ def test_out_of_memory_spoils_only_what_depends_on_it():
     assert unread.dim() == 3
 
 
-def test_a_full_device(device, monkeypatch):
+def test_a_full_device(device):
     x = eb.Tensor(torch.ones(1000), device)
-    eb.empty_cache()
-
-    def full(capacity):
-        raise MemoryError
-
-    with monkeypatch.context() as patch, eb.configure(fast_path=False):
-        patch.setattr(eb.device_of(x)._pool, "_new_block", full)
-        patch.setattr(eb.device_of(x)._pool, "arena", None)
+    with memory_left(device, 0):
         with pytest.raises(torch.OutOfMemoryError, match=device):
             eb.Tensor(torch.ones(1000), device)
         with pytest.raises(torch.OutOfMemoryError):
@@ -128,18 +107,11 @@ def test_a_full_device(device, monkeypatch):
     assert (x * 2)[0].item() == 4
 
 
-def test_ctrl_c_during_a_flush_applies_a_write_once(monkeypatch):
-    x, launch = eb.Tensor(torch.zeros(4)), executor._launch
-
-    def interrupted(*arguments):
-        launch(*arguments)
-        os.kill(os.getpid(), signal.SIGINT)
-
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with eb.configure(fast_path=False), pytest.raises(KeyboardInterrupt):
-        monkeypatch.setattr(executor, "_launch", interrupted)
+def test_ctrl_c_during_a_flush_applies_a_write_once():
+    x, handler = eb.Tensor(torch.zeros(4)), signal.signal(signal.SIGINT, signal.default_int_handler)
+    interrupted = watching_launches(lambda *given: os.kill(os.getpid(), signal.SIGINT))
+    with interrupted, pytest.raises(KeyboardInterrupt):
         eb.synchronize(x.add_(1))
-    monkeypatch.undo()
     signal.signal(signal.SIGINT, handler)
     assert x.tolist() == [1] * 4
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import eagerbackend as eb
-from eagerbackend._runtime import executor, queue, replay, room
+from eagerbackend._runtime import loading, natively, room
 from tests.support import assert_same, require_device, run_python
 
 HUGE = 1 << 21  # its square is 16 TiB of float32
@@ -118,8 +118,8 @@ def test_a_write_in_place_raises_before_it_builds_on_what_cannot_fit():
 
 
 def test_a_temporary_that_is_fused_away_need_not_fit(strict, monkeypatch):
-    monkeypatch.setattr(queue.account(cpu := eb.parallel.get_device("cpu")), "credit", 0)
-    monkeypatch.setattr(cpu, "_has_room", lambda nbytes: nbytes < 1 << 20)
+    monkeypatch.setattr((cpu := eb.parallel.get_device("cpu")).state, "credit", 0)
+    monkeypatch.setattr(cpu, "has_room", lambda nbytes: nbytes < 1 << 20)
     x, total = eb.Tensor(torch.ones(2048)), eb.Tensor(torch.zeros(()))
     eb.reset_peak_memory()
     before = eb.memory_info().allocated
@@ -135,11 +135,11 @@ def test_a_write_that_could_not_run_raises_once_and_leaves_the_old_values(device
         run(device, op, cells)
 
     x, kept = eb.Tensor(torch.zeros(4), device), eb.Tensor(torch.ones(4), device)
-    run = replay.run
+    run = natively.run
     with monkeypatch.context() as patch, eb.configure(fast_path=False):
-        patch.setattr(executor, "_launch", lambda *given: "memory ran short")
-        patch.setattr(replay, "run", failing)
-        bystander, later = x + 5, kept.add_(x.add_(1).exp()) * 2
+        patch.setattr(loading, "load", lambda device, plans, wait: dict.fromkeys(plans, "absent"))
+        patch.setattr(natively, "run", failing)
+        bystander, later = x + 5, kept.add_(x.add_(1).exp().abs().abs()) * 2
         assert x.tolist() == [1] * 4
     with pytest.raises(torch.OutOfMemoryError, match=r"aten\.exp"):
         kept + 1
@@ -156,21 +156,14 @@ def test_a_full_card(name):
     code = f"""
         import copy
         card, size = eb.parallel.get_device("vulkan"), 24 << 20
-        card._capacity, new_block = size, card._pool._new_block
-
-        def limited(capacity):
-            allocated, _, cached = card._pool.usage()
-            if allocated + cached + capacity > size:
-                raise MemoryError
-            return new_block(capacity)
+        card._capacity = card.stream.arena.limit = size
 
         def train(put, batches):
-            global size
             torch.manual_seed(0)
             net = put(torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(16))))
             optimizer, skipped = torch.optim.SGD(net.parameters(), 0.01, momentum=0.9), []
             for step, rows in enumerate(batches):
-                size, best = size // 2 if step == 2 else size, copy.deepcopy(net)
+                card.stream.arena.limit, best = size // (1 + (step >= 2)), copy.deepcopy(net)
                 try:
                     net(put(torch.ones(rows, 8))).mean().backward()
                     optimizer.step()
@@ -179,7 +172,6 @@ def test_a_full_card(name):
                     skipped.append(step)
             return skipped, [eb.to_torch(p.cpu()) for p in (*net.parameters(), *best.parameters())]
 
-        card._pool._new_block = limited
         eb.register_torch_devices(["vulkan"])
         put = (lambda x: x.to("iree")) if {name == "iree"} else (lambda x: eb.to(x, "vulkan"))
         skipped, actual = train(put, [4, 1 << 16, 1 << 15, 4, 1 << 16])

@@ -107,12 +107,11 @@ def test_a_forked_child_uses_all_its_threads(parent_launches):
         if {parent_launches}:
             x.exp().sum().item()
         if (child := os.fork()) == 0:
-            from eagerbackend._devices import openmp
-            print(x.exp().sum().item(), openmp.thread_count(), flush=True)
+            print(x.exp().sum().item(), len(os.listdir("/proc/self/task")) >= 3, flush=True)
             os._exit(0)
         os.waitpid(child, 0)
     """
-    assert run_python(code=code, timeout=120).stdout.split() == [f"{1 << 22}.0", "3"]
+    assert run_python(code=code, timeout=120).stdout.split() == [f"{1 << 22}.0", "True"]
 
 
 def test_the_thread_count_is_read_at_each_launch():

@@ -9,25 +9,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eagerbackend as eb
+from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry
 from eagerbackend._ops import shaping
-from eagerbackend._runtime import executor
 from eagerbackend._schedule import double_buffering
 from tests.programs.test_properties import SETTINGS
-from tests.support import assert_identical, check_kernel, long_strides
+from tests.support import assert_identical, check_kernel, long_strides, watching_launches
 
 
 def large_launches(function, *operands):
     """How many launches `function` makes that cover half of the first operand or more."""
-    found, execute = [], executor.execute
+    found = []
 
-    def note(run, *arguments):
-        for plan, outputs in filter(None, run.plans):
-            for launch in plan.launches:
-                found.append(math.prod(launch.sizes(outputs)))
-        execute(run, *arguments)
+    def note(kernel, words):
+        found.append(math.prod(Geometry.from_words(kernel, words[SCHEDULE_WORDS:]).sizes))
 
-    with pytest.MonkeyPatch.context() as patch, eb.configure(fast_path=False):
-        patch.setattr(executor, "execute", note)
+    with watching_launches(note):
         check_kernel(function, *operands, rtol=0, atol=0)
     return sum(2 * points >= operands[0].numel() for points in found)
 

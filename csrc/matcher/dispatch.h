@@ -111,7 +111,7 @@ class Call {
   }
 
   bool is_on_device_of(py::handle mode) const {
-    return !mode.is_none() && get(mode, NAME("device")).is(operands_.device->object);
+    return !mode.is_none() && get(mode, NAME("device")).ptr() == operands_.device->object;
   }
 
   bool is_counter() const {
@@ -275,13 +275,14 @@ class Call {
                     [&](auto& result) { returned.append(own(THPVariable_Wrap(result))); });
     for (c10::IValue* result : made) {
       const py::object plain = own(THPVariable_Wrap(result->toTensor()));
-      *result = unpack(package.wrap(plain, returned, operands, operands_.device->object));
+      *result =
+          unpack(package.wrap(plain, returned, operands, py::handle(operands_.device->object)));
     }
   }
 
   bool record() {
     if (!signature_.describe(op_.schema(), *route_.roles, arguments_, operands_.device)) {
-      return signature_.key.clear(), false;
+      return signature_.key.resize(0), false;
     }
     const py::object* variants = signatures.find({{}, signature_.key});
     if (variants == nullptr) return false;
@@ -289,11 +290,11 @@ class Call {
     const auto binding = Variants<Binding>::find(*variants, signature_.inputs.data(), layouts);
     if (!binding) return false;
     if (!binding->recipe) return !may_have_dense_mask() && fall_back(binding->refusal);
-    const int64_t most = binding->recipe->library_call ? -1 : package.snapshot_bytes;
+    const int64_t most = binding->is_library_call ? -1 : package.snapshot_bytes;
     const auto is_in_the_way = [&](const Operand& one) {  // as in `is_better_at_once`
       return one.is_foreign() && std::cmp_greater(one.tensor->nbytes(), most);
     };
-    if (binding->recipe->is_heavy && operands_.device->is_host &&
+    if (binding->is_heavy && operands_.device->is_host &&
         std::ranges::any_of(operands_.all, is_in_the_way)) {
       return fall_back(package.native_is_fast);
     }

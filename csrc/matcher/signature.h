@@ -69,8 +69,7 @@ class Signature {
     if (value.isTensor() && !value.toTensor().defined()) return add(kNone);
     if (value.isTensor() && !is_number(value.toTensor())) {
       const c10::IntArrayRef sizes = value.toTensor().sizes(), strides = value.toTensor().strides();
-      inputs.append(sizes.begin(), sizes.end());
-      inputs.append(strides.begin(), strides.end());
+      inputs.append({sizes.data(), sizes.size()}), inputs.append({strides.data(), strides.size()});
       return add(kTensor + 16 * int(value.toTensor().scalar_type()) + (sizes.size() << 16));
     }
     if (value.isNone()) return add(kNone);
@@ -85,7 +84,7 @@ class Signature {
     if (value.isDevice()) return add(kCpu);
     if (value.isString()) {
       add(kString, value.toStringRef().size());
-      return key.append(value.toStringRef().begin(), value.toStringRef().end()), true;
+      return std::ranges::copy(value.toStringRef(), std::back_inserter(key)), true;
     }
     if (!value.isList()) return false;
     add(kList, value.toListRef().size());

@@ -1,13 +1,39 @@
-// Pending ops, in independent segments. `_runtime/queue.py` describes the interface.
+// Recorded ops that have not run, in segments that are independent of each other.
+//
+// Ops read and write cells, which stand for storages, so views and in-place ops need no special
+// treatment. Two ops share a segment when one writes a cell that the other touches; a read
+// therefore runs one segment and leaves the others pending.
 #pragma once
 
 #include <list>
 
-#include "library.h"
+#include "package.h"
 
 namespace eagerbackend {
 
-// A segment's `wiring` has the serial number of each op's recipe, and the slots of its cells. It is
+// It lives as long as its Python `object`, which `_ir/recipe.py` describes.
+struct Recipe {
+  explicit Recipe(py::handle recipe)
+      : object(recipe),
+        name(recipe.attr("name")),
+        is_heavy(recipe.attr("is_heavy").cast<bool>()),
+        serial(integer(recipe.attr("serial"))),
+        mutated(integers(recipe.attr("mutated"))),
+        created(py::len(recipe.attr("created"))) {}
+  static const Recipe& of(py::handle recipe) { return native_form<Recipe>(recipe, NAME("native")); }
+
+  py::handle object;
+  py::object name;
+  bool is_heavy;
+  int64_t serial;
+  std::vector<int64_t> mutated;
+  size_t created;
+  mutable std::unique_ptr<LibraryCall> library_call;  // from the matcher
+};
+
+// Nothing joins one that `is_running`. Until it is retired, its first ops stay as they are.
+//
+// Its `wiring` has the serial number of each op's recipe, and the slots of its cells. It is
 // hashed as it grows, so that running the segment takes one lookup.
 struct Segment : std::enable_shared_from_this<Segment> {
   // Each count is the total up to the end of this op.
@@ -24,11 +50,13 @@ struct Segment : std::enable_shared_from_this<Segment> {
   std::span<const int64_t> inputs_of(size_t op) const { return part(inputs, op, &Op::inputs); }
   std::span<const Number> scalars_of(size_t op) const { return part(scalars, op, &Op::scalars); }
 
-  c10::SmallVector<Cell*, 8> cells_of(size_t op) const {
-    c10::SmallVector<Cell*, 8> found;
-    for (int64_t slot : slots_of(op)) found.push_back(cells[slot].get());
-    return found;
+  void with_arguments(size_t op, const auto& use) const {
+    SmallVector<Cell*, 16> own;
+    for (int64_t slot : slots_of(op)) own.push_back(cells[slot].get());
+    use(*ops[op].recipe, Arguments{own, inputs_of(op), scalars_of(op)});
   }
+
+  bool is_free() const { return is_queued && !is_running; }
 
   // For each cell of the first `count` ops, whether it is needed after them.
   std::vector<int64_t> alive(size_t count) const {
@@ -51,8 +79,8 @@ struct Segment : std::enable_shared_from_this<Segment> {
   Device* device;
   bool is_queued = true, is_running = false;
   bool needs_python = false;  // it has met an obstacle
-  int64_t promised = 0;
-  unsigned long thread = 0;
+  int64_t promised = 0;       // its part of the device's
+  unsigned long thread = 0;   // that recorded its last op
   std::vector<Op> ops;
   std::vector<int64_t> wiring, inputs;
   std::vector<Number> scalars;
@@ -68,9 +96,9 @@ struct Segment : std::enable_shared_from_this<Segment> {
 
 class Queue {
  public:
-  // No segment that the op has to follow may be running. It joins `segment` in any case.
-  Segment& append(Device* device, const Recipe& recipe, const Arguments& given,
-                  Segment* segment = nullptr) {
+  // No segment that the op has to follow may be running.
+  Segment& append(Device* device, const Recipe& recipe, const Arguments& given) {
+    Segment* segment = nullptr;
     for (Cell* cell : given.cells) {
       if (cell->writer.segment) segment = merge(segment, cell->writer.segment);
     }
@@ -82,7 +110,7 @@ class Queue {
     if (segment == nullptr) segment = open(device);
     ++op_count;
     for (const Cell* cell : given.cells.last(recipe.created)) {
-      segment->promised += cell->counted_bytes(), device->account.promised += cell->counted_bytes();
+      segment->promised += counted_bytes(*cell), device->promised += counted_bytes(*cell);
     }
     segment->thread = PyThread_get_thread_ident();
     return add(*segment, recipe, given), *segment;
@@ -95,18 +123,19 @@ class Queue {
       if (cell->writer.segment == &segment && cell->buffer) new_bytes += cell->nbytes;
       segment.forget(*cell.get());
     }
-    op_count -= segment.ops.size(), segment.device->account.promised -= segment.promised;
+    op_count -= segment.ops.size(), segment.device->promised -= segment.promised;
     for (int64_t op : rest) {
-      const auto cells = segment.cells_of(op);
-      const Arguments given{cells, segment.inputs_of(op), segment.scalars_of(op)};
-      append(segment.device, *segment.ops[op].recipe, given).needs_python |= needs_python;
+      segment.with_arguments(op, [&](const Recipe& recipe, const Arguments& given) {
+        append(segment.device, recipe, given).needs_python |= needs_python;
+      });
     }
     close(segment);
   }
 
+  // Makes one segment on each device of what this thread has recorded.
   void join_own() {
     if (*package.lock_depth != 0) return;  // another thread may be halfway through a change
-    ska::flat_hash_map<Device*, Segment*> joined;
+    std::unordered_map<Device*, Segment*> joined;
     for (const auto& segment : std::vector(segments.begin(), segments.end())) {
       if (segment->thread != PyThread_get_thread_ident() || segment->is_running) continue;
       Segment*& own = joined[segment->device];
@@ -123,10 +152,14 @@ class Queue {
   }
 
   std::list<std::shared_ptr<Segment>> segments;  // oldest first
-  int64_t op_count = 0, new_bytes = 0;
+  int64_t op_count = 0;
+  int64_t new_bytes = 0;  // that it has seen come into use, since Python last reset this
 
  private:
   static constexpr size_t kMostSpares = 16;
+
+  // No memory has more, and sums of many must not overflow.
+  static int64_t counted_bytes(const Cell& cell) { return std::min(cell.nbytes, int64_t{1} << 46); }
 
   static Segment* another_reader(const Cell& cell, const Segment* segment) {
     for (const Use& use : cell.readers) {
@@ -139,7 +172,9 @@ class Queue {
     uint64_t hash = mix(segment.ops.empty() ? 0 : segment.ops.back().hash, recipe.serial);
     segment.wiring.push_back(recipe.serial);
     for (size_t operand = 0; operand < given.cells.size(); ++operand) {
-      const auto is_same = [&](int64_t other) { return given.cells[other] == given.cells[operand]; };
+      const auto is_same = [&](int64_t other) {
+        return given.cells[other] == given.cells[operand];
+      };
       const bool is_written = operand + recipe.created >= given.cells.size() ||
                               std::ranges::any_of(recipe.mutated, is_same);
       segment.wiring.push_back(slot_for(segment, *given.cells[operand], is_written));
@@ -156,10 +191,10 @@ class Queue {
     if (cell.writer.segment == &segment) return cell.writer.slot;
     auto use = std::ranges::find(cell.readers, &segment, &Use::segment);
     if (use == cell.readers.end()) {
-      use = &cell.readers.emplace_back(Use{&segment, std::ssize(segment.cells)});
+      use = &cell.readers.push_back({&segment, std::ssize(segment.cells)});
       segment.cells.emplace_back(&cell);
       if (!std::exchange(cell.is_counted, true)) {
-        segment.device->account.credit -= cell.counted_bytes();
+        segment.device->credit -= counted_bytes(cell);
         if (!is_written) new_bytes += cell.nbytes;
       }
     }
@@ -173,8 +208,7 @@ class Queue {
     if (a->ops.size() < b->ops.size()) std::swap(a, b);
     for (const Ref<Cell>& cell : b->cells) b->forget(*cell.get());
     for (size_t op = 0; op < b->ops.size(); ++op) {
-      const auto cells = b->cells_of(op);
-      add(*a, *b->ops[op].recipe, {cells, b->inputs_of(op), b->scalars_of(op)});
+      b->with_arguments(op, [&](auto& recipe, const auto& given) { add(*a, recipe, given); });
     }
     a->needs_python |= b->needs_python, a->promised += b->promised;
     return close(*b), a;

@@ -1,7 +1,7 @@
 // The tensors of a call, and ways to get at their values on the host.
 #pragma once
 
-#include "executor.h"
+#include "cell.h"
 
 namespace eagerbackend {
 
@@ -22,13 +22,21 @@ void for_each_tensor(Values values, const Visit& visit) {
   }
 }
 
+// Afterwards, anything may have changed.
+inline void flush(Segment& segment, py::handle reason) {
+  if (runtime->run_known(segment, reason.ptr())) return;
+  const py::object object = own(runtime->object_of(segment));
+  InsideDispatch state;
+  package.flush(object, reason);
+}
+
 // A plain tensor has no cell.
 struct Operand {
   const at::Tensor* tensor;
   Cell* cell = nullptr;
   bool is_written = false;
 
-  bool is_foreign() const { return cell == nullptr || cell->is_on_loan(); }
+  bool is_foreign() const { return cell == nullptr || is_on_loan(*cell); }
 };
 
 struct Operands {
@@ -43,7 +51,7 @@ struct Operands {
     for_each_tensor(arguments, [&](const at::Tensor& tensor) {
       usual = usual && (is_number(tensor) || add(tensor));
     });
-    if (device == nullptr && !mode.is_none()) device = Device::of(get(mode, NAME("device")));
+    if (device == nullptr && !mode.is_none()) device = device_of(get(mode, NAME("device")));
     return usual && device != nullptr;
   }
 
@@ -97,7 +105,7 @@ inline Cell* readable(const at::Tensor& tensor) {
 inline py::object peek(py::handle object) {
   const at::Tensor& tensor = unpack(object);
   const Cell* cell = readable(tensor);
-  if (cell == nullptr || !cell->buffer || cell->is_on_loan()) return py::none();
+  if (cell == nullptr || !cell->buffer || is_on_loan(*cell)) return py::none();
   count_in(package.counters, NAME("bytes_to_host").text, tensor.nbytes());
   c10::DataPtr memory(
       cell->buffer->address, new Ref<Buffer>(cell->buffer),

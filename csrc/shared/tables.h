@@ -2,7 +2,9 @@
 // in.
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
+#include <bit>
+#include <numeric>
+#include <unordered_map>
 
 #include "python.h"
 
@@ -22,8 +24,8 @@ class Formula {
 
   // Appends the outputs, or returns false if a guard fails.
   bool evaluate(const int64_t* inputs, auto& outputs) const {
-    c10::SmallVector<int64_t, 512> registers;
-    registers.resize_for_overwrite(constants_.size() + input_count_ + code_.size());
+    SmallVector<int64_t, 1024> registers;
+    registers.resize(constants_.size() + input_count_ + code_.size());
     int64_t* next = std::copy(constants_.begin(), constants_.end(), registers.data());
     next = std::copy_n(inputs, input_count_, next);
     for (const Instruction& step : code_) {
@@ -163,31 +165,7 @@ class Cache {
 
   const int64_t limit_;
   int64_t weight_ = 0, clock_ = 0;
-  ska::flat_hash_map<uint64_t, Entry> entries_;
-};
-
-// A scalar argument. A bool is an integer, as in Python.
-struct Number {
-  enum Kind { kBool, kInteger, kFloat } kind;
-  int64_t whole;
-  double real;
-
-  static Number of(int64_t value) { return {kInteger, value, static_cast<double>(value)}; }
-  static Number of(bool value) { return {kBool, value, static_cast<double>(value)}; }
-  static Number of(double value) {
-    return {kFloat, std::fabs(value) < 0x1p63 ? static_cast<int64_t>(value) : INT64_MIN, value};
-  }
-  static Number of(py::handle value) {
-    if (PyFloat_Check(value.ptr())) return of(PyFloat_AS_DOUBLE(value.ptr()));
-    return PyBool_Check(value.ptr()) ? of(value.ptr() == Py_True) : of(integer(value));
-  }
-
-  c10::IValue boxed() const {
-    return kind == kFloat ? c10::IValue(real) : kind == kBool ? c10::IValue(whole != 0) : whole;
-  }
-  py::object to_python() const {
-    return kind == kFloat ? py::cast(real) : kind == kBool ? py::cast(whole != 0) : py::cast(whole);
-  }
+  std::unordered_map<uint64_t, Entry> entries_;
 };
 
 }  // namespace eagerbackend

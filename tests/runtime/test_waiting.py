@@ -8,7 +8,7 @@ import torch
 
 import eagerbackend as eb
 from eagerbackend._compiler import workers
-from eagerbackend._runtime import patience
+from eagerbackend._runtime import waiting
 from tests.support import never_seen, require_device, run_python
 
 
@@ -17,7 +17,7 @@ def auto(cold, monkeypatch):
     """With compilers that do nothing until the returned event is set."""
     gate, ask = threading.Event(), workers._Process.ask
     monkeypatch.setattr(workers._Process, "ask", lambda *given: gate.wait() and ask(*given))
-    monkeypatch.setattr(patience, "_spent", 0.0)
+    monkeypatch.setattr(waiting, "_spent", 0.0)
     with eb.configure(compile="auto"):
         yield gate
         gate.set()
@@ -33,14 +33,14 @@ def test_waiting_is_the_default():
 
 
 def test_short_work_runs_as_kernels_at_once(auto, monkeypatch):
-    monkeypatch.setattr(patience, "BUDGET_SECONDS", 100.0)  # the tests share their cores
+    monkeypatch.setattr(waiting, "BUDGET_SECONDS", 100.0)  # the tests share their cores
     auto.set()
     new_work()
     assert eb.stats().compiled_ops and not eb.stats().fallback_ops
 
 
 def test_the_budget_is_for_the_whole_process(auto, monkeypatch):
-    monkeypatch.setattr(patience, "BUDGET_SECONDS", 0.2)
+    monkeypatch.setattr(waiting, "BUDGET_SECONDS", 0.2)
     new_work()
     waited = eb.stats().compile_seconds
     new_work()
@@ -50,7 +50,7 @@ def test_the_budget_is_for_the_whole_process(auto, monkeypatch):
 
 
 def test_no_wait_begins_that_the_budget_could_not_see_through(auto, monkeypatch):
-    monkeypatch.setattr(patience, "BUDGET_SECONDS", 0.25)
+    monkeypatch.setattr(waiting, "BUDGET_SECONDS", 0.25)
     results = [never_seen(eb.Tensor(torch.ones(3))) for _ in range(3)]
     eb.synchronize()
     assert (eb.stats().compiles, eb.stats().compile_seconds) == (len(results), 0)
@@ -58,7 +58,7 @@ def test_no_wait_begins_that_the_budget_could_not_see_through(auto, monkeypatch)
 
 @pytest.mark.parametrize("why", ["strict", "verify", "deterministic", "vulkan", "refbackend"])
 def test_what_always_waits(why, auto, monkeypatch):
-    monkeypatch.setattr(patience, "BUDGET_SECONDS", 0.0)
+    monkeypatch.setattr(waiting, "BUDGET_SECONDS", 0.0)
     auto.set()
     device = require_device(why) if why in ("vulkan", "refbackend") else "cpu"
     torch.use_deterministic_algorithms(why == "deterministic")

@@ -9,6 +9,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <thread>
 
 #include "arena.h"
@@ -17,10 +18,12 @@ namespace eagerbackend {
 
 class HostArena final : public Arena {
  public:
-  using Arena::Arena;
+  // It keeps `kept_bytes` whatever else the process needs, but one `share_of_a_limit` at most.
+  HostArena(int64_t idle_limit, int64_t kept_bytes, int64_t share_of_a_limit)
+      : Arena(idle_limit), kept_bytes_(kept_bytes), share_of_a_limit_(share_of_a_limit) {}
 
   void free_idle() override {
-    std::lock_guard lock(mutex);
+    std::lock_guard lock(mutex_);
     for (std::vector<Buffer*>& list : small_) {
       for (Buffer* buffer : std::exchange(list, {})) std::free(buffer);
     }
@@ -77,30 +80,30 @@ class HostArena final : public Arena {
     Arena::put(buffer);
     if (!is_worth_asking || idle_ <= kLeastKept) return;
     if (idle_ > share_of_limits()) return trim(0);
-    if (idle_ <= package.kept_bytes) return;
+    if (idle_ <= kept_bytes_) return;
     quiet_glances_ = 0;
     if (watched_process_ == getpid()) return;  // a forked child lacks the thread
     try {
       std::thread(&HostArena::watch, this, resident_bytes()).detach();
       watched_process_ = getpid();
     } catch (const std::system_error&) {
-      trim(package.kept_bytes);
+      trim(kept_bytes_);
     }
   }
 
   // Keeps the process near the most memory that it has really needed, until the arena is quiet.
   void watch(int64_t most_needed) {
-    std::unique_lock lock(mutex);
+    std::unique_lock lock(mutex_);
     while (++quiet_glances_ < kQuietGlances) {
       lately_used_ = used_;
       lock.unlock(), std::this_thread::sleep_for(kGlance), lock.lock();
-      if (idle_ <= package.kept_bytes) continue;
+      if (idle_ <= kept_bytes_) continue;
       const int64_t resident = resident_bytes();
       most_needed = std::max(most_needed, resident - idle_ - used_ + lately_used_);
       const int64_t excess = resident - most_needed - most_needed / 16;
-      if (excess > 0) trim(std::max(idle_ - excess, package.kept_bytes));
+      if (excess > 0) trim(std::max(idle_ - excess, kept_bytes_));
     }
-    trim(package.kept_bytes), watched_process_ = 0;
+    trim(kept_bytes_), watched_process_ = 0;
   }
 
   static int64_t resident_bytes() {
@@ -112,14 +115,14 @@ class HostArena final : public Arena {
   }
 
   // How much address space may lie unused.
-  static int64_t share_of_limits() {
+  int64_t share_of_limits() const {
     rlimit space, data;
     getrlimit(RLIMIT_AS, &space), getrlimit(RLIMIT_DATA, &data);
     const rlim_t limit = std::min(space.rlim_cur, data.rlim_cur);
-    return limit == RLIM_INFINITY ? INT64_MAX : limit / package.share_of_a_limit;
+    return limit == RLIM_INFINITY ? INT64_MAX : limit / share_of_a_limit_;
   }
 
-  Block* new_chunk(int64_t least) override {
+  Block* new_chunk(int64_t least, int) override {
     for (int64_t size : {std::max(least, std::min(kChunk, share_of_limits())), least}) {
       size = round_up(size, kHugePage);
       void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -167,6 +170,7 @@ class HostArena final : public Arena {
     delete block;
   }
 
+  const int64_t kept_bytes_, share_of_a_limit_;
   int64_t small_idle_ = 0, most_used_ = 0, lately_used_ = 0;
   int quiet_glances_ = 0;
   pid_t watched_process_ = 0;

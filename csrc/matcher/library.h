@@ -1,23 +1,15 @@
-// Recipes, and the library calls among them. They are described in `_ir/recipe.py`.
+// Calls torch's own kernel on cells, by a `LibraryCall` of `_ir/recipe.py`.
 #pragma once
 
-#include <ATen/ops/copy_ops.h>
-
 #include "cell.h"
-#include "tables.h"
+// It needs the declarations above.
+#include <ATen/ops/copy_ops.h>
 
 namespace eagerbackend {
 
-// What a recorded op is called with.
-struct Arguments {
-  std::span<Cell* const> cells;
-  std::span<const int64_t> inputs;
-  std::span<const Number> scalars;
-};
-
-class LibraryCall {
+class TorchCall final : public LibraryCall {
  public:
-  LibraryCall(py::handle call, py::handle layouts)
+  TorchCall(py::handle call, py::handle layouts)
       : op_(c10::Dispatcher::singleton().findSchemaOrThrow(
             call.attr("name").cast<std::string>().c_str(),
             call.attr("overload").cast<std::string>().c_str())),
@@ -32,8 +24,9 @@ class LibraryCall {
     }
   }
 
-  // Needs no GIL. The cells that it reads have buffers.
-  void run(const Arguments& given) const {
+  // The cells that it reads have buffers.
+  bool run(const Arguments& given) const noexcept override try {
+    c10::impl::ForceDispatchKeyGuard native(package.native_included, package.native_excluded);
     Words numbers;
     TORCH_CHECK(formula_.evaluate(given.inputs.data(), numbers));
     const size_t count = operands_.size() - results_.size();
@@ -50,7 +43,7 @@ class LibraryCall {
     };
     const auto add_result = [&] {
       Cell& cell = *given.cells[tensors.size()];
-      if (!cell.buffer) cell.buffer = cell.device->arena->allocate(cell.nbytes);
+      TORCH_CHECK(runtime->allocate(cell));
       return add_tensor(0);
     };
 
@@ -64,13 +57,16 @@ class LibraryCall {
       const at::Tensor& result = stack[results_[i]].toTensor();
       Cell& cell = *given.cells[count + i];
       if (can_be_taken(result, sizes, operands_[count + i].second)) {
-        cell.buffer = cell.device->arena->adopt(result.storage());
+        adopt(cell, result.storage());
         add_tensor(0);
       } else {
         at::Tensor target = add_result();
         at::_ops::copy_::call(target, result, false);
       }
     }
+    return true;
+  } catch (const std::exception&) {
+    return false;
   }
 
  private:
@@ -97,6 +93,11 @@ class LibraryCall {
     return argument;
   }
 
+  static c10::IValue boxed(const Number& number) {
+    if (number.kind == Number::kFloat) return number.real;
+    return number.kind == Number::kBool ? c10::IValue(number.whole != 0) : number.whole;
+  }
+
   static c10::IValue filled(const Argument& argument, c10::ArrayRef<at::Tensor> tensors,
                             const Arguments& given) {
     const auto pick = [&](const auto& values) -> c10::IValue {
@@ -106,7 +107,7 @@ class LibraryCall {
       return list;
     };
     if (argument.source == kConstant) return argument.constant;
-    if (argument.source == kScalar) return given.scalars[argument.positions[0]].boxed();
+    if (argument.source == kScalar) return boxed(given.scalars[argument.positions[0]]);
     return argument.source == kTensor ? pick(tensors) : pick(given.inputs);
   }
 
@@ -124,34 +125,6 @@ class LibraryCall {
   Formula formula_;
   std::vector<std::pair<c10::ScalarType, size_t>> operands_;  // with their ranks
   std::vector<Argument> arguments_;
-};
-
-// It lives as long as its Python `object`.
-struct Recipe {
-  explicit Recipe(py::handle recipe)
-      : object(recipe),
-        name(recipe.attr("name")),
-        is_heavy(recipe.attr("is_heavy").cast<bool>()),
-        serial(integer(recipe.attr("serial"))),
-        mutated(integers(recipe.attr("mutated"))),
-        created(py::len(recipe.attr("created"))),
-        is_read(py::len(recipe.attr("layouts"))) {
-    for (int64_t operand : integers(recipe.attr("read"))) is_read[operand] = true;
-    if (py::object call = recipe.attr("library_call"); !call.is_none()) {
-      library_call.emplace(call, recipe.attr("layouts"));
-    }
-  }
-  static const Recipe& of(py::handle recipe) { return native_form<Recipe>(recipe, NAME("native")); }
-  size_t operand_count() const { return is_read.size(); }
-
-  py::handle object;
-  py::object name;
-  bool is_heavy;
-  int64_t serial;
-  std::vector<int64_t> mutated;
-  size_t created;
-  std::vector<char> is_read;
-  std::optional<LibraryCall> library_call;
 };
 
 }  // namespace eagerbackend

@@ -1,7 +1,7 @@
 """A kernel for matrix units has to agree with the portable one, on its first launch's own data."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from eagerbackend._core import torch_internals
 from eagerbackend._core.dtypes import ITEMSIZE, TORCH_NAMES
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel
 from eagerbackend._devices.device import Device, Launcher
-from eagerbackend._devices.pool import Buffer
 from eagerbackend._schedule.sizing import words_of
 
 # They round differently, and an epilogue such as a comparison makes much of that here and there.
@@ -22,44 +21,45 @@ def portable(kernel: Kernel) -> Kernel:
     return kernel._replace(matrix_form="")
 
 
-class Probation(Launcher):
-    """The C++ module takes it over once it has an `entry`."""
+class CrossCheck(Launcher):
+    """It has code once that has agreed. If it does not, the portable kernel takes its place."""
 
     def __init__(self, device: Device, kernel: Kernel, own: Launcher, other: Launcher) -> None:
+        super().__init__(None)
         self._device, self._kernel, self._own, self._other = device, kernel, own, other
-        super().__init__(self._start_both)
+        self._has_differed = False
 
-    def _start_portable(
-        self, words: Sequence[int], buffers: Sequence[Buffer], scalars: Any
-    ) -> None:
-        geometry = Geometry.from_words(self._kernel, words[SCHEDULE_WORDS:])
-        own = words_of(self._device.target, portable(self._kernel), geometry, 1)
-        self._other.start(own, buffers, scalars)
-
-    def _start_both(self, words: Sequence[int], buffers: Sequence[Buffer], scalars: Any) -> None:
+    def start(self, block: Sequence[int], start: Callable[[Any, Sequence[int]], None]) -> None:
         device, kernel = self._device, self._kernel
-        written = _written_bytes(kernel, Geometry.from_words(kernel, words[SCHEDULE_WORDS:]))
+        geometry = Geometry.from_words(kernel, block[SCHEDULE_WORDS:])
+        words = words_of(device.target, portable(kernel), geometry, 1)
+        if self.code is not None:
+            return start(self.code, ())
+        if self._has_differed:
+            return start(self._other.code, words)
+        written = _written_bytes(kernel, geometry)
+        bases = block[len(words) :]
 
         def fetch(number: int) -> torch.Tensor:
             copy = torch.empty(written[number], dtype=torch.uint8, device="cpu")
-            device.download(buffers[number], 0, copy.data_ptr(), len(copy))
+            device.stream.download(copy.data_ptr(), bases[number], len(copy))
             return copy
 
         def restore(copies: dict[int, torch.Tensor]) -> None:
             for number, copy in copies.items():
-                device.upload(buffers[number], 0, copy.data_ptr(), len(copy))
+                device.stream.upload(bases[number], copy.data_ptr(), len(copy))
 
         with torch_internals.native():
             before = {number: fetch(number) for number in written}
-            self._start_portable(words, buffers, scalars)
+            start(self._other.code, words)
             expected = {number: fetch(number) for number in written}
             restore(before)
-            self._own.start(words, buffers, scalars)
+            start(self._own.code, ())
             if all(_agree(before[n], expected[n], fetch(n), kernel.buffers[n]) for n in written):
-                self.start, self.entry = self._own.start, self._own.entry
+                self.code = self._own.code
                 return
             restore(expected)
-        self.start = self._start_portable
+        self._has_differed = True
         warnings.warn(
             f"a kernel for the matrix units of {device} ({device.name}) differs from the portable "
             "one, which is slower and takes its place. Please report this.",

@@ -13,7 +13,13 @@ class Binding {
       refusal = decision.attr("reason");
       return;
     }
-    recipe = &Recipe::of(decision.attr("recipe"));
+    const py::object source = decision.attr("recipe");
+    if (!(recipe = runtime->recipe_of(source.ptr()))) throw py::error_already_set();
+    is_heavy = source.attr("is_heavy").cast<bool>();
+    is_library_call = source.attr("is_library_call").cast<bool>();
+    mutated_ = integers(source.attr("mutated"));
+    is_read_.resize(py::len(source.attr("layouts")));
+    for (int64_t operand : integers(source.attr("read"))) is_read_[operand] = true;
     scalars_ = integers(decision.attr("template").attr("scalar_arguments"));
     returned_ = integers(decision.attr("returned"));
     low_ = py::float_(decision.attr("low")), high_ = py::float_(decision.attr("high"));
@@ -22,8 +28,8 @@ class Binding {
     for (py::handle bound : decision.attr("bounds"))
       indices_.push_back(bound.attr("operand").cast<int64_t>());
     harmless_ = decision.attr("harmless");
-    for (py::handle operand : recipe->object.attr("created")) {
-      const py::object layout = recipe->object.attr("layouts")[operand];
+    for (py::handle operand : source.attr("created")) {
+      const py::object layout = source.attr("layouts")[operand];
       results_.push_back({dtype_of(layout.attr("dtype")), py::len(layout.attr("shape"))});
     }
   }
@@ -34,17 +40,16 @@ class Binding {
               torch::jit::Stack* stack) const {
     c10::SmallVector<Number, 4> scalars;
     if (flag(package.options, NAME("verify"))) return false;
-    if ((recipe->is_heavy || !recipe->mutated.empty()) && !has_room(*operands.device, layouts))
-      return false;
+    if ((is_heavy || !mutated_.empty()) && !has_room(*operands.device, layouts)) return false;
     if (checks_data_ && !has_valid_indices(operands, layouts)) return false;
     if (!read_scalars(arguments, scalars)) return false;
-    for (int64_t operand : recipe->mutated) operands.all[operand].is_written = true;
+    for (int64_t operand : mutated_) operands.all[operand].is_written = true;
 
     c10::SmallVector<Cell*, 8> cells;
     c10::SmallVector<Ref<Cell>, 4> made;
     for (const Operand& one : operands.all) {
       if (one.is_foreign()) {
-        if (!made.emplace_back(snapshot(one, operands.device, recipe->is_read[cells.size()])))
+        if (!made.emplace_back(snapshot(one, operands.device, is_read_[cells.size()])))
           return false;
       } else if (!is_ready(one)) {
         return false;
@@ -58,19 +63,19 @@ class Binding {
     for (const auto& [dtype, rank] : results_) {
       const c10::IntArrayRef sizes(layouts, rank), strides(layouts + rank, rank);
       const int64_t nbytes = span_of(sizes, strides) * c10::elementSize(dtype);
-      cells.push_back(new Cell(operands.device, nbytes, true));
+      cells.push_back(runtime->new_cell(operands.device, nbytes, true));
       auto storage = c10::make_intrusive<CellStorage>(cells.back(), nullptr);
       results.push_back(tensor_on(std::move(storage), dtype, sizes, strides, 0));
       layouts += 2 * rank;
     }
-    Segment& segment = queue.append(operands.device, *recipe, {cells, inputs, scalars});
-    const bool is_fused = flag(package.options, NAME("fuse"));
-    const auto urgent = !is_fused || queue.is_over_budget(segment) ? *segment.place : nullptr;
-    for (int64_t i : recipe->mutated) detach(*operands.all[i].tensor, *operands.all[i].cell);
+    Segment* full = runtime->append(operands.device, *recipe, {cells, inputs, scalars});
+    const Ref<Cell> written = results.empty() ? cells[mutated_.at(0)] : cells.back();
+    for (int64_t i : mutated_) detach(*operands.all[i].tensor, *operands.all[i].cell);
+    const py::object urgent = full ? own(runtime->object_of(*full)) : py::object();
 
     for (const at::Tensor& result : results) make_ours(result);
-    if (!is_fused) {
-      while (urgent->is_queued) flush(*urgent, NAME("fuse is off").text);
+    if (!flag(package.options, NAME("fuse"))) {
+      while (Segment* segment = written->writer.segment) flush(*segment, NAME("fuse is off").text);
     } else if (urgent) {
       InsideDispatch state;
       package.enforce_budgets(urgent);
@@ -80,6 +85,7 @@ class Binding {
   }
 
   const Recipe* recipe = nullptr;
+  bool is_heavy, is_library_call;
   py::object refusal;  // if there is no recipe: the reason, or None
 
  private:
@@ -104,9 +110,9 @@ class Binding {
       nbytes += span_of({layouts, rank}, {layouts + rank, rank}) * c10::elementSize(dtype);
       layouts += 2 * rank;
     }
-    if (nbytes <= device.account.credit) return true;
+    if (nbytes <= device.credit) return true;
     InsideDispatch state;
-    return package.has_room(device.object, nbytes).ptr() == Py_True && may_act();
+    return package.has_room(py::handle(device.object), nbytes).ptr() == Py_True && may_act();
   }
 
   bool has_valid_indices(const Operands& operands, const int64_t* outputs) const {
@@ -120,7 +126,9 @@ class Binding {
 
   static bool is_ready(const Operand& one) {
     const Cell& cell = *one.cell;
-    const auto is_running = [](const Use& use) { return use.segment && use.segment->is_running; };
+    const auto is_running = [](const Use& use) {
+      return use.segment && runtime->is_running(*use.segment);
+    };
     if (cell.error || is_running(cell.writer) || (cell.attached && !cell.buffer)) return false;
     if (cell.nbytes > cell.device->largest_buffer / 2) return false;
     return !one.is_written || (cell.pins == 0 && std::ranges::none_of(cell.readers, is_running));
@@ -135,18 +143,17 @@ class Binding {
         std::cmp_less_equal(tensor.storage_offset() * size + nbytes, tensor.storage().nbytes());
     if (one.is_written || !device->is_host || nbytes > package.snapshot_bytes || !is_inside)
       return {};
-    Ref<Cell> cell(new Cell(device, nbytes, false));
-    cell->buffer = device->arena->allocate(nbytes);
-    if (nbytes > 0) std::memcpy(cell->buffer->address, tensor.const_data_ptr(), nbytes);
-    return cell;
+    Ref<Cell> cell(runtime->new_cell(device, nbytes, false));
+    return runtime->fill(*cell.get(), nbytes ? tensor.const_data_ptr() : nullptr) ? cell : nullptr;
   }
 
   bool may_overlap(c10::ArrayRef<Cell*> cells, const Words& inputs) const {
     const auto is_shared = [&](int64_t operand) {
       return std::ranges::count(cells, cells[operand]) > 1;
     };
-    if (std::ranges::none_of(recipe->mutated, is_shared)) return false;
-    Words asked(inputs), none;
+    if (std::ranges::none_of(mutated_, is_shared)) return false;
+    Words asked, none;
+    asked.append(inputs);
     for (Cell* cell : cells) asked.push_back(std::ranges::find(cells, cell) - cells.begin());
     const auto is_harmless = Variants<py::object>::find(harmless_, asked.data(), none);
     return !is_harmless || is_harmless->ptr() != Py_True;
@@ -166,7 +173,8 @@ class Binding {
   }
 
   py::object object_, harmless_;
-  std::vector<int64_t> scalars_, returned_, indices_;
+  std::vector<int64_t> mutated_, scalars_, returned_, indices_;
+  std::vector<char> is_read_;
   std::vector<std::pair<c10::ScalarType, size_t>> results_;  // with their ranks
   double low_, high_;
   bool takes_infinity_, checks_data_;

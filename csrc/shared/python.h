@@ -1,31 +1,16 @@
-// What the module uses of Python and of the package. Everything here needs the GIL.
+// What the runtime and the matcher use of Python. Everything here needs the GIL.
 //
-// The GIL is also the module's lock: no Python code runs while the queue or a cell is half changed.
+// The GIL is also their lock: no Python code runs while the queue or a cell is half changed.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <c10/util/FunctionRef.h>
 #include <pybind11/pybind11.h>
 #include <structmember.h>
-#include <torch/csrc/Dtype.h>
 
-#include <span>
-#include <utility>
-
-// From libtorch_python, whose own headers would double the time of the build.
-PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
-PyObject* THPVariable_Wrap(const at::TensorBase& tensor, PyTypeObject* type);
-c10::impl::PyInterpreter* getPyInterpreter();
-namespace torch::jit {
-c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type,
-                     std::optional<int32_t> size);
-}
+#include "interface.h"
 
 namespace eagerbackend {
 
 namespace py = pybind11;
-using Words = c10::SmallVector<int64_t, 64>;
 
 class Gil {
  public:
@@ -107,10 +92,6 @@ inline py::tuple tuple_of(const auto& items, const auto& convert) {
   return result;
 }
 
-inline c10::ScalarType dtype_of(py::handle dtype) {
-  return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
-}
-
 inline void count_in(py::handle dict, py::handle key, int64_t amount) {
   PyObject* before = PyDict_GetItem(dict.ptr(), key.ptr());
   const py::object after = own(PyLong_FromLongLong((before ? integer(before) : 0) + amount));
@@ -144,71 +125,17 @@ Native& native_form(py::handle table, Name& attribute) {
   return *static_cast<Native*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
 }
 
-// Set once by `connect`, and never released: ops may still arrive while Python shuts down.
-struct Package {
-  py::handle tensor_type, mode_type, binding_type, slot_type, options, counters, native_is_fast;
-  py::handle flush, enforce_budgets, wrap, count_fallback, wait_for_turn, take_cell;
-  py::handle listeners, new_span, has_room;
-  int64_t snapshot_bytes, segment_ops, total_ops, segments, head_start_ops, dead_bytes;
-  int64_t fewest_true, sparsest, sample_side, tile_bytes, kept_bytes, share_of_a_limit;
-  c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
-  const int* lock_depth;
-};
-inline Package package;
-
-// Python may be halfway through a change while it holds its lock.
-inline bool may_act() {
-  return *package.lock_depth == 0 && flag(package.options, NAME("fast_path"));
+inline Device* device_of(py::handle device) {
+  if (device.is_none()) return nullptr;
+  return static_cast<Device*>(PyCapsule_GetPointer(get(device, NAME("_capsule")).ptr(), nullptr));
 }
 
-// As in `_core/timeline.py`.
-inline bool is_watched() { return PyList_GET_SIZE(package.listeners.ptr()) > 0; }
-
-inline bool in_a_span(c10::function_ref<bool()> work) {
-  const py::object span = package.new_span();
-  span.attr("__enter__")();
-  bool result;
-  try {
-    result = work();
-  } catch (...) {
-    span.attr("__exit__")();
-    throw;
-  }
-  return span.attr("__exit__")(), result;
-}
-
-inline py::handle counter(Name& name) { return PyDict_GetItem(package.counters.ptr(), name.text); }
-
-// The state that `__torch_dispatch__` runs in, which the package's functions are written for.
-class InsideDispatch {
-  using Modes = c10::impl::TorchDispatchModeTLS;
-
- public:
-  InsideDispatch() : mode_(Modes::stack_len() > 0 ? Modes::pop_stack() : nullptr) {}
-  InsideDispatch(const InsideDispatch&) = delete;
-  ~InsideDispatch() {
-    if (mode_) Modes::push_non_infra_mode_onto_stack(std::move(mode_));
-  }
-
- private:
-  c10::impl::ExcludeDispatchKeyGuard keys_{package.excluded_but_python};
-  std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> mode_;
-};
-
-// Our mode, None if there is no mode, and null if another mode is involved.
-inline py::handle only_mode() {
-  using Modes = c10::impl::TorchDispatchModeTLS;
-  const int64_t depth = Modes::stack_len();
-  if (depth == 0) return Py_None;
-  py::handle mode = Modes::get_stack_at(0)->ptr(getPyInterpreter());
-  return depth == 1 && package.mode_type.is(py::type::handle_of(mode)) ? mode : py::handle();
-}
-
-inline const at::Tensor& unpack(py::handle tensor) {
-  struct Object {
-    PyObject_HEAD at::Tensor tensor;
-  };
-  return reinterpret_cast<Object*>(tensor.ptr())->tensor;
+// The cell in a storage's attribute, or null.
+inline Cell* cell_attribute(PyObject* storage) {
+  const auto found =
+      py::reinterpret_steal<py::object>(PyObject_GetAttr(storage, NAME("_cell").text));
+  if (!found) return PyErr_Clear(), nullptr;
+  return static_cast<Cell*>(PyCapsule_GetPointer(found.ptr(), nullptr));
 }
 
 }  // namespace eagerbackend

@@ -1,116 +1,34 @@
 // Cells, and the storages and tensors that they belong to. `_runtime/storage.py` has the rules.
 #pragma once
 
-#include "cuda.h"
-#include "host_arena.h"
+#include "package.h"
 
 namespace eagerbackend {
 
-// As in `_runtime/queue.py`.
-struct Account {
-  int64_t promised = 0, credit = 0;
-};
+inline bool is_on_loan(const Cell& cell) { return cell.loans && PyList_GET_SIZE(cell.loans) > 0; }
 
-// Never freed, like the package's devices.
-struct Device {
-  explicit Device(py::handle device)
-      : object(borrow(device).release()), is_host(flag(device.attr("target"), NAME("is_host"))) {
-    if (is_host) {
-      take_over_pool<HostArena>();
-    } else {
-      largest_buffer = integer(device.attr("target").attr("largest_buffer"));
-    }
-  }
-  static Device* of(py::handle device) {
-    return device.is_none() ? nullptr : &native_form<Device>(device, NAME("_native"));
-  }
-
-  // Whether the module can run its kernels. Python has to start a GPU first.
-  bool connect() {
-    if (arena != nullptr) return true;
-    const py::object addresses = object.attr("_driver_addresses")();
-    if (addresses.is_none()) return false;
-    return take_over_pool<CudaArena>(*(cuda = CudaDriver::from(addresses))), true;
-  }
-
-  const py::handle object;
-  const bool is_host;
-  Account account;
-  Arena* arena = nullptr;
-  CudaDriver* cuda = nullptr;
-  int64_t largest_buffer = INT64_MAX;
-
- private:
-  template <typename Kind>
-  void take_over_pool(const auto&... more) {
-    arena = new Kind(integer(object.attr("_pool").attr("limit")), more...);
-    object.attr("_pool").attr("arena") = py::cast(arena, py::return_value_policy::reference);
-  }
-};
-
-struct Segment;
-
-// A segment that uses a cell, and the cell's number there.
-struct Use {
-  Segment* segment = nullptr;
-  int64_t slot = 0;
-};
-
-// Its fields are those of `Cell` in `_runtime/queue.py`.
-struct Cell {
-  Cell(Device* device, int64_t nbytes, bool is_alive)
-      : is_alive(is_alive), device(device), nbytes(nbytes) {}
-  ~Cell() { release_anywhere(loans), release_anywhere(error); }
-  void end() { delete this; }
-  // No memory has more, and sums of many must not overflow.
-  int64_t counted_bytes() const { return std::min(nbytes, int64_t{1} << 46); }
-  bool is_on_loan() const { return loans != nullptr && PyList_GET_SIZE(loans) > 0; }
-
-  std::atomic<int> references = 0;
-  std::atomic<bool> is_alive;
-  bool attached = false, is_counted = false;
-  int pins = 0;
-  Device* device;
-  int64_t nbytes;
-  Ref<Buffer> buffer;
-  Use writer;
-  c10::SmallVector<Use, 1> readers;
-  PyObject *loans = nullptr, *error = nullptr;
-};
-
-// Keeps a cell alive for as long as its storage.
-struct Owner {
-  explicit Owner(Ref<Cell> cell) : cell(std::move(cell)) {}
-  Owner(const Owner&) = delete;
-  ~Owner() { cell->is_alive = false; }
-  Ref<Cell> cell;
-};
-inline PyTypeObject* owner_type;
-
-// A storage that the module made. Any other has its `Owner` in the Python attribute `_cell`.
+// A storage that the matcher made. Any other has its cell in the Python attribute `_cell`.
 struct CellStorage final : c10::StorageImpl {
-  CellStorage(Ref<Cell> cell, void* address)
-      : StorageImpl(use_byte_size_t(), cell->nbytes, {address, c10::kCPU}, nullptr, false),
-        owner(std::move(cell)) {
+  CellStorage(Ref<Cell> own, void* address)
+      : StorageImpl(use_byte_size_t(), own->nbytes, {address, c10::kCPU}, nullptr, false),
+        cell(std::move(own)) {
     if (address == nullptr) set_throw_on_mutable_data_ptr();
   }
-  Owner owner;
+  ~CellStorage() override { cell->is_alive = false; }
+  const Ref<Cell> cell;
 };
 
-// Null if there is none, and a Python cell if it was made before the module took over.
-inline py::handle cell_attribute(c10::StorageImpl& storage) {
+inline Cell* cell_of(c10::StorageImpl& storage) {
+  if (&typeid(storage) == &typeid(CellStorage)) return ((CellStorage&)storage).cell.get();
   PyObject* object = storage.pyobj_slot()->load_pyobj();
-  PyObject* found = object ? PyObject_GetAttr(object, NAME("_cell").text) : nullptr;
-  if (found == nullptr) return PyErr_Clear(), nullptr;
-  return Py_DECREF(found), found;
+  return object ? cell_attribute(object) : nullptr;
 }
 
-inline Cell* cell_of(c10::StorageImpl& storage) {
-  if (&typeid(storage) == &typeid(CellStorage)) return ((CellStorage&)storage).owner.cell.get();
-  const py::handle found = cell_attribute(storage);
-  if (!found || Py_TYPE(found.ptr()) != owner_type) return nullptr;
-  auto* instance = reinterpret_cast<py::detail::instance*>(found.ptr());
-  return instance->get_value_and_holder().value_ptr<Owner>()->cell.get();
+// The cell takes over memory that torch allocated.
+inline void adopt(Cell& cell, const c10::Storage& storage) {
+  c10::DataPtr& memory = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  const auto free = memory.get_deleter();
+  runtime->adopt(cell, memory.get(), storage.nbytes(), memory.release_context(), free);
 }
 
 inline c10::StorageImpl& storage_of(const at::TensorBase& tensor) {
@@ -233,8 +151,8 @@ inline bool is_new(const at::Tensor& tensor) {
 
 // A backend tensor that takes the place and the memory of a new one.
 inline at::Tensor adopted(const at::Tensor& fresh, Device* device) {
-  Ref<Cell> cell(new Cell(device, fresh.storage().nbytes(), true));
-  cell->buffer = device->arena->adopt(fresh.storage());
+  Ref<Cell> cell(runtime->new_cell(device, fresh.storage().nbytes(), true));
+  adopt(*cell.get(), fresh.storage());
   cell->attached = true;
   auto storage = c10::make_intrusive<CellStorage>(cell, cell->buffer->address);
   if (cell->nbytes == 0) point_at<c10::StorageImpl>(*storage, cell.get(), 0);
