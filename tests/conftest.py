@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import subprocess
 import tempfile
 
 import pytest
@@ -16,16 +17,15 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import torch
 
 import eagerbackend as eb
-from eagerbackend._compiler import extension
+from eagerbackend._compiler import extension, library
 from eagerbackend._core import cpp, options
-from tests.long_runs import is_long
+from tests import covering
 from tests.support import DEVICES, require_device
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    for item in filter(is_long, items):
-        item.add_marker("long")
+    covering.mark_the_rest_long(items)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -36,6 +36,27 @@ def fast_path_from_the_start():
             pass
         eb.Tensor(torch.zeros(1)).detach()
         assert cpp.module is not None or not extension.is_built()
+
+
+@pytest.fixture(autouse=True)
+def no_compiler_in_quick_tests(request):
+    """A cached kernel counts too, and so does any process, as it could be a compiler."""
+    if not request.node.get_closest_marker("quick"):
+        yield
+        return
+    asked = []
+
+    def refuse(*arguments, **_):
+        asked.append(arguments)  # the caller may swallow the exception
+        pytest.fail("a quick test asked for a kernel or started a process")
+
+    with pytest.MonkeyPatch.context() as patch, eb.configure(fast_path=False):
+        patch.setattr(library, "request", refuse)
+        patch.setattr(subprocess.Popen, "__init__", refuse)
+        eb.reset_stats()
+        yield
+        eb.synchronize()
+    assert not asked and not eb.stats().launches
 
 
 @pytest.fixture(autouse=True)

@@ -173,6 +173,7 @@ def test_fallbacks_are_counted_with_a_reason(device):
     assert (eb.stats().fallback_ops, stats.compiled_ops) == ({}, 1)
 
 
+@pytest.mark.quick
 def test_options_are_checked_before_any_is_set():
     with pytest.raises(TypeError, match="fuse, strict"):
         eb.configure(strict=True, fuze=False)
@@ -243,6 +244,7 @@ def test_kernels_are_named_in_a_profile(device):
         assert "iree::add_tanh" in [event.name for event in profile.events()]
 
 
+@pytest.mark.quick
 def test_public_signatures():
     functions = {name: getattr(eb, name) for name in eb.__all__ if "Error" not in name}
     parallel = functions.pop("parallel")

@@ -71,6 +71,7 @@ def reasons_in_source():
             yield from texts_of(call.args[position], constants)
 
 
+@pytest.mark.quick
 def test_every_reason_is_listed():
     listed = re.findall(r"`([^`]+)`", PAGES["reasons.md"].read_text())
     patterns = [re.escape(text).replace(re.escape("..."), ".+") for text in listed]

@@ -55,6 +55,7 @@ CONTAINERS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_containers_keep_their_class(name):
     (make, pick), x = CONTAINERS[name], torch.ones(3, requires_grad=True)
@@ -80,6 +81,7 @@ def test_ties_are_kept(device):
     assert eb.device_of(net[0].weight).type == device
 
 
+@pytest.mark.quick
 def test_bad_contents_move_nothing():
     net, endless = nn.Linear(2, 2), []
     endless.append(endless)

@@ -1,8 +1,11 @@
 """Backend devices as torch's own: `iree:N`, and the serving example."""
 
+import pytest
+
 from tests.support import ROOT, require_device, run_python
 
 
+@pytest.mark.long
 def test_registered_devices():
     run_python("-m", "pytest", ROOT / "tests/api/torch_device_cases.py", "--tb=short", timeout=900)
 

@@ -83,6 +83,7 @@ def test_cache_clears_only_its_own_entries(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.long
 def test_warmup_builds_the_module_or_says_why_not(tmp_path):
     done = command("warmup", check=False, CXX="no-such-compiler", TORCH_EXTENSIONS_DIR=tmp_path)
     assert done.returncode == 2 and "no-such-compiler" in done.stderr
@@ -131,12 +132,14 @@ def test_a_damaged_bundle_is_refused(cuda_bundle, tmp_path):
             eb.configure(bundle=path)
 
 
+@pytest.mark.long
 def test_check_reports_parity_and_speed(device):
     report = command("check", "--device", device, timeout=900).stdout
     assert report.count(": agrees") == 10
     assert all(unit in report for unit in ("GB/s", "GFLOP/s", " us"))
 
 
+@pytest.mark.long
 def test_check_names_what_is_wrong():
     code = """
         import sys

@@ -57,6 +57,7 @@ def test_a_difference_and_a_failure_are_shown(tmp_path):
     assert "differs in 1 of 3 lines:\n  native: plain\n   cpu:0: not so\n" in done.stdout
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("first", "second", "agree"),
     [
@@ -78,6 +79,7 @@ def test_what_agrees(first, second, agree):
     assert (not list(outputs.differences([first], [second]))) == agree
 
 
+@pytest.mark.quick
 def test_one_more_line_is_one_difference():
     lines = ["a 1.000", "b 2.000", "c 3.000"]
     assert outputs.differences(lines, ["note", *lines]) == [(None, "note", False)]
@@ -96,6 +98,7 @@ def verdicts(*lines):
     return [one.is_noise for one in outputs.differences(*([line] for line in lines))]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -120,6 +123,7 @@ def test_a_measurement_is_left_out_and_the_result_beside_it_is_not(first, second
         assert verdicts(line.format(first, "0.500"), line.format(second, "0.600")) == [False]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("native", "ours", "again", "is_noise"),
     [
@@ -144,15 +148,18 @@ def test_a_second_native_run_tells_what_changes_by_itself(native, ours, again, i
     assert verdicts(native, ours, again) == [is_noise]
 
 
+@pytest.mark.quick
 def test_only_the_last_state_of_a_redrawn_line_counts():
     printed = "a\r\n\r1%\r50%\n\rinner 5%|#|\x1b[A\r\x1b[32m100\x1b[0m%\nb\n\n"
     assert outputs.screen(printed) == ["a", "100%", "b"]
 
 
+@pytest.mark.quick
 def test_a_result_that_other_text_overwrites_still_counts():
     assert outputs.screen("loss 0.9\rloss 0.5\rdone\n") == ["loss 0.5", "done"]
 
 
+@pytest.mark.quick
 def test_times_in_whole_units_do_not_mix_up_the_lines():
     native, ours, again = ([f"loss 0.{i}00 in {i + k}" for i in range(9)] for k in (0, 1, 50))
     assert [one.is_noise for one in outputs.differences(native, ours, again)] == [True] * 9

@@ -43,6 +43,7 @@ def test_a_released_bundle_opens_and_its_script_is_right(device, compilers, expe
     assert len(commands) <= 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", TARGETS)
 def test_one_warning_gives_a_command_that_mends_the_bundle(device, tmp_path):
     script, bundle = tmp_path / "other.py", tmp_path / "my kernels.ebundle"

@@ -288,6 +288,7 @@ def test_a_long_product_keeps_its_small_terms(rows):
     torch.testing.assert_close(found, (a.double().t() @ b.double()).float(), rtol=2e-5, atol=0)
 
 
+@pytest.mark.long
 def test_the_tiles_for_avx2():
     """They are narrower, and this processor may never ask for them."""
     run_python(code="""

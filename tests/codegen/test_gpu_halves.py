@@ -68,6 +68,7 @@ def test_convolutions_with_gradients(gpu, dtype):
         assert_same(program(*(eb.Tensor(x, gpu) for x in operands))[1], expected, rtol=0, atol=0)
 
 
+@pytest.mark.long
 @HALVES
 @pytest.mark.parametrize(
     ("queries", "keys", "channels", "kind"),

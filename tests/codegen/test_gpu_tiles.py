@@ -80,6 +80,7 @@ def test_attention_with_grouped_heads(gpu, queries, keys):
         assert_same(list(actual), [x.float() for x in exact])
 
 
+@pytest.mark.long
 def test_attention_stores_no_scores(gpu):
     operands = [eb.Tensor(x, gpu) for x in torch.randn(3, 1, 2, 2048, 16)]
     eb.reset_peak_memory()
@@ -98,6 +99,7 @@ def test_a_team_reduces_a_row_in_one_kernel(gpu, length):
     check_kernel(lambda x: (x.sum(1), *x.max(1), x.sum()), whole(11, length), device=gpu)
 
 
+@pytest.mark.long
 def test_wide_kernels_compute_the_same():
     """They are for CUDA's tensors of over a billion elements, which cannot be run here."""
     require_device("vulkan")

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 
+import pytest
+
 from tests.devices.test_cuda import assemble
 from tests.support import ROOT, modules_of, require_device, run_python
 
@@ -37,6 +39,7 @@ def contractions_for(target, folder):
     return folder / "b"
 
 
+@pytest.mark.long
 def test_ptxas_spills_nothing(tmp_path):
     bundle = contractions_for("cuda", tmp_path)
     assert any(b"mma.sync" in ptx for ptx in modules_of(bundle))
@@ -51,6 +54,7 @@ def shaders_of(module):
         yield module[start:][: 4 * int.from_bytes(module[start - 4 : start], "little")]
 
 
+@pytest.mark.long
 def test_radv_spills_nothing(tmp_path):
     require_device("vulkan")
     command = [tmp_path / "radv"]

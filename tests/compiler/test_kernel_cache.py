@@ -25,6 +25,7 @@ def compiles(cache, before=""):
     return int(count)
 
 
+@pytest.mark.long
 def test_six_processes_fill_it_at_once(tmp_path):
     cache = tmp_path / "new/cache"
     with ThreadPoolExecutor(6) as pool:
@@ -34,6 +35,7 @@ def test_six_processes_fill_it_at_once(tmp_path):
     assert modes == [0o700, 0o600, 0o600]
 
 
+@pytest.mark.long
 def test_a_writer_that_is_killed_half_way(tmp_path):
     killer = """
 import os
@@ -49,6 +51,7 @@ os.replace = die
     assert compiles(tmp_path) == 2 and not partial.exists()
 
 
+@pytest.mark.long
 def test_damaged_entries_are_compiled_again(tmp_path):
     compiles(tmp_path)
     flipped, truncated = tmp_path.iterdir()
@@ -59,6 +62,7 @@ def test_damaged_entries_are_compiled_again(tmp_path):
     assert [compiles(tmp_path), compiles(tmp_path)] == [2, 0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "change",
     [

@@ -12,6 +12,7 @@ STAGES = """_cli _report _parallel _api _interop _frontend _runtime _ops _schedu
 WITHOUT = dict.fromkeys(("_ops", "_schedule", "_ir"), "torch|iree") | {"_codegen": r"torch\b"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("stage", STAGES)
 def test_imports(stage):
     source = "".join(path.read_text() for path in (ROOT / "eagerbackend" / stage).rglob("*.py"))

@@ -2,6 +2,8 @@
 
 import tomllib
 
+import pytest
+
 from eagerbackend._core import torch_version
 from tests.support import ROOT, run_python
 
@@ -18,6 +20,7 @@ def test_a_missing_private_api_names_the_supported_versions():
     assert "has no torch._C._set_throw_on_mutable_data_ptr" in last and "torch 2.11 to" in last
 
 
+@pytest.mark.quick
 def test_the_oldest_tested_torch_is_the_oldest_admitted():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert f"torch>={torch_version.OLDEST}" in project["dependencies"]

@@ -102,6 +102,7 @@ def test_a_chain_with_many_parameters_is_cut_to_fit(with_fake_driver):
     """)
 
 
+@pytest.mark.long
 def test_parity_and_model_kernels_compile_and_assemble(tmp_path):
     script, bundle = tmp_path / "script.py", tmp_path / "cuda.ebundle"
     script.write_text(

@@ -16,6 +16,7 @@ SLICES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SLICES)
 def test_on_the_simulator(name, tmp_path):
     chosen = ROOT / "tests" / name, "-k", f"cuda and ({SLICES[name]})"
@@ -26,6 +27,7 @@ def test_on_the_simulator(name, tmp_path):
     assert "SKIPPED" not in done.stdout, done.stdout
 
 
+@pytest.mark.long
 def test_matrix_units_that_are_wrong_are_dropped(tmp_path):
     driver = cuda_simulator.build(tmp_path, runs_kernels=True)
     code = """

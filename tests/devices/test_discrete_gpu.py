@@ -41,6 +41,7 @@ def test_memory_division_and_nan(on_card):
     """)
 
 
+@pytest.mark.long
 def test_a_training_step_takes_few_submits(on_card):
     on_card("""
         import transformers

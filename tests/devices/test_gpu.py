@@ -28,6 +28,7 @@ def test_training_stays_on_the_device(name, gpu):
     assert eb.stats().bytes_to_host < 1024
 
 
+@pytest.mark.long
 def test_dropout_only_sends_masks_to_the_device(gpu):
     build = functools.partial(resident_models.transformer, dropout=0.1)
     expected = resident_models.train(build)
@@ -36,6 +37,7 @@ def test_dropout_only_sends_masks_to_the_device(gpu):
     assert eb.stats().bytes_to_host < 1024
 
 
+@pytest.mark.long
 def test_generation_gives_native_tokens(gpu):
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = pretrained(lambda: load("distilbert/distilgpt2"))

@@ -39,6 +39,7 @@ def test_swiftshader():
     assert "SwiftShader" in run_python(code=SLICE, VK_ICD_FILENAMES=driver).stdout
 
 
+@pytest.mark.long
 def test_the_validation_layer_finds_nothing():
     installed(VALIDATION, "vulkan-validationlayers")
     layer = "VK_LAYER_KHRONOS_validation"

@@ -166,6 +166,7 @@ def test_without_a_compiler_python_takes_every_call(tmp_path):
     assert done.stderr.count("fast path is not used") == 1
 
 
+@pytest.mark.long
 def test_a_damaged_library_is_not_loaded(loaded, tmp_path):
     built = extension.library_path()
     copy = tmp_path / built.parent.name / built.name

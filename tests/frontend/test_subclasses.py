@@ -104,6 +104,7 @@ def test_the_parts_of_wrappers_stay_tied(device):
     assert net.wrapper.a.tolist() == [1] * 3 and devices_of(net.wrapper) == {f"{device}:0"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("wrap", [Opaque, lambda t: TwoTensor(Opaque(t), Opaque(t))])
 def test_a_wrapper_that_hides_its_parts_is_refused(wrap):
     net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
@@ -130,6 +131,7 @@ def test_a_class_with_functions_of_its_own_keeps_them(device):
     assert str(eb.device_of(net.bias)) == f"{device}:0"
 
 
+@pytest.mark.quick
 def test_a_tensor_without_memory_is_refused():
     (t := torch.ones(1 << 10)).untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage was freed"):

@@ -128,6 +128,7 @@ def test_forked_loader_workers_and_their_threads_stay_native():
     assert list(loader) == [("None", "None")]
 
 
+@pytest.mark.long
 def test_run_reaches_threads_and_children(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     done = run_python("-m", "eagerbackend", "run", "--device", "cpu:1", script)

@@ -51,6 +51,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("device", "kind", "place"),
     [("cpu", "backend", "cpu"), ("vulkan", "backend", "cpu"), ("vulkan", "named", "iree:1")],

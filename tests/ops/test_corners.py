@@ -19,10 +19,9 @@ INF, NAN = math.inf, math.nan
 EDGES = [0.0, -0.0, 1.0, -2.5, 3.0, INF, -INF, NAN]
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan"], ids=["cpu", "gpu"], indirect=True)
+@pytest.mark.every_case
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, device, strict):
-    """The ids keep every case in `make test`."""
     assert_same(CASES[name](lambda x: eb.to(x, device)), CASES[name](lambda x: x))
     is_torchs = device == "cpu" and name.startswith("bicubic")
     assert eb.stats().library_calls if is_torchs else eb.stats().compiled_ops

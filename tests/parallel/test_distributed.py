@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support import ROOT, run_python
 
 WORKER = """
@@ -64,12 +66,14 @@ def torchrun(script, device):
     return run_python(*launcher, "--nproc-per-node", 2, script, device, GLOO_SOCKET_IFNAME="lo")
 
 
+@pytest.mark.long
 def test_two_processes_match_one_on_the_whole_batch(device):
     printed = torchrun(ROOT / "examples/distributed.py", device).stdout
     assert re.search(rf"2 processes on {device}:0, [1-9]\d* launches", printed)
     assert float(printed.split()[-1]) < 1e-5
 
 
+@pytest.mark.long
 def test_collectives_and_ddp_options(device, tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     torchrun(tmp_path / "worker.py", device)

@@ -131,6 +131,7 @@ def test_a_split_net_shares_state_dicts_with_the_whole_one():
     assert_same([model(x) for model in twins], [whole(x)] * 4)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("devices", "splits", "error", "cause"),
     [
@@ -153,6 +154,7 @@ def test_bad_splits_move_nothing(devices, splits, error, cause):
     assert set(places(net)) == {"None"}
 
 
+@pytest.mark.quick
 def test_ties_across_a_split():
     net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3))
     net[2].weight = net[0].weight
@@ -163,6 +165,7 @@ def test_ties_across_a_split():
     assert net[2].weight is net[0].weight and places(net)[2] == "cpu:1"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "build",
     [

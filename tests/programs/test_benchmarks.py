@@ -33,6 +33,7 @@ def keep(folder, section, setting, **changes):
     provenance.save(folder / f"{section}.json", RACE, setting | {"extent": "whole"} | changes)
 
 
+@pytest.mark.quick
 def test_only_whole_results_of_this_code_and_machine_are_written(tmp_path, page, setting):
     keep(tmp_path, "models", setting)
     keep(tmp_path, "arrays", setting, code="earlier")
@@ -56,6 +57,7 @@ def test_only_whole_results_of_this_code_and_machine_are_written(tmp_path, page,
     assert not (tmp_path / "speed.svg").read_text()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("change", "why"),
     [({"machine": "a Xeon"}, "a Xeon must fill it all"), ({"device": ["cuda:0", ""]}, "for cpu")],
@@ -68,6 +70,7 @@ def test_a_page_never_holds_two_machines_figures(tmp_path, page, setting, change
     assert page.read_text() == before
 
 
+@pytest.mark.quick
 def test_another_machine_may_fill_the_whole_page(tmp_path, page, setting, monkeypatch):
     monkeypatch.setattr(report, "SECTIONS", {"models": report.programs})
     keep(tmp_path, "models", setting := setting | {"machine": "a Xeon"})
@@ -76,12 +79,14 @@ def test_another_machine_may_fill_the_whole_page(tmp_path, page, setting, monkey
     assert "a new program" in (tmp_path / "speed.svg").read_text()
 
 
+@pytest.mark.quick
 def test_the_manual_has_a_table_for_each_section_and_names_its_machine():
     text = (ROOT / "docs/performance.md").read_text()
     assert text.count("<!-- measured on: ") == 1
     assert all(f"<!-- {section} -->\n|" in text for section in report.SECTIONS)
 
 
+@pytest.mark.quick
 def test_a_change_to_the_cpp_makes_results_stale(tmp_path, monkeypatch):
     monkeypatch.setattr(provenance, "ROOT", tmp_path)
     shutil.copytree(ROOT / "csrc", tmp_path / "csrc")

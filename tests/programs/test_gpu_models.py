@@ -47,6 +47,7 @@ def policy_rollout():
 
 
 # A Llama's training step is in test_discrete_gpu.
+@pytest.mark.long
 @pytest.mark.parametrize("run", [sentiment, chat, image_features, convnext_train, policy_rollout])
 def test_it_agrees_with_native(gpu, run):
     expected = run()

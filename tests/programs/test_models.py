@@ -21,7 +21,17 @@ def both_ways(program, device):
     return actual, expected
 
 
-@pytest.mark.parametrize("name", [*MAIN, *VARIETY, *MORE_MODELS])
+# One of each kind: a chain, a stencil, reductions, masks, training, and generation.
+KINDS = "black_scholes heat_stencil kmeans_step julia_set cnn_train distilgpt2_generate".split()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in KINDS else pytest.mark.long)
+        for name in (*MAIN, *VARIETY, *MORE_MODELS)
+    ],
+)
 def test_workload(name):
     def three_steps():
         step = ALL[name]()

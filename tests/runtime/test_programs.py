@@ -81,6 +81,7 @@ def decide(a, b):
     return larger(a // b, 3) * b if a % b == 0 or a > 2 * b else smaller(a - b, 5) + (a == b + 1)
 
 
+@pytest.mark.quick
 @settings(SETTINGS, max_examples=300)
 @given(*[st.integers(1, 12)] * 4)
 def test_a_formula_holds_wherever_its_guards_do(a, b, c, d):
@@ -90,6 +91,7 @@ def test_a_formula_holds_wherever_its_guards_do(a, b, c, d):
     assert formula.evaluate((c, d)) in (None, [decide(c, d)])
 
 
+@pytest.mark.quick
 def test_a_cache_drops_what_was_least_recently_used():
     cache = Cache(8)
     for key in range(100):
@@ -98,6 +100,7 @@ def test_a_cache_drops_what_was_least_recently_used():
     assert cache.get(1) is None and cache.get(99) == "99"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("parent_launches", [True, False])
 def test_a_forked_child_uses_all_its_threads(parent_launches):
     code = f"""

@@ -50,6 +50,7 @@ def test_changing_sizes_and_scalars_compile_once_and_never_again(tmp_path):
     assert runs == [["1", "99"], ["0", "100"]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "body",
     [
