@@ -8,11 +8,11 @@ from pathlib import Path
 
 import eagerbackend as eb
 from eagerbackend._cli import check, compare, script, warmup
-from eagerbackend._compiler import disk_cache, extension, library
+from eagerbackend._compiler import disk_cache, extension, kernel_cache
 from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import bundle, options
-from eagerbackend._devices import registry
-from eagerbackend._devices.bundling import BundlingDevice, targets
+from eagerbackend._devices import registry, targets
+from eagerbackend._devices.bundling import BundlingDevice
 from eagerbackend._devices.device import Device
 from eagerbackend._interop import inheritance, reports
 from eagerbackend._report.report import Report
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     both.set_defaults(command=_compare)
 
     record = commands.add_parser("bundle", help="record a script's kernels in one file")
-    record.add_argument("--target", required=True, help=", ".join(targets()))
+    record.add_argument("--target", required=True, help=", ".join(targets.named()))
     record.add_argument("-o", "--output", type=Path, help="default: <script>.<target>.ebundle")
     record.set_defaults(command=_bundle)
 
@@ -167,7 +167,7 @@ def _bundle(given: argparse.Namespace) -> None:
     eb.synchronize()
     assert device.collected is not None
     try:
-        futures = library.request(device.collected, device.target)
+        futures = kernel_cache.request(device.collected, device.target)
         binaries = {kernel: future.result() for kernel, future in futures.items()}
         bundle.write(output, device.target, binaries)
     except (CompileError, OSError) as error:

@@ -1,6 +1,5 @@
 """Wraps a kernel's loops in a module that IREE compiles, or lowers them for MLIR's own engine."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -195,7 +194,7 @@ def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> Modul
     pieces = [
         _gpu_pieces(n, n - n % each, kernel, target)
         if target.is_gpu
-        else _cpu_pieces(n, kernel, attribute, shared)
+        else _cpu_pieces(n, kernel, target, shared)
         for n, kernel in enumerate(map(linalg.scalarize, kernels))
     ]
     common = _text_of(shared, f"no_inline, {_AS_WRITTEN.format(threads=1)}")
@@ -246,9 +245,9 @@ def _dispatch(n: int, first: int, spans: list[str]) -> str:
     return dispatch + _BARRIER.format(more="")
 
 
-def _cpu_pieces(n: int, kernel: Kernel, attribute: str, shared: dict[str, Function]) -> _Pieces:
+def _cpu_pieces(n: int, kernel: Kernel, target: Target, shared: dict[str, Function]) -> _Pieces:
     """Its one binding is the parameter block, which has the addresses of the buffers."""
-    as_written, body = _AS_WRITTEN.format(threads=1), _cpu_body(kernel, attribute, shared)
+    as_written, body = _AS_WRITTEN.format(threads=1), _cpu_body(kernel, target, shared)
     function = _FUNCTION.format(
         n=n, as_written=as_written, body=_CPU_ENTRY + _TELL_ADDRESS.format(n=n)
     )
@@ -280,17 +279,14 @@ def _gpu_pieces(n: int, first: int, kernel: Kernel, target: Target) -> _Pieces:
     return _Pieces(layout, function, launcher, needs)
 
 
-def _cpu_body(kernel: Kernel, attribute: str, shared: dict[str, Function]) -> str:
-    width = re.search(r"native_vector_size = (\d+)", attribute)
-    body = cpu.body_of(kernel, CpuBuilder(int(width[1]) if width else 16, shared))
-    if "x86_64" in attribute:
-        body = _X86_SUBNORMALS_ON + body + _X86_RESTORE
-    return body
+def _cpu_body(kernel: Kernel, target: Target, shared: dict[str, Function]) -> str:
+    body = cpu.body_of(kernel, CpuBuilder(target, shared))
+    return _X86_SUBNORMALS_ON + body + _X86_RESTORE if target.arch.startswith("x86") else body
 
 
-def for_execution_engine(kernel: Kernel) -> str:
+def for_execution_engine(kernel: Kernel, target: Target) -> str:
     """LLVM dialect for ``kernel(params)``, which tells an address as IREE's entry point does."""
-    code = CpuBuilder(8, {}, is_reference=True)
+    code = CpuBuilder(target, {})
     body = cpu.body_of(linalg.scalarize(kernel), code)
     text = _CPU_HELPERS.format(n=0, as_written="", not_inlined="", body=body)
     text += f"func.func @kernel(%params: !llvm.ptr) {{{_TELL_ADDRESS.format(n=0)}return\n}}"

@@ -20,6 +20,7 @@ from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.target import Target
 
 SIZE_LIMIT = 512 << 20
+TOOLS = ("torch-mlir", "iree-base-compiler", "iree-base-runtime", "mpmath", "numpy")
 _SUFFIX = ".ebkernel"
 _PARTIAL = "partial-"
 _WRITES_BETWEEN_SWEEPS = 256
@@ -29,13 +30,18 @@ _writes = 0
 _unusable: set[Path] = set()
 
 
+def compiler_sources() -> list[Path]:
+    """All of this package that a compiler process runs."""
+    package = Path(__file__).parents[1]
+    sources = [package / f"_core/{name}.py" for name in ("dtypes", "kernel", "target", "threefry")]
+    sources += (package / f"_compiler/{name}.py" for name in ("iree", "lifeline", "worker_main"))
+    return sources + sorted((package / "_codegen").rglob("*.py"))
+
+
 @functools.cache
 def code_version() -> str:
     """Changes whenever the same kernel description could mean different code."""
-    package = Path(__file__).parents[1]
-    sources = [package / "_core/kernel.py", package / "_compiler/iree.py"]
-    sources += sorted((package / "_codegen").rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, compiler_sources()))).hexdigest()[:16]
 
 
 @functools.cache
@@ -47,8 +53,8 @@ def installed_version(distribution: str) -> str | None:
 
 
 def key_of(kernel: Kernel, target: Target) -> str:
-    tools = map(installed_version, ("torch-mlir", "iree-base-compiler", "iree-base-runtime"))
-    return hashlib.sha256(repr((kernel, target, code_version(), *tools)).encode()).hexdigest()[:40]
+    parts = kernel, target.for_compiler(), code_version(), *map(installed_version, TOOLS)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
 def _digest(key: str, binary: bytes) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from iree.compiler.api import ctypes_dl as api
 
 from eagerbackend._codegen import gpu, module
-from eagerbackend._core.kernel import GPU_WORKGROUP, GPU_WORKGROUP_BYTES, KEEPS_NAN, Kernel
+from eagerbackend._core.kernel import GPU_WORKGROUP, KEEPS_NAN, Kernel
 from eagerbackend._core.target import Target
 
 _FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-bytecode-module-strip-source-map")
@@ -81,7 +81,7 @@ def _vulkan_attribute(target: Target) -> str:
             compute = {"|".join(compute)}, storage = {"|".join(storage)}, subgroup = none,
             subgroup_size_choices = [32], max_workgroup_sizes = [{GPU_WORKGROUP}, 1, 1],
             max_thread_count_per_workgroup = {GPU_WORKGROUP},
-            max_workgroup_memory_bytes = {GPU_WORKGROUP_BYTES},
+            max_workgroup_memory_bytes = {target.workgroup_bytes},
             max_workgroup_counts = [65535, 65535, 65535]>>}}>"""
 
 

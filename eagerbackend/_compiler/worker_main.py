@@ -18,7 +18,7 @@ def _answer(task: str, kernels: list[Any], target: Any) -> list[bytes]:
         texts = (f"// torch dialect\n{f.text}\n// linalg\n{linalg.to_linalg(f)}" for f in functions)
         return [text.encode() for text in texts]
     if target.backend == "refbackend":
-        return [module.for_execution_engine(kernel).encode() for kernel in kernels]
+        return [module.for_execution_engine(kernel, target).encode() for kernel in kernels]
 
     from eagerbackend._compiler import iree
 

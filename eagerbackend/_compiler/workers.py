@@ -39,11 +39,11 @@ class Job(Future[bytes]):
 
     def __init__(self, task: str, kernel: Kernel, target: Target) -> None:
         super().__init__()
-        self.task, self.kernel, self.target, self.heat = task, kernel, target, 0.0
+        self.task, self.kernel, self.target, self.heat = task, kernel, target.for_compiler(), 0.0
         # Most of the time for one kernel is fixed cost, so those of a kind share a module. A Vulkan
         # device loads all of a module, so its kernels must need the same optional types.
         types = target.backend == "vulkan" and optional_types(kernel.nodes, kernel.buffers)
-        self.kind: object = task, target, types
+        self.kind: object = task, self.target, types
 
 
 class CompileError(Exception):

@@ -1,11 +1,9 @@
 """Kernel bundles: compiled kernels for one target, in one file.
 
-Format 1 is a zip archive. ``manifest.json`` has ``format``, ``target``, ``runtime`` (IREE's major
-and minor version) and ``kernels``, which maps the SHA-256 of a kernel's description to a module and
-a position in it. Each module is a member named by its own SHA-256. The format number also stands
-for the meaning of a description and for the layout of the parameter block. A
-description ends in a mark for its way of launching, so a kernel that is launched otherwise is not
-found.
+Format 1 is a zip archive. ``manifest.json`` has ``format``, ``target``, perhaps ``processor``,
+``runtime`` (IREE's major and minor version) and ``kernels``, which maps the SHA-256 of a kernel's
+description and launch convention to a module and a position in it. Each module is a member named by
+its own SHA-256. The format number also stands for the meaning of a description.
 """
 
 import hashlib
@@ -18,12 +16,12 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from eagerbackend._core.kernel import KEEPS_NAN, Kernel
+from eagerbackend._core.kernel import KEEPS_NAN, Kernel, launch_convention
 from eagerbackend._core.target import Target
 
 FORMAT = 1
-_GPU_MARK = " by workgroups of 256"
-_TILES_MARK = " with tiles in scratch memory"
+# How the format spells the conventions that it began with.
+_FIRST_CONVENTIONS = {"groups 6": "", "workgroups 6 256 32768 32": " by workgroups of 256"}
 
 
 def _digest(data: bytes) -> str:
@@ -35,10 +33,12 @@ def _runtime_version() -> str:
 
 
 def _name_of(kernel: Kernel, target: Target) -> str:
-    """A CPU's kernels do not depend on the later fields."""
-    if target.is_gpu:
-        return _digest((json.dumps(kernel) + _GPU_MARK).encode())
-    return _digest((json.dumps(kernel[:7]) + _TILES_MARK * kernel.has_tiles).encode())
+    """A field that is younger than the format is named only if it differs from its default."""
+    first, defaults = 10 if target.is_gpu else 7, kernel._field_defaults.items()
+    younger = [field for field in [*kernel._asdict().items()][first:] if field not in defaults]
+    convention = launch_convention(kernel, target)
+    text = json.dumps([*kernel[:first], *younger]) + _FIRST_CONVENTIONS.get(convention, convention)
+    return _digest(text.encode())
 
 
 class Bundle:
@@ -70,7 +70,9 @@ class Bundle:
 
     def _read(self, archive: zipfile.ZipFile, manifest: dict) -> None:
         backend, arch, features = manifest["target"]
-        self.target = Target(backend, arch, tuple(features))
+        self.target = Target(
+            backend, arch, tuple(features), processor=manifest.get("processor", "")
+        )
         self._runtime = manifest["runtime"]
         self._kernels = manifest["kernels"]
         self._modules = {name: archive.read(name) for name, _ in self._kernels.values()}
@@ -86,7 +88,13 @@ class Bundle:
         if KEEPS_NAN in own.features and KEEPS_NAN not in target.features:
             return False
         # Newer NVIDIA GPUs run older PTX. A device never asks for a type that it lacks.
-        return own.backend != "cuda" or int(own.arch[3:]) <= int(target.arch[3:])
+        return own.backend != "cuda" or own.compute_capability <= target.compute_capability
+
+    def planned_for(self, target: Target) -> Target:
+        """A processor that runs the bundle chooses kernels as the one it was recorded for does."""
+        if target.backend != "cpu" or not self.fits(target):
+            return target
+        return target._replace(features=self.target.features, processor=self.target.processor)
 
     def find(self, kernel: Kernel) -> bytes | None:
         module, position = self._kernels.get(_name_of(kernel, self.target), (None, 0))
@@ -108,10 +116,11 @@ def write(path: Path, target: Target, binaries: Mapping[Kernel, bytes]) -> None:
     modules = {_digest(binary[1:]): binary[1:] for binary in binaries.values()}
     kernels = {_name_of(kernel, target): (_digest(b[1:]), b[0]) for kernel, b in binaries.items()}
     manifest = {"format": FORMAT, "target": target[:3], "runtime": _runtime_version()}
+    manifest |= {"processor": target.processor, "kernels": kernels}
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr("manifest.json", json.dumps(manifest | {"kernels": kernels}))
+            archive.writestr("manifest.json", json.dumps(manifest))
             for name, module in modules.items():
                 archive.writestr(name, module)
         partial.replace(path)

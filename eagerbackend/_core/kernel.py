@@ -1,7 +1,7 @@
 """The description of a kernel: all that decides its code, and nothing else.
 
-A kernel visits every point of a box of dynamic size. Sizes, strides, offsets, addresses and scalars
-arrive at launch in one block of 8-byte words, in this order:
+A kernel visits every point of an iteration space of dynamic size. Sizes, strides, offsets,
+addresses and scalars arrive at launch in one block of 8-byte words, in this order:
 
     schedule (`SCHEDULE_WORDS`), parts, sizes, each access's offset and dynamic strides,
     one base for each buffer, scalars
@@ -13,6 +13,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from eagerbackend._core.target import Target
+
 SCHEDULE_WORDS = 6
 TRANSPOSE_TILE = 128
 TILE_BYTES = 1536 << 10
@@ -22,6 +24,7 @@ GPU_BUSY_THREADS = 1 << 18  # they fill the largest GPUs
 GPU_GRID_WIDTH = 32768
 GPU_ATTENTION_TILE = 32
 CUDA_MOST_WORDS = 512  # of a kernel's arguments
+MATRIX_SHAPE = (16, 8, 16)  # the one that the kernels for matrix units are written for
 KEEPS_NAN = "nan"  # a feature of a Vulkan target
 DYNAMIC = -1
 NO_BUFFER = -1
@@ -82,7 +85,7 @@ class Store(NamedTuple):
 
 
 class Access(NamedTuple):
-    """A strided walk over a buffer. Each stride is 0, 1, 2 or `DYNAMIC`."""
+    """An index map of a buffer. Each stride is 0, 1, 2 or `DYNAMIC`."""
 
     buffer: int
     strides: tuple[int, ...]
@@ -119,7 +122,7 @@ class Kernel(NamedTuple):
         return self.contraction is not None or any(one.is_transposed for one in self.accesses)
 
     @property
-    def has_teams(self) -> bool:
+    def shares_rows(self) -> bool:
         """Whether several threads of a GPU may share a row."""
         return any(self.reduced) and not self.is_scattered and self.contraction is None
 
@@ -138,6 +141,15 @@ class Kernel(NamedTuple):
         accesses = sum(1 + access.strides.count(DYNAMIC) for access in self.accesses)
         geometry = 1 + len(self.reduced) + accesses
         return SCHEDULE_WORDS + geometry + len(self.buffers) + len(self.scalars)
+
+
+def launch_convention(kernel: Kernel, target: Target) -> str:
+    """What its code and its launch agree on, besides the description. A bundle's kernel is used
+    only if that is unchanged, so change the words when the meaning of a parameter changes."""
+    if target.is_gpu:
+        return f"workgroups {SCHEDULE_WORDS} {GPU_WORKGROUP} {GPU_GRID_WIDTH} {GPU_ATTENTION_TILE}"
+    tiles = TILE_BYTES, TRANSPOSE_TILE, TILE_ROWS, MOST_PACKED_COLUMNS, MOST_QUERIES, MOST_CHANNELS
+    return f"groups {SCHEDULE_WORDS}" + f" with scratch for {tiles}" * kernel.has_tiles
 
 
 def attention_rows(kernel: Kernel) -> int:

@@ -2,9 +2,14 @@
 
 from typing import NamedTuple
 
+# No kernel's code depends on these fields, but only the choice of kernels.
+PLANNING_FIELDS = """most_buffers largest_buffer wide_from vectors_from most_passes most_work
+    matrix_shapes""".split()
+
 
 class Target(NamedTuple):
-    """`backend` is cpu, refbackend, vulkan or cuda."""
+    """`backend` is cpu, refbackend, vulkan or cuda. `features` are a CPU's instruction sets, by
+    Linux's names, or a GPU's optional types."""
 
     backend: str
     arch: str
@@ -16,6 +21,11 @@ class Target(NamedTuple):
     vectors_from: int | None = None  # so many points make a GPU's threads take several each
     most_passes: int = 1 << 40  # of all loops of a thread together
     most_work: int = 1 << 60  # of one launch, roughly in instructions
+    processor: str = ""  # the vendor and model that a CPU's code is tuned for, if any
+    vector_bytes: int = 16  # of a CPU's register
+    vector_registers: int = 16
+    workgroup_bytes: int = 0  # of the memory that a GPU's threads share
+    matrix_shapes: tuple[tuple[int, int, int], ...] = ()  # rows, columns and depth, for halves
 
     @property
     def is_gpu(self) -> bool:
@@ -27,5 +37,13 @@ class Target(NamedTuple):
         return not self.is_gpu
 
     @property
-    def has_matrix_units(self) -> bool:
-        return self.backend == "cuda" and int(self.arch[3:]) >= 80
+    def is_intel(self) -> bool:
+        return self.processor.startswith("GenuineIntel")
+
+    @property
+    def compute_capability(self) -> int:
+        return int(self.arch.removeprefix("sm_"))
+
+    def for_compiler(self) -> "Target":
+        """All that the compiler is told, and so the target's part of a kernel's key."""
+        return self._replace(**{name: self._field_defaults[name] for name in PLANNING_FIELDS})

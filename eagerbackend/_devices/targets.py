@@ -1,11 +1,13 @@
 """The target of each kind of device."""
 
+import contextlib
 import functools
 import platform
+import re
 from collections.abc import Iterable
+from pathlib import Path
 
-from eagerbackend._core import processor
-from eagerbackend._core.kernel import KEEPS_NAN
+from eagerbackend._core.kernel import GPU_WORKGROUP_BYTES, KEEPS_NAN, MATRIX_SHAPE
 from eagerbackend._core.target import Target
 
 ALL_TYPES = ("f64", "i16", "i64", "i8")
@@ -18,16 +20,32 @@ _SOFTWARE_PASSES = 65535  # lavapipe silently ends a thread's loops after so man
 _X86_V2 = ("cx16", "lahf_lm", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _X86_V3 = (*_X86_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave")
 _X86_V4 = (*_X86_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_MODEL_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+
+
+def cpu(arch: str, features: Iterable[str], processor: str = "") -> Target:
+    target = Target("cpu", arch, tuple(sorted(features)), processor=processor)
+    if "avx512f" in target.features:
+        return target._replace(vector_bytes=64, vector_registers=32)
+    return target._replace(vector_bytes=32) if "avx" in target.features else target
 
 
 @functools.cache
 def host() -> Target:
-    """Names this processor's instruction set, since a cache folder may be shared by machines."""
-    return Target("cpu", platform.machine(), tuple(sorted(processor.features())))
+    """It names this processor, since a cache folder may be shared by machines."""
+    found: dict[str, str] = {}
+    with contextlib.suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        found = dict(re.findall(r"^(.*?)\s*: (.*)", first, re.MULTILINE))
+    features = found.get("flags") or found.get("Features") or platform.processor()
+    model = " ".join(found[name] for name in _MODEL_FIELDS if name in found)
+    return cpu(platform.machine(), features.split(), model)
 
 
 def reference() -> Target:
-    return Target("refbackend", "llvm-dialect")
+    """It is given the kernels that `cpu` would be."""
+    features, model = host().features, host().processor
+    return Target("refbackend", "llvm-dialect", features, processor=model, vector_bytes=8)
 
 
 def vulkan(
@@ -42,12 +60,16 @@ def vulkan(
         largest_buffer=min(buffer_range, 2**31 - 1) // 256 * 256,
         vectors_from=_VECTORS_FROM,
         most_work=MOST_WORK,
+        workgroup_bytes=GPU_WORKGROUP_BYTES,
     )
     return target if is_hardware else target._replace(most_passes=_SOFTWARE_PASSES)
 
 
 def cuda(arch: str, *, has_watchdog: bool) -> Target:
     target = Target("cuda", arch, ALL_TYPES, 24, 1 << 40, 1 << 30, _VECTORS_FROM)
+    target = target._replace(workgroup_bytes=48 << 10)
+    if target.compute_capability >= 80:  # the memory is the least that such a GPU has
+        target = target._replace(workgroup_bytes=99 << 10, matrix_shapes=(MATRIX_SHAPE,))
     return target._replace(most_work=MOST_WORK) if has_watchdog else target
 
 
@@ -57,7 +79,7 @@ def named() -> dict[str, Target]:
     architectures = {"cuda": "sm_80"} | {arch: arch for arch in CUDA_ARCHITECTURES.values()}
     return {
         "cpu": host(),
-        **{name: Target("cpu", name, flags) for name, flags in levels.items()},
+        **{name: cpu(name, flags) for name, flags in levels.items()},
         "vulkan": vulkan((*ALL_TYPES, KEEPS_NAN), is_hardware=True),
         **{name: cuda(arch, has_watchdog=True) for name, arch in architectures.items()},
     }

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from eagerbackend._core import options
 from eagerbackend._core.caches import Variants
 from eagerbackend._core.dtypes import FLOATS, INTEGERS, finite_range
 from eagerbackend._core.errors import NoKernel
@@ -24,7 +25,7 @@ from eagerbackend._frontend.template import Rejected, Template
 from eagerbackend._ir import trace
 from eagerbackend._ir.recipe import Layout, LibraryCall, Recipe
 from eagerbackend._ir.value import Value
-from eagerbackend._ops.library import WITH_OUT
+from eagerbackend._ops.library_calls import WITH_OUT
 from eagerbackend._ops.rule import Bound, Call, require
 from eagerbackend._ops.shapes import Shapes
 
@@ -112,7 +113,8 @@ class _Builder:
         self, template: Template, scalars: Sequence[Any], guards: Guards, device: Device
     ) -> None:
         self.template, self.schema, self.scalars = template, template.schema, scalars
-        self.guards, self.device = guards, device
+        self.guards, self.device, bundle = guards, device, options.current.bundle
+        self.target = bundle.planned_for(device.target) if bundle else device.target
         self.layouts = list(template.layouts)
         args, _ = template.fill(self.layouts, template.inputs, scalars)
         self.args = self.schema.with_defaults(args)
@@ -128,12 +130,12 @@ class _Builder:
         self.created = range(first, len(self.layouts))
 
     def _is_left_to_torch(self) -> bool:
-        rule, is_host = self.schema.rule, self.device.target.is_host
-        if rule is not None and not (is_host and rule.gpu_only):
+        rule, is_host = self.schema.rule, self.target.is_host
+        if rule is not None and not (is_host and rule.native_on_host):
             return False
         require(is_host, "there is no rule for it")
         has_dtypes = all(layout.dtype in DTYPES for layout in self.layouts)
-        if rule and rule.pays_on_host and has_dtypes and rule.pays_on_host(*self.args):
+        if rule and rule.beats_native and has_dtypes and rule.beats_native(self.target, *self.args):
             return False
         require(self.schema.is_library_call, NATIVE_IS_FAST)
         return True
@@ -159,7 +161,7 @@ class _Builder:
 
     def _stand_ins(self, kept: Iterable[int]) -> StandIns:
         rule = self.schema.rule
-        indexes = not rule or rule.has_indices or rule.gpu_only
+        indexes = not rule or rule.has_indices or rule.native_on_host
         return StandIns(self.layouts, self.template.size_arguments(), kept=kept, indexes=indexes)
 
     def _try(self, stand_ins: StandIns) -> None:
@@ -238,7 +240,7 @@ class _Builder:
         if gpu_limits.is_too_narrow(self.device, recipe):
             recipe = self._recipe(call := self._lowered(is_wide=True))
         guard = self._guard(call) if call else None
-        if self.device.target.is_gpu:
+        if self.target.is_gpu:
             for one in filter(None, (recipe, guard)):
                 gpu_limits.check_recipe(self.device, one)
         dtypes = (DTYPES.get(result.dtype) for result in self.probed if result is not None)
@@ -284,9 +286,8 @@ class _Builder:
             self.shapes,
             short_dtype(self.common),
             lambda position, shape: result(position, tuple(shape)),
-            on_gpu=self.device.target.is_gpu,
+            self.target,
             is_wide=is_wide,
-            most_passes=self.device.target.most_passes,
             has_complex_result=any(one.is_complex() for one in results),
         )
         symbols = [trace.argument(i, NUMBER_DTYPES[type(x)]) for i, x in enumerate(self.scalars)]
@@ -306,7 +307,7 @@ class _Builder:
         return self.template.has_complex_scalar or any(x.dtype.is_complex for x in given)
 
     def _recipe(self, call: Call) -> Recipe:
-        written = {write.walk.operand for step in call.steps for write in step.writes}
+        written = {write.operand for step in call.steps for write in step.writes}
         mutated = sorted(written & set(range(len(self.inputs))))
         for operand in mutated:
             require(not overlaps_itself(self.layouts[operand]), "its target overlaps itself")
@@ -320,7 +321,7 @@ class _Builder:
         checks = [c for c in call.forbidden if _reads_memory(c) and 0 not in c.shape]
         if not checks:
             return None
-        guard = trace.Trace(on_gpu=call.on_gpu)
+        guard = trace.Trace(self.target)
         flags = (guard.reduce("max", c.to("i32"), range(c.rank)).permute() for c in checks)
         count, template = len(self.inputs), self.template
         guard.write(trace.memory(count, "i32", (), ()), functools.reduce(operator.or_, flags))

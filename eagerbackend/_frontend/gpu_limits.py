@@ -28,7 +28,7 @@ def check_recipe(device: Device, recipe: Recipe) -> None:
     for step in recipe.steps:
         if not (device.target.wide_from or any(step.reduced)) and math.prod(step.sizes) >= 2**31:
             raise NoKernel("it has too many elements for 32-bit indices")
-        needed |= optional_types(step.nodes, (walk.dtype for walk in step.walks()))
+        needed |= optional_types(step.nodes, (index_map.dtype for index_map in step.index_maps()))
     if missing := sorted(needed - set(device.target.features)):
         raise NoKernel(f"{device} has no {_TYPE_NAMES[missing[0]]}")
     check_fits(device, [*(x.nbytes for x in recipe.layouts), *recipe.temporaries.values()])

@@ -66,7 +66,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
 def _binding_for(
     schema: Schema, args: Args, kwargs: Kwargs, call: Signature, device: Device
 ) -> tuple[Binding, list[int]]:
-    key = call.key, device.target.is_host or device
+    key = call.key, device.target if device.target.is_host else device, options.current.bundle
     with lock:
         variants = _signatures.get(key) or _signatures.add(key, Variants())
         found = variants.find(call.sizes)

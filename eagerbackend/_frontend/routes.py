@@ -27,7 +27,7 @@ from eagerbackend._frontend.schema import Args, Kwargs, Schema
 from eagerbackend._frontend.stepping_aside import call_on_plain, call_with_numbers, lacks_tensor
 from eagerbackend._frontend.subclasses import has_own_dispatch
 from eagerbackend._frontend.tensor import Tensor
-from eagerbackend._ops.library import is_linear_algebra
+from eagerbackend._ops.library_calls import is_linear_algebra
 
 Route = Callable[[Args, Kwargs, Device | None], Any]
 _FAST_NAMESPACES = "aten", "profiler", own_ops.NAMESPACE
@@ -153,7 +153,7 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if schema.name in masks.BY_NAME:
         return composing.indexed, _recorded(schema)._replace(kind=Kind.INDEXED)
     rule = schema.rule
-    if rule is not None and rule.gpu_only and not (rule.pays_on_host or schema.is_library_call):
+    if rule and rule.native_on_host and not (rule.beats_native or schema.is_library_call):
         shortcut = _native_on_host(schema, NATIVE_IS_FAST)._replace(is_recorded=True)
         return handlers.recorded_on_gpu, shortcut
     if base == "add" and schema.in_place:

@@ -8,7 +8,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import Op, TensorBase
 from eagerbackend._ops import RULES
-from eagerbackend._ops.library import LIBRARY_CALLS
+from eagerbackend._ops.library_calls import LIBRARY_CALLS
 from eagerbackend._ops.shapes import SHAPES
 
 Args = tuple[Any, ...]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from eagerbackend._ir.step import Walk
+from eagerbackend._ir.step import IndexMap
 from eagerbackend._ir.value import Operand, Shape, Value, broadcast_shapes, constant, where
 
 
@@ -19,8 +19,8 @@ class Complex:
 
     @staticmethod
     def memory(operand: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Complex:
-        walks = (Walk(operand, dtype, part, tuple(2 * s for s in strides)) for part in (0, 1))
-        return Complex(*(Value("load", dtype, tuple(shape), attr=walk) for walk in walks))
+        maps = (IndexMap(operand, dtype, part, tuple(2 * s for s in strides)) for part in (0, 1))
+        return Complex(*(Value("load", dtype, tuple(shape), attr=index_map) for index_map in maps))
 
     @staticmethod
     def of(x: Complex | Operand, dtype: str) -> Complex:

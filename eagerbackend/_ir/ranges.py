@@ -10,7 +10,7 @@ from eagerbackend._core.dtypes import FLOATS, finite_range
 from eagerbackend._core.kernel import Node
 from eagerbackend._core.sizes import substitution
 from eagerbackend._ir.recipe import Op, Recipe
-from eagerbackend._ir.step import Step, Walk
+from eagerbackend._ir.step import IndexMap, Step
 
 _MOST_ANSWERS = 4
 
@@ -129,8 +129,8 @@ class _Analysis:
         is_new = operand in recipe.created or operand in recipe.temporaries
         ranges = [] if is_new else [self._given(operand, dtype)]
         for number, step in enumerate(self._steps[:end]):
-            for write in (w for w in step.writes if self._is_shared(w.walk.operand, operand)):
-                is_plain = write.walk.dtype == dtype and not write.accumulate
+            for write in (w for w in step.writes if self._is_shared(w.operand, operand)):
+                is_plain = write.index_map.dtype == dtype and not write.accumulate
                 ranges.append(self._range(number, write.value) if is_plain else anything)
         return _hull(*ranges) if ranges else anything
 
@@ -170,9 +170,10 @@ class _Analysis:
         function = _ON_INTEGERS.get(node.op) or (node.dtype == "bool" and _ON_BOOLS.get(node.op))
         return function(*(self._range(step, i) for i in node.args)) if function else None
 
-    def _positions(self, step: Step, walk: Walk) -> Range:
-        actual, offset = self._actual, self._actual(walk.offset)
-        moves = [(actual(n) - 1) * actual(s) for n, s in zip(step.sizes, walk.strides, strict=True)]
+    def _positions(self, step: Step, access: IndexMap) -> Range:
+        actual, offset = self._actual, self._actual(access.offset)
+        dims = zip(step.sizes, access.strides, strict=True)
+        moves = [(actual(size) - 1) * actual(stride) for size, stride in dims]
         return Range(*(offset + sum(end(move, 0) for move in moves) for end in (min, max)))
 
     def _taken(self, step: int, position: int) -> int:

@@ -75,8 +75,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         given = range(len(self.layouts) - len(self.created))
-        loaded = {walk.operand for step in self.steps for walk in step.loads()}
-        loaded |= {w.walk.operand for step in self.steps for w in step.writes if w.accumulate}
+        loaded = {load.operand for step in self.steps for load in step.loads()}
+        loaded |= {w.operand for step in self.steps for w in step.writes if w.accumulate}
         self.read = frozenset(given if self.library_call else loaded.intersection(given))
         self.is_heavy = self.is_library_call or any(step.contractions for step in self.steps)
         self.fingerprint = zlib.crc32(self.name.encode()).to_bytes(4)

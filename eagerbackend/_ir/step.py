@@ -1,4 +1,4 @@
-"""A step: one pass over a box of points that reads and writes strided memory."""
+"""A step: one pass over an iteration space of points that reads and writes strided memory."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from eagerbackend._core.kernel import CONTRACTIONS, NO_BUFFER, Accumulation, Node
 
 
-class Walk(NamedTuple):
+class IndexMap(NamedTuple):
     """The element at ``offset + sum(coordinate * stride)`` of an operand."""
 
     operand: int
@@ -19,12 +19,16 @@ class Walk(NamedTuple):
 
 
 class Write(NamedTuple):
-    """A kernel's `Store`, before its walk is split into code and launch-time numbers."""
+    """A kernel's `Store`, before its index map is split into code and launch-time numbers."""
 
-    walk: Walk
+    index_map: IndexMap
     value: int
     position_shift: int | None = None
     accumulate: Accumulation = False
+
+    @property
+    def operand(self) -> int:
+        return self.index_map.operand
 
 
 class Interval(NamedTuple):
@@ -42,7 +46,7 @@ class Interval(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """A dimension of a new box: one move along it is `multiple` moves along `source` of the old."""
+    """Of a new iteration space: one move along it is `multiple` along `source` of the old."""
 
     size: int
     reduced: bool
@@ -51,7 +55,7 @@ class Axis(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Its load and index nodes carry a `Walk`. With several `parts` it writes partial results."""
+    """Load and index nodes carry an `IndexMap`. With several `parts` it writes partial results."""
 
     sizes: tuple[int, ...]
     reduced: tuple[bool, ...]
@@ -73,46 +77,47 @@ class Step(NamedTuple):
         """The operands that it reads where data decides."""
         return {node.attr.operand for node in self.nodes if node.op == "load" and node.args}
 
-    def loads(self) -> Iterator[Walk]:
+    def loads(self) -> Iterator[IndexMap]:
         return (node.attr for node in self.nodes if node.op == "load")
 
-    def walks(self) -> list[Walk]:
+    def index_maps(self) -> list[IndexMap]:
         read = [node.attr for node in self.nodes if node.op in ("load", "index")]
-        return [write.walk for write in self.writes] + read
+        return [write.index_map for write in self.writes] + read
 
-    def with_walks(self, change: Callable[[Walk], Walk]) -> "Step":
+    def with_maps(self, change: Callable[[IndexMap], IndexMap]) -> "Step":
         # Planning spends much of its time here, and `_replace` is several times slower.
         nodes = [
-            Node(*node[:3], change(node.attr)) if type(node.attr) is Walk else node
+            Node(*node[:3], change(node.attr)) if type(node.attr) is IndexMap else node
             for node in self.nodes
         ]
-        writes = [Write(change(write.walk), *write[1:]) for write in self.writes]
+        writes = [Write(change(write.index_map), *write[1:]) for write in self.writes]
         return Step(*self[:3], tuple(nodes), tuple(writes))
 
     def on_axes(self, axes: Sequence[Axis]) -> "Step":
-        def restride(walk: Walk) -> Walk:
-            strides = [0 if a.source is None else walk.strides[a.source] * a.multiple for a in axes]
-            return Walk(*walk[:3], tuple(strides))
+        def restride(access: IndexMap) -> IndexMap:
+            old = access.strides
+            strides = [0 if a.source is None else old[a.source] * a.multiple for a in axes]
+            return IndexMap(*access[:3], tuple(strides))
 
         sizes, reduced = tuple([a.size for a in axes]), tuple([a.reduced for a in axes])
-        return Step(sizes, reduced, *self.with_walks(restride)[2:])
+        return Step(sizes, reduced, *self.with_maps(restride)[2:])
 
     def narrowed(self, starts: Sequence[int], sizes: tuple[int, ...]) -> "Step":
-        def shifted(walk: Walk) -> Walk:
-            offset = walk.offset + sum(map(operator.mul, starts, walk.strides))
-            return Walk(*walk[:2], offset, walk.strides)
+        def shifted(access: IndexMap) -> IndexMap:
+            offset = access.offset + sum(map(operator.mul, starts, access.strides))
+            return IndexMap(*access[:2], offset, access.strides)
 
-        return Step(sizes, *self.with_walks(shifted)[1:])
+        return Step(sizes, *self.with_maps(shifted)[1:])
 
     def reordered(self, order: Iterable[int]) -> "Step":
         """Put the dimensions in this order, drop those of size 1 and join those that can be."""
-        walks, axes = self.walks(), list[Axis]()
+        maps, axes = self.index_maps(), list[Axis]()
         for dim in order:
             size, reduced = self.sizes[dim], self.reduced[dim]
             if size == 1:
                 continue
             outer = axes[-1].source if axes and axes[-1].reduced == reduced else None
-            if outer is not None and all(w.strides[outer] == w.strides[dim] * size for w in walks):
+            if outer is not None and all(w.strides[outer] == w.strides[dim] * size for w in maps):
                 size *= axes.pop().size
             axes.append(Axis(size, reduced, dim))
         return self.on_axes(axes)
@@ -152,7 +157,7 @@ class NodeList:
         return tuple(kept), tuple(renumbered(write, moved.__getitem__) for write in writes)
 
 
-def copy_step(sizes: tuple[int, ...], source: Walk, target: Walk) -> Step:
+def copy_step(sizes: tuple[int, ...], source: IndexMap, target: IndexMap) -> Step:
     load = Node("load", source.dtype, attr=source)
     step = Step(sizes, (False,) * len(sizes), 1, (load,), (Write(target, 0),))
     return step.reordered(range(len(sizes)))
@@ -160,13 +165,13 @@ def copy_step(sizes: tuple[int, ...], source: Walk, target: Walk) -> Step:
 
 def renumbered(write: Write, moved: Callable[[int], int]) -> Write:
     shift = None if write.position_shift is None else moved(write.position_shift)
-    return Write(write.walk, moved(write.value), shift, write.accumulate)
+    return Write(write.index_map, moved(write.value), shift, write.accumulate)
 
 
 def cut_axes(
     sizes: Sequence[int], reduced: Sequence[bool], cuts: list[int], *, kept_only: bool = False
 ) -> list[Axis]:
-    """The box with a new dimension starting at each flat position in `cuts`."""
+    """The iteration space with a new dimension starting at each flat position in `cuts`."""
     axes, inner = [], 1
     for dim in reversed(range(len(sizes))):
         if kept_only and reduced[dim]:
@@ -188,5 +193,5 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def is_memory(walk: Walk) -> bool:
-    return walk.operand != NO_BUFFER
+def is_memory(access: IndexMap) -> bool:
+    return access.operand != NO_BUFFER

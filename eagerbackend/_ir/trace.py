@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, widened
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import GPU_BUSY_THREADS, GPU_WORKGROUP, NO_BUFFER, Accumulation, Node
-from eagerbackend._ir.step import NodeList, Step, Walk, Write, contiguous_strides
-from eagerbackend._ir.value import Number, Shape, Value, broadcast_shapes, broadcast_walk, constant
+from eagerbackend._core.target import Target
+from eagerbackend._ir.step import IndexMap, NodeList, Step, Write, contiguous_strides
+from eagerbackend._ir.value import Number, Shape, Value, broadcast_map, broadcast_shapes, constant
 
 # Lavapipe silently ends a shader's loops after 65,535 passes, and real GPUs have watchdogs.
 GPU_SERIAL_LIMIT = 4096
@@ -17,7 +18,7 @@ _FIRST_TEMPORARY = NO_BUFFER - 1
 
 
 def memory(operand: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Value:
-    return Value("load", dtype, tuple(shape), attr=Walk(operand, dtype, 0, tuple(strides)))
+    return Value("load", dtype, tuple(shape), attr=IndexMap(operand, dtype, 0, tuple(strides)))
 
 
 def argument(slot: int, dtype: str) -> Value:
@@ -28,9 +29,9 @@ def argument(slot: int, dtype: str) -> Value:
 class Trace:
     """The steps of one op. Its tensors are operands 0, 1, ...; temporaries count down from -2."""
 
-    def __init__(self, *, on_gpu: bool, is_wide: bool = False) -> None:
-        self.on_gpu = on_gpu
-        self.index_dtype = "i32" if on_gpu and not is_wide else "i64"
+    def __init__(self, target: Target, *, is_wide: bool = False) -> None:
+        self.target = target
+        self.index_dtype = "i32" if target.is_gpu and not is_wide else "i64"
         self.steps: list[Step] = []
         self.temporaries: dict[int, int] = {}
         self.sizes: list[Number] = []
@@ -43,8 +44,8 @@ class Trace:
 
     def positions(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Value:
         """``offset + sum(coordinate * stride)`` at each point."""
-        walk = Walk(NO_BUFFER, self.index_dtype, offset, tuple(strides))
-        return Value("index", self.index_dtype, tuple(shape), attr=walk)
+        access = IndexMap(NO_BUFFER, self.index_dtype, offset, tuple(strides))
+        return Value("index", self.index_dtype, tuple(shape), attr=access)
 
     def coordinate(self, shape: Sequence[int], dim: int) -> Value:
         return self.positions(shape, [int(d == dim % len(shape)) for d in range(len(shape))])
@@ -59,34 +60,32 @@ class Trace:
         self.write(stored, value)
         return stored
 
-    def write(self, target: Value, value: Value) -> None:
-        if 0 not in target.shape:
-            step = _step(target.shape, (), target, value.to(target.dtype).expand(target.shape))
-            self.steps.append(step.reordered(_memory_order(step.writes[0].walk)))
+    def write(self, out: Value, value: Value) -> None:
+        if 0 not in out.shape:
+            step = _step(out.shape, (), out, value.to(out.dtype).expand(out.shape))
+            self.steps.append(step.reordered(_memory_order(step.writes[0].index_map)))
 
     def scatter(
         self,
-        target: Value,
+        out: Value,
         shift: Value,
         value: Value,
         serial: Sequence[int],
         *,
         accumulate: Accumulation,
     ) -> None:
-        """Write to `target` moved by `shift`. Points along the `serial` dimensions may collide, so
+        """Write to `out` moved by `shift`. Points along the `serial` dimensions may collide, so
         one thread takes them in order."""
-        if 0 in target.shape:
+        if 0 in out.shape:
             return
-        if not self.on_gpu or math.prod(target.shape[dim] for dim in serial) <= GPU_SERIAL_LIMIT:
-            step = _step(target.shape, serial, target, value, shift, accumulate)
-            self.steps.append(step.reordered(range(target.rank)))
+        if self.target.is_host or math.prod(out.shape[dim] for dim in serial) <= GPU_SERIAL_LIMIT:
+            step = _step(out.shape, serial, out, value, shift, accumulate)
+            self.steps.append(step.reordered(range(out.rank)))
             return
-        dim = next(dim for dim in serial if target.shape[dim] > 1)
-        size, half = target.shape[dim], target.shape[dim] // 2
+        dim = next(dim for dim in serial if out.shape[dim] > 1)
+        size, half = out.shape[dim], out.shape[dim] // 2
         for start, length in ((0, half), (half, size - half)):
-            a, b, c = (
-                v.expand(target.shape).narrow(dim, start, length) for v in (target, shift, value)
-            )
+            a, b, c = (v.expand(out.shape).narrow(dim, start, length) for v in (out, shift, value))
             self.scatter(a, b, c, serial, accumulate=accumulate)
 
     def reduce(
@@ -120,18 +119,18 @@ class Trace:
             return [constant(int(kind == "prod"), dtype).expand(kept)] * len(values)
         if count == 1:
             return [x + 0 if kind == "sum" and dtype in FLOATS else x for x in values]
-        if self.on_gpu and count > GPU_MOST_REDUCED:
+        if self.target.is_gpu and count > GPU_MOST_REDUCED:
             return [self._reduce_by_halves(kind, x, dims, kept) for x in values]
         nodes = NodeList()
-        add, nowhere = _flattener(nodes, shape), broadcast_walk(memory(0, dtype, (), ()), shape)
+        add, nowhere = _flattener(nodes, shape), broadcast_map(memory(0, dtype, (), ()), shape)
         writes = [Write(nowhere, add(Value("reduce", dtype, shape, (x,), kind))) for x in values]
         flags = tuple(dim in dims for dim in range(len(shape)))
         draft = Step(shape, flags, 1, *nodes.finish(writes))
-        order = list(order) or _reading_order(draft, on_gpu=self.on_gpu)
+        order = list(order) or _reading_order(draft, self.target)
         parts = 1 if count <= serial else self._parts(draft.reordered(order))
         stored = [self._partial_results(dtype, kept, order, parts) for _ in values]
         writes = [
-            write._replace(walk=broadcast_walk(x.narrow(0, 0, 1).squeeze([0]), shape))
+            write._replace(index_map=broadcast_map(x.narrow(0, 0, 1).squeeze([0]), shape))
             for write, x in zip(draft.writes, stored, strict=True)
         ]
         self.steps.append(draft._replace(parts=parts, writes=tuple(writes)).reordered(order))
@@ -144,7 +143,7 @@ class Trace:
             return value + 0 if kind == "sum" and value.dtype in FLOATS else value
         running = Value("scan", value.dtype, value.shape, (value,), kind)
         draft = _step(value.shape, [dim], memory(0, value.dtype, (), ()), running)
-        order = _reading_order(draft, on_gpu=False)
+        order = _reading_order(draft, self.target)
         stored = self._partial_results(value.dtype, value.shape, order, 1).squeeze([0])
         self.steps.append(_step(value.shape, [dim], stored, running).reordered(order))
         return stored
@@ -168,10 +167,10 @@ class Trace:
         self.steps.append(step._replace(parts=parts).reordered(order + dims))
         return (self.reduce("sum", stored, [0]) if parts > 1 else stored).squeeze([0])
 
-    def whole_kernel(self, node: Value, reduced: Sequence[int], targets: Sequence[Value]) -> None:
-        """A step that is neither fused nor reordered: `node` computes all the `targets`."""
-        step = _step(node.shape, reduced, targets[0], node)
-        writes = (step.writes[0]._replace(walk=broadcast_walk(x, node.shape)) for x in targets)
+    def whole_kernel(self, node: Value, reduced: Sequence[int], outs: Sequence[Value]) -> None:
+        """A step that is neither fused nor reordered: `node` computes all the `outs`."""
+        step = _step(node.shape, reduced, outs[0], node)
+        writes = (step.writes[0]._replace(index_map=broadcast_map(x, node.shape)) for x in outs)
         self.steps.append(step._replace(writes=tuple(writes)))
 
     def _reduce_by_halves(self, kind: str, value: Value, dims: Sequence[int], kept: Shape) -> Value:
@@ -193,7 +192,7 @@ class Trace:
         reduced = [n for n, flag in zip(step.sizes, step.reduced, strict=True) if flag]
         count, points = math.prod(reduced), math.prod(step.sizes)
         rows = points // count
-        if self.on_gpu:
+        if self.target.is_gpu:
             # A workgroup takes a part of a row along memory, or else of several rows.
             each = -(-count // (GPU_WORKGROUP if step.reduced[-1] else 16))
             busy = min(each // 16, GPU_BUSY_THREADS * 4 * each // points) if each > 64 else 1
@@ -209,7 +208,7 @@ class Trace:
 def _step(
     shape: Shape,
     reduced: Sequence[int],
-    target: Value,
+    out: Value,
     value: Value,
     shift: Value | None = None,
     accumulate: Accumulation = False,
@@ -217,7 +216,7 @@ def _step(
     nodes = NodeList()
     add = _flattener(nodes, shape)
     write = Write(
-        broadcast_walk(target, shape), add(value), None if shift is None else add(shift), accumulate
+        broadcast_map(out, shape), add(value), None if shift is None else add(shift), accumulate
     )
     flags = tuple(dim in reduced for dim in range(len(shape)))
     return Step(shape, flags, 1, *nodes.finish([write]))
@@ -228,7 +227,7 @@ def _flattener(nodes: NodeList, shape: Shape) -> Callable[[Value], int]:
 
     def add(value: Value) -> int:
         if id(value) not in done:
-            attr = broadcast_walk(value, shape) if isinstance(value.attr, Walk) else value.attr
+            attr = broadcast_map(value, shape) if isinstance(value.attr, IndexMap) else value.attr
             done[id(value)] = nodes.add(
                 Node(value.op, value.dtype, tuple(map(add, value.args)), attr)
             )
@@ -237,19 +236,19 @@ def _flattener(nodes: NodeList, shape: Shape) -> Callable[[Value], int]:
     return add
 
 
-def _memory_order(walk: Walk) -> list[int]:
-    return sorted(range(len(walk.strides)), key=lambda dim: -abs(walk.strides[dim]))
+def _memory_order(access: IndexMap) -> list[int]:
+    return sorted(range(len(access.strides)), key=lambda dim: -abs(access.strides[dim]))
 
 
-def _reading_order(step: Step, *, on_gpu: bool) -> list[int]:
+def _reading_order(step: Step, target: Target) -> list[int]:
     """The memory order of the first operand that is not broadcast, if there is one. Otherwise a
     GPU's neighbouring threads follow the largest, such as the matrix beside a few vectors."""
-    for walk in step.loads():
-        if all(stride or size == 1 for size, stride in zip(step.sizes, walk.strides, strict=True)):
-            return _memory_order(walk)
+    for load in step.loads():
+        if all(stride or size == 1 for size, stride in zip(step.sizes, load.strides, strict=True)):
+            return _memory_order(load)
     order = list(range(len(step.sizes)))
-    spans = [[d for d in _memory_order(walk) if walk.strides[d]] for walk in step.loads()]
-    if on_gpu and any(spans):
+    spans = [[d for d in _memory_order(load) if load.strides[d]] for load in step.loads()]
+    if target.is_gpu and any(spans):
         largest = max(filter(None, spans), key=lambda dims: math.prod(step.sizes[d] for d in dims))
         order.sort(key=lambda dim: dim == largest[-1])
     return order

@@ -8,7 +8,7 @@ from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, bits_of, finite_range, widened
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._ir.step import Walk
+from eagerbackend._ir.step import IndexMap
 
 Shape = tuple[int, ...]
 Number = bool | int | float
@@ -107,15 +107,15 @@ class Value:
     def bits(self) -> Value:
         return self.bitcast(bits_of(self.dtype))
 
-    def viewed(self, shape: Sequence[int], change: Callable[[Walk], Walk]) -> Value:
-        """The same expression over another box: `change` maps each walk of the present one."""
+    def viewed(self, shape: Sequence[int], change: Callable[[IndexMap], IndexMap]) -> Value:
+        """The same expression over another iteration space, with each index map changed."""
         shape, done = tuple(shape), dict[int, Value]()
 
         def visit(value: Value) -> Value:
             if id(value) not in done:
                 attr = value.attr
-                if isinstance(attr, Walk):
-                    attr = change(broadcast_walk(value, self.shape))
+                if isinstance(attr, IndexMap):
+                    attr = change(broadcast_map(value, self.shape))
                 args = tuple(map(visit, value.args))
                 done[id(value)] = Value(value.op, value.dtype, shape, args, attr)
             return done[id(value)]
@@ -132,8 +132,8 @@ class Value:
     def rearranged(self, shape: Sequence[int], sources: Sequence[int]) -> Value:
         """Dimension `d` of the result runs along `sources[d]`, or repeats if that is negative."""
 
-        def change(walk: Walk) -> Walk:
-            return walk._replace(strides=tuple(walk.strides[d] if d >= 0 else 0 for d in sources))
+        def change(old: IndexMap) -> IndexMap:
+            return old._replace(strides=tuple(old.strides[d] if d >= 0 else 0 for d in sources))
 
         return self.viewed(shape, change)
 
@@ -156,10 +156,10 @@ class Value:
     def windows(self, dim: int, start: int, sizes: Sequence[int], steps: Sequence[int]) -> Value:
         """Replace `dim` by several: coordinates `c` stand for ``start + sum(c * steps)``."""
 
-        def change(walk: Walk) -> Walk:
-            stride, old = walk.strides[dim], walk.strides
+        def change(access: IndexMap) -> IndexMap:
+            stride, old = access.strides[dim], access.strides
             strides = (*old[:dim], *(stride * step for step in steps), *old[dim + 1 :])
-            return walk._replace(offset=walk.offset + start * stride, strides=strides)
+            return access._replace(offset=access.offset + start * stride, strides=strides)
 
         return self.viewed((*self.shape[:dim], *sizes, *self.shape[dim + 1 :]), change)
 
@@ -191,10 +191,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def broadcast_walk(leaf: Value, shape: Shape) -> Walk:
-    walk: Walk = leaf.attr
-    own = (0 if size == 1 else s for size, s in zip(leaf.shape, walk.strides, strict=True))
-    return walk._replace(strides=(0,) * (len(shape) - leaf.rank) + tuple(own))
+def broadcast_map(leaf: Value, shape: Shape) -> IndexMap:
+    access: IndexMap = leaf.attr
+    own = (0 if size == 1 else s for size, s in zip(leaf.shape, access.strides, strict=True))
+    return access._replace(strides=(0,) * (len(shape) - leaf.rank) + tuple(own))
 
 
 def _same_dtype(operands: Sequence[Operand]) -> list[Value]:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from eagerbackend._core.kernel import GPU_ATTENTION_TILE, MOST_CHANNELS, TORCH_KEY_BLOCK
+from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import tiled
@@ -14,7 +15,7 @@ from eagerbackend._ops.rule import Call, require, rule
 _NAME = "_scaled_dot_product_flash_attention_for_cpu"
 _GPU_CHANNELS = 128
 _PASSES_A_TILE = 256
-_KEY = 4  # in the box (batch, head of the keys, head within its group, query, key, channel)
+_KEY = 4  # among (batch, head of the keys, head within its group, query, key, channel)
 
 
 def _is_regular(query: Any, key: Any, value: Any) -> bool:
@@ -22,9 +23,9 @@ def _is_regular(query: Any, key: Any, value: Any) -> bool:
     return fits and 0 not in (*query.shape, *key.shape) and query.shape[1] % key.shape[1] == 0
 
 
-def _pays(query: Any, key: Any, value: Any, *_: Any) -> bool:
+def _beats_native(target: Target, query: Any, key: Any, value: Any, *_: Any) -> bool:
     is_narrow = _is_regular(query, key, value) and query.shape[3] <= MOST_CHANNELS
-    return is_narrow and tiled.pays(query, query.shape[2])
+    return is_narrow and tiled.beats_native(target, query, query.shape[2])
 
 
 def _tiles(size: int) -> int:
@@ -33,21 +34,21 @@ def _tiles(size: int) -> int:
 
 def _is_one_kernel(call: Call, query: Value, key: Value, value: Value) -> bool:
     """A GPU's has its sums in float32 registers, and a workgroup goes through a whole sequence."""
-    if not call.on_gpu:
+    if call.target.is_host:
         return True
     if not _is_regular(query, key, value) or query.dtype == "f64" or key.shape[3] > _GPU_CHANNELS:
         return False
     rounds = _tiles(key.shape[2]) + query.shape[1] // key.shape[1] * _tiles(query.shape[2])
-    return rounds * _tiles(key.shape[3]) * _PASSES_A_TILE < call.most_passes
+    return rounds * _tiles(key.shape[3]) * _PASSES_A_TILE < call.target.most_passes
 
 
-class _Box:
+class _Space:
     """Lays operands out for the kernels. A single query's heads stand in for queries."""
 
     def __init__(
         self, call: Call, query: Value, key: Value, causal: bool, mask: Value | None
     ) -> None:
-        self._width = [int(_tiles(key.shape[3]))] if call.on_gpu else []
+        self._width = [int(_tiles(key.shape[3]))] if call.target.is_gpu else []
         self._queries, self._heads, self._causal = query.shape[:3], key.shape[1], causal
         self._is_folded = query.shape[2] == 1 and not causal
         self.shape = (*self.by_query(query).shape[:_KEY], *key.shape[2:])
@@ -78,12 +79,12 @@ class _Box:
 def _whole(
     call: Call, query: Value, key: Value, value: Value, causal: bool, **options: Any
 ) -> tuple[Value, Value]:
-    box = _Box(call, query, key, causal, options.get("attn_mask"))
+    space = _Space(call, query, key, causal, options.get("attn_mask"))
     results = call.result(0, query.shape), call.result(1, query.shape[:3])
-    form = "queries" if call.on_gpu else box.form_on_cpu(key, value)
-    operands = box.by_query(query), box.by_key(key), box.by_key(value)
-    node = box.node("attention", form, _scale(call, query, options.get("scale")), *operands)
-    call.whole_kernel(node, [_KEY], [*map(box.by_query, results)])
+    form = "queries" if call.target.is_gpu else space.form_on_cpu(key, value)
+    operands = space.by_query(query), space.by_key(key), space.by_key(value)
+    node = space.node("attention", form, _scale(call, query, options.get("scale")), *operands)
+    call.whole_kernel(node, [_KEY], [*map(space.by_query, results)])
     return results
 
 
@@ -91,19 +92,19 @@ def _whole_backward(call: Call, *arguments: Any, **options: Any) -> tuple[Value,
     grad, query, key, value, output, logsumexp, _, causal = arguments
     fits = grad.shape == output.shape == query.shape and logsumexp.shape == query.shape[:3]
     require(fits and logsumexp.dtype == query.widened().dtype, "its operands do not fit together")
-    box = _Box(call, query, key, causal, options.get("attn_mask"))
+    space = _Space(call, query, key, causal, options.get("attn_mask"))
     level = call.materialize(call.reduce("sum", grad.widened() * output.widened(), [3]))
     results = [call.result(i, x.shape) for i, x in enumerate((query, key, value))]
-    is_wide = call.on_gpu or query.dtype == level.dtype  # a CPU adds to it, block by block
+    is_wide = call.target.is_gpu or query.dtype == level.dtype  # a CPU adds to it, block by block
     to_query = results[0] if is_wide else call.temporary(level.dtype, query.shape)
-    operands = [box.by_query(query), box.by_key(key), box.by_key(value)]
-    operands += map(box.by_query, (grad, logsumexp, level))
+    operands = [space.by_query(query), space.by_key(key), space.by_key(value)]
+    operands += map(space.by_query, (grad, logsumexp, level))
     scale = _scale(call, query, options.get("scale"))
-    targets = [box.by_query(to_query), *map(box.by_key, results[1:])]
+    targets = [space.by_query(to_query), *map(space.by_key, results[1:])]
     shares = {"queries": targets[:1], "keys": targets[1:]}
-    shares = shares if call.on_gpu else {box.form_on_cpu(key, value): targets}
+    shares = shares if call.target.is_gpu else {space.form_on_cpu(key, value): targets}
     for form, own in shares.items():
-        call.whole_kernel(box.node("attention_backward", form, scale, *operands), [_KEY], own)
+        call.whole_kernel(space.node("attention_backward", form, scale, *operands), [_KEY], own)
     return to_query, results[1], results[2]
 
 
@@ -129,7 +130,7 @@ def _causal(call: Call, scores: Value, filler: float) -> tuple[Value, Value]:
     return where(key <= query, scores, filler), key <= (query | (TORCH_KEY_BLOCK - 1))
 
 
-@rule(_NAME, gpu_only=True, pays_on_host=_pays, constants={"dropout_p": None})
+@rule(_NAME, native_on_host=True, beats_native=_beats_native, constants={"dropout_p": None})
 def _attention(
     call: Call, query: Value, key: Value, value: Value, _: float, causal: bool, **options: Any
 ) -> tuple[Value, Value]:
@@ -152,8 +153,8 @@ def _attention(
 
 @rule(
     f"{_NAME}_backward",
-    gpu_only=True,
-    pays_on_host=lambda grad, *operands: _pays(*operands),
+    native_on_host=True,
+    beats_native=lambda target, grad, *operands: _beats_native(target, *operands),
     constants={"dropout_p": None},
 )
 def _attention_backward(call: Call, *arguments: Any, **options: Any) -> tuple[Value, Value, Value]:

@@ -1,4 +1,4 @@
-"""Convolution in any number of dimensions. On a GPU it is made of sums over the box
+"""Convolution in any number of dimensions. On a GPU it is made of sums over the iteration space
 
 (batch, group, output channel, input channel, place, tap, place, tap, ...).
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 from eagerbackend._ir.value import Value
 from eagerbackend._ops import cpu_convolution, windows
+from eagerbackend._ops.cpu_convolution import beats_native
 from eagerbackend._ops.indexing import pick
 from eagerbackend._ops.matmul import contract
 from eagerbackend._ops.rule import Call, require, rule
@@ -85,14 +86,10 @@ class _Convolution:
 
 
 def _maps(call: Call, *operands: Any) -> Any:
-    return (_Convolution if call.on_gpu else cpu_convolution.maps)(call, *operands)
+    return (_Convolution if call.target.is_gpu else cpu_convolution.maps)(call, *operands)
 
 
-def _pays(x: Any, weight: Any, _: Any, *settings: Any, is_backward: bool = False) -> bool:
-    return cpu_convolution.pays(x, weight, *settings[:6], is_backward=is_backward)
-
-
-@rule("convolution", gpu_only=True, exact_probe=True, pays_on_host=_pays)
+@rule("convolution", native_on_host=True, exact_probe=True, beats_native=beats_native)
 def _convolution(call: Call, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
     result = call.result(0, call.shapes[0])
     bias = None if bias is None else bias.along(1, x.rank)
@@ -102,9 +99,9 @@ def _convolution(call: Call, x: Value, weight: Value, bias: Value | None, *setti
 
 @rule(
     "convolution_backward",
-    gpu_only=True,
+    native_on_host=True,
     exact_probe=True,
-    pays_on_host=lambda grad, *arguments: _pays(*arguments, is_backward=True),
+    beats_native=lambda target, grad, *rest: beats_native(target, *rest, is_backward=True),
 )
 def _convolution_backward(
     call: Call, grad: Value, x: Value, weight: Value, _: Any, *settings_and_mask: Any

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import tiled, windows
 from eagerbackend._ops.rule import Call, require
@@ -17,11 +18,13 @@ def _is_depthwise(x: Any, weight: Any, groups: int) -> bool:
     return groups > 1 and x.shape[1] == weight.shape[0] == groups
 
 
-def pays(x: Any, weight: Any, *settings: Any, is_backward: bool) -> bool:
+def beats_native(
+    target: Target, x: Any, weight: Any, *settings: Any, is_backward: bool = False
+) -> bool:
     """Only rows of an image that has its channels first are slow to read with a stride."""
-    stride, padding, dilation, transposed, _, groups = settings
+    _, stride, padding, dilation, transposed, _, groups, *_ = settings
     is_usual = len(x.shape) == len(weight.shape) in (3, 4) and 0 not in (*x.shape, *weight.shape)
-    if transposed or not is_usual or x.dtype.itemsize < 4 or not tiled.pays(x, 1):
+    if transposed or not is_usual or x.dtype.itemsize < 4 or not tiled.beats_native(target, x, 1):
         return False
     along = windows.slides(x.shape[2:], x.shape[2:], weight.shape[2:], stride, padding, dilation)
     is_strided = any(s.stride > 1 for s in along)
@@ -53,7 +56,7 @@ def _has_channels_last(x: Value) -> bool:
 
 
 class _Patches:
-    """Windows that do not overlap, as those of one tap, make a matrix product over the box
+    """Windows that do not overlap, as those of one tap, make a matrix product over
     (batch, output channel, input channel, place, tap, ...)."""
 
     def __init__(self, call: Call, weight: Value, along: list[Slide]) -> None:
@@ -91,7 +94,7 @@ class _Patches:
 
 
 class _Depthwise:
-    """Sums over the box (batch, channel, place, tap, ...), with vectors along contiguous memory."""
+    """Sums over (batch, channel, place, tap, ...), with vectors along contiguous memory."""
 
     def __init__(self, call: Call, weight: Value, along: list[Slide]) -> None:
         self._call, self._along, rank = call, along, 2 + 2 * len(along)

@@ -14,7 +14,7 @@ def _distances(call: Call, x: Value, y: Value, p: float, mode: int | None) -> Va
     return vector_norm(call, gaps, p, [gaps.rank - 1], False)
 
 
-@rule("_pdist_forward", constants={"p": None}, exact_probe=True, gpu_only=True)
+@rule("_pdist_forward", constants={"p": None}, exact_probe=True, native_on_host=True)
 def _pairwise_distances(call: Call, x: Value, p: float) -> Value:
     """Counted from the end, the pairs fill a triangle whose row `r` starts at r (r + 1) / 2."""
     rows, (pairs,) = x.shape[0], call.shapes[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 from eagerbackend._core import torch_version
 from eagerbackend._core.dtypes import ALL, FLOATS, HALVES, INTEGERS, ITEMSIZE, REALS, finite_range
-from eagerbackend._ir.value import Operand, Value, apply, broadcast_shapes, broadcast_walk, where
+from eagerbackend._ir.value import Operand, Value, apply, broadcast_map, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call, pointwise, require, require_dtype, rule
 
@@ -47,7 +47,7 @@ def _is_one_number(b: Value, dtype: str) -> bool:
     if dtype not in HALVES:
         return False
     if b.op == "load" and b.dtype == dtype:
-        return not any(broadcast_walk(b, b.shape).strides)
+        return not any(broadcast_map(b, b.shape).strides)
     return all(size == 1 for size in b.shape)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from eagerbackend._core.dtypes import HALVES
 from eagerbackend._core.kernel import Accumulation
 from eagerbackend._core.sizes import larger
-from eagerbackend._ir.value import Value, broadcast_shapes, broadcast_walk, where
+from eagerbackend._ir.value import Value, broadcast_map, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.losses import MEAN, NONE
 from eagerbackend._ops.rule import Bound, Call, require, rule
 
-_on_gpu = functools.partial(rule, gpu_only=True)
+_gpu_rule = functools.partial(rule, native_on_host=True)
 
 # On the host, checking the indices of a kernel costs more than torch takes for fewer elements.
 FEWEST_MOVED = 1 << 17
@@ -71,7 +71,7 @@ def _shift(call: Call, x: Value, dim: int, index: Value) -> Value:
 
 def _moved(origin: Value, shift: Value) -> Value:
     shape = broadcast_shapes(origin.shape, shift.shape)
-    return Value("load", origin.dtype, shape, (shift,), broadcast_walk(origin, shape))
+    return Value("load", origin.dtype, shape, (shift,), broadcast_map(origin, shape))
 
 
 def take_along(call: Call, x: Value, dim: int, index: Value) -> Value:
@@ -120,7 +120,7 @@ def cropped(x: Value, shape: Sequence[int], but: int = -1) -> Value:
     return x
 
 
-@_on_gpu("gather", pays_on_host=has_many_places)
+@_gpu_rule("gather", beats_native=lambda _, *arguments: has_many_places(*arguments))
 def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Value:
     x, wide = at_least_1d(x), at_least_1d(index)
     dim %= x.rank
@@ -128,7 +128,7 @@ def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Value:
     return taken if index.rank else taken.squeeze([0])
 
 
-@_on_gpu("index_select", pays_on_host=selects_many)
+@_gpu_rule("index_select", beats_native=lambda _, *arguments: selects_many(*arguments))
 def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     require(x.rank, "its input is 0-d")
     dim %= x.rank
@@ -136,12 +136,12 @@ def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     return take_along(call, x, dim, index.along(dim, x.rank))
 
 
-@_on_gpu("embedding", pays_on_host=lambda table, index, *_: picks_many(table, [index]))
+@_gpu_rule("embedding", beats_native=lambda _, table, index, *rest: picks_many(table, [index]))
 def _embedding(call: Call, table: Value, index: Value, *_: Any) -> Value:
     return _index(call, table, [index], wraps=False)
 
 
-@_on_gpu("embedding_dense_backward", exact_probe=True)
+@_gpu_rule("embedding_dense_backward", exact_probe=True)
 def _embedding_backward(
     call: Call, grad: Value, index: Value, rows: int, padding: int, by_frequency: bool
 ) -> Value:
@@ -184,10 +184,10 @@ def checked_by_dim(
     return {dim: checked(call, index, x.shape[dim], wraps=wraps) for dim, index in given}
 
 
-@_on_gpu("index", pays_on_host=picks_many)
+@_gpu_rule("index", beats_native=lambda _, *arguments: picks_many(*arguments))
 def _index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = True) -> Value:
     origin, shift, _ = advanced(call, x, given := checked_by_dim(call, x, indices, wraps))
-    if not call.on_gpu and len(given) > 1 and 1 < math.prod(origin.shape) < LEAST_ROW:
+    if call.target.is_host and len(given) > 1 and 1 < math.prod(origin.shape) < LEAST_ROW:
         shift = call.materialize(shift)  # or each element of a row would work it out anew
     return _moved(origin, shift)
 
@@ -205,7 +205,7 @@ def _class_terms(
     return dim, target, counts, where(counts, own, 0).widened()
 
 
-@_on_gpu("nll_loss_forward nll_loss2d_forward")
+@_gpu_rule("nll_loss_forward nll_loss2d_forward")
 def _nll_loss(
     call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
 ) -> tuple[Value, Value]:
@@ -220,7 +220,7 @@ def _nll_loss(
     return total / total_weight if reduction == MEAN else total, total_weight
 
 
-@_on_gpu("nll_loss_backward nll_loss2d_backward")
+@_gpu_rule("nll_loss_backward nll_loss2d_backward")
 def _nll_loss_backward(call: Call, grad: Value, x: Value, *arguments: Any) -> Value:
     target, weight, reduction, ignored, total_weight = arguments
     dim, target, counts, weight = _class_terms(call, x, target, weight, ignored)

@@ -76,7 +76,7 @@ def _cubic(call: Call, side: _Side) -> Taps:
 def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
     count = int(name[-2])
     scales = dict.fromkeys(("scales", "scales_d", "scales_h", "scales_w"))
-    register = functools.partial(rule, gpu_only=True, exact_probe=True, constants=scales)
+    register = functools.partial(rule, native_on_host=True, exact_probe=True, constants=scales)
 
     def taps(call: Call, inputs: Sequence[int], outputs: Sequence[int], rest: Any) -> list[Taps]:
         aligns_corners = len(rest) > count and rest[0]

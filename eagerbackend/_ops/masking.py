@@ -21,7 +21,7 @@ def _places(call: Call, mask: Value) -> Iterator[tuple[Rows, Value]]:
     """
     (length,) = mask.shape
     dtype = "i32" if length < 1 << 31 else "i64"
-    if call.on_gpu:
+    if call.target.is_gpu:
         yield lambda x: x.unsqueeze(0), running_count(call, mask, 0, dtype).unsqueeze(0) - 1
         return
     count = (length - 1) // _BLOCK
@@ -47,7 +47,7 @@ def _take_masked(call: Call, x: Value, mask: Value, size: Sequence[int]) -> Valu
         spare = call.positions((places.shape[0], 1), (LEAST_ROW, 0), count).to(places.dtype)
         shift = where(rows(mask), f.minimum(places, spare), spare).to(call.index_dtype)
         first = taken.narrow(0, 0, 1).expand(places.shape)
-        call.scatter(first, shift, rows(x), [] if call.on_gpu else [1], accumulate=False)
+        call.scatter(first, shift, rows(x), [] if call.target.is_gpu else [1], accumulate=False)
     return taken.narrow(0, 0, count)
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from eagerbackend._core import processor
 from eagerbackend._core.sizes import smaller
+from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Operand, Value, where
 from eagerbackend._ops import gpu_products, tiled
 from eagerbackend._ops.rule import Call, require_dtype, rule
@@ -15,19 +15,19 @@ _LARGE = 512
 _BLAS_TYPES = ("f32", "f64")
 
 
-def _pays(*operands: Any) -> bool:
+def _beats_native(target: Target, *operands: Any) -> bool:
     a, b = operands[-2:]
     rows = smaller(math.prod(a.shape[-2:-1]), b.shape[-1] if len(b.shape) > 1 else 1)
-    if not tiled.pays(a, rows):
+    if not tiled.beats_native(target, a, rows):
         return False
     if len(a.shape) == 3 and a.shape[0] >= _MANY:
         return bool(a.shape[1] * math.prod(b.shape[1:]) >= _SMALL_PRODUCT)
     # Torch's BLAS is tuned for Intel's processors, where it nears their peak on large operands.
-    return not (processor.is_intel() and rows >= _LARGE and a.shape[-1] >= _LARGE)
+    return not (target.is_intel and rows >= _LARGE and a.shape[-1] >= _LARGE)
 
 
 def _product(names: str) -> Any:
-    return rule(names, gpu_only=True, pays_on_host=_pays)
+    return rule(names, native_on_host=True, beats_native=_beats_native)
 
 
 def contract(call: Call, a: Value, b: Value, dims: list[int], only: Value | None = None) -> Value:
@@ -35,7 +35,7 @@ def contract(call: Call, a: Value, b: Value, dims: list[int], only: Value | None
 
     Terms outside `only` are skipped: a factor of zero would not get rid of NaN or infinity.
     """
-    if call.on_gpu:
+    if call.target.is_gpu:
         return gpu_products.product(call, a, b, dims, only).squeeze(dims)
     return tiled.product(call, a, b, dims).squeeze(dims)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS
+from eagerbackend._core.target import Target
 from eagerbackend._ir.step import contiguous_strides
 from eagerbackend._ir.value import Value, apply, constant, where
 from eagerbackend._ops import formulas as f
@@ -46,7 +47,7 @@ def _max_pool(count: int, call: Call, x: Value, *settings: Any) -> tuple[Value, 
     kept = [dim for dim in range(taps.rank) if dim not in dims]
     *outer, last = (kept[dim] for dim in memory_order(x))
     # A CPU's vectors run across windows.
-    loops = () if call.on_gpu else (math.prod(s.taps for s in along), [*outer, *dims, last])
+    loops = () if call.target.is_gpu else (math.prod(s.taps for s in along), [*outer, *dims, last])
     return _first_maximum(call, taps, count, *_input_position(call, along), *loops)
 
 
@@ -148,15 +149,15 @@ def _adaptive_pool_backward(call: Call, grad: Value, x: Value) -> Value:
     return _run_sums(call, _over_run_lengths(call, grad, x.shape), x.shape)
 
 
-def _has_small_windows(x: Any, taps: Sequence[int], *_: Any) -> bool:
+def _has_small_windows(_: Target, x: Any, taps: Sequence[int], *rest: Any) -> bool:
     is_small = math.prod(x.shape[-2:]) < 2**30 and 1 < min(taps) <= max(taps) <= 3
     return is_small and x.dtype.is_floating_point and 0 not in x.shape
 
 
-_pool = functools.partial(rule, gpu_only=True, exact_probe=True)
+_pool = functools.partial(rule, native_on_host=True, exact_probe=True)
 for _count in (2, 3):
-    _pays = _has_small_windows if _count == 2 else None
-    _pool(f"max_pool{_count}d_with_indices", pays_on_host=_pays)(
+    _is_faster = _has_small_windows if _count == 2 else None
+    _pool(f"max_pool{_count}d_with_indices", beats_native=_is_faster)(
         functools.partial(_max_pool, _count)
     )
     _pool(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))

@@ -148,8 +148,8 @@ rule("all _is_all_true")(lambda call, x, *args: ~_any(call, x.eq(0), *args))
 
 @rule(
     "isin.Tensor_Tensor",
-    gpu_only=True,
-    pays_on_host=lambda x, tests: 0 < math.prod(tests.shape) <= _FEW_TESTS,
+    native_on_host=True,
+    beats_native=lambda _, x, tests: 0 < math.prod(tests.shape) <= _FEW_TESTS,
 )
 def _isin(call: Call, x: Value, tests: Value, invert: bool = False, **_: Any) -> Value:
     require(0 < math.prod(tests.shape) <= _FEW_TESTS, "it looks among many values")

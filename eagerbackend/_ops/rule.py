@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from eagerbackend._core.dtypes import FLOATS, TORCH_NAMES, widened
 from eagerbackend._core.errors import NoKernel
+from eagerbackend._core.target import Target
 from eagerbackend._ir.trace import Trace
 from eagerbackend._ir.value import Value, broadcast_shapes
 
@@ -24,7 +25,6 @@ class Call(Trace):
 
     `result(position, shape)` is the memory of a result, for rules that write it piece by piece.
     `shapes` are the results' real shapes only under `exact_probe`.
-    `most_passes` is how many the loops of a GPU's thread may make.
     `common` is the dtype that the first two operands promote to.
     """
 
@@ -34,14 +34,13 @@ class Call(Trace):
         shapes: Sequence[tuple[int, ...]],
         common: str,
         result: Callable[[int, Sequence[int]], Value],
+        target: Target,
         *,
-        on_gpu: bool,
         is_wide: bool,
-        most_passes: int,
         has_complex_result: bool,
     ) -> None:
-        super().__init__(on_gpu=on_gpu, is_wide=is_wide)
-        self.most_passes, self.has_complex_result = most_passes, has_complex_result
+        super().__init__(target, is_wide=is_wide)
+        self.has_complex_result = has_complex_result
         self.dtypes = dtypes
         self.shapes = shapes
         self.common = common
@@ -65,7 +64,7 @@ class Call(Trace):
 
     def accumulator(self, dtype: str) -> str:
         """A CPU sums floats in float64. A GPU may lack it, and compensates its sums instead."""
-        return "f64" if dtype in FLOATS and not self.on_gpu else widened(dtype)
+        return "f64" if dtype in FLOATS and self.target.is_host else widened(dtype)
 
     def sum(self, value: Value, dims: Sequence[int]) -> Value:
         return self.reduce("sum", value.to(self.accumulator(value.dtype)), dims)
@@ -82,9 +81,9 @@ class Rule:
     constants: for a scalar argument, the values that get their own kernel; None for all values.
     pointwise: each result element depends only on the operands' elements at the same place.
     exact_probe: sizes are related by arithmetic, so only `shapes` can allow shrunken operands.
-    has_indices: its integer operands are places, so it is tried on zeros. `gpu_only` implies it.
-    gpu_only: on the host, torch's own kernel is faster and costs no transfer.
-    pays_on_host: given a call's positional arguments, whether it is an exception to `gpu_only`.
+    has_indices: its integer operands are places, so it is tried on zeros. The next implies it.
+    native_on_host: on the host, torch's own kernel is faster and costs no transfer.
+    beats_native: given the target and a call's positional arguments, whether that is an exception.
     """
 
     lower: Callable[..., Any]
@@ -92,8 +91,8 @@ class Rule:
     pointwise: bool = False
     exact_probe: bool = False
     has_indices: bool = False
-    gpu_only: bool = False
-    pays_on_host: Callable[..., bool] | None = None
+    native_on_host: bool = False
+    beats_native: Callable[..., bool] | None = None
 
 
 # By "name" or "name.overload". The in-place and out= forms of an op share its rule.

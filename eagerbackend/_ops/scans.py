@@ -12,7 +12,7 @@ from eagerbackend._ops.rule import Call, rule
 
 
 def _running(kind: str, call: Call, x: Value, dim: int, term: Term = lambda x: x) -> Value:
-    if call.on_gpu:
+    if call.target.is_gpu:
         return gpu_scans.running(call, kind, x, dim, term)
     terms = term(x)
     # As in torch.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from eagerbackend._core.kernel import Accumulation, identity_of, kind_of
+from eagerbackend._core.target import Target
 from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
 from eagerbackend._ir.value import Value, constant, where
 from eagerbackend._ops import formulas as f
@@ -13,7 +14,7 @@ from eagerbackend._ops import indexing
 from eagerbackend._ops.indexing import at_least_1d, checked, cropped, is_mask, put_along
 from eagerbackend._ops.rule import Call, require, rule
 
-_on_gpu = functools.partial(rule, gpu_only=True)
+_gpu_rule = functools.partial(rule, native_on_host=True)
 
 _MOST_SCATTERED = 64  # in a row; torch shares longer ones among its threads
 _FEWEST_GPU_THREADS = 32
@@ -24,7 +25,7 @@ _ACCUMULATIONS |= {"sum": True, "mean": True, "prod": "prod"}
 Put = Callable[[Value, Value, Accumulation], None]
 
 
-def _pays(x: Any, dim: int) -> bool:
+def _has_few_columns(x: Any, dim: int) -> bool:
     return dim == 0 and math.prod(x.shape[1:]) <= _MOST_SCATTERED and _has_quick_rows(x, 1)
 
 
@@ -38,12 +39,12 @@ def _has_wide_type(x: Any) -> bool:
     return str(x.dtype).endswith(("32", "64"))
 
 
-def _adds_many_rows(x: Any, dim: int, index: Any, *_: Any) -> bool:
-    return _pays(x, dim) and indexing.selects_many(x, dim, index)
+def _adds_many_rows(_: Target, x: Any, dim: int, index: Any, *rest: Any) -> bool:
+    return _has_few_columns(x, dim) and indexing.selects_many(x, dim, index)
 
 
-def _adds_many_elements(x: Any, dim: int, index: Any, *_: Any) -> bool:
-    return _pays(x, dim) and indexing.has_many_places(x, dim, index)
+def _adds_many_elements(_: Target, x: Any, dim: int, index: Any, *rest: Any) -> bool:
+    return _has_few_columns(x, dim) and indexing.has_many_places(x, dim, index)
 
 
 def _starting_as(call: Call, x: Value) -> Value:
@@ -107,22 +108,22 @@ def _require_threads(call: Call, places: Value, dim: int) -> None:
     """A GPU is quicker to send the operands to the host than to take them one by one."""
     length = places.shape[dim] if places.rank else 1
     is_shared = math.prod(places.shape) >= length * _FEWEST_GPU_THREADS
-    is_quick = not call.on_gpu or length <= GPU_SERIAL_LIMIT or is_shared
+    is_quick = call.target.is_host or length <= GPU_SERIAL_LIMIT or is_shared
     require(is_quick, "few threads would make all its writes")
 
 
-@_on_gpu("scatter")
+@_gpu_rule("scatter")
 def _scatter(call: Call, x: Value, dim: int, index: Value, source: Value, **reduce: str) -> Value:
     require(not reduce, "it reduces")
     return _written(call, x, _by_elements(call, x, dim, index), source, False)
 
 
-@_on_gpu("scatter_add", pays_on_host=_adds_many_elements)
+@_gpu_rule("scatter_add", beats_native=_adds_many_elements)
 def _scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _written(call, x, _by_elements(call, x, dim, index), source, True)
 
 
-@_on_gpu("scatter_reduce", pays_on_host=_adds_many_elements)
+@_gpu_rule("scatter_reduce", beats_native=_adds_many_elements)
 def _scatter_reduce(
     call: Call,
     x: Value,
@@ -136,7 +137,7 @@ def _scatter_reduce(
     return _reduced(call, x, _by_elements(call, x, dim, index), source, kind, include_self)
 
 
-@_on_gpu("index_reduce", pays_on_host=_adds_many_rows)
+@_gpu_rule("index_reduce", beats_native=_adds_many_rows)
 def _index_reduce(
     call: Call,
     x: Value,
@@ -150,7 +151,7 @@ def _index_reduce(
     return _reduced(call, x, _by_slices(call, x, dim, index, source), source, kind, include_self)
 
 
-@_on_gpu("index_add", pays_on_host=_adds_many_rows)
+@_gpu_rule("index_add", beats_native=_adds_many_rows)
 def _index_add(
     call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = None
 ) -> Value:
@@ -158,7 +159,7 @@ def _index_add(
     return _written(call, x, _by_slices(call, x, dim, index, source), scaled, True)
 
 
-@_on_gpu("index_copy")
+@_gpu_rule("index_copy")
 def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _written(call, x, _by_slices(call, x, dim, index, source), source, False)
 
@@ -171,7 +172,7 @@ def _fills_mask(
 
 
 def _puts_many(
-    x: Any, indices: Sequence[Any], values: Any, accumulate: Any = False, *_: Any
+    _: Target, x: Any, indices: Sequence[Any], values: Any, accumulate: Any = False, *rest: Any
 ) -> bool:
     if is_mask(indices):
         return _fills_mask(x, indices, values, accumulate)
@@ -179,7 +180,7 @@ def _puts_many(
     return adds_rows and _has_quick_rows(x, len(indices)) and indexing.picks_many(x, indices)
 
 
-@_on_gpu("index_put _index_put_impl", pays_on_host=_puts_many)
+@_gpu_rule("index_put _index_put_impl", beats_native=_puts_many)
 def _index_put(
     call: Call, x: Value, indices: Sequence[Any], values: Value, accumulate: bool, *_: Any
 ) -> Value:

@@ -10,12 +10,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.indexing import put_along, take_at
 from eagerbackend._ops.rule import Call, require, rule
 
-_on_gpu = functools.partial(rule, gpu_only=True, exact_probe=True)
+_gpu_rule = functools.partial(rule, native_on_host=True, exact_probe=True)
 
 # On the host, each piece of a result is a launch, and each new distance costs a plan. So a kernel
 # takes few pieces, and moves large tensors by the short distances that recur in a loop.
@@ -23,11 +24,11 @@ FEWEST_ELEMENTS = 1 << 14
 _FEW = 8
 
 
-def _joins_few(pieces: Sequence[Any], dim: int = 0) -> bool:
+def _joins_few(_: Target, pieces: Sequence[Any], dim: int = 0) -> bool:
     return len(pieces) <= _FEW
 
 
-def _moves_little(x: Any, distances: Sequence[int], *_: Any) -> bool:
+def _moves_little(_: Target, x: Any, distances: Sequence[int], *rest: Any) -> bool:
     is_short = len(distances) <= 6 and all(abs(distance) <= _FEW for distance in distances)
     return is_short and math.prod(x.shape) >= FEWEST_ELEMENTS
 
@@ -53,7 +54,7 @@ def _in_blocks(call: Call, x: Value, runs: Mapping[int, Sequence[_Run]]) -> Valu
     return result
 
 
-@_on_gpu("cat", pays_on_host=_joins_few)
+@_gpu_rule("cat", beats_native=_joins_few)
 def _cat(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     result, start = call.result(0, call.shapes[0]), 0
     dim %= result.rank
@@ -63,7 +64,7 @@ def _cat(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     return result
 
 
-@_on_gpu("stack", pays_on_host=_joins_few)
+@_gpu_rule("stack", beats_native=_joins_few)
 def _stack(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     return _cat(call, [piece.unsqueeze(dim) for piece in pieces], dim)
 
@@ -85,13 +86,13 @@ def _positions(call: Call, x: Value, dim: int, before: int, after: int) -> Value
     return call.positions([before + x.shape[dim] + after], [1], -before).along(dim, x.rank)
 
 
-@_on_gpu("roll", pays_on_host=_moves_little)
+@_gpu_rule("roll", beats_native=_moves_little)
 def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
     require(x.rank and (dims or x.rank == 1), "it rolls the flattened tensor")
     totals: dict[int, int] = {}
     for shift, dim in zip(shifts, (dim % x.rank for dim in dims or [0]), strict=True):
         totals[dim] = (totals.get(dim, 0) + shift) % x.shape[dim]
-    if not call.on_gpu:
+    if call.target.is_host:
         runs = {
             d: (_Run(0, n, x.shape[d] - n), _Run(n, x.shape[d] - n, 0)) for d, n in totals.items()
         }
@@ -116,13 +117,13 @@ def _pairs(x: Value, padding: Sequence[int]) -> list[tuple[int, int, int]]:
     return [(x.rank - 1 - i, *padding[2 * i : 2 * i + 2]) for i in range(len(padding) // 2)]  # type: ignore[misc]
 
 
-@_on_gpu("constant_pad_nd", pays_on_host=_moves_little)
+@_gpu_rule("constant_pad_nd", beats_native=_moves_little)
 def _constant_pad(call: Call, x: Value, padding: Sequence[int], filler: Any) -> Value:
     result = inside = call.result(0, call.shapes[0])
     filler = result.like(filler).to(result.dtype)
     if 0 in x.shape:
         return filler.expand(result.shape)
-    if call.on_gpu:
+    if call.target.is_gpu:
         places = {d: _positions(call, x, d, *ends) for d, *ends in _pairs(x, padding) if any(ends)}
         value = take_at(call, x, places)
         for dim, at in places.items():
@@ -151,15 +152,15 @@ def _register_edge_pad(kind: str, step: int, source_of: Callable[[Value, Value],
         position = _positions(call, x, dim, before, after)
         return source_of(position, call.number(x.shape[dim] - 1, position.dtype))
 
-    @_on_gpu(" ".join(f"{kind}_pad{n}d" for n in (1, 2, 3)), pays_on_host=_moves_little)
+    @_gpu_rule(" ".join(f"{kind}_pad{n}d" for n in (1, 2, 3)), beats_native=_moves_little)
     def forward(call: Call, x: Value, padding: Sequence[int]) -> Value:
-        if not call.on_gpu:
+        if call.target.is_host:
             return _in_blocks(
                 call, x, {d: runs(x.shape[d], *ends) for d, *ends in _pairs(x, padding)}
             )
         return take_at(call, x, {d: sources(call, x, d, *ends) for d, *ends in _pairs(x, padding)})
 
-    @_on_gpu(" ".join(f"{kind}_pad{n}d_backward" for n in (1, 2, 3)))
+    @_gpu_rule(" ".join(f"{kind}_pad{n}d_backward" for n in (1, 2, 3)))
     def backward(call: Call, grad: Value, x: Value, padding: Sequence[int]) -> Value:
         grad = grad.widened()
         for dim, before, after in _pairs(x, padding):
@@ -182,7 +183,7 @@ def _shuffled(call: Call, x: Value, sizes: Sequence[int], *, to_space: bool) -> 
     deep = deep.unflatten(dim, (channels, down, across))
     deep = deep.permute(*range(dim), *(dim + i for i in (0, 3, 1, 4, 2)))
     wide = wide.unflatten(dim + 2, (width, across)).unflatten(dim + 1, (height, down))
-    if to_space and not call.on_gpu and across <= _FEW:  # so that vectors run along the width
+    if to_space and call.target.is_host and across <= _FEW:  # so that vectors run along the width
         for column in range(across):
             call.write(*(x.narrow(x.rank - 1, column, 1) for x in (wide, deep)))
     else:

@@ -58,13 +58,13 @@ def _first(call: Call, x: Value, dim: int, wanted: int, descending: bool) -> tup
     return take_along(call, x, dim, order), order
 
 
-@rule("sort.default sort.stable sort.values sort.values_stable", gpu_only=True)
+@rule("sort.default sort.stable sort.values sort.values_stable", native_on_host=True)
 def _sort(call: Call, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> Any:
     require(x.rank, "its input is 0-d")
     return _first(call, x, dim % x.rank, x.shape[dim], descending)
 
 
-@rule("topk", gpu_only=True, exact_probe=True)
+@rule("topk", native_on_host=True, exact_probe=True)
 def _topk(call: Call, x: Value, k: int, dim: int, largest: bool, is_sorted: bool) -> Any:
     require(x.rank, "its input is 0-d")
     return _first(call, x, dim % x.rank, k, largest)

@@ -100,7 +100,9 @@ def _legendre(x: Value, n: Value) -> Value:
 
 def _polynomial(name: str, formula: Callable[[Value, Value], Value]) -> None:
     def lower(call: Call, x: Value, n: Value) -> Value:
-        require(not call.on_gpu, "its loop is as long as its degree, which a GPU may not survive")
+        require(
+            call.target.is_host, "its loop is as long as its degree, which a GPU may not survive"
+        )
         return formula(x, n.to("i64"))
 
     pointwise(f"special_{name}", _WIDE, lower, with_call=True)

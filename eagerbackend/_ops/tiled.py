@@ -1,29 +1,29 @@
-"""Products for the CPU's register tiles: when they beat torch's library, and in what layout."""
+"""Products for the CPU's register tiles: when they beat torch's BLAS, and in what layout."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._core import processor
 from eagerbackend._core.dtypes import widened
 from eagerbackend._core.sizes import hint, larger, smaller
-from eagerbackend._ir.value import Value, broadcast_shapes, broadcast_walk
+from eagerbackend._core.target import Target
+from eagerbackend._ir.value import Value, broadcast_map, broadcast_shapes
 from eagerbackend._ops.rule import Call
 
 # Up to so many rows, or columns, a copy of the other operand costs more than it saves.
-# Intel's cores multiply twice as fast, so they wait for the loads of dot products sooner.
-_MOST_DOTTED_ROWS, _MOST_DOTTED_COLUMNS = 20 if processor.is_intel() else 96, 12
+_MOST_DOTTED_ROWS, _MOST_DOTTED_COLUMNS = 96, 12
+_MOST_DOTTED_ROWS_ON_INTEL = 20  # its cores multiply twice as fast, so they wait for loads sooner
 _LEAST_DOTTED_DEPTH = 64
 FEW_ROWS = 8
 _LONG_RUN = 64
-# The instructions with which torch's library multiplies a half type faster than float32.
+# The instructions with which torch's BLAS multiplies a half type faster than float32.
 _HALF_UNITS = {"bfloat16": {"avx512_bf16", "amx_bf16"}, "float16": {"avx512_fp16", "amx_fp16"}}
 
 
-def pays(operand: Any, rows: int) -> bool:
+def beats_native(target: Target, operand: Any, rows: int) -> bool:
     """For products in the dtype of `operand` that use each element of a weight `rows` times."""
-    name, features = str(operand.dtype).removeprefix("torch."), processor.features()
+    name, features = str(operand.dtype).removeprefix("torch."), set(target.features)
     if not {"avx2", "fma"} <= features or name not in ("float32", "float64", *_HALF_UNITS):
         return False
     return features.isdisjoint(_HALF_UNITS.get(name, ())) or rows <= FEW_ROWS
@@ -40,7 +40,7 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
     a, b = (x.unsqueeze(*range(len(shape) - x.rank)) for x in (a, b))
 
     def strides(x: Value) -> tuple[int, ...]:
-        return broadcast_walk(x, shape).strides
+        return broadcast_map(x, shape).strides
 
     kept = [dim for dim in order or range(len(shape)) if dim not in dims]
     long = [dim for dim in kept if shape[dim] != 1]
@@ -64,7 +64,8 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
     form = "panels"
     if all(strides(x)[innermost] == 1 for x in (a, b)) and depth >= _LEAST_DOTTED_DEPTH:
         # Adding up the lanes of each result costs as much as some hundred elements of depth.
-        is_short = height <= smaller(larger(depth // 12, 16), _MOST_DOTTED_ROWS)
+        most_rows = _MOST_DOTTED_ROWS_ON_INTEL if call.target.is_intel else _MOST_DOTTED_ROWS
+        is_short = height <= smaller(larger(depth // 12, 16), most_rows)
         form = "dots" if is_short or width <= _MOST_DOTTED_COLUMNS else form
     elif strides(b)[columns[-1]] == 1 and height <= FEW_ROWS:
         form = "stream"
@@ -79,8 +80,8 @@ def _last_run(dims: list[int], strides: Sequence[int]) -> list[int]:
 def _as_matrices(
     call: Call, x: Value, shape: tuple[int, ...], own: list[int], depth: list[int]
 ) -> Value:
-    """`x`, or a copy in which its `own` dimensions can be walked as one, and the `depth` too."""
-    strides = broadcast_walk(x, shape).strides
+    """`x`, or a copy in which its `own` dimensions can be merged into one, and the `depth` too."""
+    strides = broadcast_map(x, shape).strides
 
     def is_one(dims: list[int]) -> bool:
         pairs = itertools.pairwise(dim for dim in dims if shape[dim] != 1)

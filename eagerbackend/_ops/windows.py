@@ -38,7 +38,7 @@ def _padded(call: Call, x: Value, along: Sequence[Slide], filler: Number) -> Val
     shape = (*x.shape[:first], *lengths)
     if shape == x.shape and x.op == "load":
         return x
-    order = list(range(x.rank)) if call.on_gpu or x.op != "load" else memory_order(x)
+    order = list(range(x.rank)) if call.target.is_gpu or x.op != "load" else memory_order(x)
     larger = call.temporary(x.dtype, [shape[dim] for dim in order])
     larger = inside = larger.permute(*map(order.index, range(x.rank)))
     call.write(larger, x.like(filler))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 
-from eagerbackend._compiler import library
+from eagerbackend._compiler import kernel_cache
 from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import timeline
 from eagerbackend._core.caches import Cache
@@ -31,7 +31,7 @@ def request(device: Device, plans: Collection[Plan]) -> dict[Kernel, Future[byte
         device.collected |= labels
         return {}
     with lock:
-        return library.request(labels, device.target)
+        return kernel_cache.request(labels, device.target)
 
 
 def load(device: Device, plans: Collection[Plan], *, wait: bool) -> dict[Plan, str]:
@@ -56,11 +56,11 @@ def _load(device: Device, plans: Collection[Plan], wait: bool) -> dict[Plan, str
             try:
                 plan.launchers = [_launcher(device, kernel, binaries) for kernel, _ in own]
                 # Each launch is counted as a hit when it runs.
-                counters.cache_hits -= sum(library.was_just_compiled(binary) for _, binary in own)
+                counters.cache_hits -= sum(kernel_cache.was_just_compiled(b) for _, b in own)
             except (NoKernel, CompileError) as why:
                 missing[plan] = str(why)
                 for _, binary in own:
-                    library.hurry(binary, plan.native_seconds)
+                    kernel_cache.hurry(binary, plan.native_seconds)
     return missing
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import torch
 
-from eagerbackend._compiler import library, notices, workers
+from eagerbackend._compiler import kernel_cache, notices, workers
 from eagerbackend._core import options
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.stats import counters
@@ -35,7 +35,7 @@ def wait_for(binaries: Collection[Future[bytes]], device: Device) -> None:
         _wait(binaries, math.inf)
         return
     left = BUDGET_SECONDS - _spent
-    if options.current.compile == "auto" and library.backlog() * _SECONDS_A_KERNEL <= left:
+    if options.current.compile == "auto" and kernel_cache.backlog() * _SECONDS_A_KERNEL <= left:
         _spent += _wait(binaries, left)
     with uninterrupted:
         if not all(binary.done() for binary in binaries):
@@ -44,7 +44,7 @@ def wait_for(binaries: Collection[Future[bytes]], device: Device) -> None:
 
 def _wait(binaries: Collection[Future[bytes]], most_seconds: float) -> float:
     for binary in binaries:
-        library.hurry(binary, math.inf)
+        kernel_cache.hurry(binary, math.inf)
     started = time.perf_counter()
     notices.wait(binaries, most_seconds)
     counters.compile_seconds += (seconds := time.perf_counter() - started)

@@ -10,12 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from eagerbackend._core.dtypes import ITEMSIZE
-from eagerbackend._ir.step import Interval, Step, Walk, copy_step
+from eagerbackend._ir.step import IndexMap, Interval, Step, copy_step
 
 FEWEST_POINTS = 1 << 15
 _COPIED_EXACTLY = ("f32", "f64", "i8", "u8", "i16", "i32", "i64")
 
-Area = tuple[tuple[int, ...], Walk]
+Area = tuple[tuple[int, ...], IndexMap]
 
 
 def alternate(steps: Sequence[Step], spare: Callable[[int], int]) -> Iterator[tuple[int, Step]]:
@@ -27,41 +27,42 @@ def alternate(steps: Sequence[Step], spare: Callable[[int], int]) -> Iterator[tu
             continue
         dense = [p for p in positions if 4 * math.prod(steps[p].sizes) >= 3 * touched.length]
         if pairs := dense[: len(dense) // 2 * 2]:
-            itemsize = ITEMSIZE[steps[pairs[0]].writes[0].walk.dtype]
+            itemsize = ITEMSIZE[steps[pairs[0]].writes[0].index_map.dtype]
             spares[operand] = spare(touched.length * itemsize), touched.start
             turns |= dict.fromkeys(pairs, touched)
 
     away: set[int] = set()
 
-    def placed(walk: Walk, *, turned: bool = False) -> Walk:
-        if (walk.operand in away) == turned:
-            return walk
-        operand, start = spares[walk.operand]
-        return Walk(operand, walk.dtype, walk.offset - start, walk.strides)
+    def placed(access: IndexMap, *, turned: bool = False) -> IndexMap:
+        if (access.operand in away) == turned:
+            return access
+        operand, start = spares[access.operand]
+        return IndexMap(operand, access.dtype, access.offset - start, access.strides)
 
     for position, step in enumerate(steps):
-        moved = step.with_walks(placed) if away else step
+        moved = step.with_maps(placed) if away else step
         if position in turns:
             (write,) = step.writes
-            for sizes, gap in _gaps(step.sizes, write.walk, turns[position]):
+            for sizes, gap in _gaps(step.sizes, write.index_map, turns[position]):
                 yield position, copy_step(sizes, placed(gap), placed(gap, turned=True))
-            moved = moved._replace(writes=(write._replace(walk=placed(write.walk, turned=True)),))
-            away ^= {write.walk.operand}
+            turned = write._replace(index_map=placed(write.index_map, turned=True))
+            moved = moved._replace(writes=(turned,))
+            away ^= {write.operand}
         yield position, moved
 
 
 def _self_updates(steps: Sequence[Step]) -> dict[int, list[int]]:
     """By operand, the steps that write to it what was computed from other places in it."""
     found = defaultdict(list)
-    sources: dict[int, set[Walk]] = {}  # what an operand was computed from, point by point
+    sources: dict[int, set[IndexMap]] = {}  # what an operand was computed from, point by point
     for position, step in enumerate(steps):
         if any(step.reduced) or step.is_irregular:
             continue
-        target, read = step.writes[0].walk, {walk for walk in step.loads() if all(walk.strides)}
+        target, read = step.writes[0].index_map, {one for one in step.loads() if all(one.strides)}
         read = read.union(
             *(sources.get(w.operand, ()) for w in read if w.operand != target.operand)
         )
-        moves = any(walk.operand == target.operand and walk != target for walk in read)
+        moves = any(access.operand == target.operand and access != target for access in read)
         if not moves:
             sources[target.operand] = read | sources.get(target.operand, set())
             continue
@@ -73,34 +74,35 @@ def _self_updates(steps: Sequence[Step]) -> dict[int, list[int]]:
     return found
 
 
-def _is_in_rows(sizes: Sequence[int], walk: Walk) -> bool:
+def _is_in_rows(sizes: Sequence[int], access: IndexMap) -> bool:
     """Whether it visits contiguous rows, in the order of memory."""
-    inner = zip(sizes[1:], walk.strides[1:], walk.strides, strict=False)
-    return walk.strides[-1:] == (1,) and all(n * stride <= outer for n, stride, outer in inner)
+    inner = zip(sizes[1:], access.strides[1:], access.strides, strict=False)
+    return access.strides[-1:] == (1,) and all(n * stride <= outer for n, stride, outer in inner)
 
 
 def _touched(steps: Sequence[Step], operand: int) -> Interval | None:
     """From the first to the last element that the steps use, if that is known and can be copied."""
     ends, dtypes = list[int](), set()
     for step in steps:
-        for walk in (walk for walk in step.walks() if walk.operand == operand):
+        for access in (access for access in step.index_maps() if access.operand == operand):
             gathers = step.gathered or step.contractions  # a window reaches past its operand
-            if gathers or step.is_irregular or (step.parts > 1 and walk == step.writes[0].walk):
+            is_partial = step.parts > 1 and access == step.writes[0].index_map
+            if gathers or step.is_irregular or is_partial:
                 return None
-            moves = [(size - 1) * s for size, s in zip(step.sizes, walk.strides, strict=True)]
-            ends += (walk.offset + sum(side(move, 0) for move in moves) for side in (min, max))
-            dtypes.add(walk.dtype)
+            moves = [(size - 1) * s for size, s in zip(step.sizes, access.strides, strict=True)]
+            ends += (access.offset + sum(side(move, 0) for move in moves) for side in (min, max))
+            dtypes.add(access.dtype)
     is_exact = len(dtypes) == 1 and dtypes.pop() in _COPIED_EXACTLY
     return Interval(min(ends), max(ends) + 1) if is_exact else None
 
 
-def _gaps(sizes: tuple[int, ...], walk: Walk, touched: Interval) -> list[Area]:
-    """All of `touched` that the walk misses: between its rows and planes, before it and after."""
+def _gaps(sizes: tuple[int, ...], access: IndexMap, touched: Interval) -> list[Area]:
+    """All of `touched` that the access misses: between its rows and planes, before and after."""
     gaps, length = [], sizes[-1]
     for dim in reversed(range(len(sizes) - 1)):
-        between = walk._replace(offset=walk.offset + length, strides=(*walk.strides[: dim + 1], 1))
-        gaps.append(((*sizes[:dim], sizes[dim] - 1, walk.strides[dim] - length), between))
-        length += (sizes[dim] - 1) * walk.strides[dim]
-    for start, stop in ((touched.start, walk.offset), (walk.offset + length, touched.stop)):
-        gaps.append(((stop - start,), walk._replace(offset=start, strides=(1,))))
+        between = IndexMap(*access[:2], access.offset + length, (*access.strides[: dim + 1], 1))
+        gaps.append(((*sizes[:dim], sizes[dim] - 1, access.strides[dim] - length), between))
+        length += (sizes[dim] - 1) * access.strides[dim]
+    for start, stop in ((touched.start, access.offset), (access.offset + length, touched.stop)):
+        gaps.append(((stop - start,), access._replace(offset=start, strides=(1,))))
     return [gap for gap in gaps if 0 not in gap[0]]

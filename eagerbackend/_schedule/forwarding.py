@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from eagerbackend._ir.step import Interval, Step, Walk, cut_axes, divide_each_other
+from eagerbackend._ir.step import IndexMap, Interval, Step, cut_axes, divide_each_other
 
 _MOST_PIECES = 32
 _MOST_BLOCKS = 64
@@ -51,68 +51,68 @@ class _Grid(NamedTuple):
     strides: list[int]
 
     @staticmethod
-    def of(walks: Iterable[Walk]) -> "_Grid":
-        strides = sorted({1, *(stride for walk in walks for stride in walk.strides if stride)})
+    def of(maps: Iterable[IndexMap]) -> "_Grid":
+        strides = sorted({1, *(stride for access in maps for stride in access.strides if stride)})
         if strides[0] < 0 or not divide_each_other(strides):
             raise _Unsuitable
         return _Grid(strides[::-1])
 
-    def cuts(self, sizes: Sequence[int], walk: Walk) -> set[int]:
-        """Where to cut a box, so that each of its dimensions runs along one coordinate."""
+    def cuts(self, sizes: Sequence[int], access: IndexMap) -> set[int]:
+        """Where to cut an iteration space, so that each dimension runs along one coordinate."""
         found = set()
-        for dim, (size, stride) in enumerate(zip(sizes, walk.strides, strict=True)):
+        for dim, (size, stride) in enumerate(zip(sizes, access.strides, strict=True)):
             crossed = [line for line in self.strides if 0 < stride < line < stride * size]
             found |= {line // stride * math.prod(sizes[dim + 1 :]) for line in crossed}
         return found
 
-    def box(self, sizes: Sequence[int], walk: Walk) -> list[Interval]:
-        """The coordinates that a walk visits."""
-        box, rest = [], walk.offset
+    def area(self, sizes: Sequence[int], access: IndexMap) -> list[Interval]:
+        """The coordinates that an index map reaches."""
+        area, rest = [], access.offset
         for outer, stride in zip([math.inf, *self.strides], self.strides, strict=False):
             start, rest = divmod(rest, stride)
-            along = [size for size, s in zip(sizes, walk.strides, strict=True) if s == stride]
-            box.append(Interval(start, start + math.prod(along)))
-            if len(along) > 1 or box[-1].stop * stride > outer:
+            along = [size for size, s in zip(sizes, access.strides, strict=True) if s == stride]
+            area.append(Interval(start, start + math.prod(along)))
+            if len(along) > 1 or area[-1].stop * stride > outer:
                 raise _Unsuitable
-        return box
+        return area
 
 
 class _Block(NamedTuple):
-    """A box that piece `writer` wrote. `source` walks the grid, if it still has the same values."""
+    """An area that piece `writer` wrote. `source` maps the grid, if it still has those values."""
 
-    box: list[Interval]
+    area: list[Interval]
     writer: int
-    source: Walk | None
+    source: IndexMap | None
 
 
 class _Read(NamedTuple):
     """A load from blocks, latest first. `dims` are the step's dimension for each coordinate."""
 
-    walk: Walk
-    box: list[Interval]
+    index_map: IndexMap
+    area: list[Interval]
     dims: list[int | None]
     blocks: list[_Block]
 
     def edges(self, dim: int) -> set[int]:
         if dim not in self.dims:
             return set()
-        own = self.box[axis := self.dims.index(dim)]
+        own = self.area[axis := self.dims.index(dim)]
         ends = (
-            end for block in self.blocks for end in (block.box[axis].start, block.box[axis].stop)
+            end for block in self.blocks for end in (block.area[axis].start, block.area[axis].stop)
         )
         return {end - own.start for end in ends if own.holds(end)}
 
-    def resolve(self, starts: Sequence[int], sizes: Sequence[int]) -> tuple[Walk | None, int]:
+    def resolve(self, starts: Sequence[int], sizes: Sequence[int]) -> tuple[IndexMap | None, int]:
         """For a piece of the step: what to load instead, if anything, and the block's writer."""
-        pairs = zip(self.box, self.dims, strict=True)
+        pairs = zip(self.area, self.dims, strict=True)
         point = [own.start + (0 if dim is None else starts[dim]) for own, dim in pairs]
-        block = next((b for b in self.blocks if all(map(Interval.holds, b.box, point))), None)
+        block = next((b for b in self.blocks if all(map(Interval.holds, b.area, point))), None)
         if block is None:
             raise _Unsuitable
         if (source := block.source) is None:
             return None, block.writer
-        offset, strides = source.offset, list(self.walk.strides)
-        for at, own, dim, stride in zip(point, block.box, self.dims, source.strides, strict=True):
+        offset, strides = source.offset, list(self.index_map.strides)
+        for at, own, dim, stride in zip(point, block.area, self.dims, source.strides, strict=True):
             offset += (at - own.start) * stride
             if dim is not None and sizes[dim] > 1:
                 strides[dim] = stride
@@ -131,7 +131,7 @@ class _History:
     def is_spare_copy(self, step: Step) -> bool:
         if len(step.nodes) != 1 or len(step.writes) != 1 or any(step.reduced):
             return False
-        return step.nodes[0].op == "load" and step.writes[0].walk.operand in self._unseen
+        return step.nodes[0].op == "load" and step.writes[0].operand in self._unseen
 
     def add(self, piece: Piece) -> None:
         for operand in _written(piece.step):
@@ -141,15 +141,15 @@ class _History:
         self.pieces.append(piece)
 
     def pieces_of(self, step: Step, origin: int) -> list[Piece]:
-        if any(walk.operand in self._copied for walk in step.loads()):
+        if any(load.operand in self._copied for load in step.loads()):
             try:
                 return self._cut(step, origin)
             except _Unsuitable:
                 pass
         return [Piece(step, origin, False, self._writers_of(step.loads()))]
 
-    def _writers_of(self, walks: Iterable[Walk]) -> frozenset[int]:
-        return frozenset(w for walk in walks for w in self._writers.get(walk.operand, ()))
+    def _writers_of(self, maps: Iterable[IndexMap]) -> frozenset[int]:
+        return frozenset(w for access in maps for w in self._writers.get(access.operand, ()))
 
     def _cut(self, step: Step, origin: int) -> list[Piece]:
         step = self._aligned(_simplified(step))
@@ -159,18 +159,18 @@ class _History:
             for dim, size in enumerate(step.sizes)
         ]
         _check_worth(step, edges, reads.values())
-        boxes = list(itertools.product(*map(itertools.pairwise, edges)))
-        return [self._piece(step, box, reads, origin, len(boxes) > 1) for box in boxes]
+        areas = list(itertools.product(*map(itertools.pairwise, edges)))
+        return [self._piece(step, area, reads, origin, len(areas) > 1) for area in areas]
 
     def _piece(
         self,
         step: Step,
-        box: Sequence[tuple[int, int]],
-        reads: dict[Walk, _Read],
+        area: Sequence[tuple[int, int]],
+        reads: dict[IndexMap, _Read],
         origin: int,
         is_part: bool,
     ) -> Piece:
-        starts, sizes = [start for start, _ in box], tuple(stop - start for start, stop in box)
+        starts, sizes = ([start for start, _ in area], tuple(stop - start for start, stop in area))
         part = step.narrowed(starts, sizes)
         nodes, needs = list(part.nodes), set[int]()
         for position, node in enumerate(step.nodes):
@@ -193,44 +193,44 @@ class _History:
         for writer in self._writers[operand]:
             step = self.pieces[writer].step
             nodes = step.nodes if self.is_spare_copy(step) else ()
-            for write in (write for write in step.writes if write.walk.operand == operand):
+            for write in (write for write in step.writes if write.operand == operand):
                 found.append((writer, _simplified(step._replace(nodes=nodes, writes=(write,)))))
         return found
 
-    def _grid(self, walk: Walk, writes: list[tuple[int, Step]]) -> _Grid:
-        walks = [step.writes[0].walk for _, step in writes]
-        if any(other.dtype != walk.dtype for other in walks):
+    def _grid(self, access: IndexMap, writes: list[tuple[int, Step]]) -> _Grid:
+        maps = [step.writes[0].index_map for _, step in writes]
+        if any(other.dtype != access.dtype for other in maps):
             raise _Unsuitable
-        return _Grid.of([walk, *walks])
+        return _Grid.of([access, *maps])
 
     def _aligned(self, step: Step) -> Step:
-        loads = [walk for walk in step.loads() if walk.operand in self._copied]
+        loads = [load for load in step.loads() if load.operand in self._copied]
         cuts = (self._grid(w, self._writes_to(w.operand)).cuts(step.sizes, w) for w in loads)
         return _cut_at(step, set[int]().union(*cuts))
 
-    def _read(self, step: Step, walk: Walk) -> _Read:
-        writes = self._writes_to(walk.operand)
-        grid = self._grid(walk, writes)
-        dims = [walk.strides.index(s) if s in walk.strides else None for s in grid.strides]
+    def _read(self, step: Step, access: IndexMap) -> _Read:
+        writes = self._writes_to(access.operand)
+        grid = self._grid(access, writes)
+        dims = [access.strides.index(s) if s in access.strides else None for s in grid.strides]
         blocks = [self._block(grid, i, write, _written(step)) for i, write in reversed(writes)]
-        return _Read(walk, grid.box(step.sizes, walk), dims, blocks)
+        return _Read(access, grid.area(step.sizes, access), dims, blocks)
 
     def _block(self, grid: _Grid, writer: int, step: Step, changing: set[int]) -> _Block:
-        step = _cut_at(step, grid.cuts(step.sizes, step.writes[0].walk))
-        target, source = step.writes[0].walk, next(step.loads(), None)
-        box = grid.box(step.sizes, target)
+        step = _cut_at(step, grid.cuts(step.sizes, step.writes[0].index_map))
+        target, source = step.writes[0].index_map, next(step.loads(), None)
+        area = grid.area(step.sizes, target)
         if source is None or source.operand in changing:
-            return _Block(box, writer, None)
+            return _Block(area, writer, None)
         along = dict(zip(target.strides, source.strides, strict=True))
         is_current = max(self._writers.get(source.operand, [-1])) < writer
         if not is_current or along.get(1, 1) != 1:  # else the pieces could not share a kernel
-            return _Block(box, writer, None)
+            return _Block(area, writer, None)
         strides = tuple(along.get(stride, 0) for stride in grid.strides)
-        return _Block(box, writer, source._replace(strides=strides))
+        return _Block(area, writer, source._replace(strides=strides))
 
 
 def _written(step: Step) -> set[int]:
-    return {write.walk.operand for write in step.writes}
+    return {write.operand for write in step.writes}
 
 
 def _simplified(step: Step) -> Step:
@@ -256,5 +256,6 @@ def _check_worth(step: Step, edges: list[list[int]], reads: Iterable[_Read]) -> 
     points = math.prod(step.sizes)
     if points > _FEW_POINTS:
         short = sum(b - a for a, b in itertools.pairwise(edges[-1]) if b - a < 16)
-        if 8 * short > step.sizes[-1] or any(w.strides[-1] not in (0, 1) for w in step.walks()):
+        is_strided = (access.strides[-1] not in (0, 1) for access in step.index_maps())
+        if 8 * short > step.sizes[-1] or any(is_strided):
             raise _Unsuitable

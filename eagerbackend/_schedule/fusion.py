@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from eagerbackend._core.kernel import MOST_PRODUCTS, cost_of
 from eagerbackend._core.sizes import hint, hints
-from eagerbackend._ir.step import Axis, Step, Walk, cut_axes, divide_each_other
+from eagerbackend._ir.step import Axis, IndexMap, Step, cut_axes, divide_each_other
 
 _MOST_REDUCTIONS = 8
 _MOST_CHANNELS = 4
@@ -20,11 +20,11 @@ _SHARING = ("dots", "stream", "panels")  # the forms of product that can share a
 _PASSES = {"fmod": (280, 2100), "gcd": (50, 96), "integer_pow": (34, 66), "zeta": (36, 36)}
 _MOST_PASSES = 1 << 15
 
-Footprint = dict[int, set[Walk | None]]
+Footprint = dict[int, set[IndexMap | None]]
 
 
 class Group:
-    """Steps, by position, all on the same box. `needs` are the groups that must run first."""
+    """Steps, by position, on one iteration space. `needs` are the groups that must run first."""
 
     def __init__(self, position: int, step: Step) -> None:
         self.steps = {position: step}
@@ -38,17 +38,17 @@ class Group:
             _PASSES[node.op][node.dtype.endswith("64")] for node in step.nodes if node.op in _PASSES
         )
         self.scalar_count = sum(node.op == "scalar" for node in step.nodes)
-        self.unplaced_walks = {  # those that the footprint lacks
+        self.unplaced_maps = {  # those that the footprint lacks
             node.attr
             for node in step.nodes
             if node.op == "index" or (node.op == "load" and node.args)
         }
         self.needs: dict[Group, None] = {}
-        self.written = {write.walk.operand for write in step.writes}
-        self.inputs = {walk.operand for walk in step.loads()}
+        self.written = {write.operand for write in step.writes}
+        self.inputs = {load.operand for load in step.loads()}
         self.footprint: Footprint = defaultdict(set)  # None stands for a data-dependent read
         for write in step.writes:
-            self.footprint[write.walk.operand].add(write.walk)
+            self.footprint[write.operand].add(write.index_map)
         for node in step.nodes:
             if node.op == "load":
                 self.footprint[node.attr.operand].add(None if node.args else node.attr)
@@ -76,12 +76,12 @@ class Group:
         self.scatters |= later.scatters
         self.cost += later.cost
         self.scalar_count += later.scalar_count
-        self.unplaced_walks = self.unplaced_walks | later.unplaced_walks
+        self.unplaced_maps = self.unplaced_maps | later.unplaced_maps
         self.products = self.products + later.products
         self.inputs = self.inputs | (later.inputs - self.written)
         self.written |= later.written
-        for operand, walks in later.footprint.items():
-            self.footprint[operand] |= walks
+        for operand, maps in later.footprint.items():
+            self.footprint[operand] |= maps
 
 
 class Limits(NamedTuple):
@@ -113,8 +113,8 @@ class _Flow:
         self.steps, self._outputs = steps, outputs
         self._readers: dict[int, set[int]] = defaultdict(set)
         for position, step in enumerate(steps):
-            for walk in step.loads():
-                self._readers[walk.operand].add(position)
+            for access in step.loads():
+                self._readers[access.operand].add(position)
 
     def stored(self, written: set[int], inside: Set[int]) -> set[int]:
         return {o for o in written if o in self._outputs or not self._readers[o] <= inside}
@@ -124,10 +124,10 @@ class _Flow:
         if (a.scatters or b.scatters) and not _only_feeds(a, b, stored, limits):
             return False
         buffers = stored | a.inputs | (b.inputs - a.written)
-        walks = sum(len(a.footprint.get(o, set()) | b.footprint.get(o, set())) for o in buffers)
-        walks += len(a.unplaced_walks | b.unplaced_walks)
+        maps = sum(len(a.footprint.get(o, set()) | b.footprint.get(o, set())) for o in buffers)
+        maps += len(a.unplaced_maps | b.unplaced_maps)
         each = 3 + max(len(a.sizes), len(b.sizes))
-        words = walks * each + len(buffers) + a.scalar_count + b.scalar_count
+        words = maps * each + len(buffers) + a.scalar_count + b.scalar_count
         return len(buffers) <= limits.buffers and words <= limits.words
 
     def traffic(self, groups: list[Group]) -> int:
@@ -144,7 +144,7 @@ class _Flow:
         for group in groups if len(groups) > 1 else ():
             own: set[int] = set()
             for position in sorted(group.steps, reverse=True):
-                readers = self._readers[self.steps[position].writes[0].walk.operand]
+                readers = self._readers[self.steps[position].writes[0].operand]
                 if readers & group.steps.keys() <= own and self._could_wait(position, readers):
                     own.add(position)
             found |= own if len(own) < len(group.steps) else set()
@@ -153,7 +153,7 @@ class _Flow:
     def _could_wait(self, position: int, readers: set[int]) -> bool:
         """Whether a step's result is a temporary that each reader takes whole."""
         step = self.steps[position]
-        if step.writes[0].walk.operand in self._outputs or any(step.reduced):
+        if step.writes[0].operand in self._outputs or any(step.reduced):
             return False
         points = {math.prod(hints(self.steps[r].sizes)) for r in (position, *readers)}
         return len(points) == 1 and all(reader > position for reader in readers)
@@ -163,7 +163,7 @@ def _only_feeds(feeder: Group, scatter: Group, stored: set[int], limits: Limits)
     """Whether it computes values for the scatter's points alone, and without its target."""
     if feeder.scatters or feeder.products or feeder.parts > 1:
         return False
-    targets = {w.walk.operand for s in scatter.steps.values() if s.is_irregular for w in s.writes}
+    targets = {w.operand for s in scatter.steps.values() if s.is_irregular for w in s.writes}
     return (
         feeder.cost + scatter.cost <= limits.scatter_cost
         and targets.isdisjoint(feeder.footprint)
@@ -198,8 +198,8 @@ def _dependencies(steps: Sequence[Step]) -> Iterator[list[int]]:
     last_write: dict[int, int] = {}
     reads_since: dict[int, list[int]] = defaultdict(list)
     for position, step in enumerate(steps):
-        read = {walk.operand for walk in step.loads()}
-        written = {write.walk.operand for write in step.writes}
+        read = {load.operand for load in step.loads()}
+        written = {write.operand for write in step.writes}
         earlier = {last_write[operand] for operand in read | written if operand in last_write}
         for operand in written:
             earlier.update(reads_since.pop(operand, ()))
@@ -255,8 +255,8 @@ def _join(first: Group, second: Group) -> Group | None:
     if (a.products or b.products) and not _keeps_tiles(first, second, a, b):
         return None
     for operand in (a.written & b.footprint.keys()) | (b.written & a.footprint.keys()):
-        walks = a.footprint[operand] | b.footprint[operand]
-        if len(walks) > 1 and (a.reductions or b.reductions or not _are_channels(walks)):
+        maps = a.footprint[operand] | b.footprint[operand]
+        if len(maps) > 1 and (a.reductions or b.reductions or not _are_channels(maps)):
             return None
     a.take(b)
     return a
@@ -273,9 +273,9 @@ def _keeps_tiles(first: Group, second: Group, a: Group, b: Group) -> bool:
         products = a.products + b.products
         is_alike = len(set(products)) == 1 and products[0] in _SHARING and _sides(a) == _sides(b)
         return is_alike and len(products) <= MOST_PRODUCTS
-    walks = (walk for step in b.steps.values() for walk in step.walks())
+    maps = (access for step in b.steps.values() for access in step.index_maps())
     is_epilogue = not b.reductions and math.prod(second.sizes) == math.prod(a.kept_sizes)
-    return is_epilogue and all(walk.strides[len(a.kept_sizes) - 1] in (0, 1) for walk in walks)
+    return is_epilogue and all(access.strides[len(a.kept_sizes) - 1] in (0, 1) for access in maps)
 
 
 def _sides(group: Group) -> tuple[str, list[bool]]:
@@ -285,14 +285,14 @@ def _sides(group: Group) -> tuple[str, list[bool]]:
     return product.dtype, [*map(bool, step.nodes[product.args[1]].attr.strides)]
 
 
-def _are_channels(walks: set[Walk | None]) -> bool:
+def _are_channels(maps: set[IndexMap | None]) -> bool:
     """Whether they interleave without meeting, as the columns of a narrow matrix do."""
-    known = [walk for walk in walks if walk is not None]
-    period = math.gcd(*(hint(stride) for walk in known for stride in walk.strides))
-    if not 1 < period <= _MOST_CHANNELS or len({walk.dtype for walk in known}) > 1:
+    known = [access for access in maps if access is not None]
+    period = math.gcd(*(hint(stride) for access in known for stride in access.strides))
+    if not 1 < period <= _MOST_CHANNELS or len({access.dtype for access in known}) > 1:
         return False
-    in_step = all(stride % period == 0 for walk in known for stride in walk.strides)
-    return in_step and len({int(walk.offset % period) for walk in known}) == len(walks)
+    in_step = all(stride % period == 0 for access in known for stride in access.strides)
+    return in_step and len({int(access.offset % period) for access in known}) == len(maps)
 
 
 def _common_axes(a: Group, b: Group) -> tuple[list[Axis], list[Axis]] | None:

@@ -13,11 +13,11 @@ from eagerbackend._core.kernel import (
 )
 from eagerbackend._core.sizes import larger, smaller
 
-_LEAST_STEPS = 4  # of a member of a team
+_LEAST_STEPS = 4  # of a thread that shares a row
 _SEGMENT = 8  # so many neighbouring threads should read neighbours
 
 
-def _team_size(kernel: Kernel, rows: int, steps: int) -> int:
+def _threads_per_row(kernel: Kernel, rows: int, steps: int) -> int:
     """Powers of four, since each choice is a plan of its own."""
     if kernel.reduced[-1]:
         wanted = steps // _LEAST_STEPS
@@ -28,15 +28,15 @@ def _team_size(kernel: Kernel, rows: int, steps: int) -> int:
 
 
 def workgroups(kernel: Kernel, geometry: Geometry) -> tuple[int, int, int]:
-    """Their number, the threads of a team, and roughly the instructions of a workgroup."""
-    sizes, node, team = geometry.sizes, kernel.contraction, 1
+    """Their number, the threads of a row, and roughly the instructions of a workgroup."""
+    sizes, node, per_row = geometry.sizes, kernel.contraction, 1
     if node is None:
         vectors = *sizes[:-1], sizes[-1] // kernel.lanes
         rows = math.prod(n for n, flag in zip(vectors, kernel.reduced, strict=True) if not flag)
         rows *= geometry.parts
-        if kernel.has_teams:
-            team = _team_size(kernel, rows, math.prod(vectors) // rows)
-        groups, cost = -(-rows * team // GPU_WORKGROUP), 8 + sum(map(cost_of, kernel.nodes))
+        if kernel.shares_rows:
+            per_row = _threads_per_row(kernel, rows, math.prod(vectors) // rows)
+        groups, cost = -(-rows * per_row // GPU_WORKGROUP), 8 + sum(map(cost_of, kernel.nodes))
     elif node.op == "product":
         batch, rows, columns = (math.prod(sizes[d] for d in dims) for dims in sides_of(kernel))
         groups, cost = geometry.parts * batch * -(-rows // node.attr) * -(-columns // node.attr), 2
@@ -44,4 +44,4 @@ def workgroups(kernel: Kernel, geometry: Geometry) -> tuple[int, int, int]:
         batch, heads, members, queries, keys, _ = sizes
         rows, repeats = (keys, 1) if node.attr[0] == "keys" else (queries, members)
         groups, cost = batch * heads * repeats * -(-rows // attention_rows(kernel)), 8
-    return groups, team, larger(math.prod(sizes) * cost // groups, 1)
+    return groups, per_row, larger(math.prod(sizes) * cost // groups, 1)

@@ -24,7 +24,7 @@ def needs_width(kernel: Kernel, geometry: Geometry, limit: int) -> bool:
     sizes, node = geometry.sizes, kernel.contraction
     if node is None:
         counts = [math.prod(sizes)]
-    else:  # its loops never count the whole box
+    else:  # its loops never count the whole iteration space
         sides = zip(sizes, kernel.reduced, strict=True)
         counts = [math.prod(sizes) // (kept := math.prod(n for n, flag in sides if not flag)), kept]
     for offset, strides in zip(geometry.offsets, geometry.strides, strict=True):
@@ -43,14 +43,14 @@ def _is_in_runs(geometry: Geometry, access: int, dim: int, length: int) -> bool:
     return strides[dim] == 1 and not any(n % length for n in steps)
 
 
-def with_lanes(kernel: Kernel, geometry: Geometry, least: int, target: Target) -> Kernel:
-    """With vector loads and stores, if the launch has `least` points and its layout allows."""
+def with_lanes(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
+    """With vector loads and stores, if the launch has enough points and its layout allows."""
     sizes, dim, node = geometry.sizes, kernel.vector_dim, kernel.contraction
     is_narrow = all(ITEMSIZE[dtype] <= 2 for dtype in kernel.buffers)
     lanes = 8 if is_narrow and target.backend == "cuda" else 4
-    if kernel.is_scattered or (node and node.op != "product"):
+    if target.vectors_from is None or kernel.is_scattered or (node and node.op != "product"):
         return kernel
-    if math.prod(sizes[: dim + 1]) < least or sizes[dim] % lanes:
+    if math.prod(sizes[: dim + 1]) < target.vectors_from or sizes[dim] % lanes:
         return kernel
     if node and dim in sides_of(kernel)[0]:
         return kernel

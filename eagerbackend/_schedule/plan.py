@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import CUDA_MOST_WORDS, Node
 from eagerbackend._core.sizes import hint, larger, substitution
+from eagerbackend._core.target import Target
 from eagerbackend._ir.recipe import Op
-from eagerbackend._ir.step import NodeList, Step, Walk, is_memory, renumbered
+from eagerbackend._ir.step import IndexMap, NodeList, Step, is_memory, renumbered
 from eagerbackend._schedule import fusion, launch
 from eagerbackend._schedule.double_buffering import alternate
 from eagerbackend._schedule.forwarding import Piece, forward_copies
@@ -30,27 +31,25 @@ class Plan(NamedTuple):
     numbers: list[Any]
 
 
-def make_plan(
-    ops: Sequence[Op], wanted: Sequence[bool], *, on_gpu: bool, most_buffers: int
-) -> Plan:
+def make_plan(ops: Sequence[Op], wanted: Sequence[bool], target: Target) -> Plan:
     """`wanted` says for each cell whether its values are needed afterwards."""
     flat = _Flattened(ops, len(wanted))
     outputs = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
     steps = list(_with_constants_inlined(flat.steps, flat.filled, outputs))
     live = _live(steps, outputs)
     steps, names = [steps[p] for p in live], [flat.names[p] for p in live]
-    if not on_gpu:  # there, the extra launches would cost more than the passes that they save
+    if target.is_host:  # a GPU's extra launches would cost more than the passes that they save
         turned = list(alternate(steps, flat.add_temporary))
         steps, names = [step for _, step in turned], [names[position] for position, _ in turned]
-    words, scatter_cost = (_MOST_GPU_WORDS, 0) if on_gpu else (math.inf, _MOST_SCATTER_COST)
-    limits = fusion.Limits(most_buffers, words, scatter_cost)
+    words, scatter_cost = (_MOST_GPU_WORDS, 0) if target.is_gpu else (math.inf, _MOST_SCATTER_COST)
+    limits = fusion.Limits(target.most_buffers, words, scatter_cost)
     steps, labels = _fused(steps, names, outputs, limits)
 
-    if on_gpu:
-        launches = [launch.describe(*one, on_gpu=True) for one in zip(steps, labels, strict=True)]
+    if target.is_gpu:
+        launches = [launch.describe(*one, target) for one in zip(steps, labels, strict=True)]
     else:
         pieces = forward_copies(steps, flat.fresh.keys() - outputs)
-        launches = [one for p in pieces for one in _on_cpu(p, labels[p.origin], flat.add_temporary)]
+        launches = [one for p in pieces for one in _on_cpu(p, labels[p.origin], flat, target)]
     unseen = {operand: n for operand, n in flat.fresh.items() if operand not in outputs}
     stored = sorted({operand for one in launches for operand in one.operands} - unseen.keys())
     launches, scratch = _share_scratch(launches, unseen, len(wanted))
@@ -65,19 +64,19 @@ def _fused(
     for group in reversed(fusion.fuse(steps, outputs, limits)):
         step = launch.combine(group, needed.__contains__)
         if step.writes:
-            needed.update(walk.operand for walk in step.loads())
+            needed.update(load.operand for load in step.loads())
             words = (names[position].split(".")[1].strip("_") for position in sorted(group.steps))
             fused.append(step)
             labels.append("_".join(dict.fromkeys(words)))
     return fused[::-1], labels[::-1]
 
 
-def _on_cpu(piece: Piece, label: str, temporary: Callable[[int], int]) -> list[Launch]:
+def _on_cpu(piece: Piece, label: str, flat: "_Flattened", target: Target) -> list[Launch]:
     if piece.is_part:
-        return [launch.describe_part(piece.step, label)]
+        return [launch.describe_part(piece.step, label, target)]
     is_tiled = piece.step.contractions
-    steps = [piece.step] if is_tiled else with_operands_in_rows(piece.step, temporary)
-    return [launch.describe(step, label, on_gpu=False) for step in steps]
+    steps = [piece.step] if is_tiled else with_operands_in_rows(piece.step, flat.add_temporary)
+    return [launch.describe(step, label, target) for step in steps]
 
 
 class _Flattened:
@@ -109,12 +108,13 @@ class _Flattened:
         itemsizes = [layout.dtype.itemsize for layout in recipe.layouts]
         first_number = self._scalar_count + len(self.numbers)
 
-        def place(walk: Walk) -> Walk:
-            operand = slots[walk.operand] if is_memory(walk) else walk.operand
-            offset = actual(walk.offset)
-            if walk.operand in shifts:  # a complex number is two of a walk's elements
-                offset += shifts[walk.operand] * (itemsizes[walk.operand] // ITEMSIZE[walk.dtype])
-            return Walk(operand, walk.dtype, offset, tuple(map(actual, walk.strides)))
+        def place(access: IndexMap) -> IndexMap:
+            operand = slots[access.operand] if is_memory(access) else access.operand
+            offset = actual(access.offset)
+            if access.operand in shifts:
+                each = itemsizes[access.operand] // ITEMSIZE[access.dtype]  # two, if complex
+                offset += shifts[access.operand] * each
+            return IndexMap(operand, access.dtype, offset, tuple(map(actual, access.strides)))
 
         def slot(node: Node) -> Node:
             if node.op != "scalar":
@@ -127,8 +127,8 @@ class _Flattened:
         if len(recipe.steps) == 1 and recipe.created:
             self.filled.add(len(self.steps))
         for sizes, reduced, parts, nodes, writes in recipe.steps:
-            box = tuple(map(actual, sizes)), reduced, actual(parts)
-            self.steps.append(Step(*box, tuple(map(slot, nodes)), writes).with_walks(place))
+            space = tuple(map(actual, sizes)), reduced, actual(parts)
+            self.steps.append(Step(*space, tuple(map(slot, nodes)), writes).with_maps(place))
             self.names.append(recipe.name)
         self._first_scalar += len(op.scalars)
         self.numbers += map(actual, recipe.numbers)
@@ -142,16 +142,16 @@ def _with_constants_inlined(
     for position, step in enumerate(steps):
         sources = {
             operand: uniform[operand]
-            for operand in uniform.keys() & {walk.operand for walk in step.loads()}
+            for operand in uniform.keys() & {load.operand for load in step.loads()}
             # One that is stored anyway had better share this step's kernel.
             if operand not in outputs or math.prod(uniform[operand].sizes) != math.prod(step.sizes)
         }
         if sources and not step.contractions:
             step = _inline(step, sources)
         for write in step.writes:
-            uniform.pop(write.walk.operand, None)
-        if position in filled and len(step.walks()) == 1 and len(step.nodes) <= 8:
-            uniform[step.writes[0].walk.operand] = step
+            uniform.pop(write.operand, None)
+        if position in filled and len(step.index_maps()) == 1 and len(step.nodes) <= 8:
+            uniform[step.writes[0].operand] = step
         yield step
 
 
@@ -160,7 +160,7 @@ def _inline(step: Step, uniform: dict[int, Step]) -> Step:
 
     def known(node: Node) -> int | None:
         source = uniform.get(node.attr.operand) if node.op == "load" else None
-        if source is None or source.writes[0].walk.dtype != node.dtype:
+        if source is None or source.writes[0].index_map.dtype != node.dtype:
             return None
         return nodes.extend(source.nodes)[source.writes[0].value]
 
@@ -172,8 +172,8 @@ def _inline(step: Step, uniform: dict[int, Step]) -> Step:
 def _live(steps: Sequence[Step], outputs: set[int]) -> list[int]:
     needed, live = set(outputs), []
     for position in reversed(range(len(steps))):
-        if any(write.walk.operand in needed for write in steps[position].writes):
-            needed.update(walk.operand for walk in steps[position].loads())
+        if any(write.operand in needed for write in steps[position].writes):
+            needed.update(access.operand for access in steps[position].loads())
             live.append(position)
     return live[::-1]
 

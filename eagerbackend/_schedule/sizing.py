@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel
+from eagerbackend._core.kernel import MATRIX_SHAPE, SCHEDULE_WORDS, Geometry, Kernel
 from eagerbackend._core.sizes import larger
 from eagerbackend._core.target import Target
 from eagerbackend._ir.recipe import Op
@@ -40,7 +40,7 @@ def sized_plan(
     target: Target, ops: Sequence[Op], wanted: Sequence[bool], threads: int
 ) -> tuple[SizedPlan, list[Any]]:
     """With its outputs. The sizes may be traced."""
-    plan = make_plan(ops, wanted, on_gpu=target.is_gpu, most_buffers=target.most_buffers)
+    plan = make_plan(ops, wanted, target)
     constants = [number for number in plan.numbers if type(number) is float]
     outputs = list(plan.scratch)
     given = sum(len(op.scalars) for op in ops)
@@ -55,9 +55,8 @@ def sized_plan(
     for kernel, geometry, operands, scalars, label in plan.launches:
         if target.wide_from is not None and needs_width(kernel, geometry, target.wide_from):
             kernel = kernel._replace(is_wide=True)
-        if target.vectors_from is not None:
-            kernel = with_lanes(kernel, geometry, target.vectors_from, target)
-        if target.has_matrix_units:
+        kernel = with_lanes(kernel, geometry, target)
+        if MATRIX_SHAPE in target.matrix_shapes:
             kernel = for_matrix_units(kernel, geometry)
         start = len(outputs)
         outputs += words_of(target, kernel, geometry, threads)
@@ -68,10 +67,10 @@ def sized_plan(
 
 def words_of(target: Target, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
     """A launch's parameter block, up to its bases. A GPU's schedule is the first workgroup and the
-    end of them, the threads of a team, how many workgroups one launch may have, and their work."""
+    end of them, the threads of a row, how many workgroups one launch may have, and their work."""
     if target.is_gpu:
-        groups, team, work = gpu_tiling.workgroups(kernel, geometry)
-        schedule = [0, groups, team, larger(target.most_work // work, 1), work]
+        groups, per_row, work = gpu_tiling.workgroups(kernel, geometry)
+        schedule = [0, groups, per_row, larger(target.most_work // work, 1), work]
     else:
         schedule = tiling.schedule(kernel, geometry, threads)
     return [*schedule, *[0] * (SCHEDULE_WORDS - len(schedule)), *geometry.words(kernel)]

@@ -42,7 +42,7 @@ def _rounded_up(size: int, step: int) -> int:
     return _shares(size, step) * step
 
 
-def _team(work: int, threads: int) -> int:
+def _useful_threads(work: int, threads: int) -> int:
     """The threads, or 0 if one thread is done before the others would have started."""
     return threads * smaller(smaller(work // _THREADED_WORK, threads - 1), 1)
 
@@ -70,7 +70,7 @@ def _loops(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, 
     height = larger(per_tile // width, 1)
     tiles = geometry.parts * math.prod(outer) * _shares(rows, height) * _shares(columns, width)
     # Its cost counts each load and store as two instructions.
-    return height, width, tiles, 4 * _team(points * _cost(kernel) // 2, threads)
+    return height, width, tiles, 4 * _useful_threads(points * _cost(kernel) // 2, threads)
 
 
 def _products(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
@@ -79,8 +79,8 @@ def _products(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, in
     products = [node for node in kernel.nodes if node.op == "product"]
     count, matrices = len(products), math.prod(outer)
     work = matrices * columns * (depth * (rows + 4) * count // 2 + rows * _cost(kernel))
-    team = _team(work, threads)
-    each = _shares(columns, larger(team, 1))
+    useful = _useful_threads(work, threads)
+    each = _shares(columns, larger(useful, 1))
     if products[0].attr == "dots":
         height, width = smaller(rows, 96), smaller(_rounded_up(each, 24), 96)
     elif products[0].attr == "stream":
@@ -95,24 +95,25 @@ def _products(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, in
         height, width = TILE_ROWS, _PANEL * _shares(panels, _shares(panels, most))
     strips = matrices * _shares(columns, width)
     turns = strips * _shares(rows, 384) // threads
-    return height, width, strips * _shares(rows, height), team * smaller(larger(turns, 1), 8)
+    return height, width, strips * _shares(rows, height), useful * smaller(larger(turns, 1), 8)
 
 
 def _windows(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
     *outer, rows, columns = geometry.sizes[sum(kernel.reduced) :]
     height, width = smaller(rows, 32), smaller(_rounded_up(columns, 16), 256)
     units = math.prod(outer) * _shares(rows, height) * _shares(columns, width)
-    return height, width, units, 4 * _team(math.prod(geometry.sizes) * 4, threads)
+    return height, width, units, 4 * _useful_threads(math.prod(geometry.sizes) * 4, threads)
 
 
 def _attention(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
     batch, heads, members, queries, keys, channels = geometry.sizes
     assert kernel.contraction is not None
-    team = _team(batch * heads * members * (queries + 4) * keys * (channels + 32), threads)
+    work = batch * heads * members * (queries + 4) * keys * (channels + 32)
+    useful = _useful_threads(work, threads)
     if kernel.contraction.op == "attention_backward":
-        return 1, 1, batch * heads, 8 * team
+        return 1, 1, batch * heads, 8 * useful
     if kernel.contraction.attr[1]:  # a causal tile must not straddle torch's blocks of keys
         height = MOST_QUERIES // 2 * smaller(_shares(queries, 512), 2)
     else:
         height = _rounded_up(_shares(queries, _shares(queries, MOST_QUERIES - 2)), TILE_ROWS)
-    return height, 1, batch * heads * members * _shares(queries, height), 16 * team
+    return height, 1, batch * heads * members * _shares(queries, height), 16 * useful

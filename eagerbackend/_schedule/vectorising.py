@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.sizes import hint
-from eagerbackend._ir.step import Step, Walk, contiguous_strides, copy_step, is_memory
+from eagerbackend._ir.step import IndexMap, Step, contiguous_strides, copy_step, is_memory
 
 _SHORT_ROW = 4
 _SHORT_REDUCTION = 32  # up to this, combining a vector's lanes costs more than filling them
@@ -26,9 +26,9 @@ def vector_order(step: Step) -> list[int]:
     if step.is_irregular or is_cut_scan:  # writes that collide, and terms, have to keep their order
         return order
     order.append(order.pop(_vector_dimension(step)))
-    for walk in step.loads():
-        if 1 in walk.strides and walk.strides[order[-1]] not in (0, 1) and not any(step.reduced):
-            order.remove(across := walk.strides.index(1))
+    for load in step.loads():
+        if 1 in load.strides and load.strides[order[-1]] not in (0, 1) and not any(step.reduced):
+            order.remove(across := load.strides.index(1))
             order.insert(-1, across)
             break
     return order
@@ -57,34 +57,34 @@ def _is_large(step: Step) -> bool:
 
 def _cost_along(step: Step, dim: int) -> float:
     """For each point: elements that are moved one at a time, and lanes that stay idle."""
-    strided = (w for w in step.walks() if is_memory(w) and w.strides[dim] not in (0, 1))
+    strided = (w for w in step.index_maps() if is_memory(w) and w.strides[dim] not in (0, 1))
     size = hint(step.sizes[dim])
     # Rows that data picks are contiguous, but lie apart.
     rows = sum(n.op == "load" and bool(n.args) and n.attr.strides[-1] == 1 for n in step.nodes)
-    return rows + -size % _VECTOR / size + sum(1 / hint(_uses(step, walk)) for walk in strided)
+    return rows + -size % _VECTOR / size + sum(1 / hint(_uses(step, access)) for access in strided)
 
 
-def _uses(step: Step, walk: Walk) -> int:
-    return math.prod(n for n, stride in zip(step.sizes, walk.strides, strict=True) if not stride)
+def _uses(step: Step, access: IndexMap) -> int:
+    return math.prod(n for n, stride in zip(step.sizes, access.strides, strict=True) if not stride)
 
 
 def with_operands_in_rows(step: Step, temporary: Callable[[int], int]) -> list[Step]:
     """The step, after a copy of each operand that it would read many times with a stride."""
-    if all(all(walk.strides) for walk in step.loads()) or math.prod(step.sizes) == 1:
+    if all(all(load.strides) for load in step.loads()) or math.prod(step.sizes) == 1:
         return [step]
     given, step = step, step.reordered(range(len(step.sizes)))
-    order, written = vector_order(step), {write.walk.operand for write in step.writes}
+    order, written = vector_order(step), {write.operand for write in step.writes}
     copies, moved = [], {}
-    for walk in step.loads():
-        is_strided = walk.strides[order[-1]] not in (0, 1)
-        is_reused = is_strided and _uses(step, walk) >= _FEWEST_USES
-        if is_reused and walk.operand not in written | step.gathered and _is_large(step):
-            dims = [dim for dim in order if walk.strides[dim]]
+    for access in step.loads():
+        is_strided = access.strides[order[-1]] not in (0, 1)
+        is_reused = is_strided and _uses(step, access) >= _FEWEST_USES
+        if is_reused and access.operand not in written | step.gathered and _is_large(step):
+            dims = [dim for dim in order if access.strides[dim]]
             sizes = tuple(step.sizes[dim] for dim in dims)
-            operand = temporary(math.prod(sizes) * ITEMSIZE[walk.dtype])
-            target = Walk(operand, walk.dtype, 0, contiguous_strides(sizes))
-            source = walk._replace(strides=tuple(walk.strides[dim] for dim in dims))
+            operand = temporary(math.prod(sizes) * ITEMSIZE[access.dtype])
+            target = IndexMap(operand, access.dtype, 0, contiguous_strides(sizes))
+            source = access._replace(strides=tuple(access.strides[dim] for dim in dims))
             copies.append(copy_step(sizes, source, target))
             along = dict(zip(dims, target.strides, strict=True))
-            moved[walk] = target._replace(strides=tuple(along.get(d, 0) for d in sorted(order)))
-    return [*copies, step.with_walks(lambda walk: moved.get(walk, walk)) if copies else given]
+            moved[access] = target._replace(strides=tuple(along.get(d, 0) for d in sorted(order)))
+    return [*copies, step.with_maps(lambda access: moved.get(access, access)) if copies else given]

@@ -56,3 +56,13 @@ def test_one_warning_gives_a_command_that_mends_the_bundle(device, tmp_path):
     assert words[-2:] == ["SCRIPT", "ARGS"]
     run_python("-m", *words[:-2], script)
     assert run(script, device, bundle) == (printed, [])
+
+
+def test_a_released_bundle_runs_on_its_own_kernels(tmp_path):
+    done = run_python(code=f"""
+        eb.configure(bundle={str(FIXTURES / "released.x86-64-v2.ebundle")!r})
+        eb.set_backend("cpu")
+        exec(open({str(SCRIPT)!r}).read())
+        assert eb.stats().launches == 3 and not eb.stats().compiles, eb.stats()
+    """, EAGERBACKEND_CACHE_DIR=tmp_path)  # fmt: skip
+    assert "lacks a kernel" not in done.stderr

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eagerbackend as eb
-from eagerbackend._core import processor
+from eagerbackend._devices import targets
 from tests.support import SETTINGS, assert_identical, assert_same, check_kernel, plain, run_python
 
-pytestmark = pytest.mark.skipif("avx2" not in processor.features(), reason="torch computes them")
+pytestmark = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
 
 EDGES = [1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 31, 48, 49, 63, 64, 65, 97, 130, 193, 257, 400]
 SIZE = st.sampled_from(EDGES)
@@ -293,13 +293,12 @@ def test_the_tiles_for_avx2():
     """They are narrower, and this processor may never ask for them."""
     run_python(code="""
         import torch.nn.functional as F
-        from eagerbackend._core import processor
         from eagerbackend._devices import targets
         from tests.support import check_kernel
         from tests.codegen.test_contractions import gradients, whole
 
         target = targets.named()["x86-64-v3"]
-        targets.host, processor.features = lambda: target, lambda: frozenset(target.features)
+        targets.host = lambda: target
         depthwise = lambda x, w: F.conv2d(x, w, padding=1, groups=19)
         for function, *shapes in [
             (F.linear, (3, 77), (45, 77)),

@@ -105,13 +105,13 @@ def test_wide_kernels_compute_the_same():
     require_device("vulkan")
     run_python(code="""
         import torch.nn.functional as F
-        from eagerbackend._compiler import library
+        from eagerbackend._compiler import kernel_cache
         from eagerbackend._devices import registry
         from tests.support import check_kernel
         from tests.codegen.test_contractions import gradients, whole
 
-        kernels, request = [], library.request
-        library.request = lambda own, *rest: (kernels.extend(own), request(own, *rest))[1]
+        kernels, request = [], kernel_cache.request
+        kernel_cache.request = lambda own, *rest: (kernels.extend(own), request(own, *rest))[1]
         gpu = registry.resolve("vulkan")
         gpu.target = gpu.target._replace(wide_from=1)
         for function in [

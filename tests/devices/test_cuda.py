@@ -77,7 +77,7 @@ def test_a_driver_that_does_not_start(with_fake_driver):
 def test_only_huge_tensors_get_64_bit_positions(with_fake_driver):
     with_fake_driver("""
         import re
-        from eagerbackend._compiler import library
+        from eagerbackend._compiler import kernel_cache
         from eagerbackend._runtime import flush, storage
 
         eb.configure(strict=True)
@@ -85,7 +85,7 @@ def test_only_huge_tensors_get_64_bit_positions(with_fake_driver):
             y = eb.Tensor(torch.ones(1 << 10), "cuda").expand(rows, -1) + 1
             run = flush.prepare(storage.cell_of(y).writer)
             (kernel,) = (launch.kernel for plan, _ in run.plans for launch in plan.launches)
-            binary = library.request({kernel: "add"}, run.device.target)[kernel].result()
+            binary = kernel_cache.request({kernel: "add"}, run.device.target)[kernel].result()
             assert kernel.is_wide == is_wide == (b"div.u64" in binary)
             assert not (is_wide and re.search(rb"mul.wide.[su]32 .*, 4;", binary))
             del y, run

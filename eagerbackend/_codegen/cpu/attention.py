@@ -1,6 +1,6 @@
 """Attention, block by block, with no matrix of all scores.
 
-The box is (batch, head of the keys, head within its group, query, key, channel).
+The iteration space is (batch, head of the keys, head within its group, query, key, channel).
 
 Torch's causal attention multiplies by zero up to the end of a large block of keys, so NaN and
 infinity spread that far. These kernels skip those keys only where all is finite.

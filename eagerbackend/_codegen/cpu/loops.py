@@ -32,7 +32,7 @@ class CpuLoopNest(LoopNest):
         self._turned: dict[int, Callable[[Point], Pointer]] = {}
         wide = any(node.op == "load" and node.dtype in ("f64", "i64") for node in kernel.nodes)
         # Two registers a value hide the latency of a chain of dependent ops.
-        self.lanes = 2 * code.vector_bytes // (8 if wide else 4)
+        self.lanes = 2 * code.target.vector_bytes // (8 if wide else 4)
 
     def write(self) -> str:
         top = self.start()

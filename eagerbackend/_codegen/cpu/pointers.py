@@ -11,6 +11,7 @@ from eagerbackend._codegen.builder import Builder, Reg, for_effect, mlir_type
 from eagerbackend._codegen.mathlib import ROUTINES, halves
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE
 from eagerbackend._core.kernel import TILE_BYTES
+from eagerbackend._core.target import Target
 
 POINTER = "!llvm.ptr"
 CACHE_LINE = 64
@@ -26,19 +27,17 @@ class Function(NamedTuple):
 
 
 class CpuBuilder(Builder):
-    """The kernels of a module share `functions`. With `is_reference`, the code is for MLIR's own
-    engine, which leaves math to the C library."""
+    """The kernels of a module share `functions`."""
 
-    def __init__(
-        self, vector_bytes: int, functions: dict[str, Function], *, is_reference: bool = False
-    ) -> None:
+    def __init__(self, target: Target, functions: dict[str, Function]) -> None:
         super().__init__()
-        self.vector_bytes, self.functions, self.is_reference = vector_bytes, functions, is_reference
+        self.target, self.functions = target, functions
+        self.is_reference = target.backend == "refbackend"  # which leaves math to libm
         self._tile_bytes = 0
 
     def lanes_of(self, dtype: str) -> int:
         """For register tiles. Where registers are narrower still, LLVM uses pairs of them."""
-        return max(self.vector_bytes, 32) // ITEMSIZE[dtype]
+        return max(self.target.vector_bytes, 32) // ITEMSIZE[dtype]
 
     def count(self, value: Count) -> Reg:
         return value if isinstance(value, Reg) else self.const(value, "i64")
@@ -161,7 +160,7 @@ class Pointer:
     @property
     def _has_masked_moves(self) -> bool:
         """Narrow types have none on AVX2, and LLVM's expansion of them is slow to compile."""
-        return ITEMSIZE[self.dtype] >= 4 or self.code.vector_bytes == 64
+        return ITEMSIZE[self.dtype] >= 4 or self.code.target.vector_bytes == 64
 
     def widened(self, value: Reg) -> Reg:
         """What was read here, in the type that it is computed in."""
@@ -233,7 +232,7 @@ def outlined(write: Callable[..., None]) -> Callable[..., None]:
         variant = hashlib.sha256(repr(_description(arguments)).encode()).hexdigest()[:8]
         name = f"{write.__name__}_{variant}"
         if name not in code.functions:
-            inner = CpuBuilder(code.vector_bytes, code.functions, is_reference=code.is_reference)
+            inner = CpuBuilder(code.target, code.functions)
             parameters = [inner.fresh(reg.element, reg.lanes) for reg in given]
             unused = iter(parameters)
             write(*_map_registers(lambda _: next(unused), arguments))

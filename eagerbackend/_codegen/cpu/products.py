@@ -1,7 +1,7 @@
 """The loop nest for matrix products, with the elementwise ops on their results as an epilogue.
 
-The box is (depth, *outer, rows, columns). A tile's sums are gathered in scratch memory, and
-the epilogue reads them from there while they are in the cache.
+The iteration space is (depth, *outer, rows, columns). A tile's sums are gathered in scratch
+memory, and the epilogue reads them from there while they are in the cache.
 """
 
 from collections.abc import Callable

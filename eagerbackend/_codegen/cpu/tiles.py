@@ -29,7 +29,7 @@ _DOT_DEPTH_BYTES = 4096  # so that a few rows of the second operand stay in the 
 
 def panel_width(code: CpuBuilder, dtype: str) -> int:
     """AVX-512 has 32 registers, and narrower instruction sets have 16."""
-    return code.lanes_of(dtype) * (4 if code.vector_bytes == 64 else 2)
+    return code.lanes_of(dtype) * (4 if code.target.vector_registers >= 32 else 2)
 
 
 class Panels(NamedTuple):
@@ -140,7 +140,7 @@ def dot_rows(a: Matrix, b: Matrix, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> No
     """`c` becomes ``a @ b.T``, straight from contiguous rows that are at least a vector long."""
     code, dtype, (rows, columns, depth) = c.start.code, c.start.dtype, sizes
     lanes = code.lanes_of(dtype)
-    most_rows, width = (4, 6) if code.vector_bytes == 64 else (3, 4)
+    most_rows, width = (4, 6) if code.target.vector_registers >= 32 else (3, 4)
     block = _DOT_DEPTH_BYTES // ITEMSIZE[dtype]
 
     def tile(row: Reg, column: Reg, first: Reg, height: int) -> None:

@@ -14,11 +14,11 @@ _ROWS = 8
 
 
 class WindowNest(ProductNest):
-    """The box is (outer tap, inner tap, *outer, rows, columns); a line has no outer tap.
+    """It iterates over (outer tap, inner tap, *outer, rows, columns); a line has no outer tap.
 
     After the weight and the input, the node has an index for the inner tap's position, and its
     limit. For the outer tap it has the same, and then the input's stride along that position,
-    which the input's own walk leaves out. Only that position may change from row to row.
+    which the input's index map leaves out. Only that position may change from row to row.
     """
 
     def sum_tile(self, node: Node, sums: Matrix, tile: Tile) -> None:

@@ -8,7 +8,7 @@ from eagerbackend._codegen.gpu.builders import PtxBuilder, SpirvBuilder
 from eagerbackend._codegen.gpu.loops import GpuLoopNest
 from eagerbackend._codegen.gpu.products import ScalarProductNest
 from eagerbackend._codegen.gpu.rows import RowNest
-from eagerbackend._core.kernel import GPU_WORKGROUP_BYTES, Kernel
+from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.target import Target
 
 _CONTRACTIONS: dict[tuple[str, str], Callable[..., GpuLoopNest]] = {
@@ -31,9 +31,9 @@ class Needs(NamedTuple):
 
 
 def body_of(kernel: Kernel, target: Target) -> tuple[str, Needs]:
-    code = PtxBuilder(int(target.arch[3:])) if target.backend == "cuda" else SpirvBuilder()
-    special, plain = kernel.contraction, RowNest if kernel.has_teams else GpuLoopNest
+    code = PtxBuilder(target.compute_capability) if target.backend == "cuda" else SpirvBuilder()
+    special, plain = kernel.contraction, RowNest if kernel.shares_rows else GpuLoopNest
     nest = (_CONTRACTIONS[special.op, kernel.matrix_form] if special else plain)(kernel, code)
     text = nest.write()
-    assert target.backend == "cuda" or code.workgroup_bytes <= GPU_WORKGROUP_BYTES
+    assert code.workgroup_bytes <= target.workgroup_bytes
     return text, Needs(nest.threads, code.workgroup_bytes, nest.workgroups_at_once)

@@ -1,8 +1,8 @@
 """What the GPU's flash attention kernels share.
 
-The box is (batch, head of the keys, head within its group, query, key, channel). The node's `attr`
-says whose tiles the workgroups take, whether it is causal and has a mask, and how many tiles of
-channels there are. Causal attention skips the blocks of keys that torch skips.
+The iteration space is (batch, head of the keys, head within its group, query, key, channel).
+The node's `attr` says whose tiles the workgroups take, whether it is causal and has a mask, and how
+many tiles of channels there are. Causal attention skips the blocks of keys that torch skips.
 """
 
 import functools

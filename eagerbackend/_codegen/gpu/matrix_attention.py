@@ -1,7 +1,7 @@
 """Flash attention for halves on matrix units. Its scores never leave the registers.
 
 A warp has 16 of the workgroup's own rows, which are queries or keys. Those of the other kind pass
-through workgroup memory, a tile ahead of their use. The box and the node are as in `attention`.
+through workgroup memory, a tile ahead of their use. See `attention` for the iteration space.
 """
 
 import functools

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.gpu.builders import GpuBuilder
 from eagerbackend._codegen.gpu.loops import GpuLoopNest
-from eagerbackend._codegen.gpu.tiles import PADDING, Team, Tile
+from eagerbackend._codegen.gpu.tiles import PADDING, ThreadGrid, Tile
 from eagerbackend._codegen.loops import Point
 from eagerbackend._codegen.mathlib.floats import is_finite
 from eagerbackend._core.kernel import Kernel, Node, lies_across, sides_of
@@ -172,11 +172,11 @@ class ScalarProductNest(ProductNest):
 
     def compute_tile(self) -> None:
         code, side, work, args = self.code, self.side, self.product.dtype, self.product.args
-        self._team, itemsize = Team(code, self.thread, self.threads, side), int(work[1:]) // 8
+        self._grid, itemsize = ThreadGrid(code, self.thread, self.threads, side), int(work[1:]) // 8
         self._slab = slab = _SLAB_BYTES // itemsize // side
         pitch, height = side + PADDING, min(_STRIP_BYTES // itemsize // side, side)
         memory = code.shared(work, max(2 * len(args) * slab, height) * pitch)
-        whole, zeros = Tile(code, memory, 0, (pitch, 1)), [code.const(0, work)] * self._team.each**2
+        whole, zeros = Tile(code, memory, 0, (pitch, 1)), [code.const(0, work)] * self._grid.each**2
         factors = [(node, self.sides[min(i, 1)]) for i, node in enumerate(args)]
         if len(args) == 2:
             sums = self.through_registers(factors, whole, slab, self._multiply, zeros)
@@ -188,7 +188,7 @@ class ScalarProductNest(ProductNest):
         self._finish_in_strips(whole, height, sums)
 
     def _multiply(self, tiles: list[Tile], buffer: Reg, sums: list[Reg]) -> list[Reg]:
-        return self.code.unrolled(self._slab, functools.partial(self._team.step, tiles[:2]), sums)
+        return self.code.unrolled(self._slab, functools.partial(self._grid.step, tiles[:2]), sums)
 
     def _watch(self, values: list[Reg], buffer: Reg) -> None:
         is_tame = functools.reduce(Reg.__and__, map(is_finite, values))
@@ -198,28 +198,28 @@ class ScalarProductNest(ProductNest):
         return self.code.branch(
             self._alarms.read(buffer, 0).eq(0),
             lambda: self._multiply(tiles, buffer, sums),
-            lambda: self._team.multiply(tiles, self._slab, sums),
+            lambda: self._grid.multiply(tiles, self._slab, sums),
         )
 
     def _finish_in_strips(self, strip: Tile, height: int, sums: list[Reg]) -> None:
         """Each strip has as many rows of every thread."""
-        code, team = self.code, self._team
+        code, grid = self.code, self._grid
         if self.is_turned:
-            sums = [x for column in range(team.each) for x in sums[column :: team.each]]
-            across = self.side // team.each
-            team = team._replace(thread=self.thread % across * across + self.thread // across)
-        own = team.each * height // self.side
-        rows = [team.corner[0] // team.run * own + i for i in range(own)]
+            sums = [x for column in range(grid.each) for x in sums[column :: grid.each]]
+            across = self.side // grid.each
+            grid = grid._replace(thread=self.thread % across * across + self.thread // across)
+        own = grid.each * height // self.side
+        rows = [grid.corner[0] // grid.run * own + i for i in range(own)]
 
         def one(number: Reg, _: list[Reg]) -> list[Reg]:
             for i in range(self.side // height):
-                some = sums[i * own * team.each :][: own * team.each]
-                code.either(number.eq(i), functools.partial(team.spill, strip, rows, some))
+                some = sums[i * own * grid.each :][: own * grid.each]
+                code.either(number.eq(i), functools.partial(grid.spill, strip, rows, some))
             code.barrier()
 
             def row_of(i: Reg) -> Reg:
                 nth = number * own + i % own
-                return nth // team.run * team.runs.step + i // own * team.run + nth % team.run
+                return nth // grid.run * grid.runs.step + i // own * grid.run + nth % grid.run
 
             self.finish(strip, height, row_of)
             code.barrier()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.gpu.attention import CHANNEL, KEY, MEMBER, QUERY, Attention
 from eagerbackend._codegen.gpu.builders import GpuBuilder
-from eagerbackend._codegen.gpu.tiles import PADDING, Team, Tile
+from eagerbackend._codegen.gpu.tiles import PADDING, ThreadGrid, Tile
 from eagerbackend._codegen.loops import Point
 from eagerbackend._codegen.mathlib import exponential
 from eagerbackend._core.kernel import GPU_ATTENTION_TILE as _TILE
@@ -24,7 +24,7 @@ class _ScalarAttention(Attention):
         self.threads, self.workgroups_at_once = _THREADS, 4
 
     def _begin(self, group: Reg, thread: Reg, dim: int) -> tuple[Point, Reg]:
-        self._team, size = Team(self.code, thread, _THREADS, _TILE), _TILE * (_TILE + PADDING)
+        self._grid, size = ThreadGrid(self.code, thread, _THREADS, _TILE), _TILE * (_TILE + PADDING)
         self._zero, memory = self.code.const(0, "f32"), self.code.shared("f32", 3 * size)
         self._a, self._b, self._weights = (
             Tile(self.code, memory, i * size, (_TILE + PADDING, 1)) for i in range(3)
@@ -39,14 +39,14 @@ class _ScalarAttention(Attention):
                 i, j, self.read_element(access, point, {dim: first + i, CHANNEL: j + channel})
             )
 
-        self._team.over(_TILE, _TILE, one)
+        self._grid.over(_TILE, _TILE, one)
 
     def _dots(self, lefts: _Rows, rights: _Rows) -> list[Reg]:
         def add(channel: Reg, sums: list[Reg]) -> list[Reg]:
             self._fill(self._a.transposed, lefts, channel)
             self._fill(self._b.transposed, rights, channel)
             self.code.barrier()
-            sums = self._team.multiply((self._a, self._b), _TILE, sums)
+            sums = self._grid.multiply((self._a, self._b), _TILE, sums)
             self.code.barrier()
             return sums
 
@@ -59,12 +59,12 @@ class _ScalarAttention(Attention):
             self._fill(self._b, rows, tile * _TILE)
             self.code.barrier()
             own = sums[tile * _SUMS :][:_SUMS]
-            result += self._team.multiply((weights.transposed, self._b), _TILE, own)
+            result += self._grid.multiply((weights.transposed, self._b), _TILE, own)
             self.code.barrier()
         return result
 
     def _spill(self, tile: Tile, sums: list[Reg]) -> None:
-        self._team.spill(tile, self._team.rows(), sums)
+        self._grid.spill(tile, self._grid.rows(), sums)
 
     def _store(self, rows: _Rows, sums: list[Reg]) -> None:
         access, point, dim, first = rows
@@ -76,7 +76,7 @@ class _ScalarAttention(Attention):
 
             self._spill(self._a, sums[tile * _SUMS :][:_SUMS])
             self.code.barrier()
-            self._team.over(_TILE, _TILE, one)
+            self._grid.over(_TILE, _TILE, one)
             self.code.barrier()
 
 
@@ -133,7 +133,7 @@ class AttentionForward(_ScalarAttention):
         self._store((self.outputs[0], point, QUERY, first), sums)
 
     def _by_row(self, sums: list[Reg], factor: Callable[[Reg], Reg]) -> list[Reg]:
-        factors, each = [*map(factor, self._team.rows())], self._team.each
+        factors, each = [*map(factor, self._grid.rows())], self._grid.each
         return [x * factors[i % _SUMS // each] for i, x in enumerate(sums)]
 
 
@@ -161,7 +161,7 @@ class AttentionBackward(_ScalarAttention):
             self._weights.write(i, j, weight)
             self._a.write(i, j, slope)
 
-        self._team.over(_TILE, _TILE, one)
+        self._grid.over(_TILE, _TILE, one)
 
     def _for_queries(self, point: Point, first: Reg) -> None:
         def add(start: Reg, sums: list[Reg]) -> list[Reg]:

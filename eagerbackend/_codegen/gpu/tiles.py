@@ -49,7 +49,7 @@ class Tile(NamedTuple):
         self.code.write(self.memory, self._place(row, column), values)
 
 
-class Team(NamedTuple):
+class ThreadGrid(NamedTuple):
     """Each thread has the same number of a square's sums, in runs of rows and of columns."""
 
     code: GpuBuilder
