@@ -17,7 +17,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import torch
 
 import eagerbackend as eb
-from eagerbackend._compiler import extension, library
+from eagerbackend._compiler import extension, kernel_cache
 from eagerbackend._core import cpp, options
 from tests import covering
 from tests.support import DEVICES, require_device
@@ -51,7 +51,7 @@ def no_compiler_in_quick_tests(request):
         pytest.fail("a quick test asked for a kernel or started a process")
 
     with pytest.MonkeyPatch.context() as patch, eb.configure(fast_path=False):
-        patch.setattr(library, "request", refuse)
+        patch.setattr(kernel_cache, "request", refuse)
         patch.setattr(subprocess.Popen, "__init__", refuse)
         eb.reset_stats()
         yield
