@@ -4,7 +4,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 RUNTIME := build/.runtime
 
-.PHONY: runtime demo test test-long lint bench conformance gpu-check soak install-check
+.PHONY: runtime demo test-quick test test-without-matcher test-long lint
+.PHONY: bench conformance gpu-check soak install-check
 
 # torch goes first, so that no other package pulls in a different build of it.
 $(READY): pyproject.toml constraints.txt
@@ -22,8 +23,19 @@ $(RUNTIME): $(READY) setup.py $(shell find csrc/shared csrc/runtime -type f)
 demo: $(RUNTIME)
 	$(BIN)/python examples/demo.py $(DEVICE)
 
+test-quick: $(RUNTIME)
+	EAGERBACKEND_FAST_PATH=0 $(BIN)/pytest -m quick $(ARGS)
+
 test: $(RUNTIME)
 	$(BIN)/pytest -n auto --dist worksteal -m "not long" $(ARGS)
+
+# The tests of what the matcher takes from Python: calls, keys, draws, reads and checks of indices.
+MATCHED := api/test_api.py frontend/test_indexing.py frontend/test_kernel_random.py \
+	ops/test_cpu_indexing.py programs/test_field.py schedule/test_fusion.py
+
+test-without-matcher: $(RUNTIME)
+	EAGERBACKEND_FAST_PATH=0 $(BIN)/pytest -n auto --dist worksteal -m "not long and not quick" \
+		$(addprefix tests/,$(MATCHED)) $(ARGS)
 
 test-long: $(RUNTIME)
 	$(BIN)/pytest -n auto --dist worksteal -m long $(ARGS)
@@ -46,7 +58,7 @@ soak: $(RUNTIME)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 install-check:
-	PYTHON=$(PYTHON) tests/check_install.sh $(ARGS)
+	PYTHON=$(PYTHON) tests/check_install.sh
 
 gpu-check: $(RUNTIME)
 	$(BIN)/python -m tests.gpu_check $(ARGS)

@@ -1,44 +1,43 @@
 #!/usr/bin/env bash
-# Installs the package into a clean environment outside the checkout, from a "wheel" or from a "git"
-# URL (the last commit), and runs the examples, the command and the C++ modules there.
+# Installs the package into a clean environment outside the checkout, with no compiler on the PATH:
+# from the git URL (the last commit), then from a wheel (the working tree). With the compiler back,
+# it runs the examples, the command and the C++ modules there.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-unset PYTHONPATH
+unset PYTHONPATH EAGERBACKEND_FAST_PATH
+export EAGERBACKEND_CACHE_DIR=$work/kernels
+
+mkdir tools source
+ln -s "$(command -v git)" "$(command -v sh)" "$(command -v uname)" tools
+without_compiler() { env -u CC -u CXX PATH="$work/tools" TORCH_EXTENSIONS_DIR="$work/none" "$@"; }
+pip() { without_compiler env/bin/pip --quiet --disable-pip-version-check "$@"; }
+install() { pip install --no-compile -c "$root/constraints.txt" "$@"; }
 
 "${PYTHON:-python3}" -m venv env
-pip() { env/bin/pip --quiet --disable-pip-version-check "$@"; }
-pip install --no-compile "$(grep '^torch==' "$root/constraints.txt")"
-if [ "${1:-wheel}" = git ]; then
-    package="git+file://$root"
-else
-    mkdir source
-    (cd "$root" && cp -r README.md pyproject.toml csrc eagerbackend "$work/source")
-    pip wheel --no-deps --wheel-dir . ./source
-    rm -r source
-    package=$(echo eagerbackend-*.whl)
-fi
-pip install --no-compile -c "$root/constraints.txt" "$package"
+install "$(grep '^torch==' "$root/constraints.txt")"
+cp "$root"/examples/*.py "$root/tests/installed.py" .
 
-cp "$root"/examples/*.py .
+install "git+file://$root"
+without_compiler env/bin/python installed.py without-compiler
+pip uninstall --yes eagerbackend
+
+git -C "$root" ls-files --cached --others --exclude-standard |
+    tar -C "$root" --ignore-failed-read -cf - -T - | tar -C source -xf -
+pip wheel --no-deps --wheel-dir . ./source
+rm -r source "$EAGERBACKEND_CACHE_DIR"
+install eagerbackend-*.whl
+without_compiler env/bin/python installed.py without-compiler
+
 env/bin/eagerbackend warmup
 env/bin/eagerbackend info
 env/bin/eagerbackend check
 env/bin/python demo.py
-env/bin/python - <<'END'
-import pathlib, torch, eagerbackend as eb
-from eagerbackend._core import cpp
+env/bin/python installed.py with-compiler
 
-assert pathlib.Path(eb.__file__).is_relative_to(pathlib.Path.cwd())
-assert pathlib.Path(eb.__file__).with_name("py.typed").exists()
-assert eb.memory_info("vulkan").driver_total > 0
-eb.Tensor(torch.zeros(1)).detach()
-assert cpp.module is not None
-END
-
-pip install --no-compile -c "$root/constraints.txt" transformers
+install transformers
 env/bin/eagerbackend run --report-file report.html fine_tune.py --steps 6
 grep --quiet fine_tune.py report.html
 env/bin/eagerbackend compare fine_tune.py --steps 6
