@@ -7,17 +7,20 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    card,
     fresh,
     kernels,
     linear,
     manual,
     memory,
+    optimizers,
     overhead,
     programs,
     provenance,
     report,
     starts,
 )
+from benchmarks.measure import Unavailable
 from eagerbackend import DeviceError
 
 MANUAL = Path(__file__).parent.parent / "docs"
@@ -39,6 +42,7 @@ MEMORY = {
     "tensor_memory": memory.tensors,
     "shape_memory": memory.shapes,
 }
+ON_THE_CARD = {"host_cost": card.host_cost, "card_memory": card.memory}
 WITH_SECOND_FIGURE = {*RACES, "kernel_random", "kernels", "chains", "new_shapes", "growth"}
 
 
@@ -100,6 +104,8 @@ def job(section, given, with_rivals):
         return kernels.run, given.device, given.sizes, inductor, with_rivals
     if section == "linear":
         return linear.run, given.device
+    if section == "optimizers":
+        return optimizers.run, given.device
     if section == "kernel_random":
         return programs.kernel_random, given.device
     if section == "flushes":
@@ -110,6 +116,8 @@ def job(section, given, with_rivals):
 def measure(section, given):
     if section in MEMORY:
         return MEMORY[section](given.device)
+    if section in ON_THE_CARD:
+        return ON_THE_CARD[section]()
     if section == "cold_starts":
         return starts.with_nothing_built(given.device, chosen_programs(section, given))
     if section == "first_steps":
@@ -126,7 +134,8 @@ def extent(section, given):
     """Whether it is measured as the manual shows it: with all of its rows and both allocators."""
     lacks = section in PROGRAMS_OF and chosen_programs(section, given) != [*PROGRAMS_OF[section]]
     lacks |= section == "kernels" and given.sizes != list(kernels.SIDES)
-    lacks |= given.allocator != "both" and section not in (*MEMORY, "cold_starts", "first_steps")
+    has_own_allocator = section in (*MEMORY, *ON_THE_CARD, "cold_starts", "first_steps")
+    lacks |= given.allocator != "both" and not has_own_allocator
     return "part" if lacks else "whole"
 
 
@@ -161,7 +170,11 @@ def main():
             own = provenance.setting(given.device, "benchmarks") | {
                 "extent": extent(section, given)
             }
-            results[section] = measure(section, given)
+            try:
+                results[section] = measure(section, given)
+            except Unavailable as why:
+                print(f"## {section}\n\nLeft out, as {why}\n", flush=True)
+                continue
             provenance.save(given.out / f"{section}.json", results[section], own)
             show(section, results[section], given.out)
     if len(results) > 1:

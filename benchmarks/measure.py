@@ -13,6 +13,10 @@ from torch.utils._pytree import tree_map_only
 import eagerbackend as eb
 
 
+class Unavailable(Exception):
+    """This machine lacks something that a section needs."""
+
+
 @dataclass
 class Contestant:
     """`step` runs one unit of work, on `device` if there is one. With `reads`, it ends in a read
@@ -47,12 +51,15 @@ def check(actual, expected, tolerance):
 
 
 def warm_up(contestants, tolerance, steps=3):
-    """Checks the first steps against those of "native", and returns its time for the last."""
+    """Checks the first steps against those of "native", unless `tolerance` is None, and returns
+    its time for the last."""
     for _ in range(steps):
         seconds, expected = contestants["native"].run()
         for name in [name for name in contestants if name != "native"]:
             try:
-                check(contestants[name].run()[1], expected, tolerance)
+                actual = contestants[name].run()[1]
+                if tolerance is not None:
+                    check(actual, expected, tolerance)
             except Exception as error:
                 if name != "inductor":
                     raise

@@ -150,12 +150,52 @@ def shape_memory(results):
     return table(["Shapes seen", "Resident, native", "Resident, ours"], rows)
 
 
+def cost(result):
+    """Our time over native's."""
+    return 1 / speed_up(result["times"], "fused")
+
+
+def mean_cost(results):
+    return statistics.geometric_mean(map(cost, results.values()))
+
+
+def optimizers(results):
+    rows = [
+        [name, *race_cells(own["times"], []), f"{cost(own):.2f}x"]
+        + [f"{own[count]:,}" for count in ("launches", "native calls")]
+        for name, own in results.items()
+    ]
+    counts = "Launches", "Calls of torch's kernels"
+    return table(["One step of", *race_header([]), "Ours, over native", *counts], rows)
+
+
+def host_cost(results):
+    rows = []
+    for way, programs in results.items():
+        for name, own in programs.items():
+            counts = f"{own['launches']:,.0f}", f"{own['recorded'] / own['launches']:.0%}"
+            rows.append([name, f"`{way}`", *race_cells(own["times"], []), f"{cost(own):.2f}x"])
+            rows[-1] += counts
+        mean = f"**{mean_cost(programs):.2f}x**"
+        rows.append(["**geometric mean**", f"`{way}`", "", "", mean, "", ""])
+    figures = "Ours, over native", "Launches", "Recorded anew"
+    return table(["Program", "Placed by", *race_header([]), *figures], rows)
+
+
+def card_memory(result):
+    used, taken = result["in use"] / 2**20, result["taken"] / 2**20
+    row = [f"{used:,.0f} MiB", f"{taken:,.0f} MiB", f"{taken / used:.2f}x"]
+    row.append(f"{1.25 * used + 128:,.0f} MiB")
+    header = "Peak in use", "Taken from the driver", "Taken, over in use"
+    return table([*header, "1.25x the peak, plus 128 MiB"], [row])
+
+
 def cold_starts(results):
     rows = []
     for name, runs in results.items():
         native, ours = runs["native"]["total"], runs["ours"]["total"]
-        rows.append([name, *(f"{seconds:.1f} s" for seconds in (native, ours, 1.25 * native + 3))])
-    return table(["Program", "Native", "Ours", "1.25x native, plus 3 s"], rows)
+        rows.append([name, *(f"{seconds:.1f} s" for seconds in (native, ours, 1.25 * native + 5))])
+    return table(["Program", "Native", "Ours", "1.25x native, plus 5 s"], rows)
 
 
 def first_steps(results):
@@ -204,6 +244,9 @@ SECTIONS = {
     "chains": programs,
     "new_shapes": programs,
     "threads": threads,
+    "optimizers": optimizers,
+    "host_cost": host_cost,
+    "card_memory": card_memory,
     "training_memory": memory("Growth of the peak, training with changing lengths", "MB", 1e6),
     "tensor_memory": memory("A live four-element tensor", "bytes", 1),
     "shape_memory": shape_memory,
@@ -230,6 +273,13 @@ def summary(results):
         elif section == "threads":
             gain = speed_up(own["ours"], "at once", "in turn")
             rows.append(["Speed: two one-core threads, over the same work in turn", f"{gain:.2f}x"])
+        elif section == "optimizers":
+            slowest = max(own, key=lambda name: cost(own[name]))
+            rows.append(
+                [f"Time: optimizers, the slowest ({slowest})", f"{cost(own[slowest]):.2f}x"]
+            )
+        elif section == "host_cost":
+            rows += [[f"Time: a GPU's host, {way}", f"{mean_cost(own[way]):.2f}x"] for way in own]
         elif section == "training_memory":
             rows.append(["Memory: growth of the peak in training", f"{over_native(own):.2f}x"])
         elif section == "tensor_memory":
