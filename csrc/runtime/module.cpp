@@ -7,6 +7,7 @@
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, eagerbackend::Ref<T>, true)
 
+#include "gpu/bindings.h"
 #include "service.h"
 
 namespace eagerbackend {
@@ -255,7 +256,7 @@ PYBIND11_MODULE(runtime, module) {
     }
   });
   define_memory(module), define_devices(module), define_cell(module);
-  define_queue(module), define_run(module);
+  define_queue(module), define_run(module), define_gpu(module);
   module.def("connect", &eagerbackend::connect);
   module.attr("service") = py::capsule(runtime);
 }

@@ -101,23 +101,12 @@ func.func @kernel{n}() attributes {{{as_written}}} {{
 }}
 """
 
-_DISPATCH = """
-  %zero = arith.constant 0 : index
-  %one = arith.constant 1 : index
+_LOOKUP = """
+  %device = util.global.load @device : !hal.device
   %code = hal.executable.lookup device(%device : !hal.device) executable(@executable{first})
       : !hal.executable
   %entry = hal.executable.lookup.function target(%code : !hal.executable)
       function(@executable{first}::@variant::@kernel{n}) : i64
-  {lengths}
-  hal.command_buffer.dispatch<%commands : !hal.command_buffer>
-      target(%code : !hal.executable)[%entry] workgroups([%x, %y, %one])
-      bindings([{bindings}]) flags("None")
-"""
-
-_BARRIER = """
-  hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
-      source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer{more}")
-      flags("None")
 """
 
 # It runs once, to learn the kernel's address.
@@ -126,11 +115,16 @@ util.func public @launch{n}(%x: index, %y: index, %b0: !hal.buffer) attributes {
   %anywhere = arith.constant -1 : i64
   %forever = arith.constant -1 : i32
   %now = util.null : !hal.fence
-  %device = util.global.load @device : !hal.device
+  %zero = arith.constant 0 : index
+  %one = arith.constant 1 : index
+  %length = hal.buffer.length<%b0 : !hal.buffer> : index
+  {lookup}
   %commands = hal.command_buffer.create device(%device : !hal.device)
       mode("OneShot|AllowInlineExecution") categories("Transfer|Dispatch") affinity(%anywhere)
       : !hal.command_buffer
-  {dispatch}
+  hal.command_buffer.dispatch<%commands : !hal.command_buffer>
+      target(%code : !hal.executable)[%entry] workgroups([%x, %y, %one])
+      bindings([(%b0 : !hal.buffer)[%zero, %length]]) flags("None")
   hal.command_buffer.finalize<%commands : !hal.command_buffer>
   %done = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
   hal.device.queue.execute<%device : !hal.device> affinity(%anywhere) wait(%now) signal(%done)
@@ -141,32 +135,11 @@ util.func public @launch{n}(%x: index, %y: index, %b0: !hal.buffer) attributes {
 }}
 """
 
-# It adds to a command buffer. The parameter block is a stretch of the first buffer.
-_VULKAN_LAUNCHER = """
-util.func public @launch{n}(%x: index, %y: index, %start: index, %size: index,
-    %commands: !hal.command_buffer, {buffers}) attributes {{iree.abi.stub}} {{
-  %device = util.global.load @device : !hal.device
-  {dispatch}
-  util.return
-}}
-"""
-
 # Nobody calls it. The executable would be dropped without it.
-_CUDA_LAUNCHER = """
+_GPU_LAUNCHER = """
 util.func public @launch{n}() -> i64 {{
-  %device = util.global.load @device : !hal.device
-  %code = hal.executable.lookup device(%device : !hal.device) executable(@executable{first})
-      : !hal.executable
-  %entry = hal.executable.lookup.function target(%code : !hal.executable)
-      function(@executable{first}::@variant::@kernel{n}) : i64
+  {lookup}
   util.return %entry : i64
-}}
-"""
-
-_VULKAN_BARRIER = """
-util.func public @barrier(%commands: !hal.command_buffer) attributes {{iree.abi.stub}} {{
-  {barrier}
-  util.return
 }}
 """
 
@@ -184,7 +157,7 @@ class _Pieces(NamedTuple):
 
 
 def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> Module:
-    """A module in which ``launch<n>`` runs the nth kernel on a grid of workgroups.
+    """A module in which ``kernel<n>`` is the nth kernel. On a CPU, ``launch<n>`` enters it.
 
     `attribute` is IREE's own description of the target.
     """
@@ -202,14 +175,11 @@ def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> Modul
     executables = [
         _executable(pieces[n : n + each], n, common) for n in range(0, len(pieces), each)
     ]
-    launchers = [piece.launcher for piece in pieces]
-    if target.backend == "vulkan":
-        launchers.append(_VULKAN_BARRIER.format(barrier=_BARRIER.format(more="|Host")))
     text = _MODULE.format(
         target=attribute,
         driver=target.backend if target.is_gpu else "local",
         executables="\n".join(executables),
-        launchers="\n".join(launchers),
+        launchers="\n".join(piece.launcher for piece in pieces),
     )
     return Module(text, [piece.needs for piece in pieces if piece.needs])
 
@@ -234,17 +204,6 @@ def _bindings(count: int) -> str:
     return f"bindings = [{', '.join(['#hal.pipeline.binding<storage_buffer>'] * count)}]"
 
 
-def _dispatch(n: int, first: int, spans: list[str]) -> str:
-    length = "%n{0} = hal.buffer.length<%b{0} : !hal.buffer> : index"
-    dispatch = _DISPATCH.format(
-        n=n,
-        first=first,
-        lengths="\n".join(map(length.format, range(len(spans)))),
-        bindings=", ".join(f"(%b{i} : !hal.buffer)[{span}]" for i, span in enumerate(spans)),
-    )
-    return dispatch + _BARRIER.format(more="")
-
-
 def _cpu_pieces(n: int, kernel: Kernel, target: Target, shared: dict[str, Function]) -> _Pieces:
     """Its one binding is the parameter block, which has the addresses of the buffers."""
     as_written, body = _AS_WRITTEN.format(threads=1), _cpu_body(kernel, target, shared)
@@ -254,7 +213,7 @@ def _cpu_pieces(n: int, kernel: Kernel, target: Target, shared: dict[str, Functi
     function += _CPU_HELPERS.format(
         n=n, as_written=as_written, not_inlined=f"no_inline, {as_written}", body=body
     )
-    launcher = _CPU_LAUNCHER.format(n=n, dispatch=_dispatch(n, 0, ["%zero, %n0"]))
+    launcher = _CPU_LAUNCHER.format(n=n, lookup=_LOOKUP.format(n=n, first=0))
     return _Pieces(_bindings(1), function, launcher)
 
 
@@ -267,14 +226,9 @@ def _gpu_pieces(n: int, first: int, kernel: Kernel, target: Target) -> _Pieces:
         if kernel.contraction:  # or ptxas spills, for the sake of occupancy
             as_written += f", nvvm.minctasm = {needs.at_once} : i32"
         layout = f"constants = {2 * kernel.words}, {_bindings(0)}"
-        launcher = _CUDA_LAUNCHER.format(n=n, first=first)
     else:
-        count = 1 + len(kernel.buffers)
-        spans = ["%start, %size", *(f"%zero, %n{i}" for i in range(1, count))]
-        layout, buffers = _bindings(count), ", ".join(f"%b{i}: !hal.buffer" for i in range(count))
-        launcher = _VULKAN_LAUNCHER.format(
-            n=n, buffers=buffers, dispatch=_dispatch(n, first, spans)
-        )
+        layout = _bindings(1 + len(kernel.buffers))
+    launcher = _GPU_LAUNCHER.format(n=n, lookup=_LOOKUP.format(n=n, first=first))
     function = _FUNCTION.format(n=n, as_written=as_written, body=body)
     return _Pieces(layout, function, launcher, needs)
 

@@ -1,73 +1,85 @@
-"""The "cuda" devices, straight on NVIDIA's driver. They do not need a CUDA build of torch."""
+"""The "cuda" devices, straight on NVIDIA's driver. They need no toolkit or CUDA build of torch."""
 
-import contextlib
 import ctypes
+import functools
+import re
 from typing import Any
 
+from eagerbackend._core import runtime
 from eagerbackend._core.errors import DeviceError
-from eagerbackend._devices import cuda_driver as driver
+from eagerbackend._core.kernel import Kernel
 from eagerbackend._devices import reporter, targets
-from eagerbackend._devices.cuda_driver import Word
-from eagerbackend._devices.cuda_stream import CudaStream
 from eagerbackend._devices.gpu import GpuDevice
 
+_INSTALL = "Install NVIDIA's driver; in a container, give it access to the GPU"
 _HAS_WATCHDOG, _CAPABILITY_MAJOR = 17, 75
 
 
-def count() -> int:
-    driver.address_of("cuInit")
+@functools.cache
+def _library() -> ctypes.CDLL:
     try:
-        driver.call("cuInit", 0)
-    except DeviceError as error:
-        raise DeviceError(f"{error}. {driver.INSTALL}") from None
-    return driver.integer("cuDeviceGetCount")
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise DeviceError(f"libcuda.so.1 was not found. {_INSTALL}") from None
+
+
+def _address_of(function: str) -> int:
+    if not hasattr(_library(), function):
+        raise DeviceError(f"the CUDA driver is too old to have {function}. {_INSTALL}")
+    return ctypes.c_uint64.from_buffer(getattr(_library(), function)).value
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        name = ctypes.c_char_p()
+        _library().cuGetErrorName(status, ctypes.byref(name))
+        text = f"the CUDA driver's {function} returned error {status}"
+        advice = f". {_INSTALL}" if function == "cuInit" else ""
+        raise DeviceError(f"{text} ({(name.value or b'unknown').decode()}){advice}")
+
+
+def _result_of(function: str, *arguments: Any, kind: Any = ctypes.c_int) -> int:
+    """Of a function whose first argument points to its result."""
+    _call(function, ctypes.byref(result := kind()), *arguments)
+    return int(result.value)
+
+
+def count() -> int:
+    _call("cuInit", 0)
+    return _result_of("cuDeviceGetCount")
 
 
 class CudaDevice(GpuDevice):
     is_hardware = True
-    _stream: CudaStream
 
     def __init__(self, index: int) -> None:
         if index >= count():
             raise DeviceError(f"the CUDA driver has {count()} device(s)")
-        handle = self._handle = driver.integer("cuDeviceGet", index)
-        major = driver.integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
+        handle = self._handle = _result_of("cuDeviceGet", index)
+        major = _result_of("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
         if major < min(targets.CUDA_ARCHITECTURES):
             raise DeviceError(f"it has compute capability {major}, and 6 is the least")
-        has_watchdog = driver.integer("cuDeviceGetAttribute", _HAS_WATCHDOG, handle) != 0
-        self.target = targets.cuda(
-            targets.CUDA_ARCHITECTURES[min(major, 8)], has_watchdog=has_watchdog
-        )
+        has_watchdog = _result_of("cuDeviceGetAttribute", _HAS_WATCHDOG, handle) != 0
+        target = targets.cuda(targets.CUDA_ARCHITECTURES[min(major, 8)], has_watchdog=has_watchdog)
         name = ctypes.create_string_buffer(256)
-        driver.call("cuDeviceGetName", name, len(name), handle)
+        _call("cuDeviceGetName", name, len(name), handle)
         self.name = name.value.decode()
-        super().__init__("cuda", index, driver.result_of("cuDeviceTotalMem_v2", handle).value)
+        memory = _result_of("cuDeviceTotalMem_v2", handle, kind=ctypes.c_uint64)
+        super().__init__("cuda", index, target, memory)
 
-    def _start(self) -> CudaStream:
+    def _new_stream(self) -> Any:
         """In the primary context, which torch uses too."""
-        self._context = driver.result_of("cuDevicePrimaryCtxRetain", self._handle)
-        with self._active():
-            return CudaStream(self._context)
+        context = _result_of("cuDevicePrimaryCtxRetain", self._handle, kind=ctypes.c_uint64)
+        return runtime.CudaStream(str(self), self.target.most_work, _address_of, context)
+
+    def load(self, binary: bytes, kernel: Kernel) -> Any:
+        name = b"kernel%d" % binary[0]
+        needs = re.search(rb"// %s takes (\d+) threads and (\d+) bytes" % name, binary)
+        assert needs is not None
+        return self.stream.load(binary[1:], name, *map(int, needs.groups()))
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        with self._in_use() as stream:
-            stream.copy(target, source, nbytes)
-            stream.wait()
-
-    def _active(self) -> contextlib.AbstractContextManager[None]:
-        return driver.current(self._context)
-
-    def _driver_addresses(self) -> list[int] | None:
-        return None if self._process is None else self._stream.addresses()
-
-    def _new_block(self, capacity: int) -> tuple[Any, int]:
-        with self._in_use():
-            return None, driver.result_of("cuMemAlloc_v2", Word(capacity)).value
-
-    def _free_block(self, address: int) -> None:
-        with contextlib.suppress(DeviceError), self._in_use() as stream:
-            stream.wait()
-            driver.call("cuMemFree_v2", Word(address))
+        self.stream.copy(target, source, nbytes)
 
     def driver_memory(self) -> reporter.DriverMemory:
         return reporter.ask("cuda", self.index)

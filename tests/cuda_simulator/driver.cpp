@@ -1,11 +1,13 @@
 // A stand-in for NVIDIA's driver, with two GPUs whose memory is the host's.
 // It runs PTX only if FAKE_CUDA_TRANSLATOR is the command of translate.py.
 // It copies as late as it may, and refuses what belongs to another context than the current one.
+// A graph runs its last node first wherever its edges allow, so that a missing one shows.
 // The function named by FAKE_CUDA_FAILS returns error 999.
 
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -23,12 +25,15 @@
 
 constexpr size_t kTotal = size_t{8} << 30;
 constexpr int kInvalidDevice = 101, kInvalidContext = 201, kOutOfMemory = 2, kInvalidPtx = 218;
+constexpr int kInvalidValue = 1;
 thread_local intptr_t current = 0, beneath[8], depth = 0;  // a context is its device plus one
 int retained = 0, launches = 0, stray_frees = 0, modules = 0;
+int graphs = 0, graph_launches = 0, graph_kernels = 0, node_updates = 0;
 
 struct Code {  // a module or a function
   intptr_t context;
   void* code;
+  Code* module;
 };
 struct Copy {
   void *target, *source;
@@ -45,6 +50,41 @@ void finish(size_t count = SIZE_MAX) {
   }
 }
 
+struct NodeParams {
+  Code* function;
+  unsigned width, height, depth, threads, threads_y, threads_z, bytes;
+  void **arguments, **extra;
+};
+struct Node {
+  Node(const NodeParams& given)
+      : params(given), block((char*)given.extra[1], *(size_t*)given.extra[3]) {}
+  NodeParams params;
+  std::string block;  // the driver copies the arguments
+  std::vector<size_t> edges;
+};
+struct Graph {  // a node's handle is its number plus one
+  std::vector<Node> nodes;
+  Graph* source = nullptr;  // of an executable
+  bool is_destroyed = false;
+};
+
+int run(Node node, intptr_t stream) {
+  const NodeParams& given = node.params;
+  if (given.function->module->context != current || stream != current) return kInvalidContext;
+  ++launches;
+  if (const auto kernel = (void (*)(const unsigned*, void*, size_t))given.function->code) {
+    finish();
+    std::lock_guard guard(mutex);
+    const unsigned shape[] = {given.width, given.height, given.threads, given.bytes};
+    kernel(shape, node.block.data(), node.block.size());
+  }
+  return 0;
+}
+
+extern "C" int fake_graphs() { return graphs; }
+extern "C" int fake_graph_launches() { return graph_launches; }
+extern "C" int fake_graph_kernels() { return graph_kernels; }  // those of `launches` in graphs
+extern "C" int fake_node_updates() { return node_updates; }
 extern "C" int fake_retained() { return retained; }
 extern "C" int fake_launches() { return launches; }
 extern "C" int fake_stray_frees() { return stray_frees; }
@@ -99,23 +139,52 @@ DRIVER(cuModuleLoadData, Code** module, const char* ptx)
     if (!(*module)->code) return kInvalidPtx;
   }
 END
-DRIVER(cuModuleUnload, Code* module) if (module->context != current) return kInvalidContext; END
+DRIVER(cuModuleUnload, Code* module)
+  if (module->context != current) return kInvalidContext;
+  module->context = -1;
+END
 DRIVER(cuModuleGetFunction, Code** function, Code* module, const char* name)
-  *function = new Code{module->context, module->code ? dlsym(module->code, name) : nullptr};
+  *function = new Code{module->context, module->code ? dlsym(module->code, name) : nullptr, module};
   if (module->code && !(*function)->code) return kInvalidPtx;
 END
 DRIVER(cuFuncSetAttribute) END
 DRIVER(cuLaunchKernel, Code* function, unsigned width, unsigned height, unsigned, unsigned threads,
        unsigned, unsigned, unsigned bytes, intptr_t stream, void**, void** extra)
-  if (function->context != current || stream != current) return kInvalidContext;
-  ++launches;
-  if (const auto kernel = (void (*)(const unsigned*, void*, size_t))function->code) {
-    finish();
-    std::lock_guard guard(mutex);
-    const unsigned shape[] = {width, height, threads, bytes};
-    kernel(shape, extra[1], *(size_t*)extra[3]);
-  }
+  return run(NodeParams{function, width, height, 1, threads, 1, 1, bytes, nullptr, extra}, stream);
 END
+DRIVER(cuGraphCreate, Graph** graph, unsigned) *graph = new Graph; END
+DRIVER(cuGraphAddKernelNode, size_t* node, Graph* graph, size_t* edges, size_t count, NodeParams* params)
+  Node added(*params);
+  for (size_t* edge = edges; edge < edges + count; ++edge) {
+    if (*edge - 1 >= graph->nodes.size() || std::count(edges, edge, *edge)) return kInvalidValue;
+    added.edges.push_back(*edge - 1);
+  }
+  graph->nodes.push_back(added), *node = graph->nodes.size();
+END
+DRIVER(cuGraphInstantiateWithFlags, Graph** executable, Graph* graph, uint64_t)
+  if (!current) return kInvalidContext;
+  *executable = new Graph{graph->nodes, graph}, ++graphs;
+END
+DRIVER(cuGraphExecKernelNodeSetParams, Graph* executable, size_t node, NodeParams* params)
+  if (executable->is_destroyed || executable->source->is_destroyed) return kInvalidValue;
+  Node changed(*params);
+  changed.edges = executable->nodes.at(node - 1).edges;
+  executable->nodes[node - 1] = changed, ++node_updates;
+END
+DRIVER(cuGraphLaunch, Graph* executable, intptr_t stream)
+  if (executable->is_destroyed) return kInvalidValue;
+  const std::vector<Node>& nodes = executable->nodes;
+  std::vector<bool> has_run(nodes.size());
+  const auto is_done = [&](size_t n) -> bool { return has_run[n]; };
+  for (size_t n = nodes.size(); n-- > 0;) {
+    if (has_run[n] || !std::all_of(nodes[n].edges.begin(), nodes[n].edges.end(), is_done)) continue;
+    if (const int status = run(nodes[n], stream)) return status;
+    has_run[n] = true, n = nodes.size(), ++graph_kernels;
+  }
+  ++graph_launches;
+END
+DRIVER(cuGraphDestroy, Graph* graph) graph->is_destroyed = true; END
+DRIVER(cuGraphExecDestroy, Graph* executable) executable->is_destroyed = true; END
 DRIVER(cuGetErrorName, int error, const char** text)
   *text = error == kOutOfMemory ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_UNKNOWN";
 END
