@@ -93,10 +93,12 @@ def assert_no_kernel_was_refused(*more_reasons):
 def memory_left(device, nbytes):
     """A block in which the device refuses to have more than so many further bytes in use."""
     eb.memory_info(device)  # which lets go of what only dead tensors hold
-    arena = eb.parallel.get_device(device).stream.arena
+    device = eb.parallel.get_device(device)
+    arena, device.state.credit = device.stream.arena, 0
     before, arena.limit = arena.limit, arena.usage()[0] + nbytes
     try:
-        yield
+        with mock.patch.object(device, "has_room", lambda n: arena.usage()[0] + n <= arena.limit):
+            yield
     finally:
         arena.limit = before
 

@@ -168,15 +168,13 @@ def check_right_or_lost(tensors, expected):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_failed_allocations_give_right_values_or_errors(device, seed):
-    chance, failures = random.Random(seed), 0
-    for _ in range(25):
+    failures = 0
+    for left in range(0, 400, 16):
         tensors, done = start(device), []
-        with eb.configure(compile="background"):
-            for step in program(seed):
-                left = chance.choice([0, 64, 128]) if chance.random() < 0.4 else 1 << 30
+        with eb.configure(compile="background"), memory_left(device, left):
+            for step in [(STEPS[4], 0, 1), (STEPS[8], 0, 0), *program(seed)]:
                 try:
-                    with memory_left(device, left):
-                        apply(tensors, step)
+                    apply(tensors, step)
                     done.append(step)
                 except torch.OutOfMemoryError:
                     failures += 1
