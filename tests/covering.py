@@ -12,6 +12,14 @@ import pytest
 DEVICE_PARAMETERS = "device", "gpu"
 
 
+def long_except(kept, values):
+    """For a test that is too slow for `make test` to take each of the values."""
+    assert set(kept) <= set(values)
+    return [
+        pytest.param(value, marks=() if value in kept else pytest.mark.long) for value in values
+    ]
+
+
 def parameters_of(case):
     return case.callspec.params if hasattr(case, "callspec") else {}
 

@@ -10,6 +10,7 @@ def test_registered_devices():
     run_python("-m", "pytest", ROOT / "tests/api/torch_device_cases.py", "--tb=short", timeout=900)
 
 
+@pytest.mark.long
 def test_scripted_models_place_their_work_in_a_new_process(tmp_path):
     require_device("vulkan")
     run_python(ROOT / "examples/serving.py", "export", tmp_path)

@@ -198,6 +198,7 @@ def test_a_storage_that_is_held_follows_ops(device):
     assert x[:2].tolist() == [7, 2]
 
 
+@pytest.mark.long
 def test_a_forked_child_updates_a_tensor_whose_address_is_known(gpu):
     x = eb.Tensor(torch.ones(1 << 18), gpu)
     x.data_ptr()

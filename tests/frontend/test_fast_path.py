@@ -194,6 +194,7 @@ def stalled_build(loaded, tmp_path):
     go.touch()
 
 
+@pytest.mark.long
 def test_short_programs_end_their_build_until_one_sees_it_through(stalled_build, tmp_path):
     go, slow = stalled_build
     for _ in range(2):

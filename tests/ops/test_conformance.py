@@ -8,6 +8,7 @@ import torch
 import eagerbackend as eb
 from eagerbackend._ops import shaping
 from tests.conformance import check, databases, samples
+from tests.covering import long_except
 
 _draw = random.Random(0)
 SLICE = {
@@ -17,9 +18,11 @@ SLICE = {
 for _database, _count in (("modules", 6), ("optimizers", 2)):
     for _name in _draw.sample(sorted(databases.NAMES[_database]), _count):
         SLICE[_name] = {torch.float32, _draw.choice(databases.ENTRIES[_name].dtypes)}
+# Each takes seconds, so `make test` has eight ops, a module and an optimizer.
+FEW = [*list(SLICE)[:8], list(SLICE)[24], list(SLICE)[-1]]
 
 
-@pytest.mark.parametrize("name", SLICE)
+@pytest.mark.parametrize("name", long_except(FEW, SLICE))
 def test_entry(name, device):
     result = check.check_entry(name, device, SLICE[name], most_trials=16)
     assert [message for outcome in result.values() for message in outcome["wrong"]] == []

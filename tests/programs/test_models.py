@@ -6,6 +6,7 @@ import transformers
 
 import eagerbackend as eb
 from benchmarks.programs import ALL, MAIN, MORE_MODELS, VARIETY
+from tests.covering import long_except
 from tests.support import assert_same, pretrained
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -25,13 +26,7 @@ def both_ways(program, device):
 KINDS = "black_scholes heat_stencil kmeans_step julia_set cnn_train distilgpt2_generate".split()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in KINDS else pytest.mark.long)
-        for name in (*MAIN, *VARIETY, *MORE_MODELS)
-    ],
-)
+@pytest.mark.parametrize("name", long_except(KINDS, [*MAIN, *VARIETY, *MORE_MODELS]))
 def test_workload(name):
     def three_steps():
         step = ALL[name]()
@@ -57,6 +52,7 @@ def test_sentence_embeddings():
     assert_same(*both_ways(torch.inference_mode()(lambda: embed(*load_mini_lm())), "cpu"))
 
 
+@pytest.mark.long
 def test_fine_tuning_and_saving(tmp_path):
     def fine_tune():
         torch.manual_seed(0)

@@ -60,7 +60,10 @@ def test_new_sizes_reuse_bindings_and_plans(monkeypatch, device):
         return (y - y.amax(1, keepdim=True)).relu_().add(y).sum(0)
 
     w = torch.randint(3, (64, 20)).float()
-    counts = count_calls(monkeypatch, record, "bind"), count_calls(monkeypatch, sizing, "sized_plan")
+    counts = (
+        count_calls(monkeypatch, record, "bind"),
+        count_calls(monkeypatch, sizing, "sized_plan"),
+    )
     for rows in range(100, 200):
         x = torch.randint(3, (rows, 64)).float()
         assert_identical(step(eb.Tensor(x, device), eb.Tensor(w, device)), step(x, w))
