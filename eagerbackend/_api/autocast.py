@@ -9,7 +9,6 @@ import torch
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._devices.registry import TORCH_TYPE
 
-_KEY = "AutocastPrivateUse1"
 _IN_HALVES = """addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru_cell linalg_multi_dot
     linalg_vecdot linear lstm_cell matmul mm mv prelu rnn_relu_cell rnn_tanh_cell
@@ -48,10 +47,10 @@ def _call(op: Callable[..., Any], policy: _Policy, /, *args: Any, **kwargs: Any)
         torch.set_autocast_enabled(TORCH_TYPE, True)
 
 
-def register(kernels: torch.library.Library, fallbacks: torch.library.Library) -> None:
-    fallbacks.fallback(torch.library.fallthrough_kernel, _KEY)
+def register(kernels: torch.library.Library, fallbacks: torch.library.Library, key: str) -> None:
+    fallbacks.fallback(torch.library.fallthrough_kernel, f"Autocast{key}")
     for names, policy in _POLICIES.items():
         for packet in (getattr(torch.ops.aten, name) for name in names.split()):
             for op in map(functools.partial(getattr, packet), packet.overloads()):
                 if not torch_internals.schema_of(op).is_mutable:
-                    kernels.impl(op, functools.partial(_call, op, policy), _KEY)
+                    kernels.impl(op, functools.partial(_call, op, policy), f"Autocast{key}")

@@ -8,7 +8,7 @@ from eagerbackend._compiler import workers
 from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.sizes import substitution
 from eagerbackend._devices import registry
-from eagerbackend._frontend.tensor import Tensor, unnamed
+from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._ir.recipe import Op
 from eagerbackend._runtime import checks, failures
 from eagerbackend._runtime import storage as storages
@@ -16,10 +16,10 @@ from eagerbackend._runtime.executor import ops_of
 from eagerbackend._runtime.flush import prepare, run_all
 
 
-def _unwrapped(t: object, caller: str) -> torch.Tensor | None:
+def _if_ours(t: object, caller: str) -> torch.Tensor | None:
     if not isinstance(t, torch.Tensor):
         raise TypeError(f"{caller} takes tensors, not {type(t).__name__}")
-    return unnamed(t) if isinstance(t, Tensor) else None
+    return t if isinstance(t, Tensor) else None
 
 
 def synchronize(*tensors: torch.Tensor) -> None:
@@ -27,7 +27,7 @@ def synchronize(*tensors: torch.Tensor) -> None:
     if not tensors:
         run_all("synchronize")
         failures.raise_unreported()
-    for t in [_unwrapped(t, "synchronize") for t in tensors]:
+    for t in [_if_ours(t, "synchronize") for t in tensors]:
         if t is not None:
             storages.compute(t, "synchronize")
     checks.raise_deferred()
@@ -37,7 +37,7 @@ def synchronize(*tensors: torch.Tensor) -> None:
 
 def explain(t: torch.Tensor) -> str:
     """The pending ops behind `t`, and the torch dialect and linalg of the kernels they will be."""
-    ours = _unwrapped(t, "explain")
+    ours = _if_ours(t, "explain")
     cell = None if ours is None else storages.cell_of(ours)
     run = prepare(segment) if cell and (segment := cell.writer) else None
     if run is None:

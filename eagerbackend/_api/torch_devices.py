@@ -8,28 +8,27 @@ import torch
 from torch import nn
 
 from eagerbackend._api import accelerator, autocast
-from eagerbackend._core import nn_internals
+from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.registry import TORCH_TYPE, DeviceLike
-from eagerbackend._frontend import composites, routes
-from eagerbackend._interop import accelerator_ops, iree_tensor, lazy_modules, patches, sharing
+from eagerbackend._frontend import accelerator_ops, composites, routes
+from eagerbackend._frontend.tensor import is_named
+from eagerbackend._interop import lazy_modules, patches, sharing
 from eagerbackend._interop.identity import become
-from eagerbackend._interop.iree_tensor import NamedTensor
 
 # What torch calls where no subclass is at hand, or with subclasses switched off.
-_aten = torch.ops.aten
-_BELOW_PYTHON = (
-    _aten.empty.memory_format,
-    _aten.empty_strided.default,
-    _aten.tril_indices.default,
-    _aten.triu_indices.default,
-    _aten._efficientzerotensor.default,
-    _aten._to_copy.default,
-    _aten._copy_from.default,
-    _aten._local_scalar_dense.default,
-)
+_BELOW_PYTHON = """empty.memory_format empty_strided full zeros ones scalar_tensor eye eye.m arange
+    arange.start arange.start_step tril_indices triu_indices _efficientzerotensor _to_copy
+    _copy_from _local_scalar_dense"""
+# What torch makes its other views of.
+_VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to"
+
+
+def _ops(names: str) -> list[torch_internals.Op]:
+    parts = (f"{name}.default".split(".") for name in names.split())
+    return [getattr(getattr(torch.ops.aten, base), overload) for base, overload, *_ in parts]
 
 
 def register_torch_devices(devices: Iterable[DeviceLike]) -> None:
@@ -61,26 +60,22 @@ def _install() -> object:
     patches.install()
     nn_internals.claim_spare_device_type(TORCH_TYPE, accelerator.device_module())
     accelerator.install()
-    routes.dispatch_named = iree_tensor.dispatch
+    key = torch_internals.dispatch_key_of(TORCH_TYPE)
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    for op in _BELOW_PYTHON:
-        kernels.impl(op, functools.partial(iree_tensor.dispatch, op), "PrivateUse1")
+    for op in _ops(_BELOW_PYTHON):
+        kernels.impl(op, functools.partial(routes.below_python, op), key)
+    for op in _ops(_VIEWS):
+        kernels.impl(op, torch_internals.cpu_kernel(op), key)
     for op, composite in accelerator_ops.COMPOSITES.items():
-        kernels.impl(op, composite, "AutogradPrivateUse1")
-    autocast.register(kernels, fallbacks)
+        kernels.impl(op, composite, f"Autograd{key}")
+    autocast.register(kernels, fallbacks, key)
     sharing.install_for_named(register_torch_devices)
     # Torch now has an accelerator, so data loaders pin their batches for it.
     kernels.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     torch.serialization.register_package(0, lambda storage: None, _restore_storage)
-    for kinds in nn_internals.foreach_type_lists():
-        kinds.append(NamedTensor)
     nn_internals.wrap_module_conversion(_keeping_parameters)
     nn_internals.run_backward_on_calling_thread()  # torch has a thread for ordinal 0 alone
-    return (
-        fallbacks,
-        kernels,
-        composites.override("AutogradPrivateUse1", composites.reading_operands),
-    )
+    return fallbacks, kernels, composites.override(key)
 
 
 def _restore_storage(storage: Any, location: str) -> Any:
@@ -94,15 +89,14 @@ def _restore_storage(storage: Any, location: str) -> Any:
 def _keeping_parameters(
     convert: Callable[[torch.Tensor], torch.Tensor],
 ) -> Callable[[torch.Tensor], torch.Tensor]:
-    """`Module.to` replaces a parameter whose class changes, which would untie it from its other
-    uses and from optimizers."""
+    """`Module.to` replaces a parameter that changes its type of device, which would untie it from
+    its other uses and from optimizers."""
 
     def convert_in_place(tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):
             return lazy_modules.converted(tensor, convert)
         converted = convert(tensor)
-        changes_class = (type(tensor) is NamedTensor) != (type(converted) is NamedTensor)
-        if not (changes_class and isinstance(tensor, nn.Parameter)):
+        if not (is_named(tensor) != is_named(converted) and isinstance(tensor, nn.Parameter)):
             return converted
         grad = None if tensor.grad is None else convert(tensor.grad)
         become(tensor, converted)

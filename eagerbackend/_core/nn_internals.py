@@ -190,18 +190,18 @@ def trace_convolutions() -> torch.library.Library:
     return library
 
 
-def plain_type_adapters(kinds: tuple[type, ...]) -> dict[str, Callable[[Any], None]]:
-    """For each module that tells plain tensors by their class, what makes it accept `kinds`."""
+def plain_type_adapters(kind: type) -> dict[str, Callable[[Any], None]]:
+    """For each module that tells plain tensors by their class, what makes it accept `kind`."""
 
     def proxies(module: Any) -> None:
-        module.HANDLED_TYPES += kinds
+        module.HANDLED_TYPES += (kind,)
 
     def fakes(module: Any) -> None:
         convert = module.FakeTensorConverter.from_real_tensor
 
         def from_real_tensor(self: Any, fake_mode: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
             fake = convert(self, fake_mode, t, *args, **kwargs)
-            if type(t) in kinds and isinstance(t, torch.nn.Parameter):
+            if type(t) is kind and isinstance(t, torch.nn.Parameter):
                 fake._is_param = True
             return fake
 
@@ -211,11 +211,11 @@ def plain_type_adapters(kinds: tuple[type, ...]) -> dict[str, Callable[[Any], No
         wrap, infer = module.VariableBuilder._wrap, module.infer_subclass_type
 
         def wrap_value(self: Any, value: Any) -> Any:
-            return self.wrap_tensor(value) if type(value) in kinds else wrap(self, value)
+            return self.wrap_tensor(value) if type(value) is kind else wrap(self, value)
 
         module.VariableBuilder._wrap = wrap_value
-        module.infer_subclass_type = lambda value: None if type(value) in kinds else infer(value)
-        module.config.traceable_tensor_subclasses.update(kinds)
+        module.infer_subclass_type = lambda value: None if type(value) is kind else infer(value)
+        module.config.traceable_tensor_subclasses.add(kind)
 
     def skip_package(module: Any) -> None:
         module.SKIP_DIRS.append(f"{Path(__file__).parents[1]}/")

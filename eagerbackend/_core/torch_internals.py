@@ -18,7 +18,7 @@ torch_version.warn_if_untested()
 _C, _tensor = Private("torch._C"), Private("torch._C", "TensorBase")
 _modes = Private("torch.utils._python_dispatch")
 _Key = _C.DispatchKey
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 Op = torch._ops.OpOverload
 HigherOrderOp = torch._ops.HigherOrderOperator
@@ -145,9 +145,9 @@ def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
     return None
 
 
-def borrowed_storage(address: int, nbytes: int) -> Any:
+def borrowed_storage(address: int, nbytes: int, place: torch.device = CPU) -> Any:
     """A storage over memory that something else keeps alive."""
-    return _C._construct_storage_from_data_pointer(address, _CPU, nbytes)
+    return _C._construct_storage_from_data_pointer(address, place, nbytes)
 
 
 def _swap_fields(a: Any, b: Any) -> None:
@@ -224,10 +224,21 @@ def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def set_layout(shell: torch.Tensor, storage: Any, model: torch.Tensor) -> None:
-    """`set_` for a tensor that has no data, and no kernels for its device."""
-    with _ForceKeys(_INCLUDED.add(_Key.Meta), _EXCLUDED):
-        shell.set_(storage, model.storage_offset(), model.shape, model.stride())
+def cpu_kernel(op: Op) -> Callable[..., Any]:
+    """For an op that touches no memory, this also serves tensors on other devices."""
+    return functools.partial(op._op_dk, _Key.CPU)
+
+
+def set_layout(tensor: torch.Tensor, storage: Any, model: torch.Tensor) -> None:
+    """Make `tensor` the view of `storage` that `model` is of its own."""
+    place = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+    with native():
+        place(tensor, storage, model.storage_offset(), model.shape, model.stride())
+    copy_lazy_signs(model, tensor)
+
+
+def dispatch_key_of(device_type: str) -> str:
+    return str(_C._dispatch_key_for_device(device_type))
 
 
 def override_method(kind: type, name: str, wrap: Callable[[Any], Any]) -> None:
@@ -237,21 +248,21 @@ def override_method(kind: type, name: str, wrap: Callable[[Any], Any]) -> None:
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
 
-def pass_higher_order_ops(kinds: tuple[type, ...]) -> None:
-    """Have `cond` and its kin run their ordinary kernels on tensors of these classes."""
+def pass_higher_order_ops(kind: type) -> None:
+    """Have `cond` and its kin run their ordinary kernels on tensors of this class."""
     operator: Any = HigherOrderOp
     dispatch, keys_of = operator.dispatch, Private("torch._ops")._compute_keyset
     below_python = _C._dispatch_keyset_full_after(_Key.Python)
 
     def go_on(op: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(type(t) not in kinds for t in op._get_overloaded_args(args, kwargs)):
+        if any(type(t) is not kind for t in op._get_overloaded_args(args, kwargs)):
             return NotImplemented
         keys = keys_of(args, kwargs, op.non_fallthrough_keys) & below_python
         return dispatch(op, keys.highestPriorityTypeId(), *args, **kwargs)
 
     def dispatch_with_rule(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kinds[0] not in op.python_key_table:  # such ops are defined at any time
-            op.python_key_table.update(dict.fromkeys(kinds, functools.partial(go_on, op)))
+        if kind not in op.python_key_table:  # such ops are defined at any time
+            op.python_key_table[kind] = functools.partial(go_on, op)
         return dispatch(op, key, *args, **kwargs)
 
     hide_from_dynamo(go_on)

@@ -14,12 +14,24 @@ _SAVERS = (
     "safetensors.", "torch.distributed.checkpoint.", "transformers.modeling_utils",
     "transformers.pytorch_utils",
 )  # fmt: skip
+_COPIES_STORAGES = "torch.distributed.checkpoint."  # which takes CPU storages alone
 _LOANS = "eagerbackend.loans"  # put among a call's variables, so that they end with it
 
 
-def hand_out(storage: Any, method: str) -> int:
+def hand_out_storage(storage: Any) -> Any:
+    """For a tensor's `untyped_storage` to call."""
+    is_copied = _module_of(sys._getframe(2)).startswith(_COPIES_STORAGES)
+    if storage.device.type == "cpu" or is_copied:
+        hand_out(storage, "untyped_storage", depth=3)
+        return storages.alias_of(storage)
+    alive = weakref.ref(storage)  # nothing reads a named storage but through its address
+    storage.data_ptr = lambda: hand_out(alive(), "data_ptr")
+    return storage
+
+
+def hand_out(storage: Any, method: str, depth: int = 2) -> int:
     """For that method of a tensor or storage to call. Returns the address, if asked for it."""
-    frame = sys._getframe(2)
+    frame = sys._getframe(depth)
     while _module_of(frame) == "torch._tensor" and frame.f_code.co_name.endswith("storage"):
         frame, method = frame.f_back or frame, frame.f_code.co_name
     is_address = method.endswith("data_ptr")

@@ -9,10 +9,12 @@ import torch
 from eagerbackend._core import options, torch_internals
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import (
+    accelerator_ops,
     counter_random,
     fallback,
     handlers,
     masks,
+    named,
     placement,
     random_order,
     tensor,
@@ -33,7 +35,9 @@ def unversioned(schema: Schema) -> Collection[str]:
 def composed(
     kernel: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
 ) -> Any:
-    device = next(filter(None, map(tensor.device_of, tensors_in(args))), default)
+    """What `kernel` makes on the CPU lands on the operands' device, unless that is named."""
+    leaders = () if named.is_involved(args, kwargs) else tensors_in(args)
+    device = next(filter(None, map(tensor.device_of, leaders)), default)
     with torch_internals.redispatching(mode_type(device)):
         results = kernel(*args, **kwargs)
     if written := unversioned(schema):
@@ -51,11 +55,22 @@ def composed_on_gpu(
     return composed(kernel, schema, args, kwargs, default)
 
 
+def off_the_cpu(
+    handler: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
+) -> Any:
+    """For an op that takes more calls on a named device than on the CPU."""
+    applies, kernel = accelerator_ops.SUBSTITUTES[schema.op]
+    if named.is_involved(args, kwargs) and applies(*args):
+        return composed(kernel, schema, args, kwargs, default)
+    return handler(schema, args, kwargs, default)
+
+
 def draw(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
     random_order.wait_for_turn()
     if options.current.kernel_random and not schema.outs:
         in_kernel = functools.partial(counter_random.draw, schema)
-        if (result := composed(in_kernel, schema, args, kwargs, default)) is not None:
+        device = placement.choose(schema, args, kwargs, default)
+        if (result := composed(in_kernel, schema, args, kwargs, device)) is not None:
             return result
     return fallback.run(schema, args, kwargs, default, TORCH_DRAWS)
 

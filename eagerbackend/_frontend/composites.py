@@ -52,17 +52,12 @@ def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """`kernel`, or a stand-in for it that is right."""
     if name in _REPLACED:
         return functools.partial(_REPLACED[name], kernel)
-    return reading_operands(name, kernel)
-
-
-def reading_operands(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """`kernel`, given a plain tensor for an operand whose memory it reads."""
     if name not in _OPERANDS:
         return kernel
 
     def call(*args: Any, **kwargs: Any) -> Any:
         operands, position = list(args), _OPERANDS[name]
-        if type(args[position]) is Tensor:
+        if type(args[position]) is Tensor and args[position].is_cpu:
             operands[position] = storages.lend(args[position])
         # The sparse ones also read what they compute from that operand.
         with torch_internals.without_modes() if "sparse" in name else contextlib.nullcontext():
@@ -71,13 +66,11 @@ def reading_operands(name: str, kernel: Callable[..., Any]) -> Callable[..., Any
     return call
 
 
-def override(
-    key: str = "AutogradCPU", wrap: Callable[[str, Any], Any] = guarded
-) -> torch.library.Library:
+def override(key: str) -> torch.library.Library:
     """The overrides last as long as the returned object."""
     library = torch.library.Library("aten", "IMPL")
     for name in (*_OPERANDS, *_REPLACED):
         op: Any = functools.reduce(getattr, name.split("."), torch.ops)
         if kernel := torch_internals.composite_kernel(op, implicit=True):
-            library.impl(op, wrap(name, kernel), key)
+            library.impl(op, guarded(name, kernel), f"Autograd{key}")
     return library

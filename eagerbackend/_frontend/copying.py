@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from eagerbackend._core.lock import lock
-from eagerbackend._core.torch_internals import native, storage_of
+from eagerbackend._core.torch_internals import CPU, native, storage_of
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import cuda_exchange, subclasses
 from eagerbackend._frontend import tensor as tensors
@@ -58,11 +58,10 @@ def has_to_move(t: torch.Tensor, device: Device | None) -> bool:
     return False
 
 
-def copy_to(t: torch.Tensor, device: Device | None) -> torch.Tensor:
+def copy_to(t: torch.Tensor, device: Device | None, place: torch.device = CPU) -> torch.Tensor:
     """A copy outside autograd, with the strides that `clone` gives. No device means plain."""
     if subclasses.is_wrapper(t):
         return subclasses.map_parts(lambda part: copy_to(part, device), t)
-    t = tensors.unnamed(t)
     if device is None:
         return storages.copy_out(t)
     source = storages.peek(t) if type(t) is Tensor else t
@@ -81,7 +80,7 @@ def copy_to(t: torch.Tensor, device: Device | None) -> torch.Tensor:
         else:
             transfer.upload(device, buffer, 0, source.data_ptr(), source.nbytes)
     with lock:
-        result = tensors.pending(device, t.dtype, t.shape, strides)
+        result = tensors.pending(device, place, t.dtype, t.shape, strides)
         storages.cell_of(result).buffer = buffer  # type: ignore[union-attr]
     return result
 

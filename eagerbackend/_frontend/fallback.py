@@ -1,5 +1,6 @@
 """Runs an op on native torch. Attached storages let its kernels use our tensors as they are."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,14 +10,14 @@ from eagerbackend._core.errors import UnsupportedOpError
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, count_library_call
-from eagerbackend._core.torch_internals import make_subclass, native, storage_of
+from eagerbackend._core.torch_internals import CPU, native, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import packing, placement
+from eagerbackend._frontend import named, packing, placement
 from eagerbackend._frontend.binding import NATIVE_IS_FAST
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._frontend.signature import is_ordinary
-from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._frontend.tensor import Tensor, wrapped
 from eagerbackend._runtime import storage as storages
 
 RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
@@ -31,7 +32,7 @@ def run(
     if not registry.has_open_gpu or schema.base in LAYOUT_ONLY:
         return _run(schema, args, kwargs, default, reason)
     return packing.natively(
-        lambda given, named: _run(schema, given, named, default, reason), schema, args, kwargs
+        lambda *given: _run(schema, *given, default, reason), schema, args, kwargs
     )
 
 
@@ -49,13 +50,14 @@ def _run(
     activity = _ACTIVITIES.get(reason, timeline.FALLBACKS)
     with timeline.span(activity, schema.name, reason), _Attached(schema, ours):
         with native():
-            results = call(schema, args, kwargs)
+            results = named.on_aliases(functools.partial(call, schema), args, kwargs)
         if reason == NATIVE_IS_FAST:
             count_library_call(schema.name)
         elif reason is not None:
             count_fallback(schema.name, reason)
         returned, operands = tensors_in(results), [tensor for _, tensor in tensors]
-        return map_tensors(lambda result: wrap(result, returned, operands, device), results)
+        place = named.place_of(device, args, kwargs)
+        return map_tensors(lambda x: wrap(x, returned, operands, device, place), results)
 
 
 def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
@@ -112,13 +114,17 @@ def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:
 
     args, kwargs = map_tensors(copy, args), map_tensors(copy, kwargs)
     with native():
-        results = call(schema, args, kwargs)
+        results = named.on_aliases(functools.partial(call, schema), args, kwargs)
     if all(map(is_ordinary, tensors_in(results))) or copies:
         raise UnsupportedOpError._for_op(schema.name, reason)
 
 
 def wrap(
-    result: torch.Tensor, returned: list[torch.Tensor], operands: list[torch.Tensor], device: Device
+    result: torch.Tensor,
+    returned: list[torch.Tensor],
+    operands: list[torch.Tensor],
+    device: Device,
+    place: torch.device = CPU,
 ) -> Any:
     """What the caller gets for one of the tensors that a native kernel `returned`."""
     for operand in operands:
@@ -130,13 +136,13 @@ def wrap(
                 if type(operand) is Tensor:
                     storages.share(operand)
         return result
-    storage = storage_of(result)
-    if not storages.has_cell(storage):
-        users = torch_internals.tensors_using(storage)
-        if users > 1 and users > sum(is_ordinary(r) and storage_of(r) is storage for r in returned):
+    memory = storage_of(result)
+    if not storages.has_cell(storage := storages.named_for(memory, CPU)):
+        users = torch_internals.tensors_using(memory)
+        if users > 1 and users > sum(is_ordinary(r) and storage_of(r) is memory for r in returned):
             return result  # a view of plain memory stays plain
-        storages.adopt(storage, device)
-    return make_subclass(Tensor, result)
+        storages.adopt(storage := storages.named_for(memory, place), device)
+    return wrapped(result, storage)
 
 
 def run_outside_aten(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -164,7 +170,8 @@ def run_outside_aten(schema: Schema, args: Args, kwargs: Kwargs, default: Device
         if id(result) in originals or type(result) is not torch.Tensor or not is_ordinary(result):
             return originals.get(id(result), result)
         assert device is not None
-        wrapper: torch.Tensor = make_subclass(Tensor, result)
+        place = named.place_of(device, args, kwargs)
+        wrapper = wrapped(result, storages.named_for(storage_of(result), place))
         storages.take_in(wrapper, device)
         return wrapper
 

@@ -13,8 +13,10 @@ from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import (
     assignment,
+    copying,
     cuda_exchange,
     fallback,
+    named,
     packing,
     placement,
     record,
@@ -48,12 +50,13 @@ def allocate(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None)
         return uncounted(schema, args, kwargs, default)
     device = placement.choose(schema, args, kwargs, default)
     with native():
-        result = schema.call(*args, **kwargs)
+        result = named.on_aliases(functools.partial(fallback.call, schema), args, kwargs)
     if not is_ordinary(result) or kwargs.get("pin_memory"):
         return result
     defined = torch.are_deterministic_algorithms_enabled()  # then torch fills it
-    storages.adopt(storage_of(result), device, has_values=defined)
-    return make_subclass(Tensor, result)
+    storage = storages.named_for(storage_of(result), named.place_of(device, args, kwargs))
+    storages.adopt(storage, device, has_values=defined)
+    return tensor.wrapped(result, storage)
 
 
 def view(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -108,8 +111,12 @@ def set_(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> 
             storages.share(source, resizable=True)
         else:
             storages.settle(source)
+    if tensor.is_named(target):
+        for source in filter(torch.is_storage, args):
+            storages.settle_storage(source)
+        args = tuple(storages.alias_of(x) if torch.is_storage(x) else x for x in args)
     with native():
-        result = schema.call(*args, **kwargs)
+        result = named.on_aliases(functools.partial(fallback.call, schema), args, kwargs)
     if device is not None:
         storages.take_in(target, device)
     return result
@@ -129,11 +136,23 @@ def copy(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> 
 
 def clone(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
     source = args[0]
-    place = kwargs.get("device")
+    place: Any = kwargs.get("device")
+    if named.is_name(place) and type(source) is not Tensor and is_ordinary(source):
+        return _upload(schema, args, kwargs, named.resolve(place))
     if place is not None and cuda_exchange.is_direct(tensor.device_of(source), place):
         staged = recorded(schema, args, kwargs | {"device": source.device}, default)
         return cuda_exchange.to_native(staged, place)
     return recorded(schema, args, kwargs, default)
+
+
+def _upload(schema: Schema, args: Args, kwargs: Kwargs, device: Device) -> Any:
+    """A small tensor also stays on the host, where reading it or checking it takes no wait."""
+    (source,) = args
+    same_dtype = kwargs.get("dtype") in (None, source.dtype)
+    same_order = kwargs.get("memory_format") in (None, torch.preserve_format)
+    if same_dtype and same_order and source.nbytes > storages.SMALL_BYTES:
+        return copying.copy_to(source, device, named.place_of(device, args, kwargs))
+    return uncounted(schema, args, kwargs, device)
 
 
 def sequence(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:

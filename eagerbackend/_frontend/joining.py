@@ -23,6 +23,7 @@ from eagerbackend._frontend import (
     fallback,
     gpu_limits,
     handlers,
+    named,
     packing,
     placement,
     record,
@@ -85,7 +86,7 @@ def _target(
     layout = _joined_layout(pieces, dim)
     gpu_limits.check_fits(device, [layout.nbytes])
     if out is None:
-        return pending(device, *layout)
+        return pending(device, named.place_of(device, (pieces,), {}), *layout)
     require(out.dtype == layout.dtype, "the dtype of out changes the computation")
     is_apart = all(storage_of(piece) is not storage_of(out) for piece in pieces)
     require(is_apart, "its target overlaps another operand")

@@ -92,7 +92,7 @@ def _packed_on_device(view: torch.Tensor, *, spacing: int) -> torch.Tensor | Non
     device = device_of(view)
     assert device is not None
     try:
-        _copy_on_device(dense := pending(device, own.dtype, own.shape, strides), own)
+        _copy_on_device(dense := pending(device, view.device, own.dtype, own.shape, strides), own)
     except NoKernel:
         return None
     with native():

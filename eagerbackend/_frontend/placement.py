@@ -41,7 +41,8 @@ def device_for(schema: Schema, operands: list[Operand], default: Device | None) 
         return device
     leaders = (x.device for x in operands if x.tensor.dim() or x.name in schema.written)
     first, *others = dict.fromkeys(leaders) or [device]
-    if len(others) == 1 and default in (first, others[0]) and torch_internals.is_in_backward():
+    may_move = torch_internals.is_in_backward() and all(x.tensor.is_cpu for x in operands)
+    if len(others) == 1 and default in (first, others[0]) and may_move:
         return _rehome(operands, default, others[0] if first is default else first)
     if others:
         raise DeviceError(
@@ -49,7 +50,12 @@ def device_for(schema: Schema, operands: list[Operand], default: Device | None) 
             "Move one with eagerbackend.to(tensor, device)."
         )
     for _, tensor, _, place in operands:
-        if place is not first and tensor.requires_grad and torch.is_grad_enabled():
+        if (
+            place is not first
+            and tensor.requires_grad
+            and tensor.is_cpu
+            and torch.is_grad_enabled()
+        ):
             _bring_gradient_back(tensor)
     return first
 

@@ -11,9 +11,9 @@ from eagerbackend._core.caches import Cache, Variants
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.lock import lock
-from eagerbackend._core.torch_internals import storage_of
+from eagerbackend._core.torch_internals import CPU, storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import foreign, hazards, placement, verify
+from eagerbackend._frontend import foreign, hazards, named, placement, verify
 from eagerbackend._frontend.binding import NATIVE_IS_FAST, Binding, NeedsResize, Refusal, bind
 from eagerbackend._frontend.known_indices import are_in_range
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
@@ -55,7 +55,8 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
     for dtype, shape, _ in map(recipe.layouts.__getitem__, recipe.created):
         results.append(Layout(dtype, *(tuple(islice(sizes, len(shape))) for _ in range(2))))
     hurry = "verify" if check else None if options.current.fuse else "fuse is off"
-    tensors += _submit(binding, recipe, device, tensors, results, call, hurry)
+    place = named.place_of(device, args, kwargs)
+    tensors += _submit(binding, recipe, device, place, tensors, results, call, hurry)
     if check:
         check(tensors)
     if len(binding.returned) == 1:
@@ -87,6 +88,7 @@ def _submit(
     binding: Binding,
     recipe: Recipe,
     device: Device,
+    place: torch.device,
     tensors: Sequence[torch.Tensor],
     layouts: Sequence[Layout],
     call: Signature,
@@ -105,7 +107,7 @@ def _submit(
         while True:
             with lock:
                 if (obstacle := hazards.must_run_first(recipe, tensors)) is None:
-                    results = [pending(device, *layout) for layout in layouts]
+                    results = [pending(device, place, *layout) for layout in layouts]
                     operands = foreign.Operands(device, recipe, tensors, results)
                     cells, inputs = operands.cells, (*call.sizes, *operands.offsets)
                     hazards.prepare(binding, recipe, device, tensors, cells, inputs)
@@ -136,7 +138,7 @@ def _check_data(
     )
     hurry = None if is_deferred else checks.REASON
     layouts = binding.guard.layouts[-1:]
-    (flag,) = _submit(binding, binding.guard, device, tensors, layouts, call, hurry)
+    (flag,) = _submit(binding, binding.guard, device, CPU, tensors, layouts, call, hurry)
     if is_deferred:
         frame = users_frame()
         place = f", at {frame.f_code.co_filename}:{frame.f_lineno}," if frame else ""
@@ -151,6 +153,6 @@ def resize_out(refusal: NeedsResize, args: Args, kwargs: Kwargs) -> None:
     _, shape, strides = refusal.layout
     with storages.idle("resize", written=[storage := storage_of(out)]), torch_internals.native():
         cell = storages.cell_of(out) and storages.attach(storage, writable=True, resizable=True)
-        out.resize_(shape).as_strided_(shape, strides)
+        named.on_aliases(lambda x, _: x[0].resize_(shape).as_strided_(shape, strides), (out,), {})
         if cell:
             cell.nbytes = storage.nbytes()

@@ -27,7 +27,8 @@ def lstm(kernel: Callable[..., Any], *args: Any) -> Any:
     is_on_gpu = any(
         device.target.is_gpu for device in filter(None, map(device_of, tensors_in(args)))
     )
-    if not is_on_gpu or not x.numel() or hiddens.shape != cells.shape:  # oneDNN has no projections
+    has_projections = hiddens.shape != cells.shape  # which oneDNN lacks
+    if not (is_on_gpu and x.is_cpu and x.numel()) or has_projections:
         return kernel(*args)
     x, each, ends = x.transpose(0, 1) if batch_first else x, 4 if has_biases else 2, list[Any]()
     for layer in range(layers):

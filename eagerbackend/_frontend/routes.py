@@ -6,9 +6,9 @@ from typing import Any
 
 from eagerbackend._core import timeline, torch_internals
 from eagerbackend._core.torch_internals import Op, is_tracing
-from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import (
+    accelerator_ops,
     composing,
     composites,
     counter_random,
@@ -17,6 +17,7 @@ from eagerbackend._frontend import (
     handlers,
     joining,
     masks,
+    named,
     optimizers,
     own_ops,
     tensor,
@@ -81,21 +82,21 @@ class Mode(torch_internals.DispatchMode):
                 return NotImplemented
             if self.device is None and Tensor not in types:
                 return func(*args, **(kwargs or {}))
-        if kwargs and getattr(kwargs.get("device"), "type", None) == registry.TORCH_TYPE:
-            return dispatch_named(func, *args, **kwargs)
+        return self.dispatch(func, types, args, kwargs or {})
+
+    def dispatch(self, func: Op, types: Any, args: Args, kwargs: Kwargs) -> Any:
         if fast_path.is_undecided:
             fast_path.consider(Mode)
         route = _routes.get(id(func)) or _add_route(func)
         try:
             with timeline.span(timeline.RECORDING):
-                return route(args, kwargs or {}, self.device)
+                return route(args, kwargs, self.device)
         except RuntimeError as error:
             if types or not lacks_tensor(error):
                 raise
-        return call_with_numbers(func, *args, **(kwargs or {}))
+        return call_with_numbers(func, *args, **kwargs)
 
 
-dispatch_named: Any = None  # set when torch devices are registered
 _ONLY_OURS = (Tensor,)
 _routes: dict[int, Route] = {}  # by id, since an op's own hash is slow; its route keeps it alive
 
@@ -109,6 +110,10 @@ def _add_route(op: Op) -> Route:
     handler, shortcut = _choose(schema)
     if schema.list_limits is not None:
         handler = functools.partial(joining.join, handler)
+    if op in accelerator_ops.SUBSTITUTES:
+        handler = functools.partial(composing.off_the_cpu, handler)
+    if not torch_internals.composite_kernel(op, implicit=True):
+        handler = functools.partial(named.gather, handler)
     route = _routes[id(op)] = functools.partial(handler, schema)
     if shortcut is not None and op.namespace in _FAST_NAMESPACES and not schema.outs:
         fast_path.offer(schema, shortcut)
@@ -192,6 +197,12 @@ _ABSENT = Mode(None)
 composing.mode_type = Mode
 
 
+def below_python(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """A named device's kernel, which torch calls where no backend tensor or mode takes the call."""
+    with torch_internals.redispatching(None):
+        return _ABSENT.dispatch(op, (), args, kwargs)
+
+
 def _subclass_dispatch(cls: type, func: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
     if is_tracing() or (types != _ONLY_OURS and any(map(torch_internals.is_stand_in, types))):
         return call_on_plain(func, args, kwargs or {})  # the tracer has declined our class
@@ -201,3 +212,4 @@ def _subclass_dispatch(cls: type, func: Op, types: Any, args: Args = (), kwargs:
 tensor.Tensor.__torch_dispatch__ = classmethod(_subclass_dispatch)  # type: ignore[assignment]
 torch_internals.hide_from_dynamo(Mode.__torch_dispatch__)
 torch_internals.hide_from_dynamo(_subclass_dispatch)
+torch_internals.hide_from_dynamo(below_python)

@@ -56,9 +56,9 @@ def describe(schema: Schema, args: Args, kwargs: Kwargs) -> Signature:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether a plain tensor is a dense array in host memory."""
+    """Whether it is a backend tensor, or a dense array in host memory."""
     return (
-        tensor.is_cpu
+        (tensor.is_cpu or type(tensor) is Tensor)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
     )

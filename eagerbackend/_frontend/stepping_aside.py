@@ -12,7 +12,7 @@ import torch
 from eagerbackend._core.nn_internals import map_nested_tensors
 from eagerbackend._core.torch_internals import Op, schema_of
 from eagerbackend._frontend.schema import Args, Kwargs, tensors_in
-from eagerbackend._frontend.tensor import Tensor, unnamed
+from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._runtime import storage as storages
 
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -53,7 +53,7 @@ def call_on_plain(
 
     def lend(t: torch.Tensor) -> torch.Tensor:
         if id(t) not in lent:
-            lent[id(t)] = plain = storages.lend(unnamed(t)) if isinstance(t, Tensor) else t
+            lent[id(t)] = plain = storages.lend(t) if isinstance(t, Tensor) else t
             known[id(plain)] = plain, t
         return lent[id(t)]
 

@@ -9,6 +9,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Guards, hint
+from eagerbackend._frontend import named
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._frontend.signature import NUMBER_DTYPES
 from eagerbackend._frontend.stand_ins import StandIns
@@ -86,7 +87,7 @@ class Template:
         if type(value) is complex and name in self.schema.scalars:
             self.scalar_arguments += [self.schema.names.index(name)] * 2
             return _ComplexScalar(len(self.scalar_arguments) - 2)
-        return value
+        return torch_internals.CPU if named.is_name(value) else value
 
     @property
     def has_complex_scalar(self) -> bool:

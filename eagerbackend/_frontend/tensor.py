@@ -11,7 +11,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
-from eagerbackend._core.torch_internals import make_subclass, native, storage_of, without_modes
+from eagerbackend._core.torch_internals import CPU, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import addresses, assignment, subclasses
 from eagerbackend._ir.recipe import Layout
@@ -49,6 +49,8 @@ def _scalar(name: str) -> Callable[..., Any]:
 
 def _lending(name: str) -> Callable[..., Any]:
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_cpu and name != "numpy":  # as on any device but the CPU, torch refuses
+            return getattr(torch.Tensor, name)(self, *args, **kwargs)
         plain = _plain_like(self, storages.lend(self))
         if (device := device_of(self)) is not None and device.target.is_host:
             counters.bytes_to_host += self.nbytes
@@ -62,7 +64,7 @@ def _lending(name: str) -> Callable[..., Any]:
 
 def _address(name: str) -> Callable[..., Any]:
     def method(self: torch.Tensor) -> int:
-        start = addresses.hand_out(backend_storage(self), name)
+        start = addresses.hand_out(storage_of(self), name)
         return start + storages.byte_offset(self) if self.numel() else 0
 
     torch_internals.hide_from_dynamo(method)
@@ -108,8 +110,7 @@ class Tensor(torch.Tensor):
     data_ptr, const_data_ptr = map(_address, ("data_ptr", "const_data_ptr"))
 
     def untyped_storage(self) -> Any:
-        addresses.hand_out(storage := storage_of(self), "untyped_storage")
-        return storage
+        return addresses.hand_out_storage(storage_of(self))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if assignment.is_a_fill(self, key, value):
@@ -122,7 +123,7 @@ class Tensor(torch.Tensor):
         return self if kind is torch.Tensor else None
 
     def is_shared(self) -> bool:
-        return bool(storage_of(self).is_shared())
+        return bool(storages.alias_of(storage_of(self)).is_shared())
 
     def as_subclass(self, cls: type) -> Any:
         if cls is Tensor:
@@ -131,7 +132,7 @@ class Tensor(torch.Tensor):
             return PlainAlias.apply(self).as_subclass(cls)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        plain = storages.peek(unnamed(self))
+        plain = storages.peek(self)
         with native():
             text = repr(plain).removesuffix(")")
         if not self.is_cpu:
@@ -149,7 +150,7 @@ class Tensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain tensor, so that the file loads without this package."""
-        plain = _plain_like(self, storages.lend(unnamed(self)))
+        plain = _plain_like(self, storages.lend(self))
         with without_modes():
             if is_parameter(self):
                 plain = torch.nn.Parameter(plain, self.requires_grad)
@@ -177,9 +178,13 @@ class Tensor(torch.Tensor):
         return twin
 
 
-def pending(device: Device, dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """A new tensor that has no values yet."""
-    tensor: Tensor = torch_internals.make_wrapper(Tensor, shape, strides, 0, None, dtype)
+def pending(
+    device: Device, place: torch.device, dtype: Any, shape: Sequence[int], strides: Sequence[int]
+) -> Tensor:
+    """A new tensor that has no values yet. Torch takes it to be at `place`."""
+    tensor: Tensor = torch_internals.make_wrapper(
+        Tensor, shape, strides, 0, None, dtype, device=place
+    )
     torch_internals.forbid_data_access(tensor)
     with lock:
         queue.give_cell(storage_of(tensor), device)
@@ -191,6 +196,11 @@ def all_alive() -> list[Tensor]:
     return [item for item in gc.get_objects() if type(item) is Tensor]
 
 
+def is_named(tensor: torch.Tensor) -> bool:
+    """Whether it is a backend tensor on a device that torch knows, such as ``iree:1``."""
+    return type(tensor) is Tensor and not tensor.is_cpu
+
+
 def is_parameter(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter)
 
@@ -199,14 +209,29 @@ def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of all of the tensor's storage."""
     storage = storage_of(tensor)
     dtype = tensor.dtype if storage.nbytes() % tensor.itemsize == 0 else torch.uint8
-    flat = transfer.view_of(storage, Layout(dtype, (storage.nbytes() // dtype.itemsize,), (1,)), 0)
-    return make_subclass(Tensor, flat) if type(tensor) is Tensor else flat
+    layout = Layout(dtype, (storage.nbytes() // dtype.itemsize,), (1,))
+    flat = transfer.view_of(storages.alias_of(storage), layout, 0)
+    return on_storage(flat, storage) if type(tensor) is Tensor else flat
 
 
 def view_like(model: torch.Tensor, storage: Any) -> torch.Tensor:
     """A tensor on another storage, with the layout of `model`."""
-    plain = storages.view_like(model, storage)
-    return make_subclass(Tensor, plain) if storages.has_cell(storage) else plain
+    return (on_storage if storages.has_cell(storage) else storages.view_like)(model, storage)
+
+
+def on_storage(model: torch.Tensor, storage: Any) -> Tensor:
+    tensor: Tensor = torch_internals.make_wrapper(
+        Tensor, (0,), dtype=model.dtype, device=storage.device
+    )
+    torch_internals.set_layout(tensor, storage, model)
+    return tensor
+
+
+def wrapped(result: torch.Tensor, storage: Any) -> Tensor:
+    """The backend tensor for a native kernel's result, which is on `storage` or on its alias."""
+    if storage.device != CPU:
+        return on_storage(result, storage)
+    return torch_internals.make_subclass(Tensor, result)  # type: ignore[no-any-return]
 
 
 def device_of(t: torch.Tensor) -> Device | None:
@@ -218,20 +243,8 @@ def device_of(t: torch.Tensor) -> Device | None:
     if not isinstance(t, Tensor):
         parts = subclasses.parts(t) if subclasses.is_wrapper(t) else []
         return next(filter(None, map(device_of, parts)), None)
-    cell = queue.cell_of(backend_storage(t))
+    cell = storages.cell_of(t)
     return cell.device if cell else None
-
-
-def backend_storage(t: torch.Tensor) -> Any:
-    """The storage of ``unnamed(t)``."""
-    storage = storage_of(t)
-    return getattr(storage, "_inner", storage)
-
-
-def unnamed(t: torch.Tensor) -> torch.Tensor:
-    """The backend tensor behind one on a torch device of ours (see `named`), or else `t`."""
-    inner = getattr(storage_of(t), "_inner", None) if isinstance(t, Tensor) else None
-    return t if inner is None else view_like(t, inner)
 
 
 class PlainAlias(torch.autograd.Function):
@@ -250,7 +263,7 @@ class DeviceArray:
     """A computed result in device memory."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor = unnamed(tensor).detach()
+        self._tensor = tensor = tensor.detach()
         self.shape = tuple(tensor.shape)
         self.dtype = tensor.dtype
         self.device = device_of(tensor)

@@ -1,6 +1,5 @@
 """Each thread's current ``iree`` device, which is what ``"iree"`` without an index means."""
 
-import threading
 from typing import Any
 
 import torch
@@ -9,12 +8,11 @@ from torch.overrides import TorchFunctionMode
 from eagerbackend._core import torch_internals
 from eagerbackend._devices import registry
 from eagerbackend._devices.registry import TORCH_TYPE
-
-_thread = threading.local()
+from eagerbackend._frontend import named
 
 
 def index() -> int:
-    return getattr(_thread, "index", 0)
+    return named.thread.index
 
 
 def exchange(new: int) -> int:
@@ -22,7 +20,7 @@ def exchange(new: int) -> int:
     old = index()
     if new >= 0 and new != old:
         registry.resolve(f"{TORCH_TYPE}:{new}")
-        _thread.index = new
+        named.thread.index = new
         torch_internals.put_function_mode(_INDEXING, on=new != 0)
     return old
 

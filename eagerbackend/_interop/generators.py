@@ -9,7 +9,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.nn_internals import map_nested_tensors
 from eagerbackend._devices import registry
-from eagerbackend._frontend.tensor import Tensor, unnamed
+from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import current_device
 from eagerbackend._runtime import storage as storages
 
@@ -25,7 +25,7 @@ def _with_plain_state(restore: Callable[..., Any]) -> Callable[..., Any]:
     """A generator reads its state straight from memory."""
 
     def plain(t: torch.Tensor) -> torch.Tensor:
-        return storages.peek(unnamed(t)) if isinstance(t, Tensor) else t
+        return storages.peek(t) if isinstance(t, Tensor) else t
 
     @functools.wraps(restore)
     def wrapper(self: torch.Generator, state: Any, /) -> Any:

@@ -14,7 +14,7 @@ from eagerbackend._runtime import storage as storages
 
 
 def become(t: torch.Tensor, new: torch.Tensor) -> None:
-    if type(t) is Tensor and type(new) is Tensor:
+    if type(t) is Tensor and type(new) is Tensor and t.is_cpu == new.is_cpu:
         t.data = new
         return
     state, was_parameter = dict(vars(t)), tensors.is_parameter(t)

@@ -62,13 +62,13 @@ def _install() -> object:
     training.install()
     generators.accept_backend_states()
     inheritance.keep_loader_workers_native()
-    return composites.override(), tracers.install()
+    return composites.override("CPU"), tracers.install()
 
 
 def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:
     """The setter does not dispatch, and would point a plain tensor at memory that is not there."""
     device = tensors.device_of(self) if isinstance(self, Tensor) else None
-    if type(value) is Tensor and device is None:
+    if type(value) is Tensor and value.is_cpu and device is None:
         storages.share(value, resizable=True)
     TensorBase.data.__set__(self, value)
     if device is not None and self.is_cpu:
@@ -81,7 +81,7 @@ def _make_subclass(
     """Torch cannot give a backend tensor another class, which lazy modules ask it to."""
     if isinstance(data, Tensor) and not data.is_cpu and hasattr(cls, "materialize"):
         return lazy_modules.made_for(data.device, cls, data.dtype, requires_grad)
-    if type(data) is Tensor and cls is not Tensor:
+    if type(data) is Tensor and data.is_cpu and cls is not Tensor:
         storages.share(data, resizable=True)
         with torch_internals.native():
             data = data.detach()
@@ -137,7 +137,9 @@ def _lending(export: Callable[..., Any]) -> Callable[..., Any]:
     """`to_dlpack` reads the data pointer in C++."""
 
     def to_dlpack(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return export(storages.lend(data) if type(data) is Tensor else data, *args, **kwargs)
+        return export(
+            storages.lend(data) if type(data) is Tensor and data.is_cpu else data, *args, **kwargs
+        )
 
     return to_dlpack
 

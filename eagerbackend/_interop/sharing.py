@@ -9,11 +9,10 @@ from torch import nn
 from torch.multiprocessing.reductions import reduce_tensor
 
 from eagerbackend._core import nn_internals
-from eagerbackend._core.torch_internals import make_subclass, without_modes
+from eagerbackend._core.torch_internals import storage_of, without_modes
 from eagerbackend._devices import registry
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.tensor import Tensor
-from eagerbackend._interop.iree_tensor import NamedTensor, named
 from eagerbackend._runtime import storage as storages
 
 
@@ -25,12 +24,18 @@ def install_for_named(register_devices: Callable[[list[str]], None]) -> None:
     """The receiver calls `register_devices`, so that a tensor arrives on its device."""
 
     def reduce(t: torch.Tensor) -> Any:
+        if t.is_cpu:
+            return _reduce(t)
         names = list(map(str, registry.torch_devices))
         return _named, (register_devices, names, t.device.index, _plain(t))
 
-    ForkingPickler.register(NamedTensor, reduce)
-    # In a worker, torch would allocate the batch's storage itself, which it cannot on this device.
-    nn_internals.collate_functions()[NamedTensor] = lambda batch, **options: torch.stack(batch)
+    def collate(batch: list[torch.Tensor], **options: Any) -> Any:
+        """In a worker, torch would allocate the batch's storage, which it cannot on this device."""
+        return collators[torch.Tensor](batch, **options) if batch[0].is_cpu else torch.stack(batch)
+
+    ForkingPickler.register(Tensor, reduce)
+    collators = nn_internals.collate_functions()
+    collators[Tensor] = collate
 
 
 def _reduce(t: torch.Tensor) -> Any:
@@ -41,8 +46,10 @@ def _plain(t: torch.Tensor) -> torch.Tensor:
     """On the tensor's own storage: the shared memory has to outlive the message."""
     if not t.is_leaf:
         reduce_tensor(t)  # raises
-    storages.share_storage(storage := tensors.backend_storage(t), resizable=True)
+    storages.share_storage(storage := storage_of(t), resizable=True)
     with without_modes():
+        if not t.is_cpu:  # the memory moves, and the named storage has to follow
+            storages.point_at(storage, storages.alias_of(storage).share_memory_())
         plain = storages.view_like(t, storage).requires_grad_(t.requires_grad)
         return nn.Parameter(plain, t.requires_grad) if tensors.is_parameter(t) else plain
 
@@ -51,7 +58,7 @@ def _named(register_devices: Any, names: list[str], index: int, plain: torch.Ten
     if len(registry.torch_devices) < len(names):
         register_devices(names)
     with without_modes():
-        inner = make_subclass(Tensor, storages.view_like(plain, tensors.backend_storage(plain)))
-        storages.take_in(inner, registry.torch_devices[index])
-        t = named(inner).requires_grad_(plain.requires_grad)
+        storage = storages.named_for(storage_of(plain), torch.device(registry.TORCH_TYPE, index))
+        t = tensors.on_storage(plain, storage).requires_grad_(plain.requires_grad)
+        storages.take_in(t, registry.torch_devices[index])
         return nn.Parameter(t, t.requires_grad) if tensors.is_parameter(plain) else t

@@ -15,12 +15,12 @@ from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.stats import count_fallback
 from eagerbackend._core.torch_internals import Op, make_subclass, storage_of
 from eagerbackend._devices.device import Device
+from eagerbackend._frontend import named
 from eagerbackend._frontend.schema import Args, Kwargs
 from eagerbackend._frontend.signature import is_ordinary
 from eagerbackend._frontend.stepping_aside import call_on_plain, call_with_numbers
 from eagerbackend._frontend.tensor import Tensor, device_of
 from eagerbackend._interop import mode_stack
-from eagerbackend._interop.iree_tensor import NamedTensor
 from eagerbackend._interop.on_import import when_imported
 from eagerbackend._runtime import storage as storages
 
@@ -29,9 +29,8 @@ Function = Callable[..., Any]
 
 def install() -> object:
     """The kernels last as long as the returned object."""
-    kinds = Tensor, NamedTensor
-    torch_internals.pass_higher_order_ops(kinds)
-    for module, adapt in nn_internals.plain_type_adapters(kinds).items():
+    torch_internals.pass_higher_order_ops(Tensor)
+    for module, adapt in nn_internals.plain_type_adapters(Tensor).items():
         _adapt(module, adapt)
     for place in nn_internals.GENERATED_CODE_CALLS:
         _wrap(*place, _lending_operands)
@@ -116,7 +115,7 @@ class _AllPlain(torch_internals.DispatchMode):
     def __torch_dispatch__(
         self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if NamedTensor in types:  # a plain stand-in would report another device
+        if named.is_involved(args, kwargs or {}):  # a plain stand-in would report another device
             return func(*args, **(kwargs or {}))
         return call_on_plain(functools.partial(call_with_numbers, func), args, kwargs or {})
 

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from eagerbackend._core import nn_internals, torch_internals
-from eagerbackend._frontend.tensor import Tensor, unnamed
+from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._runtime import queue
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.flush import run_own
@@ -74,7 +74,7 @@ def _drop_lost_gradients(roots: Sequence[Any]) -> None:
     """Natively they would not have been set, and a later step may add to them. The failure has
     been reported, so those that only missed an addition have their old values back."""
     for leaf in _leaves(roots):
-        cell = storages.cell_of(unnamed(leaf.grad)) if isinstance(leaf.grad, Tensor) else None
+        cell = storages.cell_of(leaf.grad) if isinstance(leaf.grad, Tensor) else None
         if cell is not None and cell.error is not None:
             leaf.grad = None
 

@@ -5,6 +5,9 @@
 Such a storage is *attached*, and torch's own kernels can run on its tensors. On a host device the
 memory is the device buffer itself; on a GPU it is a copy. While an attached storage is *on loan*
 (to numpy, say), its host memory is the only truth, and no op on it is left pending.
+
+CPU kernels refuse a *named* storage, one on a device such as ``iree:1``. They get its *alias*: a
+CPU storage on the same memory, which is also what keeps that memory alive.
 """
 
 import contextlib
@@ -20,7 +23,7 @@ import torch
 from eagerbackend._core import cpp, torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
-from eagerbackend._core.torch_internals import borrowed_storage, storage_of, swap_memory
+from eagerbackend._core.torch_internals import CPU, borrowed_storage, storage_of, swap_memory
 from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._runtime import checks, queue, transfer
@@ -58,6 +61,54 @@ def has_cell(storage: Any) -> bool:
     return queue.cell_of(storage) is not None
 
 
+def point_at(storage: Any, memory: Any) -> None:
+    """`memory` is a CPU storage, which the caller gives up."""
+    if storage.device != CPU:
+        storage._alias, memory._named = memory, weakref.ref(storage)
+        memory = borrowed_storage(pointer_of(memory), memory.nbytes(), storage.device)
+    swap_memory(storage, memory)
+
+
+def alias_of(storage: Any) -> Any:
+    """The storage itself, unless it is named."""
+    if storage.device == CPU:
+        return storage
+    if (cell := queue.cell_of(storage)) and not cell.attached:
+        alias = borrowed_storage(0, storage.nbytes())
+        alias._named = weakref.ref(storage)
+        return alias
+    if not hasattr(storage, "_alias"):  # the matcher makes none
+        address = pointer_of(storage)
+        owner = borrowed_storage(address, storage.nbytes(), storage.device)
+        swap_memory(storage, owner)
+        point_at(storage, _borrowing((owner, cell and cell.buffer), address, owner.nbytes()))
+    return storage._alias
+
+
+def named_for(memory: Any, place: torch.device) -> Any:
+    """The storage whose alias a CPU storage is. If there is none, a new one at `place`."""
+    storage = getattr(memory, "_named", lambda: None)()
+    if storage is None and place != CPU:
+        point_at(storage := borrowed_storage(0, 0, place), memory)
+    return memory if storage is None else storage
+
+
+def _borrowing(owner: Any, address: int, nbytes: int) -> Any:
+    memory = borrowed_storage(address, nbytes)
+    memory._keep_alive = owner
+    return memory
+
+
+def _give_up_memory(storage: Any) -> Any:
+    """A storage that owns this one's memory, which it only borrows from now on."""
+    alias = alias_of(storage)
+    owner = borrowed_storage(pointer_of(alias), alias.nbytes())
+    swap_memory(alias, owner)
+    if alias is not storage:
+        owner._keep_alive, alias._keep_alive = getattr(alias, "_keep_alive", None), owner
+    return owner
+
+
 def adopt(storage: Any, device: Device, *, has_values: bool = True) -> None:
     """Make a storage that torch allocated, and that nothing else uses, live on `device`."""
     with lock:
@@ -65,7 +116,7 @@ def adopt(storage: Any, device: Device, *, has_values: bool = True) -> None:
         cell.attached = True
         if device.target.is_host or (cell.nbytes > SMALL_BYTES and has_values):
             to_device(storage, cell)
-        elif cell.nbytes > SMALL_BYTES:
+        elif not has_values and (cell.nbytes > SMALL_BYTES or storage.device != CPU):
             detach(storage, cell)
 
 
@@ -74,9 +125,7 @@ def to_device(storage: Any, cell: Cell) -> None:
     device, address = cell.device, pointer_of(storage)
     cell.nbytes = storage.nbytes()
     if device.target.is_host:  # pending ops must be able to keep the memory after the storage dies
-        owner = borrowed_storage(address, cell.nbytes)
-        swap_memory(storage, owner)
-        cell.buffer = device.adopt(owner)
+        cell.buffer = device.adopt(_give_up_memory(storage))
         return
     buffer = device.allocate(cell.nbytes)
     transfer.upload(device, buffer, 0, address, cell.nbytes)
@@ -87,7 +136,8 @@ def to_device(storage: Any, cell: Cell) -> None:
 
 def detach(storage: Any, cell: Cell) -> None:
     cell.attached = False
-    swap_memory(storage, borrowed_storage(0, cell.nbytes))
+    swap_memory(storage, borrowed_storage(0, cell.nbytes, storage.device))
+    vars(storage).pop("_alias", None)
     if (home := getattr(storage, "_home", None)) is not None:  # only its address is still needed
         skipped = -home.data_ptr() % mmap.PAGESIZE
         if (pages := (home.nbytes() - skipped) // mmap.PAGESIZE) > 0:
@@ -135,21 +185,24 @@ def attach(storage: Any, *, writable: bool = False, resizable: bool = False) -> 
     device = cell.device
     if not cell.attached:
         if (home := getattr(storage, "_home", None)) is not None:
-            memory = borrowed_storage(home.data_ptr(), cell.nbytes)
+            memory = _borrowing(home, home.data_ptr(), cell.nbytes)
             if cell.buffer is not None:
                 transfer.download_to(device, cell.buffer, 0, home.data_ptr(), cell.nbytes)
         elif cell.buffer is None:  # never written
             memory = torch.UntypedStorage(cell.nbytes, device="cpu")
         elif device.target.is_host:
-            memory = borrowed_storage(cell.buffer.address, cell.nbytes)
+            memory = _borrowing(cell.buffer, cell.buffer.address, cell.nbytes)
         else:
             memory = transfer.download(device, cell.buffer, 0, cell.nbytes)
-        swap_memory(storage, memory)
+        point_at(storage, memory)
         cell.attached = True
     if writable and device.target.is_gpu:
         cell.buffer = None
         if resizable and hasattr(storage, "_home"):
-            swap_memory(storage, vars(storage).pop("_home"))
+            point_at(storage, vars(storage).pop("_home"))
+        if resizable and not (alias_of(storage).resizable() or cell.loans or cell.pins):
+            with torch_internals.native():
+                point_at(storage, alias_of(storage).clone())
     elif resizable and cell.buffer is not None and not (cell.loans or cell.pins):
         _return_to_torch(storage, cell)
     return cell
@@ -171,8 +224,7 @@ def fix_address(storage: Any) -> int:
         if is_host or (cell.loans and None in cell.loans):
             return pointer_of(storage)
         if not hasattr(storage, "_home") and cell.attached:
-            storage._home = borrowed_storage(pointer_of(storage), storage.nbytes())
-            swap_memory(storage, storage._home)
+            storage._home = _give_up_memory(storage)
         elif not hasattr(storage, "_home"):
             storage._home = torch.UntypedStorage(cell.nbytes, device="cpu")
         return int(storage._home.data_ptr())
@@ -193,7 +245,7 @@ def _return_to_torch(storage: Any, cell: Cell) -> None:
     if not torch.is_storage(memory) or memory.nbytes() != cell.nbytes:
         memory = torch.UntypedStorage(cell.nbytes, device="cpu")
         cell.device.download(cell.buffer, 0, memory.data_ptr(), cell.nbytes)
-    swap_memory(storage, memory)
+    point_at(storage, memory)
     cell.buffer = None
 
 
@@ -251,7 +303,7 @@ def lend_storage(storage: Any) -> Any:
         return storage
     with idle("read", written=[storage]):
         cell = attach(storage, writable=True)
-        return storage if storage.is_shared() else _loan_storage(storage, cell)
+        return storage if alias_of(storage).is_shared() else _loan_storage(storage, cell)
 
 
 def _loan_storage(storage: Any, cell: Cell) -> Any:
@@ -287,8 +339,7 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
         if cell.device.target.is_gpu and not cell.loans:  # another thread's op would free the copy
             with torch_internals.native():
                 return view_like(tensor, storage).clone()
-        memory = borrowed_storage(pointer_of(storage), storage.nbytes())
-        memory._keep_alive = storage, cell.buffer
+        memory = _borrowing((storage, cell.buffer), pointer_of(storage), storage.nbytes())
     return view_like(tensor, memory)
 
 
@@ -306,13 +357,14 @@ def copy_with_storage(tensor: torch.Tensor, copies: dict[int, Any]) -> torch.Ten
         with idle("read", [storage]), torch_internals.native():
             if has_cell(storage):
                 attach(storage)
-            copies[id(storage)] = storage.clone()
+            copies[id(storage)] = alias_of(storage).clone()
     return view_like(tensor, copies[id(storage)])
 
 
 def view_like(tensor: torch.Tensor, storage: Any, offset: int | None = None) -> torch.Tensor:
+    """A plain CPU tensor."""
     offset = byte_offset(tensor) if offset is None else offset
-    plain = transfer.view_of(storage, layout_of(tensor), offset)
+    plain = transfer.view_of(alias_of(storage), layout_of(tensor), offset)
     if tensor.is_neg() or tensor.is_conj():
         torch_internals.copy_lazy_signs(tensor, plain)
     return plain

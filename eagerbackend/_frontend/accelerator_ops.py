@@ -115,12 +115,32 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
 }
 
 
-def substitute(op: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-    """What computes a call that the CPU's kernel would refuse."""
-    if op is _aten.histc.default and not args[0].is_floating_point():
-        return lambda x, *bins: op(x.double(), *bins).to(x.dtype)
-    if op in (_aten._softmax.default, _aten._log_softmax.default) and args[2]:
-        return lambda x, dim, half_to_float: op(x.float(), dim, False)
-    if op is _aten._efficientzerotensor.default:
-        return torch.zeros
-    return COMPOSITES.get(op)
+def _packed(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """The batch sizes stay on the host."""
+    values, sizes = _aten._pack_padded_sequence(x.cpu(), lengths, batch_first)
+    return values.to(x.device), sizes.cpu()
+
+
+def _histogram(x: Tensor, *bins: Any) -> Tensor:
+    return torch.histc(x.double(), *bins).to(x.dtype)
+
+
+def _widening(softmax: Callable[..., Tensor]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return lambda x, dim, widens: widens, lambda x, dim, widens: softmax(x.float(), dim, False)
+
+
+def _always(*args: Any) -> bool:
+    return True
+
+
+# For each op, which of its calls the CPU's kernel would refuse, and what computes those.
+SUBSTITUTES: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    _aten.histc.default: (lambda x, *bins: not x.is_floating_point(), _histogram),
+    _aten._softmax.default: _widening(_aten._softmax),
+    _aten._log_softmax.default: _widening(_aten._log_softmax),
+    _aten._efficientzerotensor.default: (_always, torch.zeros),
+    _aten._pack_padded_sequence.default: (_always, _packed),
+    _aten._copy_from.default: (_always, lambda source, target, *flags: target.copy_(source)),
+    _aten.record_stream.default: (_always, lambda x, stream: None),  # a device has one stream
+    **{op: (_always, kernel) for op, kernel in COMPOSITES.items()},
+}
