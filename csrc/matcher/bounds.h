@@ -1,4 +1,4 @@
-// Checks an index whose values are on the host. `_frontend/known_indices.py` takes the rest.
+// Checks an index whose values are on the host. `recording/known_indices.py` takes the rest.
 #pragma once
 
 #include "operands.h"

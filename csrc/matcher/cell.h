@@ -9,10 +9,10 @@ inline bool is_on_loan(const Cell& cell) { return cell.loans && PyList_GET_SIZE(
 
 // A storage that the matcher made. Any other has its cell in the Python attribute `_cell`.
 struct CellStorage final : c10::StorageImpl {
-  CellStorage(Ref<Cell> own, void* address)
-      : StorageImpl(use_byte_size_t(), own->nbytes, {address, c10::kCPU}, nullptr, false),
+  CellStorage(Ref<Cell> own, c10::DataPtr memory)
+      : StorageImpl(use_byte_size_t(), own->nbytes, std::move(memory), nullptr, false),
         cell(std::move(own)) {
-    if (address == nullptr) set_throw_on_mutable_data_ptr();
+    if (!cell->attached) set_throw_on_mutable_data_ptr();
   }
   ~CellStorage() override { cell->is_alive = false; }
   const Ref<Cell> cell;
@@ -38,7 +38,8 @@ inline c10::StorageImpl& storage_of(const at::TensorBase& tensor) {
 // Points a storage at memory that its cell keeps alive, or at none.
 template <typename Storage>
 void point_at(Storage& storage, void* address, size_t nbytes) {
-  Storage other(typename Storage::use_byte_size_t(), nbytes, {address, c10::kCPU}, nullptr, false);
+  Storage other(typename Storage::use_byte_size_t(), nbytes, {address, storage.device()}, nullptr,
+                false);
   if (address == nullptr) other.set_throw_on_mutable_data_ptr();
   if constexpr (requires { storage.swap_data_ptr(other); }) {
     storage.swap_data_ptr(other);
@@ -53,7 +54,10 @@ inline void attach(const at::TensorBase& tensor, Cell& cell) {
 }
 
 inline void detach(const at::TensorBase& tensor, Cell& cell) {
-  if (std::exchange(cell.attached, false)) point_at(storage_of(tensor), nullptr, cell.nbytes);
+  if (!std::exchange(cell.attached, false)) return;
+  point_at(storage_of(tensor), nullptr, cell.nbytes);
+  PyObject* object = tensor.is_cpu() ? nullptr : storage_of(tensor).pyobj_slot()->load_pyobj();
+  if (object && PyObject_DelAttr(object, NAME("_alias").text) < 0) PyErr_Clear();
 }
 
 inline bool is_ordinary(const at::TensorBase& tensor) {
@@ -61,7 +65,8 @@ inline bool is_ordinary(const at::TensorBase& tensor) {
                                          c10::DispatchKey::ZeroTensor,
                                          c10::DispatchKey::Functionalize});
   const c10::DispatchKeySet keys = tensor.key_set();
-  return keys.has(c10::DispatchKey::CPU) && !keys.has_any(unusual) && tensor.is_cpu();
+  const bool is_dense = keys.has(tensor.is_cpu() ? c10::DispatchKey::CPU : named.key);
+  return is_dense && !keys.has_any(unusual);
 }
 
 inline bool has_python_dispatch(const at::TensorBase& tensor) {
@@ -87,7 +92,11 @@ struct ResultTensor final : c10::TensorImpl {
   using Copy = c10::intrusive_ptr<c10::TensorImpl>;
 
   ResultTensor(c10::Storage&& storage, caffe2::TypeMeta dtype)
-      : TensorImpl(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype) {}
+      : TensorImpl(std::move(storage), keys_for(storage), dtype) {}
+
+  static c10::DispatchKeySet keys_for(const c10::Storage& storage) {
+    return c10::DispatchKeySet(storage.device().is_cpu() ? c10::DispatchKey::CPU : named.key);
+  }
 
   static at::Tensor like(const TensorImpl& model, const c10::VariableVersion& version,
                          bool may_change) {
@@ -149,13 +158,19 @@ inline bool is_new(const at::Tensor& tensor) {
          tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr;
 }
 
-// A backend tensor that takes the place and the memory of a new one.
-inline at::Tensor adopted(const at::Tensor& fresh, Device* device) {
+// A backend tensor that takes the place and the memory of a new one. A GPU gets a copy later.
+inline at::Tensor adopted(const at::Tensor& fresh, Device* device, c10::Device place) {
   Ref<Cell> cell(runtime->new_cell(device, fresh.storage().nbytes(), true));
-  adopt(*cell.get(), fresh.storage());
   cell->attached = true;
-  auto storage = c10::make_intrusive<CellStorage>(cell, cell->buffer->address);
-  if (cell->nbytes == 0) point_at<c10::StorageImpl>(*storage, cell.get(), 0);
+  c10::DataPtr memory;
+  if (device->is_host) {
+    adopt(*cell.get(), fresh.storage());
+    memory = {cell->nbytes ? cell->buffer->address : (void*)cell.get(), place};
+  } else {
+    memory = storage_of(fresh).set_data_ptr({nullptr, c10::kCPU});
+    memory.unsafe_set_device(place);
+  }
+  auto storage = c10::make_intrusive<CellStorage>(cell, std::move(memory));
   at::Tensor tensor = tensor_on(std::move(storage), fresh.scalar_type(), fresh.sizes(),
                                 fresh.strides(), fresh.storage_offset());
   return make_ours(tensor), tensor;
@@ -168,6 +183,26 @@ inline int64_t span_of(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
     elements += (sizes[dim] - 1) * strides[dim];
   }
   return elements;
+}
+
+// The bytes that a tensor spans, or -1 if it reaches past its storage.
+inline int64_t extent_of(const at::Tensor& tensor) {
+  const int64_t span = span_of(tensor.sizes(), tensor.strides()), size = tensor.element_size();
+  const int64_t end = (tensor.storage_offset() + span) * size;
+  return span == 0 || std::cmp_less_equal(end, storage_of(tensor).nbytes()) ? span * size : -1;
+}
+
+// A backend tensor that has no values yet.
+inline at::Tensor pending(Device* device, c10::Device place, c10::ScalarType dtype,
+                          c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  Cell* cell = runtime->new_cell(device, span_of(sizes, strides) * c10::elementSize(dtype), true);
+  auto storage = c10::make_intrusive<CellStorage>(cell, c10::DataPtr(nullptr, place));
+  return tensor_on(std::move(storage), dtype, sizes, strides, 0);
+}
+
+// With these keys, torch makes views of a named tensor as it does of one without data.
+inline c10::DispatchKeySet keys_for_views_of(const at::Tensor& tensor) {
+  return tensor.is_cpu() ? c10::DispatchKeySet() : c10::DispatchKeySet(c10::DispatchKey::Meta);
 }
 
 }  // namespace eagerbackend

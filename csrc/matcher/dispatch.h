@@ -9,10 +9,10 @@ namespace eagerbackend {
 
 using torch::jit::Stack;
 
-// The same as `Kind` in `_frontend/fast_path.py`.
+// The same as `Kind` in `_frontend/matcher.py`.
 // clang-format off
 enum class Kind {
-  kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn, kCounting, kIndexed
+  kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn, kCounting, kIndexed, kConverted
 };
 // clang-format on
 
@@ -25,7 +25,7 @@ struct Route {
   std::vector<int64_t> written;            // positions of arguments
   std::optional<std::vector<Role>> roles;  // if it is recorded
   std::optional<c10::OperatorHandle> keyed;
-  size_t most_pieces = SIZE_MAX, most_changes = SIZE_MAX;  // as in `_frontend/joining.py`
+  size_t most_pieces = SIZE_MAX, most_changes = SIZE_MAX;  // as in `composed/joining.py`
 };
 
 constexpr int64_t kMostSignatures = 4096;
@@ -64,10 +64,10 @@ class Call {
         route_(*routes.at(&op.schema())),
         arguments_(torch::jit::last(*stack, op.schema().arguments().size())) {}
 
-  void run() {
+  void run(const c10::SafeKernelFunction& python) {
     if (take()) return;
     Miss miss(route_, signature_.key);
-    route_.python.callBoxed(op_, keys_, stack_);
+    python.callBoxed(op_, keys_, stack_);
   }
 
   // False if Python has to take the call, which is then untouched.
@@ -82,12 +82,15 @@ class Call {
     if (route_.kind == Kind::kPassed) return run_natively(), true;
     if (route_.kind == Kind::kView) return view();
     if (!operands_.collect(arguments_, mode)) return false;
-    const bool is_host = operands_.device->is_host;
-    if (is_long_list()) return is_host && join();
-    if (route_.kind == Kind::kComposed) return is_on_device_of(mode) && compose();
-    if (route_.kind == Kind::kFresh) return is_host && lift();
-    if (route_.kind == Kind::kAllocation) return is_host && allocate();
-    if (route_.kind == Kind::kDrawn && flag(package.options, NAME("kernel_random"))) return draw();
+    const bool is_host = operands_.device->is_host, is_named = !operands_.place.is_cpu();
+    if (is_long_list()) return is_host && !is_named && join();
+    if (route_.kind == Kind::kComposed) return (is_named || is_on_device_of(mode)) && compose();
+    if (is_named && operands_.asks_for_cpu) return route_.kind == Kind::kConverted && download();
+    if (is_named && route_.kind == Kind::kConverted && !operands_.all[0].cell) return upload();
+    if (route_.kind == Kind::kFresh) return operands_.all[0].cell || lift();
+    if (route_.kind == Kind::kAllocation) return allocate();
+    if (route_.kind == Kind::kDrawn && flag(package.options, NAME("kernel_random")))
+      return !is_named && draw();
     if (route_.kind == Kind::kCounting && is_counter()) return fall_back(Py_None);
     if (!route_.reason_on_host.is_none() && is_host) return fall_back(route_.reason_on_host);
     return route_.roles && record();
@@ -123,17 +126,29 @@ class Call {
 
   Values results() const { return torch::jit::last(*stack_, op_.schema().returns().size()); }
 
-  void run_natively() {
+  void run_natively(c10::DispatchKeySet more = {}) {
     constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python);
-    c10::impl::ForceDispatchKeyGuard native(package.native_included, package.native_excluded);
-    op_.redispatchBoxed(keys_ & below, stack_);
+    c10::impl::ForceDispatchKeyGuard native(package.native_included | more,
+                                            package.native_excluded);
+    const bool is_named = !more.empty() || !operands_.place.is_cpu();
+    op_.redispatchBoxed(is_named ? c10::DispatchKeySet(c10::DispatchKey::CPU) : keys_ & below,
+                        stack_);
+  }
+
+  c10::IValue& argument(size_t position) { return (stack_->end() - arguments_.size())[position]; }
+
+  // For an op with a `device` argument, that reads no named operand's values.
+  void run_for_cpu() {
+    argument(*op_.schema().argumentIndexWithName("device")) = c10::Device(c10::kCPU);
+    run_natively();
   }
 
   bool view() {
     const at::Tensor& base = arguments_[0].toTensor();
     const bool ours = is_ours(base);
     if (!ours && has_python_dispatch(base)) return false;
-    run_natively();
+    if (ours && !base.is_cpu() && !is_ordinary(base)) return false;
+    run_natively(ours ? keys_for_views_of(base) : c10::DispatchKeySet());
     if (!ours) return true;
     const auto convert = [](const at::Tensor& view) {
       return has_python_dispatch(view) ? view : as_ours(view);
@@ -169,15 +184,17 @@ class Call {
     return stack_->push_back(std::move(call->back())), true;
   }
 
-  // False only if `_frontend/masks.py` would leave the call to torch, having run the same ops.
+  // False only if `composed/masks.py` would leave the call to torch, having run the same ops.
   bool may_have_dense_mask() const {
     if (route_.kind != Kind::kIndexed || operands_.all.size() < 2) return false;
     const at::Tensor &x = *operands_.all[0].tensor, &mask = *operands_.all[1].tensor;
     const int64_t length = mask.numel();
     const bool is_whole = mask.scalar_type() == c10::kBool && mask.sizes() == x.sizes();
     if (!is_whole || x.is_complex() || length < package.fewest_true) return false;
-    if (!mask.is_non_overlapping_and_dense() || (is_ours(mask) && !readable(mask))) return true;
-    const bool* values = mask.const_data_ptr<bool>();
+    if (!mask.is_non_overlapping_and_dense() || !operands_.device->is_host) return true;
+    const at::Tensor plain = is_ours(mask) ? peek(mask) : mask;
+    if (!plain.defined()) return true;
+    const bool* values = plain.const_data_ptr<bool>();
     const int64_t runs = package.sample_side, run = package.sample_side;
     int64_t seen = 0;
     for (int64_t i = 0; i < runs; ++i) {
@@ -187,10 +204,17 @@ class Call {
     return seen * length / (runs * run) >= package.fewest_true + length / package.sparsest;
   }
 
+  // Whether a native result can become the device's as it is. A GPU takes a large one at once.
+  bool can_adopt(const at::Tensor& tensor) const {
+    if (!tensor.is_cpu() || !is_new(tensor)) return false;
+    const int64_t nbytes = tensor.storage().nbytes();
+    return operands_.device->is_host || nbytes <= package.small_bytes;
+  }
+
   bool lift() {
     const at::Tensor& fresh = arguments_[0].toTensor();
-    if (!is_new(fresh) || !fresh.storage().resizable()) return false;
-    return stack_->back() = adopted(fresh, operands_.device), true;
+    if (!can_adopt(fresh) || !fresh.storage().resizable()) return false;
+    return stack_->back() = adopted(fresh, operands_.device, c10::kCPU), true;
   }
 
   bool allocate() {
@@ -198,8 +222,26 @@ class Call {
       return value.isBool() && value.toBool();
     };
     if (std::ranges::any_of(arguments_, is_pinning)) return false;
-    const std::vector<at::Tensor> given = tensors();
-    return run_natively(), adopt_results(given), true;
+    if (at::globalContext().deterministicAlgorithms()) return false;  // then torch fills it
+    run_for_cpu();
+    const at::Tensor& made = stack_->back().toTensor();
+    const bool is_large = is_ordinary(made) && !can_adopt(made);
+    if (!is_large && (operands_.place.is_cpu() || operands_.device->is_host || !is_ordinary(made)))
+      return adopt_results({}), true;
+    const at::Tensor result = pending(operands_.device, operands_.place, made.scalar_type(),
+                                      made.sizes(), made.strides());
+    return make_ours(result), stack_->back() = result, true;
+  }
+
+  // These two are `_to_copy` to and from a named device.
+  bool upload() {
+    if (std::cmp_greater(operands_.all[0].tensor->nbytes(), package.small_bytes)) return false;
+    return run_for_cpu(), adopt_results({}), true;
+  }
+
+  bool download() {
+    const at::Tensor plain = peek(arguments_[0].toTensor());
+    return plain.defined() && (argument(0) = plain, run_natively(), true);
   }
 
   std::vector<at::Tensor> tensors() const {
@@ -211,6 +253,8 @@ class Call {
   // With None for a reason, it is not counted.
   bool fall_back(py::handle reason) {
     const bool is_intended = reason.is_none() || reason.equal(package.native_is_fast);
+    const bool is_in_reach = operands_.device->is_host || route_.kind == Kind::kCounting;
+    if (!is_in_reach || !operands_.place.is_cpu()) return false;
     if (!is_intended && flag(package.options, NAME("strict"))) return false;
     if (!reason.is_none() && is_watched()) return false;
     if (route_.kind == Kind::kDrawn) package.wait_for_turn();
@@ -262,10 +306,11 @@ class Call {
       const at::Tensor& tensor = result->toTensor();
       if (std::ranges::any_of(given, [&](auto& one) { return one.is_same(tensor); })) continue;
       made.push_back(&*result);
-      all_new = all_new && tensor.use_count() == 1 && is_new(tensor);
+      all_new = all_new && tensor.use_count() == 1 && can_adopt(tensor);
     }
     if (all_new) {
-      for (c10::IValue* result : made) *result = adopted(result->toTensor(), operands_.device);
+      for (c10::IValue* result : made)
+        *result = adopted(result->toTensor(), operands_.device, operands_.place);
       return;
     }
     InsideDispatch state;
@@ -275,8 +320,8 @@ class Call {
                     [&](auto& result) { returned.append(own(THPVariable_Wrap(result))); });
     for (c10::IValue* result : made) {
       const py::object plain = own(THPVariable_Wrap(result->toTensor()));
-      *result =
-          unpack(package.wrap(plain, returned, operands, py::handle(operands_.device->object)));
+      *result = unpack(package.wrap(plain, returned, operands, py::handle(operands_.device->object),
+                                    own(THPDevice_New(operands_.place))));
     }
   }
 
@@ -312,7 +357,21 @@ class Call {
 
 inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   Gil gil;
-  Call(op, keys, stack).run();
+  Call(op, keys, stack).run(routes.at(&op.schema())->python);
+}
+
+inline c10::OperatorHandle operator_of(py::handle schema) {
+  const auto [name, overload] =
+      schema.attr("full_name").cast<std::pair<std::string, std::string>>();
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+}
+
+// By a plain function: a thread that is dispatching sees either the old one or the new one.
+template <auto kFunction>
+void replace_kernel(const c10::OperatorHandle& op, c10::DispatchKey key) {
+  new auto(c10::Dispatcher::singleton().registerImpl(
+      op.operator_name(), key, c10::KernelFunction::makeFromBoxedFunction<kFunction>(),
+      std::nullopt, nullptr, "eagerbackend"));
 }
 
 inline c10::DispatchKey composite_key(const c10::OperatorHandle& op) {
@@ -325,10 +384,7 @@ inline c10::DispatchKey composite_key(const c10::OperatorHandle& op) {
 
 inline void take_over(py::object schema, int kind, py::object reason_on_host, py::handle written,
                       py::handle roles, py::handle keyed) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  const auto [name, overload] =
-      schema.attr("full_name").cast<std::pair<std::string, std::string>>();
-  const c10::OperatorHandle op = dispatcher.findSchemaOrThrow(name.c_str(), overload.c_str());
+  const c10::OperatorHandle op = operator_of(schema);
   if (routes.count(&op.schema())) return;
   auto* route = new Route{op.getComputedKernelForDispatchKey(c10::DispatchKey::Python),
                           Kind(kind),
@@ -337,8 +393,7 @@ inline void take_over(py::object schema, int kind, py::object reason_on_host, py
                           schema.attr("name"),
                           reason_on_host,
                           integers(written)};
-  if (!keyed.is_none())
-    route->keyed = dispatcher.findSchemaOrThrow(keyed.cast<std::string>().c_str(), "");
+  if (!keyed.is_none()) route->keyed = operator_of(keyed);
   if (const py::object limits = schema.attr("list_limits"); !limits.is_none())
     std::tie(route->most_pieces, route->most_changes) = limits.cast<std::pair<size_t, size_t>>();
   if (!roles.is_none()) route->roles.emplace();
@@ -349,10 +404,7 @@ inline void take_over(py::object schema, int kind, py::object reason_on_host, py
       role.constants.push_back(value.cast<double>());
   }
   routes[&op.schema()] = route;
-  // A plain function, like the kernel it replaces: a thread that is dispatching sees either one.
-  new auto(dispatcher.registerImpl(op.operator_name(), c10::DispatchKey::Python,
-                                   c10::KernelFunction::makeFromBoxedFunction<&intercept>(),
-                                   std::nullopt, nullptr, "eagerbackend"));
+  replace_kernel<&intercept>(op, c10::DispatchKey::Python);
 }
 
 }  // namespace eagerbackend

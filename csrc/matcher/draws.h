@@ -1,4 +1,4 @@
-// With `kernel_random`, turns `rand` and `randn` into the ops of `_frontend/counter_random.py`.
+// With `kernel_random`, turns `rand` and `randn` into the ops of `composed/counter_random.py`.
 #pragma once
 
 #include <ATen/ops/randint.h>

@@ -63,6 +63,7 @@ class View {
 
   py::object make() const {
     c10::impl::ExcludeDispatchKeyGuard below(c10::python_ks);
+    c10::impl::IncludeDispatchKeyGuard viewing(keys_for_views_of(*source_));
     return make_ours(source_->as_strided(sizes_, strides_, offset_));
   }
 
@@ -112,7 +113,7 @@ class View {
   int64_t dim_ = 0, offset_;
 };
 
-// As in `_frontend/assignment.py`, which takes what is declined here.
+// As in `_frontend/tensor.py`, which takes what is declined here.
 inline bool fills_alike(py::handle number, c10::ScalarType dtype) {
   const bool is_wide = dtype == c10::kFloat || dtype == c10::kDouble;
   if (PyFloat_CheckExact(number.ptr())) {

@@ -88,9 +88,9 @@ inline py::object apply(const Method& method, PyObject* self, PyObject* other) {
 
 inline py::object read(const Method& method, PyObject* self) {
   if (Py_TYPE(self) == tensor_type() && indexing::is_unobserved()) {
-    if (py::object plain = peek(self); !plain.is_none()) {
+    if (const at::Tensor plain = peek(unpack(self)); plain.defined()) {
       c10::impl::ForceDispatchKeyGuard native(package.native_included, package.native_excluded);
-      return own(PyObject_CallOneArg(method.torchs, plain.ptr()));
+      return own(PyObject_CallOneArg(method.torchs, own(THPVariable_Wrap(plain)).ptr()));
     }
   }
   return own(PyObject_CallOneArg(method.original, self));

@@ -3,6 +3,7 @@
 // those decisions down as tables that are read here.
 #include "library.h"
 #include "methods.h"
+#include "named.h"
 
 namespace eagerbackend {
 namespace {
@@ -42,8 +43,8 @@ void connect(py::dict given) {
       KEEP(tensor_type), KEEP(mode_type), KEEP(binding_type), KEEP(slot_type), KEEP(options),
       KEEP(counters), KEEP(native_is_fast), KEEP(flush), KEEP(enforce_budgets), KEEP(wrap),
       KEEP(count_fallback), KEEP(wait_for_turn), KEEP(listeners), KEEP(new_span),
-      KEEP(has_room), NUMBER(snapshot_bytes), NUMBER(fewest_true), NUMBER(sparsest),
-      NUMBER(sample_side),
+      KEEP(has_room), KEEP(deferred), NUMBER(snapshot_bytes), NUMBER(small_bytes),
+      NUMBER(fewest_true), NUMBER(sparsest), NUMBER(sample_side),
       KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),
       .lock_depth = reinterpret_cast<const int*>(number("lock_depth"))};
   // clang-format on
@@ -62,5 +63,6 @@ PYBIND11_MODULE(eagerbackend_matcher, module) {
   module.def("connect", &eagerbackend::connect);
   module.def("take_over", &take_over);
   module.def("remember_signature", &Miss::resolve);
-  module.def("peek", &peek);
+  module.def("name_devices", &name_devices);
+  module.def("peek", [](py::handle tensor) { return own(THPVariable_Wrap(peek(unpack(tensor)))); });
 }

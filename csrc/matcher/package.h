@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/FunctionRef.h>
+#include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 
 #include "../shared/tables.h"
@@ -27,12 +28,19 @@ inline c10::ScalarType dtype_of(py::handle dtype) {
 struct Package {
   py::handle tensor_type, mode_type, binding_type, slot_type, options, counters, native_is_fast;
   py::handle flush, enforce_budgets, wrap, count_fallback, wait_for_turn;
-  py::handle listeners, new_span, has_room;
-  int64_t snapshot_bytes, fewest_true, sparsest, sample_side;
+  py::handle listeners, new_span, has_room, deferred;
+  int64_t snapshot_bytes, small_bytes, fewest_true, sparsest, sample_side;
   c10::DispatchKeySet native_included, native_excluded, excluded_but_python;
   const int* lock_depth;
 };
 inline Package package;
+
+// As in `_frontend/named.py`. Until devices are registered, it describes the CPU.
+inline struct {
+  c10::DeviceType type = c10::kCPU;
+  c10::DispatchKey key = c10::DispatchKey::CPU;
+  py::handle devices, thread;
+} named;
 
 // Python may be halfway through a change while it holds its lock.
 inline bool may_act() {

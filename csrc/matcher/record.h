@@ -1,4 +1,4 @@
-// Records a call by a `Binding` of `_frontend/binding.py`, if it meets no hazard.
+// Records a call by a `Binding` of `binding/builder.py`, if it meets no hazard.
 #pragma once
 
 #include "bounds.h"
@@ -24,7 +24,7 @@ class Binding {
     returned_ = integers(decision.attr("returned"));
     low_ = py::float_(decision.attr("low")), high_ = py::float_(decision.attr("high"));
     takes_infinity_ = decision.attr("takes_infinity").cast<bool>();
-    checks_data_ = !decision.attr("guard").is_none();
+    checks_data_ = !decision.attr("data_check").is_none();
     for (py::handle bound : decision.attr("bounds"))
       indices_.push_back(bound.attr("operand").cast<int64_t>());
     harmless_ = decision.attr("harmless");
@@ -61,11 +61,9 @@ class Binding {
 
     c10::SmallVector<at::Tensor, 3> results;
     for (const auto& [dtype, rank] : results_) {
-      const c10::IntArrayRef sizes(layouts, rank), strides(layouts + rank, rank);
-      const int64_t nbytes = span_of(sizes, strides) * c10::elementSize(dtype);
-      cells.push_back(runtime->new_cell(operands.device, nbytes, true));
-      auto storage = c10::make_intrusive<CellStorage>(cells.back(), nullptr);
-      results.push_back(tensor_on(std::move(storage), dtype, sizes, strides, 0));
+      results.push_back(
+          pending(operands.device, operands.place, dtype, {layouts, rank}, {layouts + rank, rank}));
+      cells.push_back(cell_of(storage_of(results.back())));
       layouts += 2 * rank;
     }
     Segment* full = runtime->append(operands.device, *recipe, {cells, inputs, scalars});
@@ -125,26 +123,31 @@ class Binding {
   }
 
   static bool is_ready(const Operand& one) {
-    const Cell& cell = *one.cell;
+    Cell& cell = *one.cell;
     const auto is_running = [](const Use& use) {
       return use.segment && runtime->is_running(*use.segment);
     };
-    if (cell.error || is_running(cell.writer) || (cell.attached && !cell.buffer)) return false;
+    if (cell.error || is_running(cell.writer)) return false;
     if (cell.nbytes > cell.device->largest_buffer / 2) return false;
+    if (cell.attached && !cell.buffer) {
+      const bool is_small = !cell.device->is_host && cell.nbytes <= package.small_bytes;
+      if (!is_small || cell.pins || !upload(cell, one.tensor->storage().data())) return false;
+    }
     return !one.is_written || (cell.pins == 0 && std::ranges::none_of(cell.readers, is_running));
+  }
+
+  static bool upload(Cell& cell, const void* values) {
+    if (!cell.device->is_host && is_watched()) return false;
+    if (!runtime->fill(cell, values)) return cell.buffer = {}, false;
+    return count_in(package.counters, NAME("bytes_to_device").text, cell.nbytes), true;
   }
 
   // A copy of a small operand that others may write to, or null.
   static Ref<Cell> snapshot(const Operand& one, Device* device, bool is_read) {
-    const at::Tensor& tensor = *one.tensor;
-    const int64_t size = tensor.element_size();
-    const int64_t nbytes = is_read ? span_of(tensor.sizes(), tensor.strides()) * size : 0;
-    const bool is_inside =
-        std::cmp_less_equal(tensor.storage_offset() * size + nbytes, tensor.storage().nbytes());
-    if (one.is_written || !device->is_host || nbytes > package.snapshot_bytes || !is_inside)
-      return {};
+    const int64_t nbytes = is_read ? extent_of(*one.tensor) : 0;
+    if (one.is_written || nbytes < 0 || nbytes > package.snapshot_bytes) return {};
     Ref<Cell> cell(runtime->new_cell(device, nbytes, false));
-    return runtime->fill(*cell.get(), nbytes ? tensor.const_data_ptr() : nullptr) ? cell : nullptr;
+    return upload(*cell.get(), nbytes ? one.tensor->const_data_ptr() : nullptr) ? cell : nullptr;
   }
 
   bool may_overlap(c10::ArrayRef<Cell*> cells, const Words& inputs) const {

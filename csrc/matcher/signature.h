@@ -1,4 +1,4 @@
-// Takes a call apart as `_frontend/signature.py` does. Its key may be finer, but never coarser.
+// Takes a call apart as `binding/signature.py` does. Its key may be finer, but never coarser.
 #pragma once
 
 #include <c10/core/DefaultDtype.h>

@@ -10,7 +10,7 @@ from eagerbackend._core.exiting import at_last
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.registry import DeviceLike
-from eagerbackend._frontend.routes import Mode
+from eagerbackend._frontend.dispatch import Mode
 from eagerbackend._interop import inheritance, patches, reports
 from eagerbackend._interop.mode_stack import current_device, current_mode, replace_mode, using
 

@@ -19,7 +19,6 @@ from eagerbackend._devices.registry import DeviceLike
 from eagerbackend._frontend import subclasses
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.copying import check_movable, copy_to, has_to_move, moved
-from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import lazy_modules, patches
 from eagerbackend._interop.identity import become
 from eagerbackend._runtime.storage import byte_offset, layout_of
@@ -27,13 +26,11 @@ from eagerbackend._runtime.storage import byte_offset, layout_of
 Movable = TypeVar("Movable")
 
 
+@tensors.construct.register
 def _construct(t: torch.Tensor, device: DeviceLike | None) -> Any:
     check_movable(t)
     patches.install()
     return copy_to(t, given_or_current(device)).requires_grad_(t.requires_grad)
-
-
-Tensor._construct = _construct
 
 
 def to(x: Movable, device: DeviceLike) -> Movable:

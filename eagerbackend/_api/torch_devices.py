@@ -13,7 +13,8 @@ from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.registry import TORCH_TYPE, DeviceLike
-from eagerbackend._frontend import accelerator_ops, composites, routes
+from eagerbackend._frontend import dispatch, matcher
+from eagerbackend._frontend.composed import accelerator_ops, composites
 from eagerbackend._frontend.tensor import is_named
 from eagerbackend._interop import lazy_modules, patches, sharing
 from eagerbackend._interop.identity import become
@@ -63,7 +64,8 @@ def _install() -> object:
     key = torch_internals.dispatch_key_of(TORCH_TYPE)
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     for op in _ops(_BELOW_PYTHON):
-        kernels.impl(op, functools.partial(routes.below_python, op), key)
+        kernels.impl(op, functools.partial(dispatch.below_python, op), key)
+    matcher.name_devices(_ops(_BELOW_PYTHON))
     for op in _ops(_VIEWS):
         kernels.impl(op, torch_internals.cpu_kernel(op), key)
     for op, composite in accelerator_ops.COMPOSITES.items():

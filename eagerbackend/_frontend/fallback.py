@@ -14,10 +14,9 @@ from eagerbackend._core.torch_internals import CPU, native, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import named, packing, placement
-from eagerbackend._frontend.binding import NATIVE_IS_FAST
+from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
-from eagerbackend._frontend.signature import is_ordinary
-from eagerbackend._frontend.tensor import Tensor, wrapped
+from eagerbackend._frontend.tensor import Tensor, is_ordinary, wrapped
 from eagerbackend._runtime import storage as storages
 
 RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
@@ -72,7 +71,7 @@ def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
 
 class _Attached:
     """A block in which the operands have their values on the host, and no signal handler runs.
-    It is a class since a generator is slower, and each op passes here without the C++ module."""
+    It is a class since a generator is slower, and each op passes here without the matcher."""
 
     __slots__ = ("_operands", "_schema", "_storages")
 

@@ -12,20 +12,18 @@ from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import (
-    assignment,
     copying,
     cuda_exchange,
     fallback,
     named,
     packing,
     placement,
-    record,
     tensor,
 )
-from eagerbackend._frontend.binding import NATIVE_IS_FAST, NeedsResize
+from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, NeedsResize
+from eagerbackend._frontend.recording import record
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
-from eagerbackend._frontend.signature import is_ordinary
-from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._frontend.tensor import Tensor, is_ordinary
 from eagerbackend._runtime import storage as storages
 
 
@@ -127,11 +125,19 @@ def copy(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> 
     target, source = args[:2]
     if schema.in_place and type(target) is not Tensor:
         return read(schema, args, kwargs, default)
-    if schema.in_place and assignment.is_same_view(target, source):
+    if schema.in_place and _is_same_view(target, source):
         return target  # the last step of `x[key] += y`
     if type(source) is Tensor and tensor.device_of(source) is not tensor.device_of(target):
         args = (target, storages.peek(source), *args[2:])
     return recorded(schema, args, kwargs, default)
+
+
+def _is_same_view(a: torch.Tensor, b: Any) -> bool:
+    def view(t: torch.Tensor) -> tuple[Any, ...]:
+        return t.dtype, t.shape, t.stride(), t.storage_offset(), t.is_conj(), t.is_neg()
+
+    is_on_same_storage = type(a) is type(b) and storage_of(a) is storage_of(b)
+    return is_on_same_storage and view(a) == view(b)
 
 
 def clone(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:

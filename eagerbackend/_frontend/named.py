@@ -51,8 +51,6 @@ def gather(
     handler: Callable[..., Any], schema: Schema, args: Args, kwargs: Kwargs, default: Device | None
 ) -> Any:
     """Have `handler` take a call, with plain tensors for the operands that are elsewhere."""
-    if not is_involved(args, kwargs):
-        return handler(schema, args, kwargs, default)
     operands, asked = schema.tensors(args, kwargs), kwargs.get("device")
     if asked == CPU:
         with_values = map_tensors(lambda t: storages.peek(t) if is_named(t) else t, args)

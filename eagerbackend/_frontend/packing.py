@@ -12,12 +12,13 @@ from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import foreign, placement, record, thin_views
-from eagerbackend._frontend.overlap import overlaps_itself
+from eagerbackend._frontend import placement
+from eagerbackend._frontend.recording import foreign, record
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors
-from eagerbackend._frontend.signature import is_ordinary
-from eagerbackend._frontend.tensor import Tensor, device_of, pending
+from eagerbackend._frontend.tensor import Tensor, device_of, is_ordinary, pending
+from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._runtime import storage as storages
+from eagerbackend._runtime import thin_views
 
 _COPY = Schema(torch.ops.aten.copy_.default)
 # What these give depends on more of the storage than the view shows.
@@ -48,23 +49,11 @@ def natively(run: Run, schema: Schema, args: Args, kwargs: Kwargs) -> Any:
     stored = ((id(tensor), storage_of(tensor)) for tensor in remote)
     small = {key for key, s in stored if thin_views.is_wasteful(s.nbytes(), held[id(s)])}
 
-    def pack(view: torch.Tensor) -> torch.Tensor | None:
-        # Torch has other kernels for contiguous tensors, which draw other random numbers.
-        return _packed_on_device(view, spacing=1 if view.is_contiguous() else 2)
-
-    return _on_copies(run, schema, args, kwargs, small, pack, _copy_on_device)
-
-
-def _for_reading(tensor: torch.Tensor) -> torch.Tensor:
-    dense = _packed_on_device(tensor, spacing=1) if thin_views.is_thin(tensor) else None
-    return tensor if dense is None else dense
-
-
-storages.pack_for_reading = _for_reading
+    return _on_copies(run, schema, args, kwargs, small, _packed_on_device, _copy_on_device)
 
 
 def _is_thin_and_foreign(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout is not torch.strided or tensor.is_contiguous()
+    is_dense = not is_ordinary(tensor) or tensor.is_contiguous()
     return not is_dense and foreign.is_foreign(tensor) and thin_views.is_thin(tensor)
 
 
@@ -74,7 +63,9 @@ def _is_on_gpu_alone(tensor: torch.Tensor) -> bool:
 
 
 def _packed_on_host(view: torch.Tensor) -> torch.Tensor:
-    return thin_views.packed(storages.peek(view) if type(view) is Tensor else view)
+    plain = storages.peek(view) if type(view) is Tensor else view
+    with native():
+        return thin_views.packed(plain)
 
 
 def _unpack_on_host(view: torch.Tensor, dense: torch.Tensor) -> None:
@@ -83,9 +74,11 @@ def _unpack_on_host(view: torch.Tensor, dense: torch.Tensor) -> None:
         memory.copy_(dense)
 
 
-def _packed_on_device(view: torch.Tensor, *, spacing: int) -> torch.Tensor | None:
+def _packed_on_device(view: torch.Tensor) -> torch.Tensor | None:
     if options.current.verify:  # it would read the view, to check the copy
         return None
+    # Torch has other kernels for contiguous tensors, which draw other random numbers.
+    spacing = 1 if view.is_contiguous() else 2
     with native():
         own = make_subclass(Tensor, thin_views.unexpanded(view))
         strides = [spacing * stride for stride in torch.empty_like(own, device="meta").stride()]

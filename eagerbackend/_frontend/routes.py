@@ -4,33 +4,25 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from eagerbackend._core import timeline, torch_internals
-from eagerbackend._core.torch_internals import Op, is_tracing
+from eagerbackend._core import torch_internals
+from eagerbackend._core.torch_internals import Op
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import (
+from eagerbackend._frontend import dispatch, fallback, handlers, matcher, named
+from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
+from eagerbackend._frontend.composed import (
     accelerator_ops,
     composing,
     composites,
     counter_random,
-    fallback,
-    fast_path,
-    handlers,
     joining,
     masks,
-    named,
     optimizers,
     own_ops,
-    tensor,
 )
-from eagerbackend._frontend.binding import NATIVE_IS_FAST
-from eagerbackend._frontend.fast_path import Kind, Shortcut
+from eagerbackend._frontend.matcher import Kind, Shortcut
 from eagerbackend._frontend.schema import Args, Kwargs, Schema
-from eagerbackend._frontend.stepping_aside import call_on_plain, call_with_numbers, lacks_tensor
-from eagerbackend._frontend.subclasses import has_own_dispatch
-from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._ops.library_calls import is_linear_algebra
 
-Route = Callable[[Args, Kwargs, Device | None], Any]
 _FAST_NAMESPACES = "aten", "profiler", own_ops.NAMESPACE
 _NO_RULE = "there is no rule for it"
 
@@ -45,7 +37,6 @@ _ALLOCATIONS = set(
     "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()
 )
 _SPECIAL = {"arange": handlers.sequence, "linspace": handlers.sequence, "set": handlers.set_}
-_COPIES = {"copy": handlers.copy, "_to_copy": handlers.clone}
 # Torch computes these from other aten ops that have kernels, so its own code is run.
 _COMPOSED = set(
     """binary_cross_entropy_with_logits diagonal_backward select_backward slice_backward
@@ -55,68 +46,25 @@ _COMPOSED = set(
 _COMPOSED |= {f"{view}_copy" for view in _VIEWS}
 
 
-class Mode(torch_internals.DispatchMode):
-    """Sends a thread's ops to `device`. With none it is as good as absent."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, device: Device | None) -> None:
-        super().__init__()
-        self.device = device
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's way of hiding a mode imports dynamo, which takes seconds
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or `torch.compile` would skip every frame
-
-    def __torch_dispatch__(
-        self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        if is_tracing() or isinstance(func, torch_internals.HigherOrderOp):
-            return func(*args, **(kwargs or {}))  # tracers come after us, and must see the call
-        if types != _ONLY_OURS and (types or self.device is None):
-            if any(kind is not Tensor and has_own_dispatch(kind) for kind in types):
-                return NotImplemented
-            if self.device is None and Tensor not in types:
-                return func(*args, **(kwargs or {}))
-        return self.dispatch(func, types, args, kwargs or {})
-
-    def dispatch(self, func: Op, types: Any, args: Args, kwargs: Kwargs) -> Any:
-        if fast_path.is_undecided:
-            fast_path.consider(Mode)
-        route = _routes.get(id(func)) or _add_route(func)
-        try:
-            with timeline.span(timeline.RECORDING):
-                return route(args, kwargs, self.device)
-        except RuntimeError as error:
-            if types or not lacks_tensor(error):
-                raise
-        return call_with_numbers(func, *args, **kwargs)
-
-
-_ONLY_OURS = (Tensor,)
-_routes: dict[int, Route] = {}  # by id, since an op's own hash is slow; its route keeps it alive
-
-
-def has_seen_ops() -> bool:
-    return bool(_routes)
-
-
-def _add_route(op: Op) -> Route:
+@dispatch.route_for.register
+def _route_for(op: Op) -> dispatch.Route:
     schema = Schema(op)
     handler, shortcut = _choose(schema)
     if schema.list_limits is not None:
         handler = functools.partial(joining.join, handler)
     if op in accelerator_ops.SUBSTITUTES:
         handler = functools.partial(composing.off_the_cpu, handler)
-    if not torch_internals.composite_kernel(op, implicit=True):
-        handler = functools.partial(named.gather, handler)
-    route = _routes[id(op)] = functools.partial(handler, schema)
     if shortcut is not None and op.namespace in _FAST_NAMESPACES and not schema.outs:
-        fast_path.offer(schema, shortcut)
+        matcher.offer(schema, shortcut)
+    is_composite = torch_internals.composite_kernel(op, implicit=True) is not None
+
+    def route(args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+        if matcher.is_undecided:
+            matcher.consider()
+        if not is_composite and named.is_involved(args, kwargs):
+            return named.gather(handler, schema, args, kwargs, default)
+        return handler(schema, args, kwargs, default)
+
     return route
 
 
@@ -136,8 +84,10 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
         return _SPECIAL[base], _recorded(schema) if base == "arange" else None
     if base == "clone" and not schema.outs:
         return composing.clone, _recorded(schema)
-    if base in _COPIES and not schema.outs:
-        return _COPIES[base], _recorded(schema)
+    if base == "copy" and not schema.outs:
+        return handlers.copy, _recorded(schema)
+    if base == "_to_copy" and not schema.outs:
+        return handlers.clone, _recorded(schema)._replace(kind=Kind.CONVERTED)
     if base == "lift_fresh":
         return handlers.lift_fresh, Shortcut(Kind.FRESH)
     if base in _ALLOCATIONS:
@@ -191,25 +141,3 @@ def _recorded(schema: Schema) -> Shortcut:
 def _native_on_host(schema: Schema, reason: str, kind: Kind = Kind.COMPUTED) -> Shortcut:
     is_unusual = schema.base in (*fallback.LAYOUT_ONLY, *fallback.RESIZING) or schema.returns_lists
     return Shortcut(kind, None if is_unusual else reason, written=schema.written)
-
-
-_ABSENT = Mode(None)
-composing.mode_type = Mode
-
-
-def below_python(op: Op, /, *args: Any, **kwargs: Any) -> Any:
-    """A named device's kernel, which torch calls where no backend tensor or mode takes the call."""
-    with torch_internals.redispatching(None):
-        return _ABSENT.dispatch(op, (), args, kwargs)
-
-
-def _subclass_dispatch(cls: type, func: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-    if is_tracing() or (types != _ONLY_OURS and any(map(torch_internals.is_stand_in, types))):
-        return call_on_plain(func, args, kwargs or {})  # the tracer has declined our class
-    return _ABSENT.__torch_dispatch__(func, types, args, kwargs)
-
-
-tensor.Tensor.__torch_dispatch__ = classmethod(_subclass_dispatch)  # type: ignore[assignment]
-torch_internals.hide_from_dynamo(Mode.__torch_dispatch__)
-torch_internals.hide_from_dynamo(_subclass_dispatch)
-torch_internals.hide_from_dynamo(below_python)

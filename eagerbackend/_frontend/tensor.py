@@ -1,6 +1,7 @@
 """The tensor subclass. Its methods cover what torch does without going through dispatch."""
 
 import copy
+import functools
 import gc
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +14,30 @@ from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import CPU, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import addresses, assignment, subclasses
+from eagerbackend._frontend import addresses, dispatch, subclasses
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime import storage as storages
+
+_VIEWING = {int, slice, type(None), type(...)}
+
+
+def _is_a_fill(x: torch.Tensor, key: Any, value: Any) -> bool:
+    """For ``x[key] = value``, where torch would make a tensor of the number first."""
+    if not _converts_alike(value, x.dtype):
+        return False
+    is_torchs = torch.Tensor.__setitem__ is torch_internals.TensorBase.__setitem__
+    is_view = _VIEWING.issuperset(map(type, key if type(key) is tuple else [key]))
+    return is_view and is_torchs and not torch_internals.are_functions_watched()
+
+
+def _converts_alike(value: Any, dtype: torch.dtype) -> bool:
+    """Torch converts an assigned number in its own way; these come out the same."""
+    is_wide = dtype in (torch.float32, torch.float64)
+    if type(value) is float:
+        return is_wide and abs(value) < 1e38
+    is_integer = type(value) in (int, bool) and -(2**63) <= value < 2**63
+    return is_integer and (is_wide or dtype is torch.int64 or 0 <= value < 128)
 
 
 def _plain_like(tensor: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
@@ -71,6 +92,12 @@ def _address(name: str) -> Callable[..., Any]:
     return method
 
 
+@functools.singledispatch
+def construct(t: object, device: Any) -> Any:
+    """``Tensor(t, device)``. `_api/moving.py` registers what can be moved."""
+    raise TypeError(f"expected a tensor, not {type(t).__name__}")
+
+
 class Tensor(torch.Tensor):
     """A tensor whose values live on a backend device.
 
@@ -80,11 +107,11 @@ class Tensor(torch.Tensor):
 
     __module__ = "eagerbackend"
     __torch_function__ = torch_internals.no_torch_function
-    _construct: Callable[[torch.Tensor, Any], "Tensor"]
+    __torch_dispatch__ = classmethod(dispatch.for_tensor)  # type: ignore[assignment]
 
     def __new__(cls, t: torch.Tensor, device: Any = None, **state: Any) -> Any:
         if not state:
-            return Tensor._construct(t, device)
+            return construct(t, device)
         # Loaders rebuild a parameter as ``type(old)(values, requires_grad=..., **vars(old))``.
         if device is not None or not state.keys() & {"requires_grad", "_is_param"}:
             raise TypeError(f"Tensor() got an unexpected keyword argument {next(iter(state))!r}")
@@ -113,7 +140,7 @@ class Tensor(torch.Tensor):
         return addresses.hand_out_storage(storage_of(self))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if assignment.is_a_fill(self, key, value):
+        if _is_a_fill(self, key, value):
             self[key].fill_(value)
         else:
             super().__setitem__(key, value)
@@ -199,6 +226,15 @@ def all_alive() -> list[Tensor]:
 def is_named(tensor: torch.Tensor) -> bool:
     """Whether it is a backend tensor on a device that torch knows, such as ``iree:1``."""
     return type(tensor) is Tensor and not tensor.is_cpu
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is a backend tensor, or a dense array in host memory."""
+    return (
+        (tensor.is_cpu or type(tensor) is Tensor)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+    )
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:

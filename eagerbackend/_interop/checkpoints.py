@@ -16,7 +16,7 @@ from torch import nn
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend.signature import is_ordinary
+from eagerbackend._frontend.tensor import is_ordinary
 from eagerbackend._interop import identity, mode_stack, reachable
 
 _thread = threading.local()

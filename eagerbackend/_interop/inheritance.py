@@ -12,7 +12,7 @@ from typing import Any
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.options import DEVICE_VARIABLE
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend.routes import Mode
+from eagerbackend._frontend.dispatch import Mode
 from eagerbackend._interop import mode_stack, native_threads
 
 _STARTUP = str(Path(__file__).with_name("startup"))

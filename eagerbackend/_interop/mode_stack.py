@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from eagerbackend._core import torch_internals
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend.routes import Mode
+from eagerbackend._frontend.dispatch import Mode
 
 
 def current_mode() -> Mode | None:

@@ -10,7 +10,7 @@ from typing import Any
 from eagerbackend._core import torch_internals
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.torch_internals import Op
-from eagerbackend._frontend.routes import Mode
+from eagerbackend._frontend.dispatch import Mode
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._interop import mode_stack
 

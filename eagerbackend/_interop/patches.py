@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.utils.dlpack
 
-from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._core import nn_internals, random_order, torch_internals
 from eagerbackend._core.torch_internals import TensorBase, without_modes
-from eagerbackend._frontend import composites, random_order
 from eagerbackend._frontend import tensor as tensors
+from eagerbackend._frontend.composed import composites
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import (
     checkpoints,

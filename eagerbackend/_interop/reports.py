@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from eagerbackend._core.stats import Stats, stats
-from eagerbackend._frontend import routes
+from eagerbackend._frontend import dispatch
 
 _VARIABLE = "_EAGERBACKEND_REPORTS"
 
@@ -30,7 +30,7 @@ def report_at_exit() -> None:
 def _write(path: Path, process: int) -> None:
     if process == os.getpid():
         with contextlib.suppress(OSError):
-            path.write_text(json.dumps([routes.has_seen_ops(), dataclasses.asdict(stats())]))
+            path.write_text(json.dumps([dispatch.has_seen_ops(), dataclasses.asdict(stats())]))
 
 
 def start_collecting() -> Path:
@@ -40,7 +40,7 @@ def start_collecting() -> Path:
 
 def collect(folder: Path) -> tuple[bool, Stats]:
     """Whether any process may have seen an op, and the sum of their statistics."""
-    seen, sums = routes.has_seen_ops(), vars(stats())
+    seen, sums = dispatch.has_seen_ops(), vars(stats())
     for path in folder.glob("*"):
         try:
             child_saw, counts = json.loads(path.read_text())

@@ -16,10 +16,9 @@ from eagerbackend._core.stats import count_fallback
 from eagerbackend._core.torch_internals import Op, make_subclass, storage_of
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import named
+from eagerbackend._frontend.dispatch import call_on_plain, call_with_numbers
 from eagerbackend._frontend.schema import Args, Kwargs
-from eagerbackend._frontend.signature import is_ordinary
-from eagerbackend._frontend.stepping_aside import call_on_plain, call_with_numbers
-from eagerbackend._frontend.tensor import Tensor, device_of
+from eagerbackend._frontend.tensor import Tensor, device_of, is_ordinary
 from eagerbackend._interop import mode_stack
 from eagerbackend._interop.on_import import when_imported
 from eagerbackend._runtime import storage as storages

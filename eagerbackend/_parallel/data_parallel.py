@@ -13,12 +13,11 @@ from torch import nn
 
 from eagerbackend._api.backend import backend
 from eagerbackend._api.moving import to
-from eagerbackend._core import nn_internals
+from eagerbackend._core import nn_internals, random_order
 from eagerbackend._core.nn_internals import flatten_nested
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.registry import DeviceLike
-from eagerbackend._frontend import random_order
 from eagerbackend._parallel.naming import DeviceList, device_list, whole_number
 from eagerbackend._parallel.transfer import check_is_module, run_on
 

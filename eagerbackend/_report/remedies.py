@@ -1,7 +1,7 @@
 """What a user can do about each reason."""
 
 from eagerbackend._compiler.workers import CANNOT_RUN
-from eagerbackend._frontend.foreign import SHARED_WRITE
+from eagerbackend._frontend.recording.foreign import SHARED_WRITE
 from eagerbackend._report.tally import COMPILE, FALLBACK, FLUSH, RECOMPILE, Cause
 from eagerbackend._runtime import checks
 from eagerbackend._runtime.loading import STILL_COMPILING

@@ -20,13 +20,14 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import cpp, torch_internals
+from eagerbackend._core import cpp, options, torch_internals
+from eagerbackend._core.errors import UnsupportedOpError
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import CPU, borrowed_storage, storage_of, swap_memory
 from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Layout
-from eagerbackend._runtime import checks, queue, transfer
+from eagerbackend._runtime import checks, queue, thin_views, transfer
 from eagerbackend._runtime.failures import raise_if_lost
 from eagerbackend._runtime.flush import flush_until
 from eagerbackend._runtime.queue import Cell, Segment
@@ -36,8 +37,6 @@ SMALL_BYTES = 64 << 10
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
-# Gives a thin view on a GPU as a dense tensor there. It takes a kernel, so the frontend sets it.
-pack_for_reading: Any = None
 
 
 def pointer_of(storage: Any) -> int:
@@ -325,7 +324,7 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
     if (cell := queue.cell_of(storage)) is None:
         return view_like(tensor, storage)
     if not (cell.device.target.is_host or cell.attached):
-        storage = storage_of(tensor := pack_for_reading(tensor))
+        storage = storage_of(tensor := _packed_if_thin(tensor))
     with idle("read", [storage]):
         cell = queue.cell_of(storage)
         assert cell is not None
@@ -341,6 +340,18 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
                 return view_like(tensor, storage).clone()
         memory = _borrowing((storage, cell.buffer), pointer_of(storage), storage.nbytes())
     return view_like(tensor, memory)
+
+
+def _packed_if_thin(tensor: torch.Tensor) -> torch.Tensor:
+    """By ordinary ops, on its device. `verify` would read the view, to check those."""
+    if thin_views.is_thin(tensor) and not options.current.verify:
+        with (
+            contextlib.suppress(UnsupportedOpError),
+            torch_internals.without_modes(),
+            torch_internals.redispatching(None),
+        ):
+            return thin_views.packed(tensor)
+    return tensor
 
 
 def copy_out(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ import eagerbackend as eb
 from eagerbackend._core import options
 from eagerbackend._core.caches import Cache
 from eagerbackend._devices import registry
-from eagerbackend._frontend import record
+from eagerbackend._frontend.recording import record
 from tests import resident_models
 from tests.support import assert_identical, assert_same, pretrained, require_device
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eagerbackend as eb
-from eagerbackend._frontend.binding import DTYPES
+from eagerbackend._frontend.binding.lowering import DTYPES
 from eagerbackend._ir.ranges import range_after
 from eagerbackend._ir.recipe import Op
 from eagerbackend._runtime.storage import cell_of

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import eagerbackend as eb
 from eagerbackend._core.sizes import Guards, substitution
-from eagerbackend._frontend import binding
+from eagerbackend._frontend.binding import builder
 from eagerbackend._frontend.schema import MOST_PIECES
 from eagerbackend._schedule import sizing
 from tests.support import assert_identical, assert_same, long_strides, run_python
@@ -138,7 +138,7 @@ def test_a_hundred_thousand_pieces(strict):
 @pytest.fixture
 def decisions(monkeypatch):
     """A list with the number of operands of each binding and each plan that is made."""
-    made, template, sized = [], binding.Template, sizing.sized_plan
+    made, template, sized = [], builder.Template, sizing.sized_plan
 
     def bound(*arguments):
         made.append(len((found := template(*arguments)).layouts))
@@ -148,7 +148,7 @@ def decisions(monkeypatch):
         made.append(sum(len(op.slots) for op in ops))
         return sized(device, ops, *rest)
 
-    monkeypatch.setattr(binding, "Template", bound)
+    monkeypatch.setattr(builder, "Template", bound)
     monkeypatch.setattr(sizing, "sized_plan", planned)
     return made
 

@@ -9,7 +9,8 @@ from torch import nn
 import eagerbackend as eb
 from eagerbackend._core import cpp, options
 from eagerbackend._core.caches import Cache
-from eagerbackend._frontend import record, routes
+from eagerbackend._frontend import dispatch
+from eagerbackend._frontend.recording import record
 from eagerbackend._ops import RULES
 from eagerbackend._ops.formulas import exp
 
@@ -18,7 +19,7 @@ from eagerbackend._ops.formulas import exp
 def wrong_sigmoid(monkeypatch):
     wrong = dataclasses.replace(RULES["sigmoid"], lower=lambda call, x: 1 / (1.001 + exp(-x)))
     monkeypatch.setitem(RULES, "sigmoid", wrong)
-    monkeypatch.setattr(routes, "_routes", {})
+    monkeypatch.setattr(dispatch, "_routes", {})
     monkeypatch.setattr(record, "_signatures", Cache(100))
     monkeypatch.setattr(cpp, "module", None)  # it must not learn the wrong rule
     monkeypatch.setattr(options.current, "fast_path", False)

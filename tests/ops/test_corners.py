@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import eagerbackend as eb
-from eagerbackend._frontend.stand_ins import StandIns
+from eagerbackend._frontend.binding.stand_ins import StandIns
 from tests.ops import corner_cases
 from tests.ops.test_numerics import check_both_ways, with_gradients
 from tests.support import assert_identical, assert_same, check_kernel, plain

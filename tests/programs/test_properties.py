@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eagerbackend as eb
-from eagerbackend._frontend.overlap import overlaps_itself
+from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._ir.recipe import Layout
 from tests.support import SETTINGS, assert_identical, long_strides
 

@@ -1,24 +1,30 @@
 """Starts the optional matcher in `csrc/matcher`, and gives it the routes that Python chose.
 
 Building it takes longer than a short program runs, so only a program that makes many calls starts
-the build. The program goes on meanwhile, and the module takes over when it is ready.
+the build. The program goes on meanwhile, and the matcher takes over when it is ready.
 """
 
 import enum
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+import torch
+
 from eagerbackend._compiler import extension
-from eagerbackend._core import cpp, options, runtime, timeline, torch_internals
+from eagerbackend._core import cpp, options, random_order, runtime, timeline, torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
-from eagerbackend._frontend import fallback, foreign, masks, random_order
-from eagerbackend._frontend.binding import NATIVE_IS_FAST, Binding
+from eagerbackend._devices import registry
+from eagerbackend._frontend import fallback, named
+from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, Binding
+from eagerbackend._frontend.binding.template import Slot
+from eagerbackend._frontend.composed import masks
+from eagerbackend._frontend.dispatch import Mode
+from eagerbackend._frontend.recording import foreign
 from eagerbackend._frontend.schema import Schema
-from eagerbackend._frontend.template import Slot
 from eagerbackend._frontend.tensor import Tensor
-from eagerbackend._runtime import budgets, room
+from eagerbackend._runtime import budgets, checks, room, storage
 from eagerbackend._runtime.flush import flush
 
 CALLS_BEFORE_BUILDING = 500
@@ -35,10 +41,11 @@ class Kind(enum.IntEnum):
     DRAWN = 6
     COUNTING = 7
     INDEXED = 8
+    CONVERTED = 9
 
 
 class Shortcut(NamedTuple):
-    """How the module may take an op's calls."""
+    """How the matcher may take an op's calls."""
 
     kind: Kind
     reason_on_host: str | None = None  # why host devices run it natively
@@ -48,29 +55,35 @@ class Shortcut(NamedTuple):
 
 
 is_undecided = True  # whether `consider` has anything left to do
-_offered: list[tuple[Schema, Shortcut]] = []
+_messages: list[tuple[str, Any]] = []  # for a matcher that is not loaded yet
 _calls = 0
 _build: extension.Build | None = None
 
 
-def offer(schema: Schema, shortcut: Shortcut) -> None:
+def _tell(function: str, *args: Any) -> None:
     with lock:
         if cpp.module is None:
-            _offered.append((schema, shortcut))
-            return
-        roles = [(name in schema.sizes, schema.scalars.get(name)) for name in schema.names]
-        cpp.module.take_over(
-            schema,
-            shortcut.kind,
-            shortcut.reason_on_host,
-            [schema.names.index(name) for name in shortcut.written],
-            roles if shortcut.is_recorded else None,
-            shortcut.keyed and shortcut.keyed.name(),
-        )
+            _messages.append((function, args))
+        else:
+            getattr(cpp.module, function)(*args)
 
 
-def consider(mode_type: type) -> None:
-    """Count a call that Python took, and build or load the module when it is time to."""
+def offer(schema: Schema, shortcut: Shortcut) -> None:
+    kind, reason_on_host, is_recorded, written, keyed = shortcut
+    roles = [(name in schema.sizes, schema.scalars.get(name)) for name in schema.names]
+    positions = [schema.names.index(name) for name in written]
+    details = positions, roles if is_recorded else None, keyed and Schema(keyed)
+    _tell("take_over", schema, kind, reason_on_host, *details)
+
+
+def name_devices(ops: Iterable[torch_internals.Op]) -> None:
+    """Have it take calls on named devices, also from their own kernels for `ops`."""
+    place = torch.device(registry.TORCH_TYPE)
+    _tell("name_devices", place, registry.torch_devices, named.thread, [*map(Schema, ops)])
+
+
+def consider() -> None:
+    """Count a call that Python took, and build or load the matcher when it is time to."""
     global _calls, is_undecided
     if not options.current.fast_path:
         return
@@ -80,11 +93,11 @@ def consider(mode_type: type) -> None:
     with lock:
         try:
             if is_undecided and _is_built():
-                _load(mode_type)
+                _load()
                 is_undecided = False
         except extension.BuildError as error:
             is_undecided = False
-            log.info("the C++ fast path is not used: %s", error)
+            log.info("the matcher is not used: %s", error)
 
 
 def _is_built() -> bool:
@@ -94,12 +107,12 @@ def _is_built() -> bool:
     if extension.is_built():
         return True
     if _calls > CALLS_BEFORE_BUILDING:
-        log.info("building the C++ fast path in %s", extension.library_path().parent)
+        log.info("building the matcher in %s", extension.library_path().parent)
         _build = extension.Build(in_background=True)
     return False
 
 
-def _load(mode_type: type) -> None:
+def _load() -> None:
     module = extension.load()
     callbacks: dict[str, Any] = {
         "flush": flush, "enforce_budgets": budgets.enforce, "wrap": fallback.wrap,
@@ -109,17 +122,18 @@ def _load(mode_type: type) -> None:
     for callback in callbacks.values():
         torch_internals.hide_from_dynamo(callback)
     module.connect(callbacks | torch_internals.key_sets() | {
-        "tensor_type": Tensor, "mode_type": mode_type, "binding_type": Binding, "slot_type": Slot,
+        "tensor_type": Tensor, "mode_type": Mode, "binding_type": Binding, "slot_type": Slot,
         "options": options.current, "counters": vars(counters), "lock_depth": lock.depth_address,
         "listeners": timeline.listeners, "new_span": timeline.Span,
         "native_is_fast": NATIVE_IS_FAST, "snapshot_bytes": foreign.SNAPSHOT_BYTES,
         "fewest_true": masks.FEWEST_TRUE, "sparsest": masks.SPARSEST,
         "sample_side": masks.SAMPLE_SIDE,
-        "runtime": runtime.service,
+        "small_bytes": storage.SMALL_BYTES, "deferred": checks.deferred, "runtime": runtime.service,
     })  # fmt: skip
     cpp.module = module
-    while _offered:
-        offer(*_offered.pop())
+    while _messages:
+        function, args = _messages.pop()
+        _tell(function, *args)
 
 
 def _after_fork() -> None:

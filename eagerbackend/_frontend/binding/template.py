@@ -10,9 +10,9 @@ from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Guards, hint
 from eagerbackend._frontend import named
+from eagerbackend._frontend.binding.signature import NUMBER_DTYPES
+from eagerbackend._frontend.binding.stand_ins import StandIns
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
-from eagerbackend._frontend.signature import NUMBER_DTYPES
-from eagerbackend._frontend.stand_ins import StandIns
 from eagerbackend._ir.complex_value import Complex
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._ir.value import Value

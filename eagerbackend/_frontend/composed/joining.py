@@ -18,22 +18,15 @@ from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Guards
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import (
-    composing,
-    fallback,
-    gpu_limits,
-    handlers,
-    named,
-    packing,
-    placement,
-    record,
-)
-from eagerbackend._frontend.binding import NATIVE_IS_FAST, NeedsResize
-from eagerbackend._frontend.overlap import overlaps_itself
+from eagerbackend._frontend import fallback, handlers, named, packing, placement
+from eagerbackend._frontend.binding import gpu_limits
+from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, NeedsResize
+from eagerbackend._frontend.binding.stand_ins import StandIns
+from eagerbackend._frontend.composed import composing
+from eagerbackend._frontend.recording import record
 from eagerbackend._frontend.schema import MOST_CHANGES, MOST_PIECES, Args, Kwargs, Schema
-from eagerbackend._frontend.signature import is_ordinary
-from eagerbackend._frontend.stand_ins import StandIns
-from eagerbackend._frontend.tensor import Tensor, pending
+from eagerbackend._frontend.tensor import Tensor, is_ordinary, pending
+from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages

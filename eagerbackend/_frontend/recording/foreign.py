@@ -17,13 +17,13 @@ from eagerbackend._core.torch_internals import address_of, storage_of
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._ir.recipe import Recipe
-from eagerbackend._runtime import queue, transfer
+from eagerbackend._runtime import queue, thin_views, transfer
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.failures import raise_if_lost
 from eagerbackend._runtime.flush import flush_until
 from eagerbackend._runtime.queue import Cell, Segment
 
-SNAPSHOT_BYTES = 256 << 10
+SNAPSHOT_BYTES = thin_views.CHEAP_BYTES
 SHARED_WRITE = "write to shared memory"
 
 
@@ -51,7 +51,7 @@ class Operands:
         tensors: Sequence[torch.Tensor],
         results: Sequence[torch.Tensor],
     ) -> None:
-        self.reason_to_hurry: str | None = None
+        self.flush_reason: str | None = None
         self.cells: list[Cell] = []
         self.offsets: list[int] = []
         self._device = device
@@ -81,7 +81,7 @@ class Operands:
             self.attached.append(storage_of(tensor))
         address, nbytes = _extent(tensor)
         self._shared.append((self._new_cell(tensor, nbytes, True, True), address))
-        self.reason_to_hurry = SHARED_WRITE
+        self.flush_reason = SHARED_WRITE
 
     def _foreign_cell(self, tensor: torch.Tensor) -> tuple[Cell, int]:
         start, nbytes = _extent(tensor)
@@ -93,7 +93,7 @@ class Operands:
                 return cell, offset
         large = nbytes > SNAPSHOT_BYTES
         if large and self._device.target.is_host:
-            self.reason_to_hurry = self.reason_to_hurry or "large plain input"
+            self.flush_reason = self.flush_reason or "large plain input"
         return self._new_cell(tensor, nbytes, large, False), 0
 
     def _new_cell(self, tensor: torch.Tensor, nbytes: int, in_place: bool, is_alive: bool) -> Cell:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import eagerbackend as eb
 from eagerbackend._compiler import extension
 from eagerbackend._core import cpp
-from eagerbackend._frontend.routes import Mode
+from eagerbackend._frontend.dispatch import Mode
 from tests.support import assert_identical, assert_same, processes_with, run_python
 
 MANY_CALLS = """

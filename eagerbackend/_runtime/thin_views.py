@@ -4,11 +4,9 @@ import math
 
 import torch
 
-from eagerbackend._core.torch_internals import native
-from eagerbackend._frontend.foreign import SNAPSHOT_BYTES
-from eagerbackend._frontend.signature import is_ordinary
-from eagerbackend._runtime.storage import layout_of
+from eagerbackend._ir.recipe import Layout
 
+CHEAP_BYTES = 256 << 10  # to copy, wanted or not
 _SPARSEST = 4  # up to so many times as much memory as is wanted costs less than picking it out
 
 
@@ -22,22 +20,22 @@ def held_bytes(tensor: torch.Tensor) -> int:
 
 
 def is_wasteful(moved: int, wanted: int) -> bool:
-    return moved > max(SNAPSHOT_BYTES, _SPARSEST * wanted)
+    return moved > max(CHEAP_BYTES, _SPARSEST * wanted)
 
 
 def is_thin(tensor: torch.Tensor) -> bool:
-    if not is_ordinary(tensor) or tensor.is_contiguous():
+    if tensor.is_contiguous():
         return False
-    return is_wasteful(layout_of(tensor).nbytes, held_bytes(tensor))
+    return is_wasteful(
+        Layout(tensor.dtype, tensor.shape, tensor.stride()).nbytes, held_bytes(tensor)
+    )
 
 
 def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain view in which each expanded dimension has size 1."""
-    with native():
-        return tensor.as_strided(_own_shape(tensor), tensor.stride())
+    """A view in which each expanded dimension has size 1."""
+    return tensor.as_strided(_own_shape(tensor), tensor.stride())
 
 
-def packed(plain: torch.Tensor) -> torch.Tensor:
+def packed(view: torch.Tensor) -> torch.Tensor:
     """A copy with no gaps, in the same order. Its expanded dimensions stay so."""
-    with native():
-        return unexpanded(plain).clone().expand(plain.shape)
+    return unexpanded(view).clone().expand(view.shape)

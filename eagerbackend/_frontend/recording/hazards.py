@@ -8,9 +8,9 @@ from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Guards, substitution
 from eagerbackend._core.torch_internals import forbid_data_access, storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import overlap
-from eagerbackend._frontend.binding import Binding
-from eagerbackend._frontend.gpu_limits import check_fits
+from eagerbackend._frontend.binding.builder import Binding
+from eagerbackend._frontend.binding.gpu_limits import check_fits
+from eagerbackend._ir import overlap
 from eagerbackend._ir.recipe import Recipe
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.queue import Cell, Segment

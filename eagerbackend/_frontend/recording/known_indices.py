@@ -7,7 +7,7 @@ import torch
 from eagerbackend._core import options, torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.sizes import substitution
-from eagerbackend._frontend.lowering import DTYPES
+from eagerbackend._frontend.binding.lowering import DTYPES
 from eagerbackend._ir.ranges import range_after
 from eagerbackend._ir.recipe import Op
 from eagerbackend._ops.rule import Bound

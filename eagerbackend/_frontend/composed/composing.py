@@ -6,25 +6,16 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import options, torch_internals
+from eagerbackend._core import options, random_order, torch_internals
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import (
-    accelerator_ops,
-    counter_random,
-    fallback,
-    handlers,
-    masks,
-    named,
-    placement,
-    random_order,
-    tensor,
-)
-from eagerbackend._frontend.binding import NATIVE_IS_FAST
+from eagerbackend._frontend import fallback, handlers, named, placement, tensor
+from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
+from eagerbackend._frontend.composed import accelerator_ops, counter_random, masks
+from eagerbackend._frontend.dispatch import Mode
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._frontend.tensor import Tensor
 
 TORCH_DRAWS = "random numbers are drawn by torch"
-mode_type: Any = None  # set by `routes`
 
 
 def unversioned(schema: Schema) -> Collection[str]:
@@ -38,7 +29,7 @@ def composed(
     """What `kernel` makes on the CPU lands on the operands' device, unless that is named."""
     leaders = () if named.is_involved(args, kwargs) else tensors_in(args)
     device = next(filter(None, map(tensor.device_of, leaders)), default)
-    with torch_internals.redispatching(mode_type(device)):
+    with torch_internals.redispatching(Mode(device)):
         results = kernel(*args, **kwargs)
     if written := unversioned(schema):
         for name, value in schema.named(args, kwargs):

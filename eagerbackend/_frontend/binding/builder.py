@@ -15,14 +15,14 @@ from eagerbackend._core.dtypes import FLOATS, INTEGERS, finite_range
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Formula, Guards, hint, hints
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import gpu_limits, lowering
-from eagerbackend._frontend.lowering import DTYPES, short_dtype
-from eagerbackend._frontend.overlap import overlaps_itself
+from eagerbackend._frontend.binding import gpu_limits, lowering
+from eagerbackend._frontend.binding.lowering import DTYPES, short_dtype
+from eagerbackend._frontend.binding.signature import NUMBER_DTYPES
+from eagerbackend._frontend.binding.stand_ins import StandIns
+from eagerbackend._frontend.binding.template import Rejected, Template
 from eagerbackend._frontend.schema import Args, Kwargs, Schema
-from eagerbackend._frontend.signature import NUMBER_DTYPES
-from eagerbackend._frontend.stand_ins import StandIns
-from eagerbackend._frontend.template import Rejected, Template
 from eagerbackend._ir import trace
+from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._ir.recipe import Layout, LibraryCall, Recipe
 from eagerbackend._ir.value import Value
 from eagerbackend._ops.library_calls import WITH_OUT
@@ -56,8 +56,8 @@ class Binding:
 
     recipe: Recipe
     returned: list[int | None]
-    guard: Recipe | None
-    bounds: Sequence[Bound]  # if they hold, the guard will pass
+    data_check: Recipe | None
+    bounds: Sequence[Bound]  # if they hold, that check will pass
     dtype: str  # that its scalars are converted to
     low: float
     high: float
@@ -239,9 +239,9 @@ class _Builder:
         recipe = self._recipe(call) if call else self._library_recipe()
         if gpu_limits.is_too_narrow(self.device, recipe):
             recipe = self._recipe(call := self._lowered(is_wide=True))
-        guard = self._guard(call) if call else None
+        data_check = self._data_check(call) if call else None
         if self.target.is_gpu:
-            for one in filter(None, (recipe, guard)):
+            for one in filter(None, (recipe, data_check)):
                 gpu_limits.check_recipe(self.device, one)
         dtypes = (DTYPES.get(result.dtype) for result in self.probed if result is not None)
         dtype = next((d for d in dtypes if d not in (None, "bool")), None)
@@ -252,7 +252,7 @@ class _Builder:
         returned = [self.operands.get(position) for position in range(len(self.probed))]
         bounds = call.bounds if call and len(call.bounds) == len(call.forbidden) else ()
         return Binding(
-            recipe, returned, guard, bounds, dtype, low, high, dtype in FLOATS and low < 0,
+            recipe, returned, data_check, bounds, dtype, low, high, dtype in FLOATS and low < 0,
             template, self.stand_ins, bool(rule and rule.pointwise),
         )  # fmt: skip
 
@@ -316,15 +316,15 @@ class _Builder:
             call.sizes, self.template.run_natively,
         )  # fmt: skip
 
-    def _guard(self, call: Call) -> Recipe | None:
+    def _data_check(self, call: Call) -> Recipe | None:
         """A recipe on the same inputs whose one result is nonzero if the op must raise."""
         checks = [c for c in call.forbidden if _reads_memory(c) and 0 not in c.shape]
         if not checks:
             return None
-        guard = trace.Trace(self.target)
-        flags = (guard.reduce("max", c.to("i32"), range(c.rank)).permute() for c in checks)
+        check = trace.Trace(self.target)
+        flags = (check.reduce("max", c.to("i32"), range(c.rank)).permute() for c in checks)
         count, template = len(self.inputs), self.template
-        guard.write(trace.memory(count, "i32", (), ()), functools.reduce(operator.or_, flags))
+        check.write(trace.memory(count, "i32", (), ()), functools.reduce(operator.or_, flags))
         layouts = [*self.layouts[:count], Layout(torch.int32, (), ())]
 
         def without_a_kernel(tensors: Sequence[Any], *numbers: Any) -> list[torch.Tensor]:
@@ -336,7 +336,7 @@ class _Builder:
             return [raised]
 
         recipe = Recipe(
-            self.schema.name, guard.steps, layouts, (), [count], guard.temporaries, call.sizes,
+            self.schema.name, check.steps, layouts, (), [count], check.temporaries, call.sizes,
             without_a_kernel, is_aten_call=False,
         )  # fmt: skip
         recipe.read = frozenset(range(count))  # without a kernel, it does

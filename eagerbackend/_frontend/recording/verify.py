@@ -10,10 +10,10 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.errors import ParityError
-from eagerbackend._frontend import thin_views
-from eagerbackend._frontend.binding import Binding
-from eagerbackend._frontend.signature import Signature
+from eagerbackend._frontend.binding.builder import Binding
+from eagerbackend._frontend.binding.signature import Signature
 from eagerbackend._runtime import storage as storages
+from eagerbackend._runtime import thin_views
 
 # The defaults of torch.testing.assert_close, as (relative, absolute).
 _TOLERANCES = {
@@ -49,9 +49,9 @@ def prepare(binding: Binding, tensors: list[Any], call: Signature) -> Callable[[
 
 def _strided_copy(tensor: torch.Tensor) -> torch.Tensor:
     source = storages.peek(tensor)
-    if thin_views.is_thin(source):
-        return thin_views.packed(source)
     with torch_internals.native():
+        if thin_views.is_thin(source):
+            return thin_views.packed(source)
         whole = source.as_strided((storages.layout_of(source).span,), (1,))
         return whole.clone().as_strided(source.shape, source.stride())
 

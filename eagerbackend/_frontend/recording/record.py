@@ -13,12 +13,19 @@ from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.lock import lock
 from eagerbackend._core.torch_internals import CPU, storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import foreign, hazards, named, placement, verify
-from eagerbackend._frontend.binding import NATIVE_IS_FAST, Binding, NeedsResize, Refusal, bind
-from eagerbackend._frontend.known_indices import are_in_range
+from eagerbackend._frontend import named, placement
+from eagerbackend._frontend.binding.builder import (
+    NATIVE_IS_FAST,
+    Binding,
+    NeedsResize,
+    Refusal,
+    bind,
+)
+from eagerbackend._frontend.binding.signature import Signature, describe
+from eagerbackend._frontend.binding.template import Rejected
+from eagerbackend._frontend.recording import foreign, hazards, verify
+from eagerbackend._frontend.recording.known_indices import are_in_range
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
-from eagerbackend._frontend.signature import Signature, describe
-from eagerbackend._frontend.template import Rejected
 from eagerbackend._frontend.tensor import Tensor, device_of, pending
 from eagerbackend._ir.recipe import Layout, Recipe
 from eagerbackend._runtime import budgets, checks, queue, room
@@ -31,7 +38,7 @@ _signatures = Cache[Variants[Binding | Refusal]](MOST_SIGNATURES)
 
 def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
     """Return the op's results, still pending. Raise `NoKernel` if it has to run natively."""
-    if schema.sizes:  # the C++ module counts a size among the inputs even if it is the default
+    if schema.sizes:  # the matcher counts a size among the inputs even if it is the default
         args = tuple(schema.with_defaults(args))
     call = describe(schema, args, kwargs)
     device = placement.choose(schema, args, kwargs, default)
@@ -46,7 +53,7 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
         raise NoKernel(NATIVE_IS_FAST)
     # A 0-d operand follows the others from another device.
     tensors = [t if device_of(t) in (device, None) else storages.peek(t) for t in call.tensors]
-    if binding.guard is not None and not are_in_range(binding.bounds, tensors, call.sizes):
+    if binding.data_check is not None and not are_in_range(binding.bounds, tensors, call.sizes):
         _check_data(binding, device, tensors, call)
     is_verified = options.current.verify and not recipe.is_library_call
     check = verify.prepare(binding, tensors, call) if is_verified else None
@@ -54,9 +61,9 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
     results, sizes = [], iter(numbers)
     for dtype, shape, _ in map(recipe.layouts.__getitem__, recipe.created):
         results.append(Layout(dtype, *(tuple(islice(sizes, len(shape))) for _ in range(2))))
-    hurry = "verify" if check else None if options.current.fuse else "fuse is off"
+    flush_reason = "verify" if check else None if options.current.fuse else "fuse is off"
     place = named.place_of(device, args, kwargs)
-    tensors += _submit(binding, recipe, device, place, tensors, results, call, hurry)
+    tensors += _submit(binding, recipe, device, place, tensors, results, call, flush_reason)
     if check:
         check(tensors)
     if len(binding.returned) == 1:
@@ -92,13 +99,13 @@ def _submit(
     tensors: Sequence[torch.Tensor],
     layouts: Sequence[Layout],
     call: Signature,
-    hurry: str | None,
+    flush_reason: str | None,
 ) -> list[Tensor]:
-    """Queue the op, and return its new results. It runs at once if there is a reason to `hurry`."""
+    """Queue the op, and return its new results. It runs at once if there is a `flush_reason`."""
     if _is_short_of_memory(recipe, device, layouts):
         # Older work gets its memory first, as it would have natively.
         run_all(room.REASON, lambda older: older.device is device)
-        hurry = hurry or (room.REASON if recipe.is_heavy else None)
+        flush_reason = flush_reason or (room.REASON if recipe.is_heavy else None)
     for operand in recipe.read:
         if (cell := storages.cell_of(tensors[operand])) and cell.error is not None:
             storages.compute(tensors[operand], room.REASON)  # a pending op may overwrite it
@@ -113,13 +120,13 @@ def _submit(
                     hazards.prepare(binding, recipe, device, tensors, cells, inputs)
                     segment = queue.append(device, recipe, cells, inputs, call.scalars)
                     storages.pin(operands.attached, 1)
-                    hurry = hurry or operands.reason_to_hurry
+                    flush_reason = flush_reason or operands.flush_reason
                     break
             flush(obstacle, foreign.SHARED_WRITE)
     finally:  # a signal that was held back may raise as the lock is let go
-        if segment is not None and hurry:
-            operands.run_now(hurry)
-    if not hurry:
+        if segment is not None and flush_reason:
+            operands.run_now(flush_reason)
+    if not flush_reason:
         budgets.enforce(segment)
     return results
 
@@ -132,13 +139,15 @@ def _is_short_of_memory(recipe: Recipe, device: Device, results: Sequence[Layout
 def _check_data(
     binding: Binding, device: Device, tensors: Sequence[torch.Tensor], call: Signature
 ) -> None:
-    assert binding.guard is not None
+    assert binding.data_check is not None
     is_deferred = options.current.defer_checks and not (
         device.target.is_host or options.current.verify
     )
-    hurry = None if is_deferred else checks.REASON
-    layouts = binding.guard.layouts[-1:]
-    (flag,) = _submit(binding, binding.guard, device, CPU, tensors, layouts, call, hurry)
+    flush_reason = None if is_deferred else checks.REASON
+    layouts = binding.data_check.layouts[-1:]
+    (flag,) = _submit(
+        binding, binding.data_check, device, CPU, tensors, layouts, call, flush_reason
+    )
     if is_deferred:
         frame = users_frame()
         place = f", at {frame.f_code.co_filename}:{frame.f_lineno}," if frame else ""

@@ -9,7 +9,7 @@ import torch
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.threefry import threefry
-from eagerbackend._frontend.own_ops import own_op
+from eagerbackend._frontend.composed.own_ops import own_op
 from eagerbackend._frontend.schema import Schema
 from eagerbackend._frontend.tensor import Tensor
 
@@ -43,7 +43,7 @@ def _normal_float32(size: Sequence[int], key: int, other_key: int) -> torch.Tens
     return _box_muller(((first & _LOW_31).float() + 0.5) * 2.0**-31, second.float() * 2.0**-32)
 
 
-# The commonest draws are one op each, which the C++ module records by itself.
+# The commonest draws are one op each, which the matcher records by itself.
 IN_FLOAT32 = {"rand": _uniform_float32, "randn": _normal_float32}
 
 

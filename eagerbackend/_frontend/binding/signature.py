@@ -6,7 +6,7 @@ import torch
 
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._frontend.schema import Args, Kwargs, Schema
-from eagerbackend._frontend.tensor import Tensor
+from eagerbackend._frontend.tensor import Tensor, is_ordinary
 
 NUMBER_DTYPES = {bool: "bool", int: "i64", float: "f64"}
 
@@ -53,12 +53,3 @@ def describe(schema: Schema, args: Args, kwargs: Kwargs) -> Signature:
         else:
             key.append((kind, value))
     return Signature(tuple(key), tensors, tuple(sizes), tuple(scalars))
-
-
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether it is a backend tensor, or a dense array in host memory."""
-    return (
-        (tensor.is_cpu or type(tensor) is Tensor)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
-    )

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from eagerbackend._core.torch_internals import native, storage_of
-from eagerbackend._frontend.lowering import DTYPES
-from eagerbackend._frontend.own_ops import own_op
+from eagerbackend._frontend.binding.lowering import DTYPES
+from eagerbackend._frontend.composed.own_ops import own_op
 from eagerbackend._frontend.tensor import device_of
 from eagerbackend._ops.indexing import is_mask
 from eagerbackend._runtime import storage as storages
@@ -57,7 +57,7 @@ def _count(x: torch.Tensor, mask: torch.Tensor) -> int | None:
 
 
 def _estimate(flat: np.ndarray) -> int:
-    """The C++ module takes the same sample, so that both leave the same calls to torch."""
+    """The matcher takes the same sample, so that both leave the same calls to torch."""
     starts = (len(flat) - SAMPLE_SIDE) * np.arange(SAMPLE_SIDE) // (SAMPLE_SIDE - 1)
     seen = np.count_nonzero(flat[starts[:, None] + np.arange(SAMPLE_SIDE)])
     return int(seen) * len(flat) // SAMPLE_SIDE**2

@@ -1,0 +1,1 @@
+"""Decides once for each signature of a call: its results' layouts, its steps and its checks."""

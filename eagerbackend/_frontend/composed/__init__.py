@@ -1,0 +1,1 @@
+"""Calls that are computed from other aten calls, which come back to the backend."""

@@ -1,0 +1,1 @@
+"""Puts a bound call into the queue, with all that has to be in order first."""
