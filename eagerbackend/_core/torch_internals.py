@@ -78,7 +78,7 @@ _ForceKeys = _C._ForceDispatchKeyGuard
 
 
 def key_sets() -> dict[str, int]:
-    """For the C++ fast path."""
+    """For the matcher."""
     return {
         "native_included": _INCLUDED.raw_repr(),
         "native_excluded": _EXCLUDED.raw_repr(),

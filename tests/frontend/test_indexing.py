@@ -1,4 +1,4 @@
-"""`x[key]` and `x[key] = value` with integers and slices, which the fast path takes from torch."""
+"""`x[key]` and `x[key] = value` with integers and slices, which the matcher takes from torch."""
 
 import itertools
 import math

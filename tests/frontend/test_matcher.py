@@ -1,4 +1,4 @@
-"""The C++ fast path does what Python does, and the package works without it.
+"""The matcher does what Python does, and the package works without it.
 
 The rest of the suite runs with it, except for `test_properties`, which also tries without.
 """
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import eagerbackend as eb
 from eagerbackend._compiler import extension
 from eagerbackend._core import cpp
-from eagerbackend._frontend.dispatch import Mode
+from eagerbackend._frontend import dispatch
 from tests.support import assert_identical, assert_same, processes_with, run_python
 
 MANY_CALLS = """
@@ -33,7 +33,7 @@ print((x + 1).tolist(), cpp.module is not None)
 @pytest.fixture
 def loaded():
     if cpp.module is None:
-        pytest.skip("the fast path is off, or there is no C++ compiler")
+        pytest.skip("the matcher is off, or there is no C++ compiler")
 
 
 def program(x, weight, step):
@@ -53,7 +53,7 @@ def python_calls(function):
 
     def note(frame, event, _):
         nonlocal count
-        count += event == "call" and frame.f_code is Mode.__torch_dispatch__.__code__
+        count += event == "call" and frame.f_code is dispatch._follow_route.__code__
 
     sys.setprofile(note)
     try:
@@ -163,7 +163,7 @@ def test_ctrl_c_at_any_moment_applies_a_write_at_most_once(loaded):
 def test_without_a_compiler_python_takes_every_call(tmp_path):
     done = run_python(code=MANY_CALLS, TORCH_EXTENSIONS_DIR=tmp_path, CXX=tmp_path / "absent")
     assert done.stdout == "[1.0, 1.0] False\n"
-    assert done.stderr.count("fast path is not used") == 1
+    assert done.stderr.count("matcher is not used") == 1
 
 
 @pytest.mark.long

@@ -12,8 +12,8 @@ from torch import nn
 import eagerbackend as eb
 from eagerbackend._core.caches import Cache
 from eagerbackend._core.sizes import Guards, larger, smaller
-from eagerbackend._schedule import sizing
 from eagerbackend._frontend.recording import record
+from eagerbackend._schedule import sizing
 from tests.support import SETTINGS, assert_identical, assert_same, long_strides, run_python
 
 
