@@ -1,12 +1,19 @@
 """Calls that torch and libraries make only off the CPU, written with ops that the CPU has."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from eagerbackend._core import torch_internals
 
 _aten = torch.ops.aten
+ATTENTION = _aten.scaled_dot_product_attention.default
+_choose_attention = torch_internals.cpu_kernel(_aten._fused_sdp_choice.default)
+_plain_attention: Any = torch_internals.composite_kernel(ATTENTION, implicit=True)
 
 
 def _wide(t: Tensor) -> Tensor:
@@ -99,8 +106,26 @@ def _input_gradient(
     return (rest * _along_channels(x, scale if weight is None else scale * weight)).to(x.dtype)
 
 
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any = None, dropout: float = 0.0,
+    is_causal: bool = False, **options: Any,
+) -> Tensor:  # fmt: skip
+    """Off the CPU, torch would store all the scores. This makes the CPU's choice of kernel."""
+    given = query, key, value, mask, dropout, is_causal
+    is_usual = query.dtype == key.dtype == value.dtype and query.numel() and key.numel()
+    is_usual = is_usual and (mask is None or mask.dtype in (torch.bool, query.dtype))
+    if not is_usual or _choose_attention(*given, **options) != int(SDPBackend.FLASH_ATTENTION):
+        return _plain_attention(*given, **options)
+    if mask is not None and mask.dtype is torch.bool:
+        hidden = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=mask.device)
+        mask = torch.where(mask, 0.0, hidden)
+    fused, scale = _aten._scaled_dot_product_flash_attention_for_cpu, options.get("scale")
+    return fused(query, key, value, dropout, is_causal, attn_mask=mask, scale=scale)[0]
+
+
 # Autograd follows the ops inside these.
 COMPOSITES: dict[Any, Callable[..., Any]] = {
+    ATTENTION: _attention,
     _aten._thnn_fused_lstm_cell.default: _lstm_cell,
     _aten._thnn_fused_gru_cell.default: _gru_cell,
     _aten.batch_norm_stats.default: _statistics,
