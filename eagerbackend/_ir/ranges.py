@@ -69,7 +69,7 @@ def range_after(ops: Sequence[Op], slot: Any, dtype: str) -> Range:
     def written_last(end: int, slot: Any, dtype: str) -> Range:
         for position in reversed(range(end)):
             op = ops[position]
-            if slot in op.slots and any(op.slots[i] is slot for i in op.recipe.written):
+            if slot in op.slots and any(op.slots[i] == slot for i in op.recipe.written):
                 break
         else:
             return Range(*finite_range(dtype))

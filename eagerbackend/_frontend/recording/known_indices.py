@@ -34,11 +34,13 @@ def are_in_range(
 def _is_certain(index: torch.Tensor, start: int, stop: int) -> bool:
     with lock:
         cell = storages.cell_of(index)
-        if cell is None or cell.writer is None:
+        if cell is None or (segment := cell.writer) is None:
             return False
-        ops = [Op(*op) for op in cell.writer.last_ops(_OPS_LOOKED_AT)]
+        ops = [Op(*segment.op(i)) for i in range(segment.op_count)[-_OPS_LOOKED_AT:]]
+        written = (op.slots[i] for op in reversed(ops) for i in op.recipe.written)
+        slot = next((slot for slot in written if segment.cell(slot) is cell), None)
     try:
-        low, high = range_after(ops, cell, DTYPES[index.dtype])
+        low, high = range_after(ops, slot, DTYPES[index.dtype])
     except RecursionError:  # a long chain of integer ops
         return False
     return bool(start <= low and high < stop)
