@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from eagerbackend._compiler import kernel_cache
 from eagerbackend._core import options, torch_internals
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.exiting import at_last
@@ -22,6 +23,7 @@ def mode_for(device: DeviceLike | None) -> Mode | None:
     if bundle is not None and not bundle.fits(chosen.target):
         raise DeviceError(f"{bundle} is for another target than {chosen} ({chosen.target.arch})")
     patches.install()
+    kernel_cache.start_early(options.current.cache_dir, chosen.target)
     return Mode(chosen)
 
 

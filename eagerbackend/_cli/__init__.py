@@ -179,7 +179,7 @@ def _bundle(given: argparse.Namespace) -> None:
 def _print_versions() -> None:
     for name in ("eagerbackend", "torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
         print(f"{name} {disk_cache.installed_version(name) or 'is not installed'}")
-    built = extension.library_path() if extension.is_built() else "not built yet"
+    built = extension.binary_path() if extension.is_built() else "not built yet"
     print(f"C++ fast path: {built}\n")
 
 
@@ -227,7 +227,7 @@ def _warmup(given: argparse.Namespace) -> None:
             print(f"Kernels for {device}: {eb.stats().compiles} compiled, {kept} in {folder}")
     except extension.BuildError as error:
         raise _Refusal(f"the C++ fast path was not built: {error}") from None
-    print(f"C++ fast path: {extension.library_path()}")
+    print(f"C++ fast path: {extension.binary_path()}")
 
 
 def _cache(given: argparse.Namespace) -> None:

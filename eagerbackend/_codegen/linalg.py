@@ -1,5 +1,6 @@
 """Lowers a kernel's torch dialect to linalg with torch-mlir, and reads back the scalar payloads."""
 
+import functools
 from typing import Any
 
 from torch_mlir import ir
@@ -13,12 +14,19 @@ from eagerbackend._core.kernel import Kernel, Node
 _TO_LINALG = "builtin.module(torch-backend-to-linalg-on-tensors-backend-pipeline)"
 
 
+@functools.cache
+def _passes(pipeline: str) -> tuple[Any, Any]:
+    """With their context. Making the two takes longer than a kernel's lowering."""
+    context = ir.Context()
+    context.enable_multithreading(False)
+    torch_ops.register_dialect(context)
+    return PassManager.parse(pipeline, context), context
+
+
 def run_passes(text: str, pipeline: str) -> Any:
-    with ir.Context() as context:
-        context.enable_multithreading(False)
-        torch_ops.register_dialect(context)
-        module = ir.Module.parse(text)
-        PassManager.parse(pipeline).run(module.operation)
+    passes, context = _passes(pipeline)
+    module = ir.Module.parse(text, context)
+    passes.run(module.operation)
     return module
 
 

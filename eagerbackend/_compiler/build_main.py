@@ -1,14 +1,15 @@
 """Runs the C++ compiler for a program, and ends with it.
 
-Its arguments are the path of the library, a scratch folder to make beside it, and the command
-without its output. The library ends in its own SHA-256, which the loader ignores. Of several
-processes, one builds and the others wait.
+Its arguments are the path of the binary, a scratch folder to make beside it, the seconds to wait
+first unless input comes, and the command without its output. The binary ends in its own SHA-256,
+which the loader ignores. Of several processes, one builds and the others wait.
 """
 
 import fcntl
 import hashlib
 import os
 import runpy
+import select
 import shutil
 import subprocess
 import sys
@@ -17,9 +18,9 @@ from pathlib import Path
 _TIME_LIMIT_SECONDS = 1800
 
 
-def _build(library: Path, scratch: Path, command: list[str]) -> str | None:
+def _build(binary: Path, scratch: Path, command: list[str]) -> str | None:
     """Why it failed, if it did."""
-    for stale in library.parent.glob("scratch*"):  # from a process that was killed
+    for stale in binary.parent.glob("scratch*"):  # from a process that was killed
         shutil.rmtree(stale, ignore_errors=True)
     scratch.mkdir()
     try:
@@ -35,25 +36,27 @@ def _build(library: Path, scratch: Path, command: list[str]) -> str | None:
             return f"the C++ compiler failed ({(errors or [done.stderr.strip()])[0][-200:]})"
         content = (scratch / "built").read_bytes()
         (scratch / "built").write_bytes(content + hashlib.sha256(content).digest())
-        (scratch / "built").replace(library)
+        (scratch / "built").replace(binary)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return None
 
 
 def main() -> str | None:
-    library, scratch = map(Path, sys.argv[1:3])
+    binary, scratch = map(Path, sys.argv[1:3])
     # Importing it would import the package, and with it torch.
     lifeline = runpy.run_path(str(Path(__file__).with_name("lifeline.py")))
 
     def version() -> int | None:
-        return library.stat().st_ino if library.exists() else None
+        return binary.stat().st_ino if binary.exists() else None
 
     try:
         before = version()
-        with lifeline["held"](scratch), library.with_name("lock").open("w") as lock:
+        with lifeline["held"](scratch), binary.with_name("lock").open("w") as lock:
+            if select.select([0], [], [], float(sys.argv[3]))[0] and not os.read(0, 1):
+                return None  # the program has ended
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            return _build(library, scratch, sys.argv[3:]) if version() == before else None
+            return _build(binary, scratch, sys.argv[4:]) if version() == before else None
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
 

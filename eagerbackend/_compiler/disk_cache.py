@@ -6,6 +6,7 @@ loader or give wrong numbers, so a file that fails the check is treated as absen
 
 import contextlib
 import functools
+import glob
 import hashlib
 import importlib.metadata
 import os
@@ -106,6 +107,10 @@ def write(folder: Path, key: str, binary: bytes) -> None:
     if _writes % _WRITES_BETWEEN_SWEEPS == 0:
         evict(folder, SIZE_LIMIT)
     _writes += 1
+
+
+def has_entries(folder: Path) -> bool:
+    return bool(next(glob.iglob("*" + _SUFFIX, root_dir=folder), None))
 
 
 def entries(folder: Path) -> list[tuple[Path, os.stat_result]]:

@@ -11,8 +11,6 @@ import hashlib
 import importlib.util
 import os
 import shlex
-import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -24,24 +22,26 @@ from types import ModuleType
 
 import torch
 
-from eagerbackend._compiler import lifeline, progress
+from eagerbackend._compiler import process_group, progress
+from eagerbackend._compiler.process_group import ProcessGroup
 from eagerbackend._core import cpp
 from eagerbackend._core.exiting import at_last
-from eagerbackend._core.leaks import never_free
 
 _NAME = "eagerbackend_matcher"
 _SOURCES = cpp.SOURCES / "matcher"
 _BACKGROUND_NICENESS = 5
+# A program that ends sooner gains nothing from a build, which takes a core from its compilers.
+_DELAY_SECONDS = 10
 _RUNS_THAT_WAIT = [3 * 4**n for n in range(10)]
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 class BuildError(Exception):
-    """The message says why there is no library."""
+    """The message says why there is no binary."""
 
 
 @functools.cache
-def library_path() -> Path:
+def binary_path() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_extensions")
     folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache, _NAME).expanduser()
     identity = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode())
@@ -52,7 +52,7 @@ def library_path() -> Path:
 
 def is_built() -> bool:
     try:
-        with library_path().open("rb") as file:
+        with binary_path().open("rb") as file:
             is_ours, content = os.fstat(file.fileno()).st_uid == os.geteuid(), file.read()
     except OSError:
         return False
@@ -69,7 +69,7 @@ def building() -> Iterator[None]:
 
 
 def load() -> ModuleType:
-    spec = importlib.util.spec_from_file_location(_NAME, library_path())
+    spec = importlib.util.spec_from_file_location(_NAME, binary_path())
     assert spec is not None and spec.loader is not None
     try:
         module = importlib.util.module_from_spec(spec)
@@ -79,17 +79,17 @@ def load() -> ModuleType:
     return module
 
 
-class Build:
+class Build(ProcessGroup):
     """It ends with the program. No part of it is short enough to be kept for the next run, since
     reading torch's headers takes longer than a short script. So a few runs cut it short, and then
     one waits for it at its exit."""
 
     def __init__(self, *, in_background: bool) -> None:
-        root, library = Path(torch.__file__).parent, library_path()
-        self._scratch = library.with_name(f"scratch-{uuid.uuid4().hex}")
+        root, binary = Path(torch.__file__).parent, binary_path()
+        scratch = binary.with_name(f"scratch-{uuid.uuid4().hex}")
         command = [
             *(sys.executable, "-P", str(Path(__file__).with_name("build_main.py"))),
-            *(str(library), str(self._scratch)),
+            *(str(binary), str(scratch), str(_DELAY_SECONDS * in_background)),
             *shlex.split(os.environ.get("CXX", "c++")),
             *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"),
             *("-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")),
@@ -97,65 +97,47 @@ class Build:
             *("-lc10", "-ltorch_cpu", "-ltorch_python"),
         ]
         try:
-            library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-                process_group=0,
-            )
+            binary.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            super().__init__(command, scratch, stderr=subprocess.STDOUT)
         except OSError as error:
             raise BuildError(str(error)) from None
-        self._in_background = in_background
-        _running.append(self)
         if in_background:
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PGRP, self._process.pid, _BACKGROUND_NICENESS)
+            self.step_back(_BACKGROUND_NICENESS)
 
     def wait(self) -> None:
         self._see_it_through()
-        printed = self._collect()
+        printed = self._output.read().decode(errors="replace")
+        self.close()
         if not is_built():
             raise BuildError(printed.strip() or "the build was stopped")
 
     def is_done(self) -> bool:
         """Raises `BuildError` if it failed."""
-        if self._process.returncode is None and self._process.poll() is not None:
+        if self in process_group.running and not self.alive:
             self.wait()
-        return self._process.returncode is not None
-
-    def _collect(self) -> str:
-        """The pipe closes once the compiler's processes are gone too."""
-        assert self._process.stdout
-        printed: str = self._process.stdout.read()
-        _running.remove(self)
-        with self._process:
-            return printed
+        return self not in process_group.running
 
     def end(self) -> None:
         was_stopped = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         with contextlib.suppress(KeyboardInterrupt, OSError):
-            if self._in_background and not was_stopped and self._has_been_cut_short_enough():
+            if self.niceness and not was_stopped and self._has_been_cut_short_enough():
                 self._see_it_through()
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._collect()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self.kill()
+        self._output.read()  # the pipe closes once the compiler's processes are gone too
+        self.close()
 
     def _has_been_cut_short_enough(self) -> bool:
         """A wait that was in vain, or was skipped, puts the next one much further off."""
-        if self._process.poll() is not None or self._is_behind_another():
+        if not self.alive or self._is_behind_another():
             return False
-        tally = library_path().with_suffix(".cut-short")
+        tally = binary_path().with_suffix(".cut-short")
         with tally.open("ab") as file:
             file.write(b".")
             return file.tell() in _RUNS_THAT_WAIT
 
     def _is_behind_another(self) -> bool:
         """Another program's build, such as a parent's, goes on after this one's end."""
-        with library_path().with_name("lock").open("a") as lock:
+        with binary_path().with_name("lock").open("a") as lock:
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
@@ -163,30 +145,18 @@ class Build:
         return False
 
     def _see_it_through(self) -> None:
+        self.send(b"now")
         started = time.monotonic()
         with progress.shown() as show:
-            while self._process.poll() is None:
+            while self.alive:
                 seconds = time.monotonic() - started
                 show(f"building the C++ module, once: {seconds:.0f} s (Ctrl-C stops that)")
                 time.sleep(0.1)
 
-    def disown(self) -> None:
-        """In a forked child."""
-        assert self._process.stdin
-        never_free(self._process)  # it would warn of a process that is still running
-        lifeline.let_go(self._process.stdin.fileno())
-
 
 def _end_all() -> None:
-    for build in _running.copy():
+    for build in [group for group in process_group.running.copy() if isinstance(group, Build)]:
         build.end()
 
 
-def _after_fork() -> None:
-    while _running:
-        _running.pop().disown()
-
-
-_running: list[Build] = []
 at_last(_end_all)
-os.register_at_fork(after_in_child=_after_fork)

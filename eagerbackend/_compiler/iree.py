@@ -12,6 +12,19 @@ from eagerbackend._core.kernel import GPU_WORKGROUP, KEEPS_NAN, Kernel
 from eagerbackend._core.target import Target
 
 _FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-bytecode-module-strip-source-map")
+# Our loops need few of IREE's passes, and most of the others take longer to set up than to run.
+_TO_LLVM = """hal.executable(hal.executable.variant(builtin.module(
+    func.func(canonicalize, cse, convert-scf-to-cf, canonicalize, cse,
+        iree-codegen-emulate-narrow-type, canonicalize, cse),
+    iree-convert-to-llvm, reconcile-unrealized-casts, iree-llvmcpu-synchronize-symbol-visibility,
+    canonicalize, cse, llvm.func(iree-codegen-add-fast-math-flags))))"""
+_TO_VM = """iree-util-combine-initializers, iree-vm-conversion{index-bits=64}, vm.module(
+    iree-vm-hoist-inlined-rodata, iree-vm-deduplicate-rodata, symbol-dce,
+    iree-vm-global-initialization, iree-vm-drop-empty-module-initializers,
+    iree-vm-annotate-functions, iree-vm-convert-to-yieldable-calls,
+    iree-vm-materialize-ref-discards)"""
+# IREE compiles these into each module for a CPU. Optimising them would take some 30 ms.
+_NEVER_CALLED = "exp expf fmodf frexpf ldexpf log powf round roundf scalbnf specialcase".split()
 
 
 def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
@@ -23,10 +36,10 @@ def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
         spirv = _with_exact_arithmetic(_with_valid_version(spirv))
         spirv = _keeping_nan(spirv) if KEEPS_NAN in target.features else spirv
         shared = _run(spirv, _FLAGS, start="executable-targets")
+    elif target.backend == "cuda":
+        shared = _ptx_in(_run(text, _FLAGS, start="executable-sources"), needs)
     else:
-        shared = _run(text, _FLAGS, start="executable-sources")
-    if target.backend == "cuda":
-        shared = _ptx_in(shared, needs)
+        shared = _run(text, _FLAGS, "executable-targets", "hal", before=_TO_LLVM, after=_TO_VM)
     return [bytes([position]) + shared for position in range(len(kernels))]
 
 
@@ -98,36 +111,36 @@ def _target_attribute(target: Target) -> str:
         ),
         "cuda": ("--iree-hal-target-device=cuda", f"--iree-cuda-target={target.arch}"),
     }[target.backend]
-    text = _run("util.func public @f() { util.return }", flags, stop="flow").decode()
+    text = _run("util.func public @f() { util.return }", flags, "start", "flow").decode()
     found = re.search(r"(#hal\.executable\.target<.*>)\]> : !hal\.device", text)
     assert found, text
     return found[1].replace("{cpu =", '{ukernels = "none", link_ukernel_bitcode = false, cpu =')
 
 
 @functools.cache
-def _keep_executables_apart() -> None:
-    """No session takes this flag, and the Python API does not wrap the call for the process."""
-    flags = (ctypes.c_char_p * 2)(b"iree", b"--iree-hal-link-executables=false")
+def _set_global_flags() -> None:
+    """No session takes these, and the Python API does not wrap the call for the process."""
+    words = ["iree", "--iree-hal-link-executables=false"]
+    words += (f"--force-attribute={f}:{a}" for f in _NEVER_CALLED for a in ("noinline", "optnone"))
+    flags = (ctypes.c_char_p * len(words))(*map(str.encode, words))
     api._dylib.ireeCompilerSetupGlobalCL(len(flags), flags, b"", ctypes.c_bool(False))
 
 
-def _run(text: str, flags: tuple[str, ...], start: str = "", stop: str = "") -> bytes:
-    _keep_executables_apart()
-    session = api.Session()
-    session.set_flags(*flags)
-    invocation = session.invocation()
-    invocation.enable_console_diagnostics()
-    for phase, setter in ((start, "From"), (stop, "To")):
-        if phase:  # the Python API wraps neither call
-            call = getattr(api._dylib, f"ireeCompilerInvocationSetCompile{setter}Phase")
-            call.argtypes = [ctypes.c_void_p, ctypes.c_char_p]
-            call(invocation._inv_p, phase.encode())
-    source = api.Source.wrap_buffer(session, text.encode() + b"\0")
-    if not (invocation.parse_source(source) and invocation.execute()):
-        raise RuntimeError("IREE rejected the kernel")
-    output = api.Output.open_membuffer()
-    if stop:
-        invocation.output_ir(output)
-    else:
-        invocation.output_vm_bytecode(output)
-    return bytes(output.map_memory())
+def _run(
+    text: str, flags: tuple[str, ...], start: str, stop: str = "", before: str = "", after: str = ""
+) -> bytes:
+    """IREE's phases from `start` to `stop`, between lists of passes."""
+    _set_global_flags()
+    with api.Session() as session, session.invocation() as call:
+        session.set_flags(*flags)
+        call.enable_console_diagnostics()
+        handle = ctypes.c_void_p(call._inv_p)  # the Python API wraps none of these
+        api._dylib.ireeCompilerInvocationSetCompileFromPhase(handle, start.encode())
+        api._dylib.ireeCompilerInvocationSetCompileToPhase(handle, (stop or "end").encode())
+        api._dylib.ireeCompilerInvocationSetVerifyIR(handle, not before)
+        source = api.Source.wrap_buffer(session, text.encode() + b"\0")
+        passes, output = call.execute_text_pass_pipeline, api.Output.open_membuffer()
+        if not (call.parse_source(source) and passes(before) and call.execute() and passes(after)):
+            raise RuntimeError("IREE rejected the kernel")
+        (call.output_ir if stop and not after else call.output_vm_bytecode)(output)
+        return bytes(output.map_memory())

@@ -24,6 +24,13 @@ _unused: weakref.WeakSet[Future[bytes]] = weakref.WeakSet()
 _compiling: dict[Future[bytes], tuple[workers.Job, Path, str]] = {}  # with its place in the cache
 
 
+@functools.cache
+def start_early(folder: Path, target: Target) -> None:
+    """With an empty cache the compilers will be needed, so they load while a script sets up."""
+    if not (options.current.bundle or disk_cache.has_entries(folder) or _why_no_compiler(target)):
+        workers.submit([], spare=2)
+
+
 def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future[bytes]]:
     """Each kernel's binary, or `workers.CompileError`, as soon as either is known."""
     found = {k: _from_bundle(k, target) or _binaries.pop((k, target), None) for k in labels}

@@ -29,9 +29,3 @@ def held(scratch: Path) -> Iterator[None]:
         yield
     finally:
         end_when_closed(0)
-
-
-def let_go(descriptor: int) -> None:
-    """For a forked child's copy of the program's end. The number stays in use for its owner."""
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), descriptor, inheritable=False)

@@ -1,6 +1,9 @@
 """The compiler process. Given a scratch folder, it answers pickled requests on its standard streams
 until they close."""
 
+import contextlib
+import gc
+import importlib
 import os
 import pickle
 import sys
@@ -41,6 +44,11 @@ def main() -> None:
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing a library prints can reach the replies
+    gc.disable()  # the imports make many objects, and no garbage
+    with contextlib.suppress(Exception):  # a request that needs it gets the error
+        importlib.import_module("eagerbackend._compiler.iree")
+    gc.freeze()
+    gc.enable()
     while True:
         request = pickle.load(sys.stdin.buffer)
         reply: list[bytes] | str

@@ -107,7 +107,7 @@ def _is_built() -> bool:
     if extension.is_built():
         return True
     if _calls > CALLS_BEFORE_BUILDING:
-        log.info("building the matcher in %s", extension.library_path().parent)
+        log.info("building the matcher in %s", extension.binary_path().parent)
         _build = extension.Build(in_background=True)
     return False
 

@@ -88,7 +88,7 @@ def test_warmup_builds_the_module_or_says_why_not(tmp_path):
     done = command("warmup", check=False, CXX="no-such-compiler", TORCH_EXTENSIONS_DIR=tmp_path)
     assert done.returncode == 2 and "no-such-compiler" in done.stderr
     if extension.is_built():
-        assert str(extension.library_path()) in command("warmup").stdout
+        assert str(extension.binary_path()) in command("warmup").stdout
 
 
 def test_info_names_versions_and_devices():

@@ -14,7 +14,7 @@ def on_card(tmp_path_factory):
     folder = tmp_path_factory.mktemp("card")
     library, source = folder / "card.so", ROOT / "tests/fake_discrete_gpu.cpp"
     subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", "-o", library, source], check=True)
-    driver = {"library_path": str(library), "api_version": "1.3.0"}
+    driver = {"binary_path": str(library), "api_version": "1.3.0"}
     (folder / "card.json").write_text(json.dumps({"file_format_version": "1.0.0", "ICD": driver}))
 
     def run(code):

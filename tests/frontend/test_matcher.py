@@ -21,7 +21,9 @@ from tests.support import assert_identical, assert_same, processes_with, run_pyt
 MANY_CALLS = """
 import logging, time
 logging.basicConfig(level=logging.INFO)
+from eagerbackend._compiler import extension
 from eagerbackend._core import cpp
+extension._DELAY_SECONDS = 0
 x = eb.Tensor(torch.zeros(2))
 for _ in range(1500):
     x = x.detach()
@@ -168,7 +170,7 @@ def test_without_a_compiler_python_takes_every_call(tmp_path):
 
 @pytest.mark.long
 def test_a_damaged_library_is_not_loaded(loaded, tmp_path):
-    built = extension.library_path()
+    built = extension.binary_path()
     copy = tmp_path / built.parent.name / built.name
     copy.parent.mkdir()
     shutil.copy(built, copy)
@@ -186,7 +188,7 @@ def stalled_build(loaded, tmp_path):
         import os, sys, time
         while not os.path.exists({str(go)!r}):
             time.sleep(0.05)
-        built = open({str(extension.library_path())!r}, "rb").read()
+        built = open({str(extension.binary_path())!r}, "rb").read()
         open(sys.argv[-1], "wb").write(built)
     """)
     slow = {"TORCH_EXTENSIONS_DIR": tmp_path, "CXX": shlex.join([sys.executable, str(compiler)])}
@@ -200,7 +202,8 @@ def test_short_programs_end_their_build_until_one_sees_it_through(stalled_build,
     for _ in range(2):
         assert run_python(code=MANY_CALLS, timeout=120, **slow).stdout == "[1.0, 1.0] False\n"
         assert not processes_with(tmp_path) and not list(tmp_path.glob("*/scratch*"))
-    finishing = MANY_CALLS + f"import atexit; atexit.register(open, {str(go)!r}, 'w')"
+    finishing = MANY_CALLS.replace("SECONDS = 0", "SECONDS = 3600")  # its wait ends the delay
+    finishing += f"import atexit; atexit.register(open, {str(go)!r}, 'w')"
     assert run_python(code=finishing, **slow).stdout == "[1.0, 1.0] False\n"
     assert not processes_with(tmp_path)
     assert run_python(code=MANY_CALLS, **slow | {"CXX": "false"}).stdout == "[1.0, 1.0] True\n"

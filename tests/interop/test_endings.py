@@ -15,6 +15,8 @@ from tests.support import never_seen, processes_with, run_python
 # It leaves a compile and the build of the C++ module unfinished, and has a forked child.
 BUSY = """
 import os, time, warnings
+from eagerbackend._compiler import extension
+extension._DELAY_SECONDS = 0
 warnings.filterwarnings("ignore", ".*multi-threaded")
 x = eb.Tensor(torch.ones(3))
 for _ in range(700):
