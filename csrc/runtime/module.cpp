@@ -237,6 +237,7 @@ void define_run(py::module_& module) {
       .def("skip", &Run::skip)
       .def("finish", &Run::finish);
   module.def("run_known", &run_known);
+  module.def("run_oldest", &run_oldest);
   module.def("is_observed", &is_observed);
 }
 

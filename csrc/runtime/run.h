@@ -321,4 +321,12 @@ inline bool run_known(Segment& segment, size_t count, py::handle reason) {
   return run.finish(reason), true;
 }
 
+// Runs the oldest segments until half of the queue's budgets are left. Gives one that takes Python.
+inline std::shared_ptr<Segment> run_oldest(py::handle reason) {
+  while (queue.op_count > package.total_ops / 2 || std::ssize(queue.segments) > package.segments / 2) {
+    if (!run_known(*queue.segments.front(), SIZE_MAX, reason)) return queue.segments.front();
+  }
+  return nullptr;
+}
+
 }  // namespace eagerbackend

@@ -1,5 +1,6 @@
 """Keeps pending work, and the memory that it holds, within limits."""
 
+from eagerbackend._core import runtime
 from eagerbackend._core.lock import lock
 from eagerbackend._runtime import failures
 from eagerbackend._runtime.flush import flush
@@ -32,10 +33,8 @@ def enforce(segment: Segment) -> None:
         for hoarder, count in _hoarders().items():
             flush(hoarder, "memory budget", count)
     if pending.op_count > TOTAL_OPS or pending.segment_count > SEGMENTS:
-        for oldest in pending.segments():
-            ops, segments = pending.op_count, pending.segment_count
-            if ops > TOTAL_OPS // 2 or segments > SEGMENTS // 2:
-                flush(oldest, "op budget")
+        while oldest := runtime.run_oldest("op budget"):
+            flush(oldest, "op budget")
 
 
 def _hoarders() -> dict[Segment, int]:
