@@ -82,14 +82,14 @@ struct Segment : std::enable_shared_from_this<Segment> {
   int64_t promised = 0;       // its part of the device's
   unsigned long thread = 0;   // that recorded its last op
   std::vector<Op> ops;
-  std::vector<int64_t> wiring, inputs;
-  std::vector<Number> scalars;
+  SmallVector<int64_t, 32> wiring, inputs;
+  SmallVector<Number, 4> scalars;
   std::vector<Ref<Cell>> cells;
   std::list<std::shared_ptr<Segment>>::iterator place;
 
  private:
-  template <typename T>
-  std::span<const T> part(const std::vector<T>& all, size_t op, uint32_t Op::* end) const {
+  template <typename T, size_t kRoom>
+  std::span<const T> part(const SmallVector<T, kRoom>& all, size_t op, uint32_t Op::* end) const {
     return {all.data() + (op ? ops[op - 1].*end : 0), all.data() + ops[op].*end};
   }
 };
@@ -106,6 +106,10 @@ class Queue {
       while (Segment* other = another_reader(*given.cells[operand], segment)) {
         segment = merge(segment, other);
       }
+    }
+    for (Cell* cell : given.cells) {  // readers are searched one by one
+      if (cell->readers.size() < kMostReaders) continue;
+      if (Segment* last = cell->readers.end()[-1].segment; !last->is_running) segment = merge(segment, last);
     }
     if (segment == nullptr) segment = open(device);
     ++op_count;
@@ -156,7 +160,7 @@ class Queue {
   int64_t new_bytes = 0;  // that it has seen come into use, since Python last reset this
 
  private:
-  static constexpr size_t kMostSpares = 16;
+  static constexpr size_t kMostSpares = 16, kMostReaders = 1024;
 
   // No memory has more, and sums of many must not overflow.
   static int64_t counted_bytes(const Cell& cell) { return std::min(cell.nbytes, int64_t{1} << 46); }
@@ -177,11 +181,10 @@ class Queue {
       };
       const bool is_written = operand + recipe.created >= given.cells.size() ||
                               std::ranges::any_of(recipe.mutated, is_same);
-      segment.wiring.push_back(slot_for(segment, *given.cells[operand], is_written));
-      hash = mix(hash, segment.wiring.back());
+      const int64_t slot = slot_for(segment, *given.cells[operand], is_written);
+      hash = mix(hash, segment.wiring.push_back(slot));
     }
-    segment.inputs.insert(segment.inputs.end(), given.inputs.begin(), given.inputs.end());
-    segment.scalars.insert(segment.scalars.end(), given.scalars.begin(), given.scalars.end());
+    segment.inputs.append(given.inputs), segment.scalars.append(given.scalars);
     segment.ops.push_back({&recipe, borrow(recipe.object), uint32_t(segment.wiring.size()),
                            uint32_t(segment.inputs.size()), uint32_t(segment.scalars.size()),
                            uint32_t(segment.cells.size()), hash});
@@ -218,6 +221,7 @@ class Queue {
     if (spares_.empty()) spares_.push_back(std::make_shared<Segment>());
     segments.splice(segments.end(), spares_, spares_.begin());
     Segment& segment = *segments.back();
+    segment.ops.reserve(8), segment.cells.reserve(8);
     segment.place = std::prev(segments.end());
     segment.device = device, segment.is_queued = true, segment.needs_python = false;
     return &segment;
@@ -228,7 +232,7 @@ class Queue {
     segment.is_queued = segment.is_running = false, segment.promised = 0;
     std::list<std::shared_ptr<Segment>> closed;
     closed.splice(closed.end(), segments, segment.place);
-    segment.wiring.clear(), segment.inputs.clear(), segment.scalars.clear();
+    segment.wiring.resize(0), segment.inputs.resize(0), segment.scalars.resize(0);
     segment.cells.clear(), segment.ops.clear();
     if (closed.front().use_count() == 1 && spares_.size() < kMostSpares) {
       spares_.splice(spares_.begin(), closed);

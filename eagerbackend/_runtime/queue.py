@@ -9,8 +9,8 @@ from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 
 SEGMENT_OPS = 8192
-TOTAL_OPS = 16384
-SEGMENTS = 1024
+TOTAL_OPS = 65536
+SEGMENTS = 8192
 HEAD_START_OPS = 96
 DEAD_BYTES = 32 << 20
 
