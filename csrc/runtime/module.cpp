@@ -50,22 +50,20 @@ void define_memory(py::module_& module) {
       .def("free_idle", &Arena::free_idle, Unlocked());
 }
 
+void upload(Stream& self, int64_t target, int64_t source, int64_t nbytes) {
+  self.upload(pointer(target), pointer(source), nbytes);
+}
+
+void download(Stream& self, int64_t target, int64_t source, int64_t nbytes) {
+  self.download(pointer(target), pointer(source), nbytes);
+}
+
 void define_devices(py::module_& module) {
   py::class_<Code, std::shared_ptr<Code>>(module, "Code");
   py::class_<Stream, std::unique_ptr<Stream, py::nodelete>>(module, "Stream")
       .def_property_readonly("arena", &Stream::arena, py::return_value_policy::reference)
-      .def(
-          "upload",
-          [](Stream& self, int64_t target, int64_t source, int64_t nbytes) {
-            self.upload(pointer(target), pointer(source), nbytes);
-          },
-          Unlocked())
-      .def(
-          "download",
-          [](Stream& self, int64_t target, int64_t source, int64_t nbytes) {
-            self.download(pointer(target), pointer(source), nbytes);
-          },
-          Unlocked())
+      .def("upload", &upload, Unlocked())
+      .def("download", &download, Unlocked())
       .def("wait", &Stream::wait, Unlocked());
   py::class_<HostStream, Stream, std::unique_ptr<HostStream, py::nodelete>>(module, "HostStream")
       .def(py::init<int64_t, int64_t, int64_t, int64_t>());
@@ -168,7 +166,6 @@ void define_queue(py::module_& module) {
           [](Segment& self) { return !self.ops.empty() && self.ops.back().recipe->is_heavy; })
       .def("recipes",
            [](Segment& self) { return tuple_of(self.ops, std::mem_fn(&Segment::Op::keep_recipe)); })
-      .def("cells", [](Segment& self) { return self.cells; })
       .def("cell", [](Segment& self, size_t slot) { return self.cells.at(slot); })
       .def("op", [](Segment& self, size_t op) {
         const py::object recipe = self.ops.at(op).keep_recipe;
@@ -189,7 +186,8 @@ void define_queue(py::module_& module) {
       .def("is_over_budget",
            [](Queue& self, Segment& one) { return one.is_queued && self.is_over_budget(one); })
       .def("join_own", &Queue::join_own)
-      .def("discard", [](Queue& self, Segment& segment) { self.retire(segment, {}); });
+      .def("drop_unwanted", &Queue::drop_unwanted)
+      .def("dead_cells", &Queue::dead_cells);
   module.attr("queue") = py::cast(&queue, py::return_value_policy::reference);
 }
 
@@ -224,14 +222,11 @@ void define_run(py::module_& module) {
           "program", [](Run& self) { return self.program ? self.program->object : py::none(); })
       .def("alive",
            [](Run& self) { return std::vector<bool>(self.alive.begin(), self.alive.end() - 1); })
+      .def("is_ready", &Run::is_ready)
       .def("plans", &plans_of)
       .def("follow", &Run::follow)
-      .def("claim",
-           [](Run& self) { return self.segment.is_free() && (self.is_ready(), self.claim()); })
-      .def("advance",
-           [](Run& self, py::handle supervisor) {
-             return self.advance(supervisor.is_none() ? nullptr : supervisor);
-           })
+      .def("claim", &Run::claim)
+      .def("advance", &Run::advance)
       .def("call", &Run::call, Unlocked())
       .def("release", &Run::release)
       .def("skip", &Run::skip)

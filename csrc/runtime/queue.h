@@ -109,7 +109,8 @@ class Queue {
     }
     for (Cell* cell : given.cells) {  // readers are searched one by one
       if (cell->readers.size() < kMostReaders) continue;
-      if (Segment* last = cell->readers.end()[-1].segment; !last->is_running) segment = merge(segment, last);
+      if (Segment* last = cell->readers.end()[-1].segment; !last->is_running)
+        segment = merge(segment, last);
     }
     if (segment == nullptr) segment = open(device);
     ++op_count;
@@ -145,6 +146,34 @@ class Queue {
       Segment*& own = joined[segment->device];
       own = merge(own, segment.get());
     }
+  }
+
+  // Of the `count` newest segments, forgets those whose results no tensor can see.
+  void drop_unwanted(size_t count) {
+    for (auto place = segments.end(); place != segments.begin() && count-- > 0;) {
+      Segment& segment = **std::prev(place);
+      const auto is_wanted = [&](auto& cell) {
+        return cell->is_alive && cell->writer.segment == &segment;
+      };
+      if (segment.is_running ||
+          std::any_of(segment.cells.rbegin(), segment.cells.rend(), is_wanted)) {
+        --place;
+      } else {
+        retire(segment, {});
+      }
+    }
+  }
+
+  // Those that have memory and that only a segment keeps, with the segment.
+  std::vector<std::pair<Ref<Cell>, std::shared_ptr<Segment>>> dead_cells() const {
+    std::vector<std::pair<Ref<Cell>, std::shared_ptr<Segment>>> found;
+    for (const auto& segment : segments) {
+      for (const Ref<Cell>& cell : segment->cells) {
+        if (segment->is_running) break;
+        if (!cell->is_alive && cell->buffer) found.emplace_back(cell, segment);
+      }
+    }
+    return found;
   }
 
   bool is_over_budget(const Segment& segment) const {

@@ -56,7 +56,7 @@ class Run {
 
   // Whether no task is known to need Python.
   bool is_ready() {
-    if (!is_planned) return false;
+    if (!is_planned || !segment.is_free()) return false;
     bool all = true;
     for (size_t number = 0; number < steps.size(); ++number) {
       Step& step = steps[number];
@@ -84,6 +84,7 @@ class Run {
   // Runs tasks until there is none left, or one meets an obstacle; that one has written nothing.
   // With a `supervisor`, Python starts each launch and each library call.
   Obstacle advance(py::handle supervisor) {
+    if (supervisor.is_none()) supervisor = {};
     py::gil_scoped_release unlocked;
     for (; position < steps.size(); skip()) {
       const Step& step = steps[position];
@@ -97,7 +98,7 @@ class Run {
         return met;
       }
     }
-    return Obstacle::kNone;
+    return submit(), Obstacle::kNone;
   }
 
   // False if torch's kernel is not at hand, or has failed.
@@ -123,13 +124,14 @@ class Run {
 
   // What has not run is queued again, for Python.
   void finish(py::handle reason) {
-    if (launches_ > 0) submit();
     add_to_counters(reason);
     Words rest;
     for (const Task& task : std::span(program->tasks).subspan(position)) rest.append(task.ops);
     for (size_t op = count; op < segment.ops.size(); ++op) rest.push_back(op);
     block_ = {};
     queue.retire(segment, rest, position < steps.size());
+    // A loop that leaves a result unread would hold on to its inputs, and shift later addresses.
+    queue.drop_unwanted(kSegmentsTidied);
   }
 
   Segment& segment;
@@ -144,7 +146,7 @@ class Run {
   size_t position = 0;
 
  private:
-  static constexpr int64_t kFreshBytesOnGpu = 1 << 20;
+  static constexpr int64_t kFreshBytesOnGpu = 1 << 20, kSegmentsTidied = 8;
 
   Key key() const {
     const Segment::Op& last = segment.ops[count - 1];
@@ -276,9 +278,7 @@ class Run {
 
   // A stream that fails stays so, and says why at the next read.
   void submit() try {
-    if (device.is_host) return;
-    py::gil_scoped_release unlocked;
-    device.stream->submit();
+    if (launches_ > 0) device.stream->submit();
   } catch (const std::exception&) {
   }
 
@@ -315,15 +315,20 @@ inline bool run_known(Segment& segment, size_t count, py::handle reason) {
   Run run(segment, count);
   if (!run.is_ready() || !run.claim()) return false;
   try {
-    run.advance({});
+    run.advance(Py_None);
   } catch (const std::exception&) {  // the stream stays failed, so Python will meet this again
+  }
+  while (*package.lock_depth) {  // another thread has taken the lock meanwhile
+    py::gil_scoped_release unlocked;
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   return run.finish(reason), true;
 }
 
 // Runs the oldest segments until half of the queue's budgets are left. Gives one that takes Python.
 inline std::shared_ptr<Segment> run_oldest(py::handle reason) {
-  while (queue.op_count > package.total_ops / 2 || std::ssize(queue.segments) > package.segments / 2) {
+  while (queue.op_count > package.total_ops / 2 ||
+         std::ssize(queue.segments) > package.segments / 2) {
     if (!run_known(*queue.segments.front(), SIZE_MAX, reason)) return queue.segments.front();
   }
   return nullptr;

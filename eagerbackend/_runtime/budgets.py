@@ -41,13 +41,7 @@ def _hoarders() -> dict[Segment, int]:
     """The segments that keep too much memory of dead tensors, and how many of their ops to run."""
     with lock:
         pending.new_bytes = 0
-        dead = {
-            cell: segment
-            for segment in pending.segments()
-            if not segment.is_running
-            for cell in segment.cells()
-            if not cell.is_alive and cell.buffer is not None
-        }
+        dead = dict(pending.dead_cells())
         sizes = [cell.nbytes for cell in dead]
         # An op or two on large temporaries is the usual start of a fused group.
         if sum(sizes) <= max(DEAD_BYTES, 2 * max(sizes, default=0)):
@@ -66,8 +60,4 @@ def drop_unwanted() -> None:
     """Release what only the ops of dead tensors still hold."""
     failures.forget_harmless()
     with lock:
-        for segment in pending.segments():
-            written = () if segment.is_running else segment.cells()
-            is_wanted = any(cell.is_alive and cell.writer is segment for cell in written)
-            if not is_wanted and not segment.is_running:
-                pending.discard(segment)
+        pending.drop_unwanted(pending.segment_count)

@@ -45,10 +45,6 @@ def forget_harmless() -> None:
             del _unreported[cell]
 
 
-def holds_cells() -> bool:
-    return bool(_unreported)
-
-
 def raise_if_lost(cell: Cell) -> None:
     if cell.error is not None:
         _report(cell.error)

@@ -67,6 +67,7 @@ def _finish(run: Run, reason: str, wait: bool) -> None:
             raise UnsupportedOpError._for_op(run.program[plans.index(plan)].name, why)
         with uninterrupted:
             with lock:
+                run.is_ready()  # which also notes the tasks that are not
                 if not run.claim():
                     return
             try:

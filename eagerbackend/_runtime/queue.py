@@ -10,7 +10,7 @@ from eagerbackend._core.stats import counters
 
 SEGMENT_OPS = 8192
 TOTAL_OPS = 65536
-SEGMENTS = 8192
+SEGMENTS = 16384
 HEAD_START_OPS = 96
 DEAD_BYTES = 32 << 20
 

@@ -34,7 +34,7 @@ def are_in_range(
 def _is_certain(index: torch.Tensor, start: int, stop: int) -> bool:
     with lock:
         cell = storages.cell_of(index)
-        if cell is None or (segment := cell.writer) is None:
+        if cell is None or (segment := cell.writer) is None or segment.is_running:
             return False
         ops = [Op(*segment.op(i)) for i in range(segment.op_count)[-_OPS_LOOKED_AT:]]
         written = (op.slots[i] for op in reversed(ops) for i in op.recipe.written)
