@@ -1,4 +1,4 @@
-"""Bounded tables of what has been decided. Their callers hold the lock."""
+"""Bounded tables of what has been decided. To add to one takes the lock, and to look does not."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -8,7 +8,7 @@ from eagerbackend._core.sizes import Formula
 
 T = TypeVar("T")
 _MOST_VARIANTS = 64
-_MOST_ANSWERS = 16
+_MOST_ANSWERS = 32
 
 
 class Cache(Generic[T]):
@@ -19,10 +19,11 @@ class Cache(Generic[T]):
         self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
 
     def get(self, key: Hashable) -> T | None:
-        if (entry := self._entries.get(key)) is None:
+        try:
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+        except KeyError:
             return None
-        self._entries.move_to_end(key)
-        return entry[0]
 
     def add(self, key: Hashable, value: T, weight: int = 1) -> T:
         self._room += self._entries.pop(key, (None, 0))[1] - weight
@@ -59,7 +60,7 @@ class Variants(Generic[T]):
             if answer is None:
                 return None
             if len(self._answers) >= _MOST_ANSWERS:
-                del self._answers[next(iter(self._answers))]
+                self._answers = {}
             self._answers[inputs] = answer
         answer[0].was_used = True
         return answer[0].decision, answer[1]
