@@ -1,8 +1,6 @@
 // What the streams of Vulkan and CUDA share: when work goes to the GPU, and in which batches.
 #pragma once
 
-#include <unordered_set>
-
 #include "batch.h"
 #include "driver.h"
 
@@ -44,7 +42,7 @@ class GpuStream : public Stream, protected ChunkSource {
               std::span<const Extent> buffers) override {
     const int64_t total = block[1], most = block[3], work = block[4];
     exclusively([&] {
-      set_apart(has_moved(code.get(), total, buffers));
+      set_apart(keeps_moving(code.get(), total, buffers));
       for (int64_t first = 0; first < total; first += most) {
         const int64_t groups = std::min(most, total - first);
         const bool is_full = batch_.launches.size() == kBatchLaunches ||
@@ -119,7 +117,7 @@ class GpuStream : public Stream, protected ChunkSource {
   int half_ = 0;
 
  private:
-  static constexpr size_t kBatchLaunches = 256, kMostSeen = 1 << 14;
+  static constexpr size_t kBatchLaunches = 256, kMostSightings = 1 << 14;
   static constexpr int64_t kEnoughWork = 1 << 26, kEnoughLaunches = 128, kLeastExtent = 64;
   static constexpr int kMostCuts = 8, kHalfCommands = 512;
 
@@ -139,15 +137,22 @@ class GpuStream : public Stream, protected ChunkSource {
   } catch (const DeviceError&) {  // a forked child, or a GPU that has failed, has nothing to free
   }
 
-  // A script that keeps each step's loss makes scalars move. The few launches that use them at a
-  // new place get batches of their own, so that the others still repeat.
-  bool has_moved(const Code* code, int64_t groups, std::span<const Extent> buffers) {
+  // A script that keeps each step's loss makes scalars move. The few launches that keep finding
+  // them in new places get batches of their own, so that the others still repeat. Two places are
+  // usual: a step's loss is made while the last one's is alive.
+  bool keeps_moving(const Code* code, int64_t groups, std::span<const Extent> buffers) {
     const auto is_scalar = [](const Extent& buffer) { return buffer.nbytes <= kLeastExtent; };
     if (std::ranges::none_of(buffers, is_scalar)) return false;
-    if (seen_.size() == kMostSeen) seen_.clear();
-    Words key;
-    Batch::describe(key, code, groups, buffers);
-    return seen_.insert(std::hash<std::string_view>()(bytes_of(key))).second;
+    if (sightings_.size() > kMostSightings) sightings_.clear();
+    const auto count = [&](std::span<const Extent> own) {
+      Words key;
+      Batch::describe(key, code, groups, own);
+      return ++sightings_[std::hash<std::string_view>()(bytes_of(key))];
+    };
+    if (count(buffers) > 1) return false;
+    SmallVector<Extent, 32> anywhere(buffers);
+    for (Extent& buffer : anywhere) buffer.address = is_scalar(buffer) ? nullptr : buffer.address;
+    return count(anywhere) > 2;
   }
 
   void set_apart(bool is_apart) {
@@ -194,7 +199,7 @@ class GpuStream : public Stream, protected ChunkSource {
   Replays replays_;
   Half halves_[2];
   int64_t held_work_ = 0, held_launches_ = 0;
-  std::unordered_set<size_t> seen_;
+  std::unordered_map<size_t, int64_t> sightings_;  // of launches that use scalars
   bool is_apart_ = false;
   int cuts_ = 0;  // in this program
 };
