@@ -82,10 +82,6 @@ VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* infos, VkFenc
   return ++submits, REAL(vkQueueSubmit)(queue, count, infos, fence);
 }
 
-VkResult submit2(VkQueue queue, uint32_t count, const VkSubmitInfo2* infos, VkFence fence) {
-  return ++submits, REAL(vkQueueSubmit2)(queue, count, infos, fence);
-}
-
 void dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
   static const bool works = getenv("NO_WORK") == nullptr;
   ++dispatches;
@@ -143,7 +139,6 @@ PFN_vkVoidFunction replaced(std::string name, PFN_vkVoidFunction function) {
       {"vkAllocateMemory", (void*)allocate},
       {"vkFreeMemory", (void*)release},
       {"vkQueueSubmit", (void*)submit},
-      {"vkQueueSubmit2", (void*)submit2},
       {"vkCmdDispatch", (void*)dispatch},
       {"vkCmdPipelineBarrier", barrier_like(PFN_vkCmdPipelineBarrier())},
       {"vkCreateShaderModule", (void*)shader}};
@@ -164,6 +159,7 @@ void fake_leave_room(int mebibytes) { room = VkDeviceSize(mebibytes) << 20; }
 int fake_peak_mebibytes() { return std::exchange(peak, taken) >> 20; }
 void fake_lose_device() { is_lost = true; }
 int fake_dispatches() { return dispatches; }  // as they are recorded
+int fake_allocations() { return anywhere.size(); }
 int fake_barriers() { return barriers; }
 int fake_submits() { return submits; }
 int fake_shaders_keeping_nan() { return shaders_keeping_nan; }

@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import eagerbackend as eb
-from eagerbackend._devices import gpu as gpu_device
-from eagerbackend._devices import registry
 from tests.codegen.test_contractions import gradients, whole
 from tests.support import assert_identical, assert_same, check_kernel, require_device, run_python
 
@@ -18,20 +16,8 @@ def test_uploads_and_reused_buffers_keep_their_order(gpu):
     for i in range(300):
         total += eb.Tensor(torch.full((5,), float(i)), gpu)
         results.append(total.elem if i % 3 else eb.Tensor(torch.ones(5), gpu))
-    large = torch.arange(gpu_device.STAGING_BYTES // 2, dtype=torch.int32)
+    large = torch.arange(5 << 20, dtype=torch.int32)  # more than all staging memory
     assert_identical([total, eb.Tensor(large, gpu)], [torch.full((5,), 299 * 150.0), large])
-
-
-def test_a_long_launch_is_cut_into_several(gpu, monkeypatch):
-    x, launches = whole(90, 70), []
-    own = registry.resolve(gpu)._stream
-    launch = own.launch
-    monkeypatch.setattr(registry.resolve(gpu), "_most_work", 100_000)
-    monkeypatch.setattr(own, "launch", lambda *given: launches.append(launch(*given)))
-    with eb.configure(fast_path=False):
-        check_kernel(lambda x: x @ x.t(), x, device=gpu, rtol=0, atol=0)
-    assert len(launches) > eb.stats().launches == 1
-    check_kernel(lambda x: x @ x.t(), x + 1, device=gpu, rtol=0, atol=0)
 
 
 def test_the_gpu_starts_before_a_long_program_is_read(gpu):
@@ -106,8 +92,7 @@ def test_wide_kernels_compute_the_same():
     run_python(code="""
         import torch.nn.functional as F
         from eagerbackend._compiler import kernel_cache
-        from eagerbackend._devices import registry
-        from tests.support import check_kernel
+                from tests.support import check_kernel
         from tests.codegen.test_contractions import gradients, whole
 
         kernels, request = [], kernel_cache.request

@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from tests import cuda_simulator
 from tests.support import modules_of, run_python
 
 
@@ -15,17 +14,6 @@ def assemble(ptx, folder, flag):
     (source := folder / "kernels.ptx").write_bytes(ptx)
     command = [ptxas.locate(), flag, "-arch=sm_90", source, "-o", folder / "kernels.cubin"]
     return subprocess.run(command, check=True, capture_output=True, text=True).stderr
-
-
-@pytest.fixture(scope="module")
-def with_fake_driver(tmp_path_factory):
-    found = cuda_simulator.build(tmp_path_factory.mktemp("driver"), runs_kernels=False)
-
-    def run(code, **environment):
-        start = "import ctypes; driver = ctypes.CDLL('libcuda.so.1')\nif True:"
-        return run_python(code=start + code, **found, **environment)
-
-    return run
 
 
 def test_devices_transfers_and_launches(with_fake_driver):

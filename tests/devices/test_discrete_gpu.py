@@ -1,27 +1,6 @@
 """What lavapipe alone would hide, on a driver that imitates a discrete card."""
 
-import json
-import subprocess
-
 import pytest
-
-from tests.support import ROOT, require_device, run_python
-
-
-@pytest.fixture(scope="module")
-def on_card(tmp_path_factory):
-    require_device("vulkan")
-    folder = tmp_path_factory.mktemp("card")
-    library, source = folder / "card.so", ROOT / "tests/fake_discrete_gpu.cpp"
-    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", "-o", library, source], check=True)
-    driver = {"binary_path": str(library), "api_version": "1.3.0"}
-    (folder / "card.json").write_text(json.dumps({"file_format_version": "1.0.0", "ICD": driver}))
-
-    def run(code):
-        start = f"import ctypes; card = ctypes.CDLL({str(library)!r})\nif True:"
-        return run_python(code=start + code, VK_ICD_FILENAMES=folder / "card.json", timeout=900)
-
-    return run
 
 
 def test_memory_division_and_nan(on_card):
@@ -98,4 +77,74 @@ def test_freed_memory_is_reused_and_given_back(on_card):
         del held
         eb.empty_cache()
         assert card.fake_mebibytes_held() == start
+    """)
+
+
+@pytest.mark.long
+def test_changing_lengths_take_little_more_than_they_use(on_card):
+    code = """
+        from benchmarks.card import train_with_changing_lengths
+        peaks = train_with_changing_lengths(40)
+        assert 500 << 20 < peaks["in use"] < peaks["taken"] <= 1.25 * peaks["in use"] + (128 << 20)
+    """
+    on_card(code, NO_WORK=1)
+
+
+def test_weights_fill_the_card_and_small_buffers_hold_no_large_chunk(on_card):
+    on_card("""
+        device = eb.parallel.get_device("vulkan")
+        layer = [4096 * 4096 * 2] * 4 + [4096 * 11008 * 2] * 3 + [4096 * 2] * 2
+        weights = [device.allocate(nbytes) for nbytes in layer * 19]
+        assert 7 << 10 < device.usage().allocated >> 20 <= card.fake_mebibytes_held() < 7.5 * 1024
+        norms = weights[7::9]
+        del weights
+        eb.empty_cache()
+        assert card.fake_mebibytes_held() < 128
+
+        del norms
+        many = [device.allocate(1 << 20) for _ in range(7 << 10)]
+        assert card.fake_allocations() < 400
+        del many
+        assert device.allocate(1 << 30).address  # for which idle chunks make way
+    """)
+
+
+def test_long_launches_and_submissions_are_cut(on_card):
+    on_card("""
+        eb.configure(strict=True)
+        device = eb.parallel.get_device("vulkan")
+        device.target = device.target._replace(most_work=100_000)
+        x = torch.randint(-3, 4, (200, 70)).float()
+        ours = eb.Tensor(x, "vulkan")
+        assert torch.equal(eb.to_torch(ours @ ours.t()), x @ x.t())
+        assert card.fake_submits() >= card.fake_dispatches() > eb.stats().launches == 1
+    """)
+
+
+def test_a_lost_device_never_gives_a_number(on_card):
+    on_card("""
+        import pytest
+        x = eb.Tensor(torch.ones(9), "vulkan")
+        assert (x + 1).sum().item() == 18
+        card.fake_lose_device()
+        for use in (lambda: (x + 1).sum().item(), x.tolist, lambda: x.exp().tolist()):
+            with pytest.raises(RuntimeError, match="vkQueueSubmit returned error -4"):
+                use()
+    """)
+
+
+def test_a_forked_child_leaves_the_driver_alone(on_card):
+    on_card("""
+        import os, pytest
+        device = eb.parallel.get_device("vulkan")
+        large = device.allocate(40 << 20)
+        assert (eb.Tensor(torch.ones(9), "vulkan") + 1).sum().item() == 18
+        before = card.fake_submits(), card.fake_allocations()
+        if not os.fork():
+            with pytest.raises(eb.DeviceError, match="forked process"):
+                eb.Tensor(torch.ones(9), "vulkan")
+            del large
+            eb.empty_cache(), device.wait()
+            os._exit(before != (card.fake_submits(), card.fake_allocations()))
+        assert os.wait()[1] == 0
     """)

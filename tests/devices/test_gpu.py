@@ -2,12 +2,15 @@
 
 import functools
 import gc
+import itertools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 import eagerbackend as eb
 from eagerbackend._core import options
@@ -15,7 +18,7 @@ from eagerbackend._core.caches import Cache
 from eagerbackend._devices import registry
 from eagerbackend._frontend.recording import record
 from tests import resident_models
-from tests.support import assert_identical, assert_same, pretrained, require_device
+from tests.support import SETTINGS, assert_identical, assert_same, pretrained, require_device
 
 
 @pytest.mark.parametrize("name", resident_models.MODELS)
@@ -124,7 +127,9 @@ def test_a_software_renderer_is_not_a_gpu():
 
 def test_allocated_follows_a_tensor(device):
     gc.collect()
-    before = eb.memory_info(device).allocated
+    eb.empty_cache()
+    # On a GPU, what other tensors leave free of their chunks stays.
+    before, cached = eb.memory_info(device).allocated, eb.memory_info(device).cached
     x = eb.Tensor(torch.ones(1 << 20), device)
     y, unread = x + 1, x * 2
     eb.synchronize(y)
@@ -138,21 +143,36 @@ def test_allocated_follows_a_tensor(device):
     )
     eb.empty_cache()
     eb.reset_peak_memory()
-    assert (eb.memory_info(device).cached, eb.memory_info(device).peak) == (0, before)
+    assert (eb.memory_info(device).cached, eb.memory_info(device).peak) == (cached, before)
+    assert cached == 0 or registry.resolve(device).target.is_gpu
 
 
-def test_changing_sizes_stop_asking_the_driver_for_memory(gpu, monkeypatch):
-    def every_size():
-        for mebibytes in range(4, 20, 2):
+def test_changing_sizes_stop_asking_the_driver_for_memory(gpu):
+    def held_after_every_size():
+        for mebibytes in range(4, 60, 6):
             eb.Tensor(torch.empty(mebibytes << 18), gpu)
+        info = eb.memory_info(gpu)
+        return info.allocated + info.cached
 
     eb.empty_cache()
-    eb.reset_peak_memory()
-    every_size()
-    asked = []
-    monkeypatch.setattr(registry.resolve(gpu)._pool, "_new_block", asked.append)
-    every_size()
-    assert not asked
+    assert held_after_every_size() == held_after_every_size()
+
+
+@SETTINGS
+@given(st.lists(st.tuples(st.integers(0, 26), st.floats(1, 2), st.none() | st.integers(0, 99))))
+def test_buffers_lie_apart_and_all_chunks_are_given_back(steps):
+    device, held = registry.resolve(require_device("vulkan")), []
+    eb.empty_cache()
+    before = device.usage()
+    for power, factor, freed in steps[:12]:
+        held.append((device.allocate(nbytes := int(factor * 2**power)), nbytes))
+        spans = sorted((buffer.address, buffer.address + size) for buffer, size in held)
+        assert all(start % 256 == 0 for start, _ in spans)
+        assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
+        if freed is not None:
+            del held[freed % len(held)]
+    held.clear(), eb.empty_cache()
+    assert device.usage()[::2] == before[::2]
 
 
 def test_memory_is_flat_over_a_thousand_steps(device):

@@ -9,6 +9,12 @@ from tests.support import require_device, run_python
 
 SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 VALIDATION = Path("/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json")
+# The first is for Debian's layer, and the others for later ones.
+SYNCHRONISATION = {
+    "VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
+    "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": 1,
+    "VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC": 1,
+}
 
 SLICE = """
     import torch.nn.functional as F
@@ -40,9 +46,23 @@ def test_swiftshader():
 
 
 @pytest.mark.long
-def test_the_validation_layer_finds_nothing():
+def validated(code, **environment):
+    """What the layer says. A newer one than Debian's is found through `VK_LAYER_PATH`."""
     installed(VALIDATION, "vulkan-validationlayers")
     layer = "VK_LAYER_KHRONOS_validation"
-    done = run_python(code=SLICE, VK_INSTANCE_LAYERS=layer, VK_LOADER_DEBUG="layer")
+    done = run_python(code=code, VK_INSTANCE_LAYERS=layer, VK_LOADER_DEBUG="layer", **environment)
     assert f"Inserted device layer {layer}" in done.stderr.replace('"', "")
-    assert "Validation Error" not in done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def test_the_validation_layer_finds_nothing():
+    assert "Validation Error" not in validated(SLICE)
+
+
+def test_replayed_training_is_synchronised():
+    code = """
+        from tests.devices.repeated_steps import check_training, check_steps_in_flight
+        check_training("vulkan", lambda: 0), check_steps_in_flight("vulkan", 20)
+    """
+    said = validated(code, **SYNCHRONISATION)
+    assert "Validation Error" not in said and "SYNC-HAZARD" not in said, said[-3000:]

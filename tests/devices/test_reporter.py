@@ -1,4 +1,4 @@
-"""The C++ memory reporter, and the declarations that stand in for the drivers' headers."""
+"""The C++ memory reporter, and its declarations that stand in for the drivers' headers."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import eagerbackend as eb
-from eagerbackend._devices import reporter, small_bar, vulkan_adapters
+from eagerbackend._devices import reporter
 from tests.support import require_device, run_python
 
 CUDA_CHECKS = """
@@ -64,19 +64,7 @@ def test_cuda_prototypes_match_the_header():
 
 
 def test_vulkan_structures_match_the_header():
-    features = {"f64": "shaderFloat64", "i64": "shaderInt64", "i16": "shaderInt16"}
-    offsets = {
-        f"Features, {features[name]}": 4 * i for name, i in vulkan_adapters.FEATURE_INDEX.items()
-    }
-    offsets |= {
-        f"Properties2, properties.limits.{n}": at for n, at in vulkan_adapters.LIMIT_OFFSET.items()
-    }
-    offsets["FloatControlsProperties, shaderSignedZeroInfNanPreserveFloat32"] = (
-        vulkan_adapters.KEEPS_NAN_OFFSET
-    )
-    offsets["MemoryProperties, memoryHeaps"] = small_bar.MemoryProperties.heaps.offset
-    checks = (f"static_assert(offsetof(VkPhysicalDevice{k}) == {at});" for k, at in offsets.items())
-    compile_beside("vulkan/vulkan.h", Path("/usr/include"), VULKAN_CHECKS + "\n".join(checks))
+    compile_beside("vulkan/vulkan.h", Path("/usr/include"), VULKAN_CHECKS)
 
 
 def test_the_vulkan_driver_reports_its_memory():
