@@ -117,7 +117,7 @@ def test_long_launches_and_submissions_are_cut(on_card):
         x = torch.randint(-3, 4, (200, 70)).float()
         ours = eb.Tensor(x, "vulkan")
         assert torch.equal(eb.to_torch(ours @ ours.t()), x @ x.t())
-        assert card.fake_submits() >= card.fake_dispatches() > eb.stats().launches == 1
+        assert card.fake_submits() > 20 and eb.stats().launches == 1
     """)
 
 

@@ -28,6 +28,7 @@ def test_batches_that_are_queued_twice_evicted_or_lose_their_memory(on_card):
 
 def test_only_launches_that_depend_on_each_other_have_a_barrier(on_card):
     on_card("""
+        import functools
         eb.configure(strict=True)
 
         def barriers(program):
@@ -42,12 +43,11 @@ def test_only_launches_that_depend_on_each_other_have_a_barrier(on_card):
             return count
 
         def chains(weight, *xs, length):
-            xs = list(xs[: 12 // length])
+            results = []  # all are kept, so that none takes another's memory
             for n in range(12):
-                xs[n // length] = xs[n // length] @ weight
-            return xs
+                results.append((results[-1] if n % length else xs[n]) @ weight)
+            return results
 
-        import functools
         counts = [barriers(functools.partial(chains, length=length)) for length in (1, 2, 4)]
         assert counts == [2, 3, 5], counts  # one is for the parameters
     """)
@@ -56,9 +56,10 @@ def test_only_launches_that_depend_on_each_other_have_a_barrier(on_card):
 def test_a_repeated_step_is_a_few_graph_launches(on_simulator):
     code = """
         plain = lambda: driver.fake_launches() - driver.fake_graph_kernels()
-        calls = lambda: plain() + driver.fake_graph_launches() + 1000 * driver.fake_graphs()
+        calls = lambda: plain() + driver.fake_graph_launches()
         counts = check_training("cuda", calls)
         assert all(1 <= count <= 3 for _, count in counts), counts
+        assert not any(made for _, made in check_training("cuda", driver.fake_graphs))
         counts = check_training("cuda", driver.fake_node_updates)
         assert all(0 < updates < launches / 2 for launches, updates in counts), counts
         counts = check_training("cuda", calls, keeps_losses=True)

@@ -42,7 +42,9 @@ struct Batch {
     std::memcpy(&parameters[offset], block.data(), block.size_bytes());
   }
 
-  void clear() { launches.clear(), buffers.resize(0), parameters.resize(0), key.resize(0); }
+  void clear() {
+    launches.clear(), buffers.resize(0), parameters.resize(0), key.resize(0), work = 0;
+  }
 
   std::span<const Extent> buffers_of(const Dispatch& launch) const {
     return {&buffers[launch.first_buffer], launch.buffers};
@@ -82,6 +84,7 @@ struct Batch {
   SmallVector<Extent, 1> buffers;
   SmallVector<char, 1> parameters;
   Words key;
+  int64_t work = 0;
 };
 
 inline std::string_view bytes_of(const Words& words) {

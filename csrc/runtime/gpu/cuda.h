@@ -110,7 +110,7 @@ struct Arguments {
 class CudaStream final : public GpuStream {
  public:
   CudaStream(std::string name, int64_t most_work, Lookup find, uintptr_t context)
-      : GpuStream(std::move(name), most_work, true), cu_{std::move(find), Handle(context)} {
+      : GpuStream(std::move(name), most_work, kLeastBatch), cu_{std::move(find), Handle(context)} {
     const Current current(cu_);
     cu_.create_stream(&stream_, kNonBlocking);
     cu_.allocate_pinned(&staging_, 2 * kHalfBytes, 0);
@@ -141,6 +141,7 @@ class CudaStream final : public GpuStream {
  private:
   static constexpr int kNonBlocking = 1, kWithoutTiming = 2, kMostWorkgroupMemory = 8;
   static constexpr int kOutOfMemory = 2;
+  static constexpr size_t kLeastBatch = 128;
 
   // The kernels that were compiled together share it.
   std::shared_ptr<Module> module_of(const std::string& ptx) {

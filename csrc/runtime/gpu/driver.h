@@ -46,7 +46,8 @@ class Process {
   bool is_current() const { return forks_before_ == forks_; }
 
  private:
-  static inline int forks_ = (pthread_atfork(nullptr, nullptr, [] { ++forks_; }), 0);
+  static inline int forks_ = 0;
+  static inline const int watching_ = pthread_atfork(nullptr, nullptr, [] { ++forks_; });
   const int forks_before_ = forks_;
 };
 

@@ -50,7 +50,7 @@ class GpuStream : public Stream, protected ChunkSource {
         if (is_full || held_work_ + groups * work > most_work_) end_batch(), send_held();
         block[0] = first, block[1] = first + groups;
         batch_.add(code, groups, block, buffers);
-        held_work_ += groups * work, ++held_launches_;
+        batch_.work += groups * work, held_work_ += groups * work, ++held_launches_;
       }
     });
   }
@@ -59,10 +59,10 @@ class GpuStream : public Stream, protected ChunkSource {
   void submit() override {
     if (!process_.is_current()) return;
     exclusively([&] {
-      const bool is_enough = held_work_ >= kEnoughWork || held_launches_ >= kEnoughLaunches;
-      if (is_enough || !joins_programs_) end_batch();
-      if (is_enough) send_held();
       cuts_ = 0;
+      if (batch_.work < kEnoughWork && batch_.launches.size() < least_batch_) return;
+      end_batch();
+      if (held_work_ >= kEnoughWork || held_launches_ >= kEnoughLaunches) send_held();
     });
   }
 
@@ -73,10 +73,10 @@ class GpuStream : public Stream, protected ChunkSource {
  protected:
   static constexpr size_t kParameterBytes = 256 << 10;  // of a batch
 
-  // `most_work` bounds what is sent at once. With `joins_programs`, a batch is sent as it ends, so
-  // it may go on into the next program.
-  GpuStream(std::string name, int64_t most_work, bool joins_programs)
-      : name_(std::move(name)), most_work_(most_work), joins_programs_(joins_programs) {}
+  // `most_work` bounds what is sent at once. A batch of light work goes on into the next program
+  // while it has fewer launches than `least_batch`.
+  GpuStream(std::string name, int64_t most_work, size_t least_batch)
+      : name_(std::move(name)), most_work_(most_work), least_batch_(least_batch) {}
 
   // These take effect in order, once they are sent.
   virtual void copy_in(char* target, const char* staged, int64_t nbytes) = 0;
@@ -165,7 +165,6 @@ class GpuStream : public Stream, protected ChunkSource {
     reserve(0);
     Replay& replay = replays_.find(batch_, halves_[half_].retired);
     run(batch_, replay), ++replay.runs, batch_.clear();
-    if (joins_programs_) send_held();
   }
 
   void send_held() { send(), held_work_ = held_launches_ = 0; }
@@ -191,7 +190,7 @@ class GpuStream : public Stream, protected ChunkSource {
 
   const std::string name_;
   const int64_t most_work_;
-  const bool joins_programs_;
+  const size_t least_batch_;
   GpuArena& arena_ = *new GpuArena(*this);  // never freed; its lock is taken before ours
   std::mutex mutex_;
   std::string failure_;

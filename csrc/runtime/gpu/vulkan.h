@@ -38,7 +38,7 @@ struct Choices {
 class VulkanStream final : public GpuStream {
  public:
   VulkanStream(std::string name, int64_t most_work, Lookup find, uintptr_t device, Choices choices)
-      : GpuStream(std::move(name), most_work, false),
+      : GpuStream(std::move(name), most_work, kLeastBatch),
         vk_{std::move(find), Handle(device)},
         choices_(std::move(choices)) {
     const CommandPoolCreateInfo pool{.family = choices_.family};
@@ -73,6 +73,8 @@ class VulkanStream final : public GpuStream {
 
  private:
   static constexpr int64_t kPitch = int64_t{1} << 40;  // between the made-up addresses of chunks
+  // Most programs have more, so even a loop that never reads cuts each step in the same places.
+  static constexpr size_t kLeastBatch = 16;
 
   struct Chunk {
     Handle buffer = nullptr, memory = nullptr;
