@@ -37,7 +37,7 @@ def installed():
             subprocess.run(["c++", *flags, ROOT / "tests/fake_discrete_gpu.cpp"], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise Unavailable(f"it needs lavapipe, c++ and Vulkan's header ({error})") from None
-        driver = {"binary_path": str(library), "api_version": "1.3.0"}
+        driver = {"library_path": str(library), "api_version": "1.3.0"}
         manifest.write_text(json.dumps({"file_format_version": "1.0.0", "ICD": driver}))
         yield {"VK_ICD_FILENAMES": str(manifest)}
 
