@@ -2,6 +2,7 @@
 // is new or unusual goes on to `__torch_dispatch__`, as it would without this module.
 #pragma once
 
+#include "attention.h"
 #include "draws.h"
 #include "record.h"
 
@@ -12,7 +13,8 @@ using torch::jit::Stack;
 // The same as `Kind` in `_frontend/matcher.py`.
 // clang-format off
 enum class Kind {
-  kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn, kCounting, kIndexed, kConverted
+  kView, kComposed, kAllocation, kComputed, kFresh, kPassed, kDrawn, kCounting, kIndexed,
+  kConverted, kAttending
 };
 // clang-format on
 
@@ -21,6 +23,7 @@ struct Route {
   Kind kind;
   c10::DispatchKey composite;  // the key of torch's own code for a composed op
   py::object schema, name;
+  bool has_outs;                           // which a native kernel may have to resize
   py::object reason_on_host;               // why host devices run it natively, or None
   std::vector<int64_t> written;            // positions of arguments
   std::optional<std::vector<Role>> roles;  // if it is recorded
@@ -83,8 +86,9 @@ class Call {
     if (route_.kind == Kind::kView) return view();
     if (!operands_.collect(arguments_, mode)) return false;
     const bool is_host = operands_.device->is_host, is_named = !operands_.place.is_cpu();
-    if (is_long_list()) return is_host && !is_named && join();
-    if (route_.kind == Kind::kComposed) return (is_named || is_on_device_of(mode)) && compose();
+    if (is_long_list()) return is_host && !is_named && !route_.has_outs && join();
+    if (route_.kind == Kind::kComposed || route_.kind == Kind::kAttending)
+      return (is_named || is_on_device_of(mode)) && compose();
     if (is_named && operands_.asks_for_cpu) return route_.kind == Kind::kConverted && download();
     if (is_named && route_.kind == Kind::kConverted && !operands_.all[0].cell) return upload();
     if (route_.kind == Kind::kFresh) return operands_.all[0].cell || lift();
@@ -92,7 +96,8 @@ class Call {
     if (route_.kind == Kind::kDrawn && flag(package.options, NAME("kernel_random")))
       return !is_named && draw();
     if (route_.kind == Kind::kCounting && is_counter()) return fall_back(Py_None);
-    if (!route_.reason_on_host.is_none() && is_host) return fall_back(route_.reason_on_host);
+    if (!route_.reason_on_host.is_none() && (is_host || route_.kind == Kind::kDrawn))
+      return fall_back(route_.reason_on_host);
     return route_.roles && record();
   }
 
@@ -137,6 +142,12 @@ class Call {
 
   c10::IValue& argument(size_t position) { return (stack_->end() - arguments_.size())[position]; }
 
+  bool can_run_for_cpu() const {
+    const auto is_on_cpu = [](const Operand& one) { return one.tensor->is_cpu(); };
+    return std::ranges::all_of(operands_.all, is_on_cpu) &&
+           op_.schema().argumentIndexWithName("device");
+  }
+
   // For an op with a `device` argument, that reads no named operand's values.
   void run_for_cpu() {
     argument(*op_.schema().argumentIndexWithName("device")) = c10::Device(c10::kCPU);
@@ -165,6 +176,8 @@ class Call {
   bool compose() {
     c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set().included_,
                                           package.excluded_but_python);
+    if (route_.kind == Kind::kAttending && !operands_.place.is_cpu())
+      return attend(op_, stack_), true;
     std::vector<c10::IValue> written;
     for (int64_t position : route_.written) written.push_back(arguments_[position]);
     op_.callBoxedForDispatchKey(route_.composite, *stack_);
@@ -235,8 +248,8 @@ class Call {
 
   // These two are `_to_copy` to and from a named device.
   bool upload() {
-    if (std::cmp_greater(operands_.all[0].tensor->nbytes(), package.small_bytes)) return false;
-    return run_for_cpu(), adopt_results({}), true;
+    return std::cmp_less_equal(operands_.all[0].tensor->nbytes(), package.small_bytes) &&
+           fall_back(Py_None);
   }
 
   bool download() {
@@ -253,8 +266,8 @@ class Call {
   // With None for a reason, it is not counted.
   bool fall_back(py::handle reason) {
     const bool is_intended = reason.is_none() || reason.equal(package.native_is_fast);
-    const bool is_in_reach = operands_.device->is_host || route_.kind == Kind::kCounting;
-    if (!is_in_reach || !operands_.place.is_cpu()) return false;
+    const bool is_named = !operands_.place.is_cpu();
+    if (route_.has_outs || (is_named && !can_run_for_cpu())) return false;
     if (!is_intended && flag(package.options, NAME("strict"))) return false;
     if (!reason.is_none() && is_watched()) return false;
     if (route_.kind == Kind::kDrawn) package.wait_for_turn();
@@ -270,7 +283,7 @@ class Call {
     {
       Pins pins(operands_);
       py::gil_scoped_release unlocked;
-      run_natively();
+      is_named ? run_for_cpu() : run_natively();
     }
     if (!reason.is_none()) count_native(reason, is_intended);
     return adopt_results(given), true;
@@ -391,6 +404,7 @@ inline void take_over(py::object schema, int kind, py::object reason_on_host, py
                           composite_key(op),
                           schema,
                           schema.attr("name"),
+                          py::len(schema.attr("outs")) > 0,
                           reason_on_host,
                           integers(written)};
   if (!keyed.is_none()) route->keyed = operator_of(keyed);

@@ -32,7 +32,7 @@ inline void intercept_named(const c10::OperatorHandle& op, c10::DispatchKeySet k
 }
 
 inline void name_devices(py::handle place, py::object devices, py::object thread,
-                         py::handle schemas) {
+                         py::handle schemas, py::handle attention) {
   const c10::Device device = reinterpret_cast<THPDevice*>(place.ptr())->device;
   const c10::DispatchKey key = c10::computeDispatchKey({}, {}, device);
   named = {device.type(), key, devices.release(), thread.release()};
@@ -42,6 +42,8 @@ inline void name_devices(py::handle place, py::object devices, py::object thread
     named_kernels.emplace(&op.schema(), op.getComputedKernelForDispatchKey(key));
     replace_kernel<&intercept_named>(op, key);
   }
+  const auto autograd = c10::getAutogradKeyFromBackend(c10::toBackendComponent(key));
+  replace_kernel<&attend>(operator_of(attention), autograd);
 }
 
 }  // namespace eagerbackend

@@ -81,13 +81,14 @@ struct Operands {
   // Runs what is pending on them, and attaches them. False if that is for Python to do, as it is
   // for a download.
   bool bring_to_host(py::handle reason) const {
-    while (Segment* segment = obstacle()) flush(*segment, reason);
     const auto has_values = [&](const Operand& one) {
       const Cell* cell = one.cell;
       if (cell == nullptr) return true;
       const bool is_near = cell->attached || (device->is_host && cell->buffer);
       return is_near && !cell->error && cell->device == device;
     };
+    if (!device->is_host && !std::ranges::all_of(all, has_values)) return false;
+    while (Segment* segment = obstacle()) flush(*segment, reason);
     if (!may_act() || !std::ranges::all_of(all, has_values)) return false;
     for (const Operand& one : all) {
       if (one.cell) attach(*one.tensor, *one.cell);

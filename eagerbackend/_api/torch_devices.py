@@ -21,8 +21,8 @@ from eagerbackend._interop.identity import become
 
 # What torch calls where no subclass is at hand, or with subclasses switched off.
 _BELOW_PYTHON = """empty.memory_format empty_strided full zeros ones scalar_tensor eye eye.m arange
-    arange.start arange.start_step tril_indices triu_indices _efficientzerotensor _to_copy
-    _copy_from _local_scalar_dense"""
+    arange.start arange.start_step rand randn randint randint.low randperm tril_indices triu_indices
+    _efficientzerotensor _to_copy _copy_from _local_scalar_dense"""
 # What torch makes its other views of.
 _VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to"
 
@@ -65,11 +65,11 @@ def _install() -> object:
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     for op in _ops(_BELOW_PYTHON):
         kernels.impl(op, functools.partial(dispatch.below_python, op), key)
-    matcher.name_devices(_ops(_BELOW_PYTHON))
     for op in _ops(_VIEWS):
         kernels.impl(op, torch_internals.cpu_kernel(op), key)
     for op, composite in accelerator_ops.COMPOSITES.items():
         kernels.impl(op, composite, f"Autograd{key}")
+    matcher.name_devices(_ops(_BELOW_PYTHON))
     autocast.register(kernels, fallbacks, key)
     sharing.install_for_named(register_torch_devices)
     # Torch now has an accelerator, so data loaders pin their batches for it.

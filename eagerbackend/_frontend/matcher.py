@@ -19,7 +19,7 @@ from eagerbackend._devices import registry
 from eagerbackend._frontend import fallback, named
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, Binding
 from eagerbackend._frontend.binding.template import Slot
-from eagerbackend._frontend.composed import masks
+from eagerbackend._frontend.composed import accelerator_ops, masks
 from eagerbackend._frontend.dispatch import Mode
 from eagerbackend._frontend.recording import foreign
 from eagerbackend._frontend.schema import Schema
@@ -42,6 +42,7 @@ class Kind(enum.IntEnum):
     COUNTING = 7
     INDEXED = 8
     CONVERTED = 9
+    ATTENDING = 10
 
 
 class Shortcut(NamedTuple):
@@ -79,7 +80,8 @@ def offer(schema: Schema, shortcut: Shortcut) -> None:
 def name_devices(ops: Iterable[torch_internals.Op]) -> None:
     """Have it take calls on named devices, also from their own kernels for `ops`."""
     place = torch.device(registry.TORCH_TYPE)
-    _tell("name_devices", place, registry.torch_devices, named.thread, [*map(Schema, ops)])
+    schemas = [*map(Schema, ops)], Schema(accelerator_ops.ATTENTION)
+    _tell("name_devices", place, registry.torch_devices, named.thread, *schemas)
 
 
 def consider() -> None:

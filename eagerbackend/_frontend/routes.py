@@ -54,7 +54,8 @@ def _route_for(op: Op) -> dispatch.Route:
         handler = functools.partial(joining.join, handler)
     if op in accelerator_ops.SUBSTITUTES:
         handler = functools.partial(composing.off_the_cpu, handler)
-    if shortcut is not None and op.namespace in _FAST_NAMESPACES and not schema.outs:
+    is_offered = shortcut and (shortcut.kind is Kind.COMPUTED or not schema.outs)
+    if shortcut and is_offered and op.namespace in _FAST_NAMESPACES:
         matcher.offer(schema, shortcut)
     is_composite = torch_internals.composite_kernel(op, implicit=True) is not None
 
@@ -130,7 +131,8 @@ def _composition(
     schema: Schema, kernel: Callable[..., Any]
 ) -> tuple[Callable[..., Any], Shortcut | None]:
     handler = functools.partial(composing.composed, composites.guarded(schema.name, kernel))
-    shortcut = Shortcut(Kind.COMPOSED, written=composing.unversioned(schema))
+    kind = Kind.ATTENDING if schema.op is accelerator_ops.ATTENTION else Kind.COMPOSED
+    shortcut = Shortcut(kind, written=composing.unversioned(schema))
     return handler, shortcut if composites.is_sound(schema.name) else None
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._core.kernel import optional_types
+from eagerbackend._core.kernel import Node, optional_types
 from eagerbackend._core.sizes import larger
 from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Recipe
@@ -24,14 +24,16 @@ def is_too_narrow(device: Device, recipe: Recipe) -> bool:
 
 
 def check_recipe(device: Device, recipe: Recipe) -> None:
-    needed = set[str]()
     for step in recipe.steps:
         if not (device.target.wide_from or any(step.reduced)) and math.prod(step.sizes) >= 2**31:
             raise NoKernel("it has too many elements for 32-bit indices")
-        needed |= optional_types(step.nodes, (index_map.dtype for index_map in step.index_maps()))
-    if missing := sorted(needed - set(device.target.features)):
-        raise NoKernel(f"{device} has no {_TYPE_NAMES[missing[0]]}")
+        check_types(device, step.nodes, (index_map.dtype for index_map in step.index_maps()))
     check_fits(device, [*(x.nbytes for x in recipe.layouts), *recipe.temporaries.values()])
+
+
+def check_types(device: Device, nodes: Iterable[Node], stored: Iterable[str]) -> None:
+    if missing := sorted(optional_types(nodes, stored) - set(device.target.features)):
+        raise NoKernel(f"{device} has no {_TYPE_NAMES[missing[0]]}")
 
 
 def check_fits(device: Device, sizes: Iterable[int]) -> None:

@@ -8,7 +8,7 @@ share their plans and their kernels, whatever the length.
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Guards
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import fallback, handlers, named, packing, placement
+from eagerbackend._frontend import fallback, named
 from eagerbackend._frontend.binding import gpu_limits
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, NeedsResize
+from eagerbackend._frontend.binding.lowering import short_dtype
 from eagerbackend._frontend.binding.stand_ins import StandIns
 from eagerbackend._frontend.composed import composing
 from eagerbackend._frontend.recording import record
@@ -34,7 +35,6 @@ from eagerbackend._runtime import storage as storages
 _BATCH = 16
 _BATCHES_A_PROGRAM = 256  # or each length of a list would keep a program of that length
 _REASON = "long list"
-_aten = torch.ops.aten
 
 
 def join(short: Any, schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
@@ -42,9 +42,10 @@ def join(short: Any, schema: Schema, args: Args, kwargs: Kwargs, default: Device
     pieces = args[0]
     if not _is_long(pieces):
         return short(schema, args, kwargs, default)
-    device = placement.choose(schema, args, kwargs, default)
     ours = [piece for piece in pieces if type(piece) is Tensor]
-    if device.target.is_host or not _are_worth_keeping(ours, device):
+    cells = [*filter(None, map(storages.cell_of, ours))]
+    device = next((cell.device for cell in cells if not cell.attached), None)  # the host lacks some
+    if device is None or any(cell.device is not device for cell in cells) or device.target.is_host:
         for piece in ours:
             storages.compute(piece, _REASON)
         return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
@@ -54,10 +55,12 @@ def join(short: Any, schema: Schema, args: Args, kwargs: Kwargs, default: Device
         return composing.composed(kernel, schema, args, kwargs, device)
     dim = schema.with_defaults(args)[1]
     try:
-        result = _target(pieces, dim, kwargs.get("out"), device)
-        _copy_all(result, [piece for piece in pieces if piece.numel()], dim % result.dim(), device)
+        layouts = [*map(storages.layout_of, pieces)]
+        result = _target(pieces, layouts, dim, kwargs.get("out"), device)
     except NoKernel as why:
         return fallback.run(schema, args, kwargs, default, str(why) or None)
+    with torch_internals.redispatching(None):
+        _copy_all(result, _batches(pieces, layouts, result.dtype), dim % result.dim())
     return result
 
 
@@ -67,16 +70,17 @@ def _is_long(pieces: Sequence[torch.Tensor]) -> bool:
     return sum(a.shape != b.shape for a, b in itertools.pairwise(pieces)) > MOST_CHANGES
 
 
-def _are_worth_keeping(ours: Sequence[torch.Tensor], device: Device) -> bool:
-    """Whether they are all on the GPU, and the host lacks the values of some."""
-    cells = [*filter(None, map(storages.cell_of, ours))]
-    return all(c.device is device for c in cells) and not all(c.attached for c in cells)
-
-
 def _target(
-    pieces: Sequence[torch.Tensor], dim: int, out: torch.Tensor | None, device: Device
+    pieces: Sequence[torch.Tensor],
+    layouts: list[Layout],
+    dim: int,
+    out: torch.Tensor | None,
+    device: Device,
 ) -> torch.Tensor:
-    layout = _joined_layout(pieces, dim)
+    require(all(map(is_ordinary, pieces)), "an operand is not a dense CPU tensor")
+    layout = _joined_layout(tuple(layouts), dim)
+    dtypes = {layout.dtype, *(one.dtype for one in layouts)}
+    gpu_limits.check_types(device, (), map(short_dtype, dtypes))
     gpu_limits.check_fits(device, [layout.nbytes])
     if out is None:
         return pending(device, named.place_of(device, (pieces,), {}), *layout)
@@ -90,11 +94,11 @@ def _target(
     return out
 
 
-def _joined_layout(pieces: Sequence[torch.Tensor], dim: int) -> Layout:
+@functools.lru_cache(maxsize=8)
+def _joined_layout(layouts: tuple[Layout, ...], dim: int) -> Layout:
     """Torch joins stand-ins for one piece of each kind."""
-    require(all(map(is_ordinary, pieces)), "an operand is not a dense CPU tensor")
     guards = Guards()
-    kinds = [x.with_sizes(guards.input) for x in dict.fromkeys(map(storages.layout_of, pieces))]
+    kinds = [x.with_sizes(guards.input) for x in dict.fromkeys(layouts)]
     stand_ins = StandIns(kinds, (), indexes=False)
     try:
         with torch_internals.native():
@@ -102,33 +106,34 @@ def _joined_layout(pieces: Sequence[torch.Tensor], dim: int) -> Layout:
     except (RuntimeError, IndexError, TypeError, ValueError):
         raise NoKernel("its operands do not fit together") from None
     require(small.numel(), "")
-    shapes = [piece.shape for piece in pieces if piece.shape != (0,)]  # torch skips those
+    shapes = [one.shape for one in layouts if one.shape != (0,)]  # torch skips those
     shape = list(shapes[0])
     shape[dim] = sum(one[dim] for one in shapes)
     return Layout(small.dtype, tuple(shape), stand_ins.strides_for(shape, small))
 
 
-def _copy_all(result: torch.Tensor, pieces: list[torch.Tensor], dim: int, device: Device) -> None:
+def _copy_all(result: torch.Tensor, batches: Iterable[list[torch.Tensor]], dim: int) -> None:
     start = 0
-    for done, batch in enumerate(_batches(pieces, result.dtype), 1):
+    for done, batch in enumerate(batches, 1):
         count, length = len(batch), batch[0].shape[dim]
         place = _places(result, dim, start, count, length)
-        if (source := _as_one_view(batch)) is not None:
-            packing.recorded(_schema(_aten.copy_.default), (place, source), {}, device)
+        if (step := _spacing(batch)) is not None:
+            first = batch[0]
+            place.copy_(first.as_strided((count, *first.shape), (step, *first.stride())))
         else:
-            packing.recorded(_schema(_aten.stack.out), (batch,), {"out": place}, device)
+            torch.stack(batch, out=place)
         if done % _BATCHES_A_PROGRAM == 0:
             storages.compute(result, _REASON)
         start += count * length
 
 
-_schema = functools.cache(Schema)
-
-
-def _batches(pieces: list[torch.Tensor], dtype: torch.dtype) -> Iterator[list[torch.Tensor]]:
+def _batches(
+    pieces: Sequence[torch.Tensor], layouts: list[Layout], dtype: torch.dtype
+) -> Iterator[list[torch.Tensor]]:
     """Each is of one layout: `_BATCH` pieces, or any number that make up one view."""
-    for layout, alike in itertools.groupby(pieces, storages.layout_of):
-        run = list(alike)
+    filled = (pair for pair in zip(layouts, pieces, strict=True) if 0 not in pair[0].shape)
+    for layout, alike in itertools.groupby(filled, operator.itemgetter(0)):
+        run = [piece for _, piece in alike]
         if _spacing(run) is not None:
             yield run
             continue
@@ -147,20 +152,9 @@ def _spacing(alike: Sequence[torch.Tensor]) -> int | None:
     return None if others or step < 0 else step
 
 
-def _as_one_view(alike: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    if (step := _spacing(alike)) is None:
-        return None
-    first = alike[0]
-    return _view(first, (len(alike), *first.shape), (step, *first.stride()), 0)
-
-
 def _places(result: torch.Tensor, dim: int, start: int, count: int, length: int) -> torch.Tensor:
     """Where `count` pieces go, stacked along a new first dimension."""
     shape, strides = list(result.shape), result.stride()
     shape[dim] = length
-    return _view(result, (count, *shape), (length * strides[dim], *strides), start * strides[dim])
-
-
-def _view(base: torch.Tensor, shape: Any, strides: Any, shift: int) -> Any:
-    arguments = base, shape, strides, base.storage_offset() + shift
-    return handlers.view(_schema(_aten.as_strided.default), arguments, {}, None)
+    offset = int(result.storage_offset()) + start * strides[dim]
+    return result.as_strided((count, *shape), (length * strides[dim], *strides), offset)
