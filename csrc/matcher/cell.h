@@ -152,6 +152,14 @@ inline at::Tensor plain_tensor(c10::DataPtr memory, int64_t nbytes, c10::ScalarT
   return tensor_on<c10::TensorImpl>(std::move(storage), dtype, sizes, strides, offset);
 }
 
+// For an attached tensor, which has to outlive it.
+inline at::Tensor cpu_alias(const at::Tensor& tensor) {
+  c10::StorageImpl& storage = storage_of(tensor);
+  return plain_tensor({const_cast<void*>(storage.data()), c10::kCPU}, storage.nbytes(),
+                      tensor.scalar_type(), tensor.sizes(), tensor.strides(),
+                      tensor.storage_offset());
+}
+
 // Whether nothing else can reach the memory of a tensor that a native kernel has just made.
 inline bool is_new(const at::Tensor& tensor) {
   return is_ordinary(tensor) && tensor.storage().use_count() == 1 &&

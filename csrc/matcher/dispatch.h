@@ -142,10 +142,22 @@ class Call {
 
   c10::IValue& argument(size_t position) { return (stack_->end() - arguments_.size())[position]; }
 
+  // Python sees to ops that may resize a named operand, keep it, or make views of it.
   bool can_run_for_cpu() const {
+    if (route_.kind == Kind::kCounting) return is_counter();
     const auto is_on_cpu = [](const Operand& one) { return one.tensor->is_cpu(); };
     return std::ranges::all_of(operands_.all, is_on_cpu) &&
            op_.schema().argumentIndexWithName("device");
+  }
+
+  void count_on_aliases() {
+    const at::Tensor counter = arguments_[0].toTensor();
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      if (argument(i).isTensor() && !argument(i).toTensor().is_cpu())
+        argument(i) = cpu_alias(argument(i).toTensor());
+    }
+    run_natively();
+    stack_->back() = counter;
   }
 
   // For an op with a `device` argument, that reads no named operand's values.
@@ -283,7 +295,10 @@ class Call {
     {
       Pins pins(operands_);
       py::gil_scoped_release unlocked;
-      is_named ? run_for_cpu() : run_natively();
+      if (!is_named)
+        run_natively();
+      else
+        route_.kind == Kind::kCounting ? count_on_aliases() : run_for_cpu();
     }
     if (!reason.is_none()) count_native(reason, is_intended);
     return adopt_results(given), true;

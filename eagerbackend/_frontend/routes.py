@@ -54,6 +54,7 @@ def _route_for(op: Op) -> dispatch.Route:
         handler = functools.partial(joining.join, handler)
     if op in accelerator_ops.SUBSTITUTES:
         handler = functools.partial(composing.off_the_cpu, handler)
+        shortcut = None if shortcut and shortcut.reason_on_host and not schema.rule else shortcut
     is_offered = shortcut and (shortcut.kind is Kind.COMPUTED or not schema.outs)
     if shortcut and is_offered and op.namespace in _FAST_NAMESPACES:
         matcher.offer(schema, shortcut)

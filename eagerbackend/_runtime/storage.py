@@ -65,6 +65,7 @@ def point_at(storage: Any, memory: Any) -> None:
     if storage.device != CPU:
         storage._alias, memory._named = memory, weakref.ref(storage)
         memory = borrowed_storage(pointer_of(memory), memory.nbytes(), storage.device)
+        swap_memory(storage, borrowed_storage(0, 0, storage.device))  # its size may change
     swap_memory(storage, memory)
 
 

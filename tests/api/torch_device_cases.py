@@ -16,9 +16,11 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import eagerbackend as eb
+from eagerbackend._core import cpp
 from tests.frontend import test_addresses
+from tests.frontend.test_matcher import python_calls
 from tests.frontend.test_subclasses import quantized
-from tests.support import DEVICES, assert_same, require_device
+from tests.support import DEVICES, assert_identical, assert_same, require_device
 
 NAMES = ["cpu:0", "cpu:1", "cpu:2", *(f"{name}:0" for name in DEVICES if name != "cpu")]
 
@@ -309,6 +311,7 @@ def test_recurrent_layers_under_autocast(kind):
 def test_calls_that_only_accelerators_get(place):
     ids, half = torch.tensor([0, 2, 2, 7], dtype=torch.int32), torch.rand(2, 2).half()
     x, there = torch.tensor([-1.0, 2.0], device=place, requires_grad=True), half.to(place)
+    torch.autograd.grad(x.sgn().sum(), x)  # so that the matcher has seen it
     actual = [
         torch.histc(ids.to(place), 3, 0, 2), torch.mm(there, there, out_dtype=torch.float32),
         torch._softmax(there, 1, True), torch.tril_indices(2, 2, device=place),
@@ -385,3 +388,68 @@ def test_asking_for_addresses_leaves_weights_on_their_device(place, query, tmp_p
     expected = query(net, tmp_path)
     assert query(net.to(place), tmp_path) == expected
     test_addresses.assert_resident(list(net.parameters()))
+
+
+def changes_through_torchs_kernels(**where):
+    x = torch.arange(6.0).to(**where)
+    tail, bits = x[2:], x.view(torch.int32)
+    x.view(2, 3).renorm_(2, 0, 1)
+    grown = torch.ones(2).to(**where).resize_(1000).fill_(2)
+    found = torch.nonzero(x, out=torch.empty(0, dtype=torch.long, **where))
+    twin = torch.empty(0, **where).set_(x.untyped_storage(), 1, (2,), (2,))
+    other = torch.empty(0, **where).set_(tail)
+    twin.mul_(3), other.add_(1)
+    count = torch.tensor(1.0, **where)
+    seen = count * 2
+    count += 1
+    pair = torch.view_as_complex(x.view(3, 2)).conj()
+    return x, tail, bits, grown, found, twin, other, count, seen, count * 2, pair.imag, pair * 2
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_torchs_kernels_resize_and_write_through_aliases(place, fast_path):
+    with eb.configure(fast_path=fast_path):
+        _, actual = (changes_through_torchs_kernels(device=place) for _ in range(2))
+    assert_on(place, *actual)
+    assert all(type(t) is eb.Tensor and t.untyped_storage().device == place for t in actual)
+    assert_same(actual, changes_through_torchs_kernels(device="cpu"))
+    assert eb.stats().compiled_ops
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        actual[0].as_strided((7,), (1,))
+
+
+def test_a_step_stays_out_of_python_and_has_the_same_bits(place):
+    table, ids = torch.rand(5, 8).to(place), torch.tensor([[1, 4, 2]])
+
+    def step():
+        x = F.embedding(ids.to(place), table)[None] + torch.tensor(0.5, device=place)
+        x = x * torch.full((8,), 0.5, device=place) + torch.empty(8, device=place).fill_(2)
+        mask = torch.arange(3, device=place)[None] < 2
+        y = F.scaled_dot_product_attention(x, x, x, mask)
+        with torch.inference_mode():
+            y = F.scaled_dot_product_attention(y, x, x, is_causal=True) * torch.tensor(2.0)
+        return y[0, :, 1:].cpu(), y.sum().item()
+
+    def run(**options):
+        eb.reset_stats()
+        with eb.configure(**options):
+            return step(), eb.stats()
+
+    run(), run()
+    (fast, fast_counts), (slow, slow_counts) = run(), run(fast_path=False)
+    assert_identical(fast, slow)
+    assert fast_counts == slow_counts and not fast_counts.fallback_ops
+    left_to_torch = eb.device_of(table).type == "cpu"  # the embedding, which gets aliases
+    assert cpp.module is None or python_calls(step) == left_to_torch
+
+
+def test_attention_is_the_cpus_fused_op(place):
+    def attend(x):
+        y = F.scaled_dot_product_attention(x.requires_grad_(), x, x, is_causal=True)
+        return y.grad_fn.name(), [y, *torch.autograd.grad(y.square().sum(), x)]
+
+    x = torch.rand(1, 2, 4, 8)
+    (name, actual), (native_name, expected) = attend(x.to(place)), attend(x)
+    assert name == native_name
+    assert_same(actual, expected)
+    assert eb.stats().compiled_ops
