@@ -14,6 +14,7 @@ from eagerbackend._core import nn_internals
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.leaks import never_free
 from eagerbackend._core.lock import lock
+from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
 from eagerbackend._frontend import subclasses
 from eagerbackend._frontend import tensor as tensors
@@ -90,7 +91,7 @@ def _is_ours(item: Any) -> bool:
 
 
 def _storages_on_gpu(items: Iterable[Any]) -> _Storages:
-    found = map(tensors.backend_storage, filter(_is_ours, items))
+    found = map(storage_of, filter(_is_ours, items))
     cells = ((storage, queue.cell_of(storage)) for storage in found)
     return {
         id(s): s for s, cell in cells if cell and not (cell.device.target.is_host or cell.error)
