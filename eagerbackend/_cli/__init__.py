@@ -4,7 +4,9 @@ import argparse
 import atexit
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import eagerbackend as eb
 from eagerbackend._cli import check, compare, script, warmup
@@ -83,10 +85,10 @@ def _writable(path: Path) -> Path:
     return path
 
 
-def _device(name: Device | str) -> Device:
+def _or_refusal(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
-        return registry.resolve(name)
-    except eb.DeviceError as error:
+        return function(*args, **kwargs)
+    except (eb.DeviceError, ValueError) as error:
         raise _Refusal(error) from None
 
 
@@ -94,10 +96,7 @@ def _set_options(given: argparse.Namespace, *names: str) -> None:
     """For child processes too."""
     for name in (name for name in names if getattr(given, name)):
         value = getattr(given, name)
-        try:
-            eb.configure(**{name: value})
-        except ValueError as error:
-            raise _Refusal(error) from None
+        _or_refusal(eb.configure, **{name: value})
         text = os.path.abspath(os.path.expanduser(value)) if name == "bundle" else str(value)
         os.environ[options.variable_of(name)] = text
 
@@ -106,10 +105,7 @@ def _run(given: argparse.Namespace) -> None:
     _check_script(given)
     page = given.report_file and _writable(given.report_file)
     _set_options(given, "bundle", "strict", "verify", "compile")
-    try:
-        eb.set_backend(given.device, process_wide=True)
-    except eb.DeviceError as error:
-        raise _Refusal(error) from None
+    _or_refusal(eb.set_backend, given.device, process_wide=True)
     if given.report or page:
         atexit.register(_end_report, eb.report().__enter__(), os.getpid(), page)
     # At exit, since Python first waits for the threads and processes that the script left running.
@@ -132,7 +128,7 @@ def _end_report(report: Report, process: int, page: Path | None) -> None:
 def _compare(given: argparse.Namespace) -> None:
     _check_script(given)
     _set_options(given, "compile")
-    device = str(_device(given.device))
+    device = str(_or_refusal(registry.resolve, given.device))
     if not compare.compare(given.script, given.arguments, is_module=given.is_module, device=device):
         sys.exit(1)
 
@@ -150,10 +146,7 @@ def _summarise(folder: Path, process: int, with_stats: bool) -> None:
 def _bundle(given: argparse.Namespace) -> None:
     _check_script(given)
     output = _writable(given.output or Path(f"{Path(given.script).stem}.{given.target}.ebundle"))
-    try:
-        device = BundlingDevice(given.target)
-    except eb.DeviceError as error:
-        raise _Refusal(error) from None
+    device = _or_refusal(BundlingDevice, given.target)
     registry.substitute(device)
     eb.configure(bundle=None, fast_path=False)  # the bundle must serve a machine without it
     eb.set_backend(None, process_wide=True)  # a child's kernels could not be recorded
@@ -204,7 +197,8 @@ def _info(given: argparse.Namespace) -> None:
 
 
 def _check_device(given: argparse.Namespace) -> None:
-    device = _device(given.device or next((d for d in eb.devices() if d.is_hardware), "cpu"))
+    chosen = given.device or next((d for d in eb.devices() if d.is_hardware), "cpu")
+    device = _or_refusal(registry.resolve, chosen)
     _print_versions()
     _print_device(device)
     failures = 0
@@ -218,7 +212,7 @@ def _check_device(given: argparse.Namespace) -> None:
 
 
 def _warmup(given: argparse.Namespace) -> None:
-    device = _device(given.device)
+    device = _or_refusal(registry.resolve, given.device)
     folder = options.current.cache_dir
     try:
         with extension.building(), eb.configure(fast_path=False):

@@ -31,11 +31,11 @@ llvm.store %member, %counter : !llvm.ptr, !llvm.ptr
 
 _CPU_HELPERS = """
 func.func private @group{n}(%params: !llvm.ptr, %group: i64, %tiles: !llvm.ptr)
-    attributes {{{not_inlined}}} {{
+    attributes {{no_inline}} {{
   {body}
   return
 }}
-func.func private @member{n}(%params: !llvm.ptr, %tiles: !llvm.ptr) attributes {{{as_written}}} {{
+func.func private @member{n}(%params: !llvm.ptr, %tiles: !llvm.ptr) {{
   %one = arith.constant 1 : i64
   %count_word = llvm.getelementptr %params[4] : (!llvm.ptr) -> !llvm.ptr, i64
   %count = llvm.load %count_word : !llvm.ptr -> i64
@@ -65,11 +65,9 @@ llvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%control) : (!llvm.ptr) -> ()
 """
 _X86_RESTORE = '\nllvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%saved) : (!llvm.ptr) -> ()'
 
-_MODULE = """
+_HEADER = """
 #target = {target}
 util.global private @device = #hal.device.target<"{driver}", [#target]> : !hal.device
-{executables}
-{launchers}
 """
 
 _EXECUTABLE = """
@@ -95,7 +93,7 @@ _AS_WRITTEN = """translation_info = #iree_codegen.translation_info<
     pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>"""
 
 _FUNCTION = """
-func.func @kernel{n}() attributes {{{as_written}}} {{
+func.func @kernel{n}() attributes {{{attributes}}} {{
   {body}
   return
 }}
@@ -144,11 +142,6 @@ util.func public @launch{n}() -> i64 {{
 """
 
 
-class Module(NamedTuple):
-    text: str
-    needs: list[gpu.Needs]  # of each kernel, on a GPU
-
-
 class _Pieces(NamedTuple):
     layout: str
     function: str
@@ -156,48 +149,36 @@ class _Pieces(NamedTuple):
     needs: gpu.Needs | None = None
 
 
-def for_iree(kernels: Sequence[Kernel], target: Target, attribute: str) -> Module:
-    """A module in which ``kernel<n>`` is the nth kernel. On a CPU, ``launch<n>`` enters it.
-
-    `attribute` is IREE's own description of the target.
-    """
-    # Each Vulkan shader would hold all kernels of its executable, and all their workgroup memory.
-    each = 1 if target.backend == "vulkan" else len(kernels)
+def for_iree(kernels: Sequence[Kernel], target: Target, iree: str) -> tuple[str, list[gpu.Needs]]:
+    """A module in which ``kernel<n>`` is the nth kernel, and what each needs of a GPU. On a CPU,
+    ``launch<n>`` enters it. `iree` is IREE's own description of the target."""
     shared: dict[str, Function] = {}
     pieces = [
-        _gpu_pieces(n, n - n % each, kernel, target)
-        if target.is_gpu
-        else _cpu_pieces(n, kernel, target, shared)
+        _gpu_pieces(n, kernel, target) if target.is_gpu else _cpu_pieces(n, kernel, target, shared)
         for n, kernel in enumerate(map(linalg.scalarize, kernels))
     ]
-    common = _text_of(shared, f"no_inline, {_AS_WRITTEN.format(threads=1)}")
-    common += PtxBuilder.DECLARATIONS * (target.backend == "cuda")
-    executables = [
-        _executable(pieces[n : n + each], n, common) for n in range(0, len(pieces), each)
-    ]
-    text = _MODULE.format(
-        target=attribute,
-        driver=target.backend if target.is_gpu else "local",
-        executables="\n".join(executables),
-        launchers="\n".join(piece.launcher for piece in pieces),
-    )
-    return Module(text, [piece.needs for piece in pieces if piece.needs])
+    common = _text_of(shared) + PtxBuilder.DECLARATIONS * (target.backend == "cuda")
+    text = _HEADER.format(target=iree, driver=target.backend if target.is_gpu else "local")
+    # Each Vulkan shader would hold all kernels of its executable, and all their workgroup memory.
+    each = 1 if target.backend == "vulkan" else len(kernels)
+    for first in range(0, len(pieces), each):
+        text += _executable(pieces[first : first + each], first, common)
+    return text, [piece.needs for piece in pieces if piece.needs]
 
 
 def _executable(pieces: Sequence[_Pieces], first: int, common: str) -> str:
-    exports, functions = "", common
-    for ordinal, piece in enumerate(pieces):
+    exports, functions, launchers = "", common, ""
+    for n, piece in enumerate(pieces, first):
         layout = f"#hal.pipeline.layout<{piece.layout}>"
-        exports += _EXPORT.format(n=first + ordinal, ordinal=ordinal).replace("#layout", layout)
+        exports += _EXPORT.format(n=n, ordinal=n - first).replace("#layout", layout)
         functions += piece.function.replace("#layout", layout)
-    return _EXECUTABLE.format(first=first, exports=exports, functions=functions)
+        launchers += piece.launcher.format(n=n, lookup=_LOOKUP.format(n=n, first=first))
+    return _EXECUTABLE.format(first=first, exports=exports, functions=functions) + launchers
 
 
-def _text_of(functions: dict[str, Function], attributes: str = "") -> str:
-    template = "func.func private @{}({}) attributes {{{}}} {{\n{}\nreturn\n}}\n"
-    return "".join(
-        template.format(n, f.signature, attributes, f.body) for n, f in functions.items()
-    )
+def _text_of(functions: dict[str, Function]) -> str:
+    template = "func.func private @{}({}) attributes {{no_inline}} {{\n{}\nreturn\n}}\n"
+    return "".join(template.format(name, *function) for name, function in functions.items())
 
 
 def _bindings(count: int) -> str:
@@ -206,42 +187,32 @@ def _bindings(count: int) -> str:
 
 def _cpu_pieces(n: int, kernel: Kernel, target: Target, shared: dict[str, Function]) -> _Pieces:
     """Its one binding is the parameter block, which has the addresses of the buffers."""
-    as_written, body = _AS_WRITTEN.format(threads=1), _cpu_body(kernel, target, shared)
-    function = _FUNCTION.format(
-        n=n, as_written=as_written, body=_CPU_ENTRY + _TELL_ADDRESS.format(n=n)
-    )
-    function += _CPU_HELPERS.format(
-        n=n, as_written=as_written, not_inlined=f"no_inline, {as_written}", body=body
-    )
-    launcher = _CPU_LAUNCHER.format(n=n, lookup=_LOOKUP.format(n=n, first=0))
-    return _Pieces(_bindings(1), function, launcher)
+    body = cpu.body_of(kernel, CpuBuilder(target, shared))
+    if target.arch.startswith("x86"):
+        body = _X86_SUBNORMALS_ON + body + _X86_RESTORE
+    entry = _FUNCTION.format(n=n, attributes="", body=_CPU_ENTRY + _TELL_ADDRESS.format(n=n))
+    return _Pieces(_bindings(1), entry + _CPU_HELPERS.format(n=n, body=body), _CPU_LAUNCHER)
 
 
-def _gpu_pieces(n: int, first: int, kernel: Kernel, target: Target) -> _Pieces:
+def _gpu_pieces(n: int, kernel: Kernel, target: Target) -> _Pieces:
     body, needs = gpu.body_of(kernel, target)
-    as_written = _AS_WRITTEN.format(threads=needs.threads)
+    attributes = _AS_WRITTEN.format(threads=needs.threads)
     if target.backend == "cuda":
         if kernel.words > CUDA_MOST_WORDS:
             raise ValueError("the kernel has more parameters than CUDA allows")
         if kernel.contraction:  # or ptxas spills, for the sake of occupancy
-            as_written += f", nvvm.minctasm = {needs.at_once} : i32"
+            attributes += f", nvvm.minctasm = {needs.at_once} : i32"
         layout = f"constants = {2 * kernel.words}, {_bindings(0)}"
     else:
         layout = _bindings(1 + len(kernel.buffers))
-    launcher = _GPU_LAUNCHER.format(n=n, lookup=_LOOKUP.format(n=n, first=first))
-    function = _FUNCTION.format(n=n, as_written=as_written, body=body)
-    return _Pieces(layout, function, launcher, needs)
-
-
-def _cpu_body(kernel: Kernel, target: Target, shared: dict[str, Function]) -> str:
-    body = cpu.body_of(kernel, CpuBuilder(target, shared))
-    return _X86_SUBNORMALS_ON + body + _X86_RESTORE if target.arch.startswith("x86") else body
+    function = _FUNCTION.format(n=n, attributes=attributes, body=body)
+    return _Pieces(layout, function, _GPU_LAUNCHER, needs)
 
 
 def for_execution_engine(kernel: Kernel, target: Target) -> str:
     """LLVM dialect for ``kernel(params)``, which tells an address as IREE's entry point does."""
     code = CpuBuilder(target, {})
     body = cpu.body_of(linalg.scalarize(kernel), code)
-    text = _CPU_HELPERS.format(n=0, as_written="", not_inlined="", body=body)
+    text = _CPU_HELPERS.format(n=0, body=body)
     text += f"func.func @kernel(%params: !llvm.ptr) {{{_TELL_ADDRESS.format(n=0)}return\n}}"
     return str(linalg.run_passes(_text_of(code.functions) + text, _TO_LLVM))

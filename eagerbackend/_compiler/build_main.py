@@ -18,12 +18,14 @@ from pathlib import Path
 _TIME_LIMIT_SECONDS = 1800
 
 
-def _build(binary: Path, scratch: Path, command: list[str]) -> str | None:
+def _build(binary: Path, scratch: Path, delay: float, command: list[str]) -> str | None:
     """Why it failed, if it did."""
     for stale in binary.parent.glob("scratch*"):  # from a process that was killed
         shutil.rmtree(stale, ignore_errors=True)
     scratch.mkdir()
     try:
+        if shutil.which(command[0]) and select.select([0], [], [], delay)[0] and not os.read(0, 1):
+            return None  # the program has ended
         done = subprocess.run(
             [*command, "-o", scratch / "built"],
             stderr=subprocess.PIPE,
@@ -43,7 +45,7 @@ def _build(binary: Path, scratch: Path, command: list[str]) -> str | None:
 
 
 def main() -> str | None:
-    binary, scratch = map(Path, sys.argv[1:3])
+    (binary, scratch), delay = map(Path, sys.argv[1:3]), float(sys.argv[3])
     # Importing it would import the package, and with it torch.
     lifeline = runpy.run_path(str(Path(__file__).with_name("lifeline.py")))
 
@@ -53,10 +55,8 @@ def main() -> str | None:
     try:
         before = version()
         with lifeline["held"](scratch), binary.with_name("lock").open("w") as lock:
-            if select.select([0], [], [], float(sys.argv[3]))[0] and not os.read(0, 1):
-                return None  # the program has ended
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            return _build(binary, scratch, sys.argv[4:]) if version() == before else None
+            return _build(binary, scratch, delay, sys.argv[4:]) if version() == before else None
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
 

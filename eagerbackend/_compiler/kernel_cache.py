@@ -1,16 +1,16 @@
 """Finds the binary of a kernel: in memory, on disk, or by compiling it."""
 
+import contextlib
 import functools
 import os
 import warnings
-import weakref
-from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
 from eagerbackend._compiler import disk_cache, notices, workers
 from eagerbackend._core import options
+from eagerbackend._core.bundle import Bundle
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.stats import counters
@@ -18,10 +18,23 @@ from eagerbackend._core.target import Target
 
 _MOST_BINARIES = 1024
 
+
+class Binary(workers.Job):
+    """A kernel's code, or `workers.CompileError`, as soon as either is known."""
+
+    place: tuple[Path, str] | None = None  # in the cache, if it has to be compiled
+    is_new = False  # it had to be, and has not been loaded yet
+
+    def set_result(self, result: bytes) -> None:
+        """It is saved first, since the program may end as soon as it has it."""
+        with contextlib.suppress(Exception):  # a warning can be an error
+            if self.place:
+                disk_cache.write(*self.place, result)
+        super().set_result(result)
+
+
 # Failures stay here too, so that a kernel that does not compile is tried once.
-_binaries: OrderedDict[tuple[Kernel, Target], Future[bytes]] = OrderedDict()
-_unused: weakref.WeakSet[Future[bytes]] = weakref.WeakSet()
-_compiling: dict[Future[bytes], tuple[workers.Job, Path, str]] = {}  # with its place in the cache
+_binaries: dict[tuple[Kernel, Target], Binary] = {}
 
 
 @functools.cache
@@ -31,43 +44,54 @@ def start_early(folder: Path, target: Target) -> None:
         workers.submit([], spare=2)
 
 
-def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Future[bytes]]:
-    """Each kernel's binary, or `workers.CompileError`, as soon as either is known."""
-    found = {k: _from_bundle(k, target) or _binaries.pop((k, target), None) for k in labels}
-    futures = {kernel: future or Future() for kernel, future in found.items()}
-    folder, missing = options.current.cache_dir, []
-    for kernel in (kernel for kernel in labels if found[kernel] is None):
-        key = disk_cache.key_of(kernel, target)
-        if (binary := disk_cache.read(folder, key)) is not None:
-            futures[kernel].set_result(binary)
-        elif absence := _why_no_compiler(target):
-            futures[kernel].set_exception(workers.CompileError(absence))
-        else:
-            notices.log_cause(kernel, labels[kernel], target)
-            missing.append(job := workers.Job("compile", kernel, target))
-            _compiling[futures[kernel]] = job, folder, key
-            job.add_done_callback(functools.partial(_finish, futures[kernel]))
-            _unused.add(futures[kernel])
+def request(labels: Mapping[Kernel, str], target: Target) -> dict[Kernel, Binary]:
+    bundle = options.current.bundle
+    bundle = bundle if bundle and bundle.fits(target) else None
+    found, unbundled, missing = {}, {}, []
+    for kernel, label in labels.items():
+        if bundle and (code := bundle.find(kernel)):
+            found[kernel] = Binary("compile", kernel, target)
+            found[kernel].set_result(code)
+            continue
+        if (binary := _binaries.pop((kernel, target), None)) is None:
+            binary = _from_disk(kernel, label, target)
+            missing += [binary] * binary.is_new
+        found[kernel] = unbundled[kernel, target] = binary
     if missing:
-        disk_cache.create(folder)
+        disk_cache.create(options.current.cache_dir)
     counters.compiles += len(missing)
     workers.submit(missing)
-    _binaries.update({(kernel, target): future for kernel, future in futures.items()})
+    _binaries.update(unbundled)
     while len(_binaries) > _MOST_BINARIES:
-        _binaries.popitem(last=False)
+        del _binaries[next(iter(_binaries))]
     if missing:
         notices.watch_for_loops()
-    _warn_if_not_bundled(labels, target)  # last, as a warning can be an error
-    return futures
+    if bundle and unbundled and not bundle.has_warned:
+        _warn_of_gap(bundle, target)  # last, as a warning can be an error
+    return found
 
 
-def _warn_if_not_bundled(kernels: Iterable[Kernel], target: Target) -> None:
-    """Even if the cache has them: it will not on the machine that the bundle is meant for."""
-    bundle = options.current.bundle
-    if bundle is None or bundle.has_warned or not bundle.fits(target):
-        return
-    if all(bundle.find(kernel) for kernel in kernels):
-        return
+def _from_disk(kernel: Kernel, label: str, target: Target) -> Binary:
+    binary = Binary("compile", kernel, target)
+    place = options.current.cache_dir, disk_cache.key_of(kernel, target)
+    if (code := disk_cache.read(*place)) is not None:
+        binary.set_result(code)
+    elif absence := _why_no_compiler(target):
+        binary.set_exception(workers.CompileError(absence))
+    else:
+        notices.log_cause(kernel, label, target)
+        binary.place, binary.is_new = place, True
+        binary.add_done_callback(_warn_if_mendable)
+    return binary
+
+
+def _warn_if_mendable(binary: Future[bytes]) -> None:
+    if str(error := binary.exception()).startswith(workers.CANNOT_RUN):
+        warnings.warn(f"{error}, so new ops run on native torch", RuntimeWarning, stacklevel=1)
+
+
+def _warn_of_gap(bundle: Bundle, target: Target) -> None:
+    """Even if the cache has the kernel: it will not on the machine that the bundle is meant for."""
     bundle.has_warned = True
     outcome = "run on native torch" if _why_no_compiler(target) else "are compiled"
     message = (
@@ -80,16 +104,6 @@ def _warn_if_not_bundled(kernels: Iterable[Kernel], target: Target) -> None:
     warnings.warn_explicit(message, RuntimeWarning, *place)
 
 
-def _from_bundle(kernel: Kernel, target: Target) -> Future[bytes] | None:
-    bundle = options.current.bundle
-    binary = bundle.find(kernel) if bundle and bundle.fits(target) else None
-    if binary is None:
-        return None
-    future: Future[bytes] = Future()
-    future.set_result(binary)
-    return future
-
-
 def _why_no_compiler(target: Target) -> str | None:
     needed = ["torch-mlir"] + ["iree-base-compiler"] * (target.backend != "refbackend")
     missing = [name for name in needed if disk_cache.installed_version(name) is None]
@@ -99,41 +113,14 @@ def _why_no_compiler(target: Target) -> str | None:
     return f"its kernel is not in {bundle or 'the cache'}, and {missing[0]} is not installed"
 
 
-def was_just_compiled(binary: Future[bytes]) -> bool:
-    """True the first time that it is asked of a binary that no cache had."""
-    fresh = binary in _unused
-    _unused.discard(binary)
-    return fresh
-
-
 def backlog() -> int:
-    return len(_compiling)
-
-
-def hurry(binary: Future[bytes], heat: float) -> None:
-    """The hottest of those that are still to be compiled go first."""
-    if entry := _compiling.get(binary):
-        entry[0].heat = max(entry[0].heat, heat)
-
-
-def _finish(result: Future[bytes], compiled: Future[bytes]) -> None:
-    _, folder, key = _compiling.pop(result)
-    if (error := compiled.exception()) is not None:
-        result.set_exception(error)
-        if str(error).startswith(workers.CANNOT_RUN):  # the user can mend that
-            warnings.warn(f"{error}, so new ops run on native torch", RuntimeWarning, stacklevel=1)
-        return
-    try:
-        disk_cache.write(folder, key, compiled.result())
-    finally:
-        result.set_result(compiled.result())
+    return sum(not binary.done() for binary in list(_binaries.values()))
 
 
 def _forget_unfinished() -> None:
     """A forked child has none of the threads that would finish them."""
     for key in [key for key, future in _binaries.items() if not future.done()]:
         del _binaries[key]
-    _compiling.clear()
 
 
 os.register_at_fork(after_in_child=_forget_unfinished)

@@ -69,12 +69,9 @@ class Bundle:
             )
 
     def _read(self, archive: zipfile.ZipFile, manifest: dict) -> None:
-        backend, arch, features = manifest["target"]
-        self.target = Target(
-            backend, arch, tuple(features), processor=manifest.get("processor", "")
-        )
-        self._runtime = manifest["runtime"]
-        self._kernels = manifest["kernels"]
+        (backend, arch, features), processor = manifest["target"], manifest.get("processor", "")
+        self.target = Target(backend, arch, tuple(features), processor=processor)
+        self._runtime, self._kernels = manifest["runtime"], manifest["kernels"]
         self._modules = {name: archive.read(name) for name, _ in self._kernels.values()}
         if any(_digest(module) != name for name, module in self._modules.items()):
             raise ValueError("a checksum does not match")

@@ -1,8 +1,9 @@
 """Process-wide options and their environment variables."""
 
+import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -63,17 +64,8 @@ class Options:
     bundle: Bundle | None = None
 
 
-_PARSERS: dict[str, Callable[[object], Any]] = {
-    "fuse": _switch,
-    "strict": _switch,
-    "compile": _compile_policy,
-    "verify": _switch,
-    "defer_checks": _switch,
-    "kernel_random": _switch,
-    "fast_path": _switch,
-    "cache_dir": _cache_dir,
-    "bundle": _bundle,
-}
+_PARSERS: dict[str, Callable[[object], Any]] = {field.name: _switch for field in fields(Options)}
+_PARSERS |= {"compile": _compile_policy, "cache_dir": _cache_dir, "bundle": _bundle}
 
 
 def _parse(name: str, value: object, source: str) -> Any:
@@ -103,24 +95,14 @@ def _assign(values: dict[str, Any]) -> None:
         setattr(current, name, value)
 
 
-class _Restore:
-    def __init__(self, previous: dict[str, Any]) -> None:
-        self._previous = previous
-
-    def __enter__(self) -> None:
-        return None
-
-    def __exit__(self, *exception: object) -> None:
-        _assign(self._previous)
-
-
-def configure(**options: object) -> _Restore:
+def configure(**options: object) -> contextlib.AbstractContextManager[object]:
     """Set options for the process. As a ``with`` block, restore them on exit.
 
     The options are ``fuse``, ``strict``, ``compile``, ``verify``, ``defer_checks``,
     ``kernel_random``, ``fast_path``, ``cache_dir`` and ``bundle``.
     """
     parsed = {name: _parse(name, value, name) for name, value in options.items()}
-    previous = {name: getattr(current, name) for name in parsed}
+    restore = contextlib.ExitStack()
+    restore.callback(_assign, {name: getattr(current, name) for name in parsed})
     _assign(parsed)
-    return _Restore(previous)
+    return restore

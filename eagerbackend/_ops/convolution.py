@@ -101,7 +101,7 @@ def _convolution(call: Call, x: Value, weight: Value, bias: Value | None, *setti
     "convolution_backward",
     native_on_host=True,
     exact_probe=True,
-    beats_native=lambda target, grad, *rest: beats_native(target, *rest, is_backward=True),
+    beats_native=lambda target, grad, *rest: beats_native(target, *rest, backward=True),
 )
 def _convolution_backward(
     call: Call, grad: Value, x: Value, weight: Value, _: Any, *settings_and_mask: Any

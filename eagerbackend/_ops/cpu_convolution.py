@@ -18,11 +18,9 @@ def _is_depthwise(x: Any, weight: Any, groups: int) -> bool:
     return groups > 1 and x.shape[1] == weight.shape[0] == groups
 
 
-def beats_native(
-    target: Target, x: Any, weight: Any, *settings: Any, is_backward: bool = False
-) -> bool:
+def beats_native(target: Target, x: Any, weight: Any, *rest: Any, backward: bool = False) -> bool:
     """Only rows of an image that has its channels first are slow to read with a stride."""
-    _, stride, padding, dilation, transposed, _, groups, *_ = settings
+    _, stride, padding, dilation, transposed, _, groups, *_ = rest
     is_usual = len(x.shape) == len(weight.shape) in (3, 4) and 0 not in (*x.shape, *weight.shape)
     if transposed or not is_usual or x.dtype.itemsize < 4 or not tiled.beats_native(target, x, 1):
         return False
@@ -37,7 +35,7 @@ def beats_native(
             and all(s.span <= s.stride and not s.padding for s in along)
         )
     # Torch's kernels for float64 multiply the padding by the weight, and these leave it out.
-    if x.dtype.itemsize > 4 or (is_strided and (is_backward or not has_channels_last)):
+    if x.dtype.itemsize > 4 or (is_strided and (backward or not has_channels_last)):
         return False
     return all(
         s.taps > 1 and s.padding < s.span and 1 < s.inputs < 1 << 30

@@ -1,9 +1,9 @@
 """Gets the kernels of plans from the compiler, and loads them."""
 
 from collections.abc import Collection, Mapping
-from concurrent.futures import Future
 
 from eagerbackend._compiler import kernel_cache
+from eagerbackend._compiler.kernel_cache import Binary
 from eagerbackend._compiler.workers import CompileError
 from eagerbackend._core import timeline
 from eagerbackend._core.caches import Cache
@@ -23,7 +23,7 @@ MOST_LOADED_KERNELS = 2048
 _loaded = Cache[Launcher](MOST_LOADED_KERNELS)
 
 
-def request(device: Device, plans: Collection[Plan]) -> dict[Kernel, Future[bytes]]:
+def request(device: Device, plans: Collection[Plan]) -> dict[Kernel, Binary]:
     """Kernels that are asked for together are compiled together."""
     labels = {one.kernel: one.label for plan in plans for one in plan.launches}
     labels |= {portable(kernel): label for kernel, label in labels.items() if kernel.matrix_form}
@@ -52,19 +52,19 @@ def _load(device: Device, plans: Collection[Plan], wait: bool) -> dict[Plan, str
     missing = {}
     for plan in plans:
         with uninterrupted:
-            own = [(one.kernel, binaries[one.kernel]) for one in plan.launches]
+            own = [binaries[one.kernel] for one in plan.launches]
             try:
-                plan.launchers = [_launcher(device, kernel, binaries) for kernel, _ in own]
-                # Each launch is counted as a hit when it runs.
-                counters.cache_hits -= sum(kernel_cache.was_just_compiled(b) for _, b in own)
+                plan.launchers = [_launcher(device, one.kernel, binaries) for one in own]
+                for binary in own:  # each launch is counted as a hit when it runs
+                    counters.cache_hits, binary.is_new = counters.cache_hits - binary.is_new, False
             except (NoKernel, CompileError) as why:
                 missing[plan] = str(why)
-                for _, binary in own:
-                    kernel_cache.hurry(binary, plan.native_seconds)
+                for binary in own:
+                    binary.heat = max(binary.heat, plan.native_seconds)
     return missing
 
 
-def _launcher(device: Device, kernel: Kernel, binaries: Mapping[Kernel, Future[bytes]]) -> Launcher:
+def _launcher(device: Device, kernel: Kernel, binaries: Mapping[Kernel, Binary]) -> Launcher:
     with lock:
         launcher = _loaded.get((device, kernel))
     if launcher is None:

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Collection
-from concurrent.futures import Future
 
 import torch
 
@@ -26,7 +25,7 @@ def _is_endless(device: Device) -> bool:
     return chosen.compile == "wait" or (chosen.compile == "auto" and device.type != "cpu")
 
 
-def wait_for(binaries: Collection[Future[bytes]], device: Device) -> None:
+def wait_for(binaries: Collection[workers.Job], device: Device) -> None:
     """A wait that the budget could not see through is not begun."""
     global _spent
     if _is_endless(device):
@@ -42,9 +41,9 @@ def wait_for(binaries: Collection[Future[bytes]], device: Device) -> None:
             workers.set_politeness(True)
 
 
-def _wait(binaries: Collection[Future[bytes]], most_seconds: float) -> float:
+def _wait(binaries: Collection[workers.Job], most_seconds: float) -> float:
     for binary in binaries:
-        kernel_cache.hurry(binary, math.inf)
+        binary.heat = math.inf
     started = time.perf_counter()
     notices.wait(binaries, most_seconds)
     counters.compile_seconds += (seconds := time.perf_counter() - started)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from eagerbackend._core.kernel import MOST_PRODUCTS, cost_of
 from eagerbackend._core.sizes import hint, hints
 from eagerbackend._ir.step import Axis, IndexMap, Step, cut_axes, divide_each_other
+from eagerbackend._schedule.tasks import Slots, precedents
 
 _MOST_REDUCTIONS = 8
 _MOST_CHANNELS = 4
@@ -38,11 +39,8 @@ class Group:
             _PASSES[node.op][node.dtype.endswith("64")] for node in step.nodes if node.op in _PASSES
         )
         self.scalar_count = sum(node.op == "scalar" for node in step.nodes)
-        self.unplaced_maps = {  # those that the footprint lacks
-            node.attr
-            for node in step.nodes
-            if node.op == "index" or (node.op == "load" and node.args)
-        }
+        unplaced = (n for n in step.nodes if n.op == "index" or (n.op == "load" and n.args))
+        self.unplaced_maps = {node.attr for node in unplaced}  # those that the footprint lacks
         self.needs: dict[Group, None] = {}
         self.written = {write.operand for write in step.writes}
         self.inputs = {load.operand for load in step.loads()}
@@ -58,9 +56,8 @@ class Group:
         return [size for size, reduced in zip(self.sizes, self.reduced, strict=True) if not reduced]
 
     def on_axes(self, axes: Sequence[Axis]) -> "Group":
-        if [(a.size, a.source, a.reduced) for a in axes] == list(
-            zip(self.sizes, itertools.count(), self.reduced)
-        ):
+        present = list(zip(self.sizes, itertools.count(), self.reduced))
+        if [(axis.size, axis.source, axis.reduced) for axis in axes] == present:
             return self
         pieces = [Group(position, step.on_axes(axes)) for position, step in self.steps.items()]
         for piece in pieces[1:]:
@@ -104,6 +101,12 @@ def fuse(steps: Sequence[Step], outputs: set[int], limits: Limits) -> list[Group
     if late := flow.premature(groups):
         return min(groups, _grouped(flow, limits, late), key=flow.traffic)
     return groups
+
+
+def operands_of(steps: Sequence[Step]) -> tuple[Slots, Slots]:
+    """Those that each reads, and those that each writes."""
+    reads = [[load.operand for load in step.loads()] for step in steps]
+    return reads, [[write.operand for write in step.writes] for step in steps]
 
 
 class _Flow:
@@ -175,9 +178,9 @@ def _only_feeds(feeder: Group, scatter: Group, stored: set[int], limits: Limits)
 def _grouped(flow: _Flow, limits: Limits, late: set[int]) -> list[Group]:
     """The `late` steps join only each other, until a step that needs them takes them in."""
     owners: list[Group] = []
-    for position, earlier in enumerate(_dependencies(flow.steps)):
+    for position, earlier in precedents(range(len(flow.steps)), *operands_of(flow.steps)):
         group = Group(position, flow.steps[position])
-        group.needs = {owners[other]: None for other in earlier}
+        group.needs = {owners[other]: None for other in sorted(earlier, reverse=True)}
         owners.append(group)
         siblings = [g for g in dict.fromkeys(owners[:-1]) if g.products and g.inputs & group.inputs]
         for candidate in dict.fromkeys([*group.needs, *(siblings if group.products else ())]):
@@ -191,22 +194,6 @@ def _grouped(flow: _Flow, limits: Limits, late: set[int]) -> list[Group]:
                 _substitute(owners, (candidate, group), joined)
                 group = joined
     return list(_in_running_order(list(dict.fromkeys(owners))))
-
-
-def _dependencies(steps: Sequence[Step]) -> Iterator[list[int]]:
-    """For each step, the earlier ones it must follow, latest first."""
-    last_write: dict[int, int] = {}
-    reads_since: dict[int, list[int]] = defaultdict(list)
-    for position, step in enumerate(steps):
-        read = {load.operand for load in step.loads()}
-        written = {write.operand for write in step.writes}
-        earlier = {last_write[operand] for operand in read | written if operand in last_write}
-        for operand in written:
-            earlier.update(reads_since.pop(operand, ()))
-            last_write[operand] = position
-        for operand in read - written:
-            reads_since[operand].append(position)
-        yield sorted(earlier, reverse=True)
 
 
 def _needs_indirectly(group: Group, target: Group) -> bool:

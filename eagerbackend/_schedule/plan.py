@@ -11,7 +11,7 @@ from eagerbackend._core.sizes import hint, larger, substitution
 from eagerbackend._core.target import Target
 from eagerbackend._ir.recipe import Op
 from eagerbackend._ir.step import IndexMap, NodeList, Step, is_memory, renumbered
-from eagerbackend._schedule import fusion, launch
+from eagerbackend._schedule import fusion, launch, tasks
 from eagerbackend._schedule.double_buffering import alternate
 from eagerbackend._schedule.forwarding import Piece, forward_copies
 from eagerbackend._schedule.launch import Launch
@@ -36,7 +36,7 @@ def make_plan(ops: Sequence[Op], wanted: Sequence[bool], target: Target) -> Plan
     flat = _Flattened(ops, len(wanted))
     outputs = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
     steps = list(_with_constants_inlined(flat.steps, flat.filled, outputs))
-    live = _live(steps, outputs)
+    live = tasks.live_positions(*fusion.operands_of(steps), outputs)
     steps, names = [steps[p] for p in live], [flat.names[p] for p in live]
     if target.is_host:  # a GPU's extra launches would cost more than the passes that they save
         turned = list(alternate(steps, flat.add_temporary))
@@ -167,15 +167,6 @@ def _inline(step: Step, uniform: dict[int, Step]) -> Step:
     moved = nodes.extend(step.nodes, known)
     kept, writes = nodes.finish([renumbered(write, moved.__getitem__) for write in step.writes])
     return step._replace(nodes=kept, writes=writes)
-
-
-def _live(steps: Sequence[Step], outputs: set[int]) -> list[int]:
-    needed, live = set(outputs), []
-    for position in reversed(range(len(steps))):
-        if any(write.operand in needed for write in steps[position].writes):
-            needed.update(access.operand for access in steps[position].loads())
-            live.append(position)
-    return live[::-1]
 
 
 def _share_scratch(

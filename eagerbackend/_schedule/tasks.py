@@ -7,7 +7,7 @@ give equal clusters, which are then planned once.
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from eagerbackend._ir.recipe import Op
@@ -22,6 +22,9 @@ _MOST_PIECES = 8
 _MOST_TERMS = 16  # of a long sum, in one cluster
 _MOST_TAPS = 64  # of a filter, whose terms come from a few tensors
 _MOST_APART = 2  # for contractions that share an input, and so may share a kernel
+
+Slots = Sequence[Sequence[int]]  # that each op reads, or writes
+Earlier = dict[int, bool]  # the ops that one must follow, and whether it reads what they wrote
 
 
 class Task(NamedTuple):
@@ -38,16 +41,9 @@ def divide(ops: Sequence[Op], alive: Sequence[bool]) -> list[Task]:
     """Tasks in running order. Ops whose results nothing needs are left out."""
     reads = [[op.slots[operand] for operand in op.recipe.read] for op in ops]
     writes = [[op.slots[operand] for operand in op.recipe.written] for op in ops]
-    needed, live = {slot for slot, is_alive in enumerate(alive) if is_alive}, []
-    outputs = set(needed)
-    for position in reversed(range(len(ops))):
-        if not needed.isdisjoint(writes[position]):
-            needed.update(reads[position])
-            live.append(position)
-    live.reverse()
-    groups = _grouped(
-        ops, dict(_dependencies(live, reads, writes)), _late_pieces(live, reads, writes)
-    )
+    outputs = {slot for slot, is_alive in enumerate(alive) if is_alive}
+    live = live_positions(reads, writes, outputs)
+    groups = _grouped(ops, dict(precedents(live, reads, writes)), _late_pieces(live, reads, writes))
     pieces = [piece for group in groups for piece in _within_limit(ops, group)]
 
     tasks, needed, seen = [], outputs, set(outputs)
@@ -60,10 +56,17 @@ def divide(ops: Sequence[Op], alive: Sequence[bool]) -> list[Task]:
     return tasks[::-1]
 
 
-def _dependencies(
-    live: list[int], reads: list[list[int]], writes: list[list[int]]
-) -> Iterator[tuple[int, dict[int, bool]]]:
-    """For each op, the earlier ones that it must follow, and whether it reads what they wrote."""
+def live_positions(reads: Slots, writes: Slots, outputs: set[int]) -> list[int]:
+    """Those of the ops, or steps, that the outputs depend on."""
+    needed, live = set(outputs), []
+    for position in reversed(range(len(writes))):
+        if not needed.isdisjoint(writes[position]):
+            needed.update(reads[position])
+            live.append(position)
+    return live[::-1]
+
+
+def precedents(live: Iterable[int], reads: Slots, writes: Slots) -> Iterator[tuple[int, Earlier]]:
     last_write: dict[int, int] = {}
     reads_since: dict[int, list[int]] = defaultdict(list)
     for position in live:
@@ -81,7 +84,7 @@ def _dependencies(
         yield position, earlier
 
 
-def _late_pieces(live: list[int], reads: list[list[int]], writes: list[list[int]]) -> set[int]:
+def _late_pieces(live: list[int], reads: Slots, writes: Slots) -> set[int]:
     """The ops that go on with a long run of writes to a cell, which nothing reads meanwhile."""
     run, found = Counter[int](), set()
     for position in live:
@@ -94,7 +97,7 @@ def _late_pieces(live: list[int], reads: list[list[int]], writes: list[list[int]
 
 
 def _breaks(
-    ops: Sequence[Op], dependencies: dict[int, dict[int, bool]], readers: Counter[int]
+    ops: Sequence[Op], dependencies: dict[int, Earlier], readers: Counter[int]
 ) -> dict[int, int]:
     """Where to cut long chains of one op, as `sum` of a list makes: each place, and the op before.
     The stretches are powers of two, so that chains of any length share a few kernels."""
@@ -121,7 +124,7 @@ def _breaks(
 
 
 def _has_few_sources(
-    ops: Sequence[Op], dependencies: dict[int, dict[int, bool]], readers: Counter[int], last: int
+    ops: Sequence[Op], dependencies: dict[int, Earlier], readers: Counter[int], last: int
 ) -> bool:
     """Whether an op, and the fusible ops that feed it alone, read few cells from elsewhere."""
     read, written, waiting = set[int](), set[int](), [last]
@@ -140,7 +143,7 @@ class _Group:
 
 
 def _grouped(
-    ops: Sequence[Op], dependencies: dict[int, dict[int, bool]], late_pieces: set[int]
+    ops: Sequence[Op], dependencies: dict[int, Earlier], late_pieces: set[int]
 ) -> list[list[int]]:
     """An op joins the open groups that it depends on, and closes any that it does not join. So no
     other op needs an open group, and each group can run in the place of its last op.
