@@ -1,7 +1,7 @@
 """What a GPU costs the host, and the memory taken from its driver, on an imitated Vulkan card.
 
 The card is `tests/fake_discrete_gpu.cpp`. With NO_WORK it drops every kernel, as an infinitely fast
-GPU would. The results are then garbage, so they are checked in a run of their own.
+GPU would. The results are then wrong, so they are checked in a run of their own.
 """
 
 import contextlib
@@ -70,12 +70,21 @@ def contestants(name, way):
 
 
 def check_results():
-    for way in WAYS:
-        for name in PROGRAMS:
-            warm_up(contestants(name, way), tolerance=1e-3)
+    """Returns how many ops the kernels of a step compute."""
+
+    def check(name, way):
+        runners = contestants(name, way)
+        warm_up(runners, tolerance=1e-3, steps=2)
+        eb.reset_stats()
+        warm_up(runners, tolerance=1e-3, steps=1)
+        return eb.stats().compiled_ops
+
+    return {way: {name: check(name, way) for name in PROGRAMS} for way in WAYS}
 
 
-def time_the_host(way, steps=10):
+def time_the_host(way, ops, steps=50):
+    torch.set_num_threads(1)  # ops this small only lose by more
+
     def measure(name):
         runners = contestants(name, way)
         times = race(runners, tolerance=None, rounds=9, seconds_a_turn=1)
@@ -83,7 +92,7 @@ def time_the_host(way, steps=10):
         before = counters().fake_dispatches()
         runners["fused"].run(steps)
         recorded, stats = counters().fake_dispatches() - before, eb.stats()
-        assert stats.launches and not stats.fallback_ops, stats
+        assert stats.compiled_ops == steps * ops[name], f"{name} went another way:\n{stats}"
         return {"times": times, "launches": stats.launches / steps, "recorded": recorded / steps}
 
     return {name: measure(name) for name in PROGRAMS}
@@ -91,9 +100,9 @@ def time_the_host(way, steps=10):
 
 def host_cost():
     with installed() as variables:
-        fresh.call(check_results, environment=variables)
+        ops = fresh.call(check_results, environment=variables)
         idle = {"environment": variables | {"NO_WORK": "1"}, "allocator": "keeping"}
-        return {way: fresh.call(time_the_host, way, **idle) for way in WAYS}
+        return {way: fresh.call(time_the_host, way, ops[way], **idle) for way in WAYS}
 
 
 def train_with_changing_lengths(steps):
