@@ -97,43 +97,8 @@ void report(int ordinal, int64_t* used, int64_t* total) {
 namespace vulkan {
 
 using Handle = void*;
-constexpr uint32_t kVersion11 = (1u << 22) | (1u << 12);
 constexpr uint32_t kDeviceLocalHeap = 1;
 constexpr int kMostHeaps = 16;
-
-struct ApplicationInfo {
-  int32_t type = 0;
-  const void* next = nullptr;
-  const char* name = "eagerbackend";
-  uint32_t version = 0;
-  const char* engine = nullptr;
-  uint32_t engine_version = 0;
-  uint32_t api_version = kVersion11;
-};
-
-struct InstanceCreateInfo {
-  int32_t type = 1;
-  const void* next = nullptr;
-  uint32_t flags = 0;
-  const ApplicationInfo* application = nullptr;
-  uint32_t layer_count = 0;
-  const char* const* layers = nullptr;
-  uint32_t extension_count = 0;
-  const char* const* extensions = nullptr;
-};
-
-struct IdProperties {
-  int32_t type = 1000071004;
-  void* next = nullptr;
-  uint8_t device_uuid[16] = {};
-  uint8_t rest[32] = {};
-};
-
-struct Properties {
-  int32_t type = 1000059001;
-  void* next = nullptr;
-  alignas(8) uint8_t unread[824] = {};
-};
 
 struct Extension {
   char name[256];
@@ -161,54 +126,23 @@ struct MemoryBudget {
   uint64_t usage[kMostHeaps] = {};
 };
 
-using CreateInstance = int(const InstanceCreateInfo*, const void* allocator, Handle* instance);
-using DestroyInstance = void(Handle instance, const void* allocator);
-using EnumerateDevices = int(Handle instance, uint32_t* count, Handle* devices);
 using EnumerateExtensions = int(Handle device, const char* layer, uint32_t* count, Extension*);
-using GetProperties = void(Handle device, Properties*);
 using GetMemoryProperties = void(Handle device, MemoryProperties*);
 
-template <typename Item, typename Function, typename... Leading>
-std::vector<Item> enumerate(const Library& loader, const char* name, Leading... leading) {
-  uint32_t count = 0;
-  loader.call<Function>(name, leading..., &count, nullptr);
-  std::vector<Item> items(count);
-  loader.call<Function>(name, leading..., &count, items.data());
-  items.resize(count);
-  return items;
-}
-
-Handle find_device(const Library& loader, Handle instance, const uint8_t* uuid) {
-  for (Handle device :
-       enumerate<Handle, EnumerateDevices>(loader, "vkEnumeratePhysicalDevices", instance)) {
-    IdProperties id;
-    Properties properties;
-    properties.next = &id;
-    loader.find<GetProperties>("vkGetPhysicalDeviceProperties2")(device, &properties);
-    if (std::memcmp(id.device_uuid, uuid, sizeof id.device_uuid) == 0) return device;
-  }
-  throw std::runtime_error("no Vulkan device has that UUID");
-}
-
 bool has_budget(const Library& loader, Handle device) {
-  for (const Extension& extension : enumerate<Extension, EnumerateExtensions>(
-           loader, "vkEnumerateDeviceExtensionProperties", device, nullptr)) {
+  const char* const list = "vkEnumerateDeviceExtensionProperties";
+  uint32_t count = 0;
+  loader.call<EnumerateExtensions>(list, device, nullptr, &count, nullptr);
+  std::vector<Extension> extensions(count);
+  loader.call<EnumerateExtensions>(list, device, nullptr, &count, extensions.data());
+  for (const Extension& extension : extensions) {
     if (std::strcmp(extension.name, "VK_EXT_memory_budget") == 0) return true;
   }
   return false;
 }
 
-void report(const uint8_t* uuid, int64_t* used, int64_t* total) {
+void report(Handle device, int64_t* used, int64_t* total) {
   Library loader("libvulkan.so.1");
-  ApplicationInfo application;
-  InstanceCreateInfo info;
-  info.application = &application;
-  Handle instance = nullptr;
-  auto* destroy = loader.find<DestroyInstance>("vkDestroyInstance");
-  loader.call<CreateInstance>("vkCreateInstance", &info, nullptr, &instance);
-  AtExit destroyed{[&] { destroy(instance, nullptr); }};
-
-  Handle device = find_device(loader, instance, uuid);
   MemoryBudget budget;
   MemoryProperties memory;
   if (has_budget(loader, device)) memory.next = &budget;
@@ -234,7 +168,6 @@ extern "C" const char* eagerbackend_cuda_memory(int ordinal, int64_t* used, int6
 }
 
 // `used` is -1 where the driver lacks VK_EXT_memory_budget.
-extern "C" const char* eagerbackend_vulkan_memory(const uint8_t* uuid, int64_t* used,
-                                                  int64_t* total) {
-  return eagerbackend::reporting_errors([&] { eagerbackend::vulkan::report(uuid, used, total); });
+extern "C" const char* eagerbackend_vulkan_memory(void* device, int64_t* used, int64_t* total) {
+  return eagerbackend::reporting_errors([&] { eagerbackend::vulkan::report(device, used, total); });
 }

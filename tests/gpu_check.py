@@ -6,6 +6,7 @@ on a machine that has only Python, torch and numpy.
 
 import argparse
 import sys
+import sysconfig
 import time
 import traceback
 import warnings
@@ -127,7 +128,9 @@ def parse_arguments():
     parser.add_argument(
         "--targets", nargs="+", choices=gpu_folder.TARGETS, default=gpu_folder.TARGETS
     )
-    parser.add_argument("--python", default="3.12", help="the GPU machine's version")
+    parser.add_argument(
+        "--python", default=sysconfig.get_python_version(), help="the GPU machine's version"
+    )
     return parser.parse_args()
 
 
@@ -147,9 +150,9 @@ def main():
             return f"this folder has no kernels for {first}: prepare one with other --targets"
     try:
         with extension.building():  # or it would take over in the middle of a measurement
-            print("Making sure that the C++ module is built.", flush=True)
+            print("Making sure that the matcher is built.", flush=True)
     except extension.BuildError as error:
-        print(f"The C++ module was not built, so each op costs the host more: {error}")
+        print(f"The matcher was not built, so each op costs the host more: {error}")
     outcomes = []
     for device in devices:
         for outcome in check(device, given.parts, given.quick):

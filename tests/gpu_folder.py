@@ -1,8 +1,10 @@
 """Writes a folder that runs `tests.gpu_check` on a machine with no network and no compilers."""
 
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -28,6 +30,17 @@ def _succeeds(*arguments):
     return subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT).returncode == 0
 
 
+def _has_built_runtime(folder, python):
+    """Another Python needs its own. It borrows the build tools, which suit any version."""
+    if python == sysconfig.get_python_version():
+        return True
+    for ours in folder.glob("eagerbackend/_core/runtime.*.so"):
+        ours.unlink()
+    command = [shutil.which(f"python{python}"), "setup.py", "-q", "build_ext", "-b", folder]
+    tools = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+    return command[0] and subprocess.run(command, cwd=ROOT, env=tools).returncode == 0
+
+
 def _fill(folder, targets, python, flags):
     """What went wrong, if anything."""
     download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--python-version", python
@@ -36,6 +49,8 @@ def _fill(folder, targets, python, flags):
         return f"{NO_WHEELS} for Python {python}"
     for name in ("eagerbackend", "csrc", "tests", "benchmarks"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    if not _has_built_runtime(folder, python):
+        return f"the runtime could not be built, which takes a python{python} on the PATH"
     for target in targets:
         bundle = "bundle", "--target", target, "-o", folder / f"{target}.ebundle"
         if not _succeeds("eagerbackend", *bundle, "-m", "tests.gpu_rehearsal", target, *flags):

@@ -46,7 +46,7 @@ def _library() -> ctypes.CDLL | None:
 
 
 def ask(driver: str, which: Any) -> DriverMemory:
-    """(used, total) bytes of the CUDA device with an ordinal, or the Vulkan one with a UUID."""
+    """(used, total) bytes of the CUDA device with an ordinal, or of a physical Vulkan device."""
     if (library := _library()) is None:
         return None, None
     function = getattr(library, f"eagerbackend_{driver}_memory")

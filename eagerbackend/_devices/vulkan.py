@@ -46,7 +46,7 @@ class VulkanDevice(GpuDevice):
         return self.stream.load(_shader_with(name, binary), name, len(kernel.buffers))
 
     def driver_memory(self) -> reporter.DriverMemory:
-        return reporter.ask("vulkan", self._adapter.uuid)
+        return vulkan_adapters.driver_memory(self._adapter)
 
 
 def _shader_with(entry_point: bytes, module: bytes) -> bytes:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.kernel import KEEPS_NAN
+from eagerbackend._devices import reporter
 
 _INSTALL = "Install the GPU's Vulkan driver and libvulkan1 (mesa-vulkan-drivers has a software one)"
 _VERSION = 1 << 22 | 2 << 12  # 1.2, the first to take SPIR-V 1.4
@@ -173,7 +174,7 @@ def _describe(handle: c_void_p) -> Adapter | None:
         computing[0],
         frozenset(features),
         {name: properties.read(name) for name in FIELDS if name.startswith("max")},
-        min(properties.read("maxMemoryAllocationSize", "Q"), 1 << 40),
+        min(properties.read("maxMemoryAllocationSize", "Q"), memory.local_bytes),
         memory,
     )
 
@@ -189,12 +190,23 @@ def adapters() -> list[Adapter]:
     return sorted(usable, key=lambda one: (not one.is_hardware, one.kind != _DISCRETE))
 
 
+def _find(adapter: Adapter) -> tuple[c_void_p, c_void_p | None]:
+    """A new instance, and the physical device in it. Two drivers of one card share its UUID."""
+    instance, found = _new_instance()
+    return instance, next((one for one, other in found if other[:3] == adapter[:3]), None)
+
+
+def driver_memory(adapter: Adapter) -> reporter.DriverMemory:
+    instance, handle = _find(adapter)
+    try:
+        return reporter.ask("vulkan", handle) if handle else (None, None)
+    finally:
+        _loader().vkDestroyInstance(instance, None)
+
+
 def open_device(adapter: Adapter) -> tuple[int, Callable[[str], int]]:
     """A logical device with one queue, and a function that finds its functions by name."""
-    _, found = _new_instance()
-    # Two drivers of one card share its UUID.
-    handle = next((one for one, other in found if other[:3] == adapter[:3]), None)
-    if handle is None:
+    if (handle := _find(adapter)[1]) is None:
         raise DeviceError(f"{adapter.name} is no longer there")
     flags, priority, device = _Chain("Features"), ctypes.c_float(1), c_void_p()
     for feature in adapter.features - {KEEPS_NAN}:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import eagerbackend as eb
-from eagerbackend._devices import reporter
+from eagerbackend._devices import reporter, vulkan_adapters
 from tests.support import require_device, run_python
 
 CUDA_CHECKS = """
@@ -33,10 +33,6 @@ VULKAN_CHECKS = """
 using namespace eagerbackend::vulkan;
 #define SAME(ours, theirs, tag) \\
   static_assert(sizeof(ours) == sizeof(theirs) && ours{}.type == VK_STRUCTURE_TYPE_##tag);
-SAME(ApplicationInfo, VkApplicationInfo, APPLICATION_INFO)
-SAME(InstanceCreateInfo, VkInstanceCreateInfo, INSTANCE_CREATE_INFO)
-SAME(IdProperties, VkPhysicalDeviceIDProperties, PHYSICAL_DEVICE_ID_PROPERTIES)
-SAME(Properties, VkPhysicalDeviceProperties2, PHYSICAL_DEVICE_PROPERTIES_2)
 SAME(MemoryProperties, VkPhysicalDeviceMemoryProperties2, PHYSICAL_DEVICE_MEMORY_PROPERTIES_2)
 SAME(MemoryBudget, VkPhysicalDeviceMemoryBudgetPropertiesEXT,
      PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT)
@@ -71,7 +67,8 @@ def test_the_vulkan_driver_reports_its_memory():
     info = eb.memory_info(require_device("vulkan"))
     assert info.driver_total >= 1 << 28
     assert info.driver_used is None or 0 <= info.driver_used <= info.driver_total
-    assert reporter.ask("vulkan", b"\xff" * 16) == (None, None)
+    absent = vulkan_adapters.adapters()[0]._replace(uuid=b"\xff" * 16)
+    assert vulkan_adapters.driver_memory(absent) == (None, None)
     assert eb.memory_info("cpu").driver_total is None
 
 

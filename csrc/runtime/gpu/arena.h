@@ -37,11 +37,11 @@ class GpuArena final : public Arena {
   // come in numbers, so a chunk is a whole number of them. Idle chunks, all too small, make way
   // only once much more is held than was ever needed: freeing one waits for the GPU.
   Block* new_chunk(int64_t least, int tier) override {
-    const int64_t ample = round_up(std::max(kLeastChunk[tier], tier ? used_ / 64 : 0), least);
+    const int64_t wanted = std::max(kLeastChunk[tier], tier ? used_ / 64 : 0);
+    const int64_t ample = round_up(round_up(wanted, least), kHugePage);
     const int64_t needed = std::max(most_used_, used_ + least);
     trim(needed + needed / 8 + kSpareBytes - used_ - ample);
     for (int64_t size : {ample, ample, least}) {
-      size = round_up(size, kHugePage);
       if (char* start = source_.new_chunk(size)) {
         return idle_ += size,
                new Block{.address = start, .size = size, .resident = size, .tier = tier};

@@ -86,21 +86,28 @@ class VulkanStream final : public GpuStream {
     size_t used = 0;
   };
 
+  template <typename Info>
+  bool has_made(const Driver::Create<Info>& create, const Info& info, Handle& made) {
+    const int status = create.unchecked(vk_.device, &info, nullptr, &made);
+    if (status == kNoHostMemory || status == kNoDeviceMemory || status == kTooManyObjects)
+      return false;
+    return create.check(status), true;
+  }
+
   // Empty if there is no room.
   Chunk new_buffer(u64 nbytes, const std::vector<u32>& types) {
-    Chunk chunk{
-        vk_.make(vk_.create_buffer, {.size = nbytes, .usage = kTransferUsage | kStorageUsage})};
+    Chunk chunk;
+    const BufferCreateInfo buffer{.size = nbytes, .usage = kTransferUsage | kStorageUsage};
+    if (!has_made(vk_.create_buffer, buffer, chunk.buffer)) return {};
     MemoryRequirements needs;
     vk_.requirements(vk_.device, chunk.buffer, &needs);
     const auto type =
         std::ranges::find_if(types, [&](u32 n) { return needs.memory_types >> n & 1; });
     if (type == types.end()) throw DeviceError("none of its memory can hold a buffer");
     const MemoryAllocateInfo info{.size = needs.size, .memory_type = *type};
-    const int status = vk_.allocate_memory.unchecked(vk_.device, &info, nullptr, &chunk.memory);
-    if (status == kNoHostMemory || status == kNoDeviceMemory || status == kTooManyObjects) {
+    if (!has_made(vk_.allocate_memory, info, chunk.memory)) {
       return vk_.release(vk_.destroy_buffer, chunk.buffer), Chunk{};
     }
-    vk_.allocate_memory.check(status);
     return vk_.bind_memory(vk_.device, chunk.buffer, chunk.memory, 0), chunk;
   }
 
