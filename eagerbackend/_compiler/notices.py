@@ -12,6 +12,7 @@ from typing import Any
 
 from eagerbackend._compiler import progress
 from eagerbackend._core import timeline
+from eagerbackend._core.caches import Cache
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.kernel import Kernel
@@ -33,13 +34,13 @@ _ASPECTS = {
     "nodes": "arithmetic",
 }
 
-_latest: dict[tuple[str, Target], Kernel] = {}
+_latest = Cache[Kernel](_MOST_REMEMBERED)
 _compiles_at = Counter[tuple[str, int]]()
 _warned = False
 
 
 def log_cause(kernel: Kernel, label: str, target: Target) -> None:
-    earlier = _latest.pop((label, target), None)
+    earlier = _latest.get((label, target))
     changed = (
         text for name, text in _ASPECTS.items() if getattr(kernel, name) != getattr(earlier, name)
     )
@@ -47,9 +48,7 @@ def log_cause(kernel: Kernel, label: str, target: Target) -> None:
     log.info("compiling %s for %s: %s", label, target.backend, cause)
     for listener in timeline.listeners:
         listener.compiles(label, cause)
-    _latest[label, target] = kernel
-    if len(_latest) > _MOST_REMEMBERED:
-        del _latest[next(iter(_latest))]
+    _latest.add((label, target), kernel)
 
 
 def watch_for_loops() -> None:

@@ -1,28 +1,11 @@
 """What each aten op computes, in terms of primitives that lower correctly."""
 
-from eagerbackend._ops import (  # noqa: F401 - each registers its rules
-    activations,
-    attention,
-    complex_numbers,
-    convolution,
-    distances,
-    elementwise,
-    fills,
-    indexing,
-    interpolation,
-    losses,
-    masking,
-    matmul,
-    norms,
-    pooling,
-    reductions,
-    scans,
-    scattering,
-    searching,
-    shaping,
-    sorting,
-    special,
-)
+import importlib
+import pkgutil
+
 from eagerbackend._ops.rule import RULES
 
 __all__ = ["RULES"]
+
+for _module in pkgutil.iter_modules(__path__):  # each registers its rules
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -164,11 +164,8 @@ def advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, Va
     origin = x.squeeze(dims).unsqueeze(*inserted)
     others = [dim for dim in range(origin.rank) if dim not in inserted]
     shifts = (_shift(call, x, dim, index) for dim, index in indices.items())
-    return (
-        origin,
-        functools.reduce(Value.__add__, shifts).expand(block).unsqueeze(*others),
-        inserted,
-    )
+    shift = functools.reduce(Value.__add__, shifts).expand(block).unsqueeze(*others)
+    return origin, shift, inserted
 
 
 def pick(call: Call, x: Value, indices: Sequence[Value]) -> Value:

@@ -137,15 +137,8 @@ def _per_channel(x: Value, *vectors: Optional) -> list[Any]:
 def _is_dense(x: Value) -> bool:
     """Whether an operand is contiguous, in the usual order or with its channels last."""
     orders = [x, x.permute(0, *range(2, x.rank), 1)] if x.rank in (4, 5) else [x]
-    return any(
-        all(
-            size == 1 or stride == dense
-            for size, stride, dense in zip(
-                y.shape, y.attr.strides, contiguous_strides(y.shape), strict=True
-            )
-        )
-        for y in orders
-    )
+    dims = (zip(y.shape, y.attr.strides, contiguous_strides(y.shape), strict=True) for y in orders)
+    return any(all(size == 1 or stride == dense for size, stride, dense in own) for own in dims)
 
 
 def _batch_statistics(

@@ -154,19 +154,6 @@ def _has_small_windows(_: Target, x: Any, taps: Sequence[int], *rest: Any) -> bo
     return is_small and x.dtype.is_floating_point and 0 not in x.shape
 
 
-_pool = functools.partial(rule, native_on_host=True, exact_probe=True)
-for _count in (2, 3):
-    _is_faster = _has_small_windows if _count == 2 else None
-    _pool(f"max_pool{_count}d_with_indices", beats_native=_is_faster)(
-        functools.partial(_max_pool, _count)
-    )
-    _pool(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))
-    _pool(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
-    _pool(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
-    _pool(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
-    _pool(f"_adaptive_avg_pool{_count}d_backward")(_adaptive_pool_backward)
-
-
 def _adaptive_max_pool(count: int, call: Call, x: Value, _: Any) -> tuple[Value, Value]:
     """A short run repeats its last element."""
     require_dtype(x.dtype, FLOATS)
@@ -195,7 +182,14 @@ def _unfold(call: Call, x: Value, *settings: Sequence[int]) -> Value:
     return result
 
 
+_pool = functools.partial(rule, native_on_host=True, exact_probe=True)
 for _count in (2, 3):
-    rule(f"adaptive_max_pool{_count}d", exact_probe=True)(
-        functools.partial(_adaptive_max_pool, _count)
-    )
+    _sliding = functools.partial(_pool, beats_native=_has_small_windows if _count == 2 else None)
+    _sliding(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
+    _pool(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))
+    _pool(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
+    _pool(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
+    _pool(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
+    _pool(f"_adaptive_avg_pool{_count}d_backward")(_adaptive_pool_backward)
+    _adaptive = rule(f"adaptive_max_pool{_count}d", exact_probe=True)
+    _adaptive(functools.partial(_adaptive_max_pool, _count))

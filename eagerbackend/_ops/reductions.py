@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS, finite_range, widened
@@ -74,15 +74,16 @@ def _shaped(value: Value, dims: Sequence[int], keepdim: bool) -> Value:
     return value if keepdim else value.squeeze(dims)
 
 
-def _as_result_type(call: Call, x: Value) -> Value:
-    x = x.to(call.dtype)
+def summable(dtype: str, x: Value) -> Value:
+    """Rounded to `dtype`, in the type that its sums and products are computed in."""
+    x = x.to(dtype)
     return x.widened() if x.is_float or x.dtype == "i64" else x.to("i32")
 
 
 @rule("sum")
 def _sum(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     dims = dims_of(x, dim)
-    return _shaped(call.sum(_as_result_type(call, x), dims), dims, keepdim)
+    return _shaped(call.sum(summable(call.dtype, x), dims), dims, keepdim)
 
 
 @rule("nansum")
@@ -102,7 +103,7 @@ def _mean(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: An
 def _prod(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     require(call.dtype not in ("f16", "bf16", "bool"), "torch rounds each partial product")
     dims = dims_of(x, dim)
-    return _shaped(call.reduce("prod", _as_result_type(call, x), dims), dims, keepdim)
+    return _shaped(call.reduce("prod", summable(call.dtype, x), dims), dims, keepdim)
 
 
 def _extreme(kind: str, call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
@@ -115,19 +116,18 @@ def _extreme_and_position(
 ) -> tuple[Value, Value]:
     dims = dims_of(x, dim)
     best = call.extreme(kind, x, dims)
-    return _shaped(best, dims, keepdim), _shaped(
-        first_position_of(call, x, best, dims), dims, keepdim
-    )
+    position = first_position_of(call, x, best, dims)
+    return _shaped(best, dims, keepdim), _shaped(position, dims, keepdim)
 
 
-def _position(kind: str, *args: Any) -> Value:
-    return _extreme_and_position(kind, *args)[1]
+def _only(position: int, lower: Callable[..., tuple[Value, Value]]) -> Callable[..., Value]:
+    return lambda *args, **kwargs: lower(*args, **kwargs)[position]
 
 
 for _kind in ("max", "min"):
     rule(f"a{_kind} {_kind}.default {_kind}.unary_out")(functools.partial(_extreme, _kind))
     rule(f"{_kind}.dim {_kind}.dim_{_kind}")(functools.partial(_extreme_and_position, _kind))
-    rule(f"arg{_kind}")(functools.partial(_position, _kind))
+    rule(f"arg{_kind}")(_only(1, functools.partial(_extreme_and_position, _kind)))
 
 
 @rule("aminmax")
@@ -183,14 +183,10 @@ def _spread_and_mean(
     return _shaped(spread, dims, keepdim), _shaped(centre, dims, keepdim)
 
 
-def _spread(*args: Any, **kwargs: Any) -> Value:
-    return _spread_and_mean(*args, **kwargs)[0]
-
-
 _moment = functools.partial(rule, constants={"correction": None})
 for _name in ("var", "std"):
     _moment(f"{_name}_mean")(functools.partial(_spread_and_mean, root=_name == "std"))
-    _moment(_name)(functools.partial(_spread, root=_name == "std"))
+    _moment(_name)(_only(0, functools.partial(_spread_and_mean, root=_name == "std")))
 
 
 @rule("linalg_vector_norm", constants={"ord": None})

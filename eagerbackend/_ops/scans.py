@@ -8,6 +8,7 @@ from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import gpu_scans
 from eagerbackend._ops.gpu_scans import Term
+from eagerbackend._ops.reductions import summable
 from eagerbackend._ops.rule import Call, rule
 
 
@@ -20,21 +21,14 @@ def _running(kind: str, call: Call, x: Value, dim: int, term: Term = lambda x: x
     return call.scan(kind, terms.to("f64") if is_widened else terms, dim)
 
 
-def _computed_as(dtype: str) -> Term:
-    def term(x: Value) -> Value:
-        x = x.to(dtype)
-        return x.widened() if x.is_float or x.dtype == "i64" else x.to("i32")
-
-    return term
-
-
 def _scan(name: str) -> Callable[[Callable[..., Any]], None]:
     def register(lower: Callable[..., Any]) -> None:
         @rule(name)
         def checked(call: Call, x: Value, dim: int, **_: Any) -> Any:
+            term = functools.partial(summable, call.dtype)
             if x.rank:
-                return lower(call, x, dim % x.rank, _computed_as(call.dtype))
-            found = lower(call, x.unsqueeze(0), 0, _computed_as(call.dtype))
+                return lower(call, x, dim % x.rank, term)
+            found = lower(call, x.unsqueeze(0), 0, term)
             return tuple(v.squeeze([0]) for v in (found if isinstance(found, tuple) else [found]))
 
     return register

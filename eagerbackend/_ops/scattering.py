@@ -89,7 +89,9 @@ def _written(call: Call, x: Value, put: Put, source: Value, accumulate: Accumula
     return result
 
 
-def _reduced(call: Call, x: Value, put: Put, source: Value, kind: str, include_self: bool) -> Value:
+def _reduced(
+    call: Call, x: Value, put: Put, source: Value, kind: str, include_self: bool = True
+) -> Value:
     require(kind == "sum" or _has_wide_type(x), indexing.NO_ACCUMULATION)
     result, accumulate = _starting_as(call, x), _ACCUMULATIONS[kind]
     if not include_self:
@@ -124,31 +126,15 @@ def _scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) ->
 
 
 @_gpu_rule("scatter_reduce", beats_native=_adds_many_elements)
-def _scatter_reduce(
-    call: Call,
-    x: Value,
-    dim: int,
-    index: Value,
-    source: Value,
-    kind: str,
-    include_self: bool = True,
-) -> Value:
+def _scatter_reduce(call: Call, x: Value, dim: int, index: Value, *rest: Any, **how: Any) -> Value:
     _require_threads(call, index, dim)
-    return _reduced(call, x, _by_elements(call, x, dim, index), source, kind, include_self)
+    return _reduced(call, x, _by_elements(call, x, dim, index), *rest, **how)
 
 
 @_gpu_rule("index_reduce", beats_native=_adds_many_rows)
-def _index_reduce(
-    call: Call,
-    x: Value,
-    dim: int,
-    index: Value,
-    source: Value,
-    kind: str,
-    include_self: bool = True,
-) -> Value:
-    _require_threads(call, source, dim)
-    return _reduced(call, x, _by_slices(call, x, dim, index, source), source, kind, include_self)
+def _index_reduce(call: Call, x: Value, dim: int, index: Value, *rest: Any, **how: Any) -> Value:
+    _require_threads(call, source := rest[0], dim)
+    return _reduced(call, x, _by_slices(call, x, dim, index, source), *rest, **how)
 
 
 @_gpu_rule("index_add", beats_native=_adds_many_rows)
