@@ -1,6 +1,6 @@
 """Pending ops and the cells that they use, which `csrc/runtime` keeps, and the limits on them."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -14,7 +14,8 @@ SEGMENTS = 16384
 HEAD_START_OPS = 96
 DEAD_BYTES = 32 << 20
 
-Cell = Segment = Any
+Cell: TypeAlias = Any
+Segment: TypeAlias = Any
 pending = runtime.queue
 append, segments, join_own = pending.append, pending.segments, pending.join_own
 cell_of, new_cell = runtime.cell_of, runtime.new_cell
