@@ -56,3 +56,19 @@ def check_steps_in_flight(device, steps, places=1):
     with eb.configure(strict=True):
         ours = run(lambda x: eb.Tensor(x, device), lambda x: storage.compute(x, "read"))
     assert torch.equal(ours, run(lambda x: x, lambda x: None))
+
+
+def check_overwriting(device):
+    """Only the late read of `x` keeps the write from going first."""
+
+    def run(put):
+        generator = torch.Generator().manual_seed(0)
+        x, y = (put(torch.randint(3, (20, 20), generator=generator).float()) for _ in "xy")
+        for step in range(6):
+            product = y @ y @ y @ x
+            x.copy_(y + step)
+            eb.synchronize()
+            yield product.tolist(), x.tolist()
+
+    with eb.configure(strict=True):
+        assert list(run(lambda x: eb.Tensor(x, device))) == list(run(lambda x: x))

@@ -61,8 +61,9 @@ def test_the_validation_layer_finds_nothing():
 
 def test_replayed_training_is_synchronised():
     code = """
-        from tests.devices.repeated_steps import check_training, check_steps_in_flight
-        check_training("vulkan", lambda: 0), check_steps_in_flight("vulkan", 20)
+        from tests.devices.repeated_steps import *
+        check_training("vulkan", lambda: 0, keeps_losses=True)
+        check_steps_in_flight("vulkan", 20), check_overwriting("vulkan")
     """
     said = validated(code, **SYNCHRONISATION)
     assert "Validation Error" not in said and "SYNC-HAZARD" not in said, said[-3000:]

@@ -1,6 +1,6 @@
 """A repeated step is a kept command buffer or a graph, in which only what must wait does."""
 
-IMPORTS = "\n        from tests.devices.repeated_steps import check_steps_in_flight, check_training"
+IMPORTS = "\n        from tests.devices.repeated_steps import *"
 
 
 def test_a_repeated_step_is_not_recorded_again(on_card):
@@ -64,7 +64,7 @@ def test_a_repeated_step_is_a_few_graph_launches(on_simulator):
         assert all(0 < updates < launches / 2 for launches, updates in counts), counts
         counts = check_training("cuda", calls, keeps_losses=True)
         assert all(count <= launches / 10 for launches, count in counts), counts
-        check_steps_in_flight("cuda", 50)
+        check_steps_in_flight("cuda", 50), check_overwriting("cuda")
     """
     on_simulator(IMPORTS + code)
 
