@@ -1,6 +1,6 @@
 // A Vulkan driver over lavapipe that imitates a discrete card without Resizable BAR, whose
 // division is a product with a reciprocal. The functions named `fake_...` count and limit.
-// With NO_WORK set, it drops all kernels: the card is infinitely fast, and results are garbage.
+// With NO_WORK set, it drops all kernels: the card is infinitely fast, and every read gives zeros.
 
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
@@ -82,8 +82,19 @@ VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* infos, VkFenc
   return ++submits, REAL(vkQueueSubmit)(queue, count, infos, fence);
 }
 
+const bool works = getenv("NO_WORK") == nullptr;
+
+// What a dropped kernel leaves in memory would fail a check of indices.
+void copy(VkCommandBuffer commands, VkBuffer from, VkBuffer to, uint32_t count,
+          const VkBufferCopy* parts) {
+  if (works) return REAL(vkCmdCopyBuffer)(commands, from, to, count, parts);
+  for (const VkBufferCopy* part = parts; part < parts + count; ++part) {
+    const VkDeviceSize start = part->dstOffset / 4 * 4, end = part->dstOffset + part->size;
+    REAL(vkCmdFillBuffer)(commands, to, start, (end + 3) / 4 * 4 - start, 0);
+  }
+}
+
 void dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
-  static const bool works = getenv("NO_WORK") == nullptr;
   ++dispatches;
   if (works) REAL(vkCmdDispatch)(commands, x, y, z);
 }
@@ -127,6 +138,7 @@ VkResult shader(VkDevice device, const VkShaderModuleCreateInfo* info,
 PFN_vkVoidFunction replaced(std::string name, PFN_vkVoidFunction function);
 
 PFN_vkVoidFunction device_function(VkDevice device, const char* name) {
+  lavapipes["vkCmdFillBuffer"] = REAL(vkGetDeviceProcAddr)(device, "vkCmdFillBuffer");
   return replaced(name, REAL(vkGetDeviceProcAddr)(device, name));
 }
 
@@ -139,6 +151,7 @@ PFN_vkVoidFunction replaced(std::string name, PFN_vkVoidFunction function) {
       {"vkAllocateMemory", (void*)allocate},
       {"vkFreeMemory", (void*)release},
       {"vkQueueSubmit", (void*)submit},
+      {"vkCmdCopyBuffer", (void*)copy},
       {"vkCmdDispatch", (void*)dispatch},
       {"vkCmdPipelineBarrier", barrier_like(PFN_vkCmdPipelineBarrier())},
       {"vkCreateShaderModule", (void*)shader}};
