@@ -7,11 +7,13 @@ RUNTIME := build/.runtime
 .PHONY: runtime demo test-quick test test-without-matcher test-long lint
 .PHONY: bench conformance gpu-check soak install-check
 
-# torch goes first, so that no other package pulls in a different build of it.
+# torch goes first, so that no other package pulls in a different build of it. The runtime's
+# compiler stays in the environment, where it keeps its C++ library between builds.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt $$(grep '^torch==' constraints.txt)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet -c constraints.txt --upgrade setuptools pybind11 ziglang
+	$(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[dev]'
 	touch $@
 
 runtime: $(RUNTIME)
