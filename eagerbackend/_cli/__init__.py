@@ -68,15 +68,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _check_script(given: argparse.Namespace) -> None:
-    if not given.is_module and not os.path.exists(given.script):
-        raise _Refusal(f"there is no script {given.script}")
-
-
-def _execute(given: argparse.Namespace) -> None:
-    script.execute(given.script, given.arguments, is_module=given.is_module)
-
-
 def _writable(path: Path) -> Path:
     """Absolute, since the script may change its folder."""
     path = path.expanduser().absolute()
@@ -102,7 +93,6 @@ def _set_options(given: argparse.Namespace, *names: str) -> None:
 
 
 def _run(given: argparse.Namespace) -> None:
-    _check_script(given)
     page = given.report_file and _writable(given.report_file)
     _set_options(given, "bundle", "strict", "verify", "compile")
     _or_refusal(eb.set_backend, given.device, process_wide=True)
@@ -110,7 +100,7 @@ def _run(given: argparse.Namespace) -> None:
         atexit.register(_end_report, eb.report().__enter__(), os.getpid(), page)
     # At exit, since Python first waits for the threads and processes that the script left running.
     atexit.register(_summarise, reports.start_collecting(), os.getpid(), given.stats)
-    _execute(given)
+    script.execute(given.script, given.arguments, is_module=given.is_module)
 
 
 def _end_report(report: Report, process: int, page: Path | None) -> None:
@@ -126,7 +116,6 @@ def _end_report(report: Report, process: int, page: Path | None) -> None:
 
 
 def _compare(given: argparse.Namespace) -> None:
-    _check_script(given)
     _set_options(given, "compile")
     device = str(_or_refusal(registry.resolve, given.device))
     if not compare.compare(given.script, given.arguments, is_module=given.is_module, device=device):
@@ -144,7 +133,6 @@ def _summarise(folder: Path, process: int, with_stats: bool) -> None:
 
 
 def _bundle(given: argparse.Namespace) -> None:
-    _check_script(given)
     output = _writable(given.output or Path(f"{Path(given.script).stem}.{given.target}.ebundle"))
     device = _or_refusal(BundlingDevice, given.target)
     registry.substitute(device)
@@ -153,7 +141,7 @@ def _bundle(given: argparse.Namespace) -> None:
     eb.set_backend(device)
     inheritance.offer_to_threads(device)
     try:
-        _execute(given)
+        script.execute(given.script, given.arguments, is_module=given.is_module)
     except SystemExit as stop:
         if stop.code:
             raise
@@ -236,6 +224,8 @@ def _cache(given: argparse.Namespace) -> None:
 def main() -> int:
     given = _parser().parse_args()
     try:
+        if "script" in given and not given.is_module and not os.path.exists(given.script):
+            raise _Refusal(f"there is no script {given.script}")
         given.command(given)
     except _Refusal as refusal:
         print(f"eagerbackend: {refusal}", file=sys.stderr)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,11 +133,6 @@ class Reg:
 Operand = Reg | float | int
 
 
-def for_effect(write: Callable[..., Any], *arguments: Reg) -> list[Reg]:
-    write(*arguments)
-    return []
-
-
 class Builder:
     """Collects the lines of one function body."""
 
@@ -198,22 +194,23 @@ class Builder:
     def compare(self, name: str, predicate: int, a: Operand, b: Operand) -> Reg:
         return self.map(name, a, b, result="i1", props=f"predicate = {predicate} : i64")
 
-    def loop(
-        self,
-        bounds: tuple[Operand, Operand, Operand],
-        body: Callable[[Reg, list[Reg]], Sequence[Reg]],
-        carried: Sequence[Reg] = (),
-    ) -> list[Reg]:
-        """``for i in range(*bounds): carried = body(i, carried)``."""
-        start, stop, step = self.unify(*bounds)
+    @contextlib.contextmanager
+    def each(
+        self, start: Operand, stop: Operand, step: Operand = 1, carried: list[Reg] | None = None
+    ) -> Iterator[Reg]:
+        """The block is the body of a loop, and gets its counter. It replaces the items of `carried`
+        with their values for the next turn. After the block they are the loop's results."""
+        (start, stop, step), carried = self.unify(start, stop, step), carried or []
         counter = self.fresh(start.element)
         inner, results = self._copies(carried), self._copies(carried)
         header = f"scf.for {counter.name} = {start.name} to {stop.name} step {step.name}"
         if carried:
             header += f" iter_args({_bind(inner, carried)}) -> ({_types(carried)})"
         self.line(f"{_assign(results)}{header} : {start.type} {{")
-        self._close(body(counter, inner))
-        return results
+        carried[:] = inner
+        yield counter
+        self._close(carried)
+        carried[:] = results
 
     def branch(
         self,
@@ -233,7 +230,11 @@ class Builder:
     def either(
         self, condition: Reg, then: Callable[[], Any], otherwise: Callable[[], Any] = tuple
     ) -> None:
-        self.branch(condition, lambda: for_effect(then), lambda: for_effect(otherwise))
+        self.line(f"scf.if {condition.name} -> () {{")
+        then()
+        self._close((), "} else {")
+        otherwise()
+        self._close(())
 
     def repeat(
         self,
@@ -242,27 +243,24 @@ class Builder:
         *carried: Reg,
     ) -> list[Reg]:
         """``while any(condition(*carried)): carried = body(*carried)``, frozen lane by lane."""
-
-        def step(*values: Reg) -> list[Reg]:
+        values = self.unify(*carried)
+        with self._while(lambda *values: condition(*values).any(), values):
             active = condition(*values)
-            return [active.pick(new, old) for new, old in zip(body(*values), values, strict=True)]
+            values[:] = [active.pick(*pair) for pair in zip(body(*values), values, strict=True)]
+        return values
 
-        return self._while(lambda *values: condition(*values).any(), step, self.unify(*carried))
-
-    def _while(
-        self,
-        condition: Callable[..., Reg],
-        body: Callable[..., Sequence[Reg]],
-        carried: Sequence[Reg],
-    ) -> list[Reg]:
+    @contextlib.contextmanager
+    def _while(self, condition: Callable[..., Reg], carried: list[Reg]) -> Iterator[None]:
         before, after, results = (self._copies(carried) for _ in range(3))
         types = _types(carried)
         bound = _bind(before, carried)
         self.line(f"{_assign(results)}scf.while ({bound}) : ({types}) -> ({types}) {{")
         self.line(f"scf.condition({condition(*before).name}) {_names(before)} : {types}")
         self.line("} do {\n^bb0(" + ", ".join(f"{r.name}: {r.type}" for r in after) + "):")
-        self._close(body(*after))
-        return results
+        carried[:] = after
+        yield
+        self._close(carried)
+        carried[:] = results
 
     def _copies(self, regs: Sequence[Reg]) -> list[Reg]:
         return [self.fresh(reg.element, reg.lanes) for reg in regs]

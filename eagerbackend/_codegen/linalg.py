@@ -73,11 +73,11 @@ class _PayloadReader:
         return self._done[position]
 
     def _outside_torch(self, node: Node) -> Node:
-        op, attr = node.op, node.attr
+        op = node.op
         if op == "cast":
             source = self._kernel.nodes[node.args[0]].dtype
             op = f"widen_{source}" if node.dtype == "f32" else f"round_to_{node.dtype}"
-        return Node(op, mlir_type(node.dtype), attr=attr)
+        return Node(op, mlir_type(node.dtype), attr=node.attr)
 
     def _add(self, node: Node) -> int:
         return self.nodes.setdefault(node, len(self.nodes))

@@ -1,5 +1,6 @@
 """What the CPU and GPU loop nests share: placing each node in the outermost loop it can live in."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -45,6 +46,7 @@ class LoopNest(ABC):
     """Writes the body of one kernel. `kernel` has been through `linalg.scalarize`."""
 
     integer: str
+    lanes: int
     base_type = "i64"
     compensates = False  # whether float32 sums also add up their rounding errors
 
@@ -71,7 +73,7 @@ class LoopNest(ABC):
         return frozenset(d for d, kind in enumerate(self.kernel.accesses[access].strides) if kind)
 
     def read_parameters(self) -> None:
-        slots = iter(range(1 << 30))
+        slots = itertools.count()
 
         def word(element: str = self.integer) -> Reg:
             return self.parameter(next(slots), element)
@@ -100,14 +102,14 @@ class LoopNest(ABC):
     def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
         """Call `visit` inside loops over this part's share of the reduced dimensions."""
 
-    def accumulator_lanes(self) -> int:
-        return 1
-
     def masked(self, value: Reg, identity: Reg, point: Point) -> Reg:
         return value
 
     def across_lanes(self, kind: str, value: Reg) -> Reg:
         return value
+
+    def dtype_of(self, access: int) -> str:
+        return self.kernel.buffers[self.kernel.accesses[access].buffer]
 
     def position(self, access: int, point: Point) -> Reg:
         position = self.offsets[access]
@@ -153,14 +155,15 @@ class LoopNest(ABC):
         read = (accesses[node.attr].buffer for node in self.kernel.nodes if node.op == "load")
         return store.shift is None and accesses[store.access].buffer not in read
 
-    def _is_costly(self, node: int) -> bool:
-        nodes, spanning = self.kernel.nodes, self._needed([node], {})
-        return any(cost_of(nodes[i]) >= 20 and self.dims[i] & set(self.reduced) for i in spanning)
+    def _costly(self, nodes: Iterable[int]) -> list[int]:
+        """Those that are slow, and are computed for each element of a row."""
+        slow = (i for i in nodes if cost_of(self.kernel.nodes[i]) >= 20)
+        return [i for i in slow if self.dims[i] & set(self.reduced)]
 
     def _early_stores(self, reductions: list[int], stores: list[Store]) -> list[Store]:
         """Costly results that this pass computes anyway. Later ones read them back."""
         now = self._needed([self.kernel.nodes[i].args[0] for i in reductions], {})
-        ready = [s for s in stores if s.value in now and self._is_costly(s.value)]
+        ready = [s for s in stores if s.value in now and self._costly(self._needed([s.value], {}))]
         return [s for s in ready if self._is_only_written(s) and not s.accumulate]
 
     def _parking(
@@ -169,15 +172,10 @@ class LoopNest(ABC):
         """Keep a costly value, such as softmax's exponential, in the output until the next pass."""
         nodes, kept = self.kernel.nodes, {store.value for store in early}
         now = self._needed([nodes[i].args[0] for i in reductions], kept)
-        shared = now & self._needed(_roots(stores), kept)
-        costly = [i for i in shared if cost_of(nodes[i]) >= 20 and self.dims[i] & set(self.reduced)]
-        for store in stores if costly else ():
-            if (
-                self._is_only_written(store)
-                and nodes[store.value].dtype == nodes[max(costly)].dtype
-            ):
-                return [Store(store.access, max(costly))]
-        return []
+        if not (costly := self._costly(now & self._needed(_roots(stores), kept))):
+            return []
+        alike = (s for s in stores if nodes[s.value].dtype == nodes[max(costly)].dtype)
+        return [Store(s.access, max(costly)) for s in alike if self._is_only_written(s)][:1]
 
     def _reload_from(self, parking: list[Store]) -> None:
         nodes = list(self.kernel.nodes)
@@ -200,9 +198,7 @@ class LoopNest(ABC):
     def _sweep(self, point: Point, reductions: list[int], stores: list[Store]) -> None:
         nodes = [self.kernel.nodes[i] for i in reductions]
         roots = [node.args[0] for node in nodes] + _roots(stores)
-        lanes = self.accumulator_lanes()
-        identities = [self.code.const(identity_of(n.attr, n.dtype), n.dtype, lanes) for n in nodes]
-
+        identities = [self.identity(node, self.lanes) for node in nodes]
         compensated = [
             i
             for i, n in enumerate(nodes)
@@ -228,6 +224,9 @@ class LoopNest(ABC):
             totals[i] = is_finite(error).pick(totals[i] + error, totals[i])
         for position, node, total in zip(reductions, nodes, totals, strict=False):
             point.values[position] = self.across_lanes(node.attr, total)
+
+    def identity(self, node: Node, lanes: int) -> Reg:
+        return self.code.const(identity_of(node.attr, node.dtype), node.dtype, lanes)
 
     def hoist(self, point: Point) -> None:
         self.evaluate(range(len(self.kernel.nodes)), point)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from eagerbackend._codegen import cpu, gpu, linalg
-from eagerbackend._codegen.cpu.pointers import CpuBuilder, Function
+from eagerbackend._codegen.cpu.pointers import CpuBuilder
 from eagerbackend._codegen.gpu.builders import PtxBuilder
 from eagerbackend._core.kernel import CUDA_MOST_WORDS, Kernel
 from eagerbackend._core.target import Target
@@ -152,12 +152,12 @@ class _Pieces(NamedTuple):
 def for_iree(kernels: Sequence[Kernel], target: Target, iree: str) -> tuple[str, list[gpu.Needs]]:
     """A module in which ``kernel<n>`` is the nth kernel, and what each needs of a GPU. On a CPU,
     ``launch<n>`` enters it. `iree` is IREE's own description of the target."""
-    shared: dict[str, Function] = {}
+    shared: dict[str, str] = {}
     pieces = [
         _gpu_pieces(n, kernel, target) if target.is_gpu else _cpu_pieces(n, kernel, target, shared)
         for n, kernel in enumerate(map(linalg.scalarize, kernels))
     ]
-    common = _text_of(shared) + PtxBuilder.DECLARATIONS * (target.backend == "cuda")
+    common = "".join(shared.values()) + PtxBuilder.DECLARATIONS * (target.backend == "cuda")
     text = _HEADER.format(target=iree, driver=target.backend if target.is_gpu else "local")
     # Each Vulkan shader would hold all kernels of its executable, and all their workgroup memory.
     each = 1 if target.backend == "vulkan" else len(kernels)
@@ -176,16 +176,11 @@ def _executable(pieces: Sequence[_Pieces], first: int, common: str) -> str:
     return _EXECUTABLE.format(first=first, exports=exports, functions=functions) + launchers
 
 
-def _text_of(functions: dict[str, Function]) -> str:
-    template = "func.func private @{}({}) attributes {{no_inline}} {{\n{}\nreturn\n}}\n"
-    return "".join(template.format(name, *function) for name, function in functions.items())
-
-
 def _bindings(count: int) -> str:
     return f"bindings = [{', '.join(['#hal.pipeline.binding<storage_buffer>'] * count)}]"
 
 
-def _cpu_pieces(n: int, kernel: Kernel, target: Target, shared: dict[str, Function]) -> _Pieces:
+def _cpu_pieces(n: int, kernel: Kernel, target: Target, shared: dict[str, str]) -> _Pieces:
     """Its one binding is the parameter block, which has the addresses of the buffers."""
     body = cpu.body_of(kernel, CpuBuilder(target, shared))
     if target.arch.startswith("x86"):
@@ -215,4 +210,4 @@ def for_execution_engine(kernel: Kernel, target: Target) -> str:
     body = cpu.body_of(linalg.scalarize(kernel), code)
     text = _CPU_HELPERS.format(n=0, body=body)
     text += f"func.func @kernel(%params: !llvm.ptr) {{{_TELL_ADDRESS.format(n=0)}return\n}}"
-    return str(linalg.run_passes(_text_of(code.functions) + text, _TO_LLVM))
+    return str(linalg.run_passes("".join(code.functions.values()) + text, _TO_LLVM))

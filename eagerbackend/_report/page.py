@@ -45,19 +45,15 @@ def _timeline(body: Element, tally: Tally, total: float) -> None:
         box = {"viewBox": f"0 0 {_WIDTH} {_LANE}", "preserveAspectRatio": "none"}
         lane = _add(chart, "svg", class_=f"lane{number}", role="img", aria_label=activity, **box)
         for position, spent in enumerate(tally.slices):
-            if own := {
-                name: seconds for (kind, name), seconds in spent.items() if kind == activity
-            }:
+            own = {name: seconds for (kind, name), seconds in spent.items() if kind == activity}
+            if own:
                 share = min(sum(own.values()) / tally.slice_seconds, 1)
                 left, height = position * width, max(share * _LANE, 1)
                 sides = {"x": left, "y": _LANE - height, "width": width, "height": height}
                 bar = _add(lane, "rect", **{side: f"{n:.2f}" for side, n in sides.items()})
                 when = findings.duration(position * tally.slice_seconds)
-                _add(
-                    bar,
-                    "title",
-                    f"at {when}, {share:.0%}: {max(own, key=own.__getitem__) or activity}",
-                )
+                busiest = max(own, key=own.__getitem__) or activity
+                _add(bar, "title", f"at {when}, {share:.0%}: {busiest}")
     _add(chart, "span")
     axis = _add(chart, "div", class_="axis")
     for tick in range(_TICKS + 1):

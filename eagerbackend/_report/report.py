@@ -33,26 +33,23 @@ class Report:
             if self._tally in timeline.listeners:  # not in a forked child
                 timeline.listeners.remove(self._tally)
 
-    def _ended(self) -> tuple[Tally, float]:
-        if not self._total:
-            raise RuntimeError("a report is ready once its `with` block has ended")
-        return self._tally, self._total
-
     @property
     def seconds(self) -> dict[str, float]:
         """In kernels, library calls, fallbacks, transfers, compiling and recording."""
         return dict(self._tally.seconds)
 
     def __repr__(self) -> str:
-        return (
-            table.render(*self._ended())
-            if self._total
-            else "<report of a block that has not ended>"
-        )
+        if not self._total:
+            return "<report of a block that has not ended>"
+        return table.render(self._tally, self._total)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page, with a timeline."""
-        Path(path).expanduser().write_text(page.render(*self._ended()), "utf-8", "replace")
+        if not self._total:
+            raise RuntimeError("a report is ready once its `with` block has ended")
+        Path(path).expanduser().write_text(
+            page.render(self._tally, self._total), "utf-8", "replace"
+        )
 
 
 def report() -> Report:

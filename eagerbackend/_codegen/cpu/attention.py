@@ -14,7 +14,7 @@ from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu import tiles
 from eagerbackend._codegen.cpu.loops import CpuLoopNest
 from eagerbackend._codegen.cpu.packing import pack
-from eagerbackend._codegen.cpu.pointers import Count, CpuBuilder, Matrix
+from eagerbackend._codegen.cpu.pointers import CpuBuilder, Matrix
 from eagerbackend._codegen.cpu.tiles import Panels
 from eagerbackend._codegen.loops import Point
 from eagerbackend._codegen.mathlib import exponential
@@ -22,6 +22,7 @@ from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import MOST_CHANNELS, MOST_QUERIES, TORCH_KEY_BLOCK, Kernel
 
 _BATCH, _HEAD, _MEMBER, _QUERY, _KEY, _CHANNEL = range(6)
+_Scorer = Callable[[Reg, Reg], tuple[Reg, Reg]]
 
 
 class _Attention(CpuLoopNest):
@@ -44,7 +45,8 @@ class _Attention(CpuLoopNest):
         self._scale = top.values[self._scale_node]
         self._queries, self._keys, self._channels = self.sizes[_QUERY:]
         self._pitch = (self._channels + 15) // 16 * 16 + tiles.SPARE_COLUMNS
-        self.code.each(*self.share(), 1, self._unit)
+        with self.code.each(*self.share()) as unit:
+            self._unit(unit)
         return self.code.text()
 
     def _unit(self, unit: Reg) -> None:
@@ -69,27 +71,17 @@ class _Attention(CpuLoopNest):
         pack(source, panels, rows, columns)
         return panels
 
-    def _over_channels(self, body: Callable[[Reg, Reg], None]) -> None:
-        self.code.each(0, self._channels, self.lanes, lambda at: body(at, self._channels - at))
-
-    def _is_finite(self, source: Matrix, rows: Reg, columns: Count) -> Reg:
-        code = self.code
-
-        def add_row(row: Reg, carried: list[Reg]) -> list[Reg]:
-            def add(at: Reg, carried: list[Reg]) -> list[Reg]:
-                x = source.at(row, at).read_up_to(self.lanes, columns - at, source.column_stride)
-                return [carried[0] | ~(abs(x) < math.inf)]
-
-            return code.loop((0, code.count(columns), self.lanes), add, carried)
-
-        return ~code.loop((0, rows, 1), add_row, [code.const(False, "i1", self.lanes)])[0].any()
+    def _is_finite(self, source: Matrix, rows: Reg, columns: Reg) -> Reg:
+        code, lanes, wild = self.code, self.lanes, [self.code.const(False, "i1", self.lanes)]
+        with code.each(0, rows, 1, wild) as row, code.each(0, columns, lanes, wild) as at:
+            x = source.at(row, at).read_up_to(lanes, columns - at, source.column_stride)
+            wild[0] |= ~(abs(x) < math.inf)
+        return ~wild[0].any()
 
     def _torch_limit(self, query: Reg) -> Reg:
         return ((query | (TORCH_KEY_BLOCK - 1)) + 1).at_most(self._keys)
 
-    def _scorer(
-        self, point: Point, query: Reg, key: Reg, keys: Reg
-    ) -> Callable[[Reg, Reg], tuple[Reg, Reg]]:
+    def _scorer(self, point: Point, query: Reg, key: Reg, keys: Reg) -> _Scorer:
         """What takes a vector of a query's products with the `keys` from `key` on, and its place
         among them. It gives their scores, and which of them count."""
         counted = (query - key + 1).at_most(keys) if self._is_causal else keys
@@ -124,8 +116,7 @@ class AttentionForward(_Attention):
         block = ((limit - 1) // ((limit + most - 1) // most) // 64 + 1) * 64  # in even parts
         scores, sums = self._scratch(MOST_QUERIES, most), self._scratch(MOST_QUERIES)
         self._tops, self._totals = (code.tile(self._work, MOST_QUERIES) for _ in range(2))
-
-        def attend(start: Reg) -> None:
+        with code.each(0, limit, block) as start:
             keys = block.at_most(limit - start)
             sizes = rows, keys, self._channels
             if self._form == "dots":
@@ -133,64 +124,48 @@ class AttentionForward(_Attention):
             else:
                 turned = self._packed(key.from_(start).transposed, self._channels, keys, most)
                 tiles.multiply(query, turned, scores, sizes, code.const(False, "i1"))
-
-            def weigh(row: Reg) -> None:
+            with code.each(0, rows) as row:
                 score = self._scorer(point, first + row, start, keys)
                 self._weigh(scores, sums, row, keys, score, start > 0)
-
-            code.each(0, rows, 1, weigh)
             sizes = rows, self._channels, keys
             if self._form == "dots":
                 tiles.stream_rows(scores, value.from_(start), sums, sizes, start > 0)
             else:
                 values = self._packed(value.from_(start), keys, self._channels, most)
                 tiles.multiply(scores, values, sums, sizes, start > 0)
-
-        code.each(0, limit, block, attend)
-        code.each(0, rows, 1, lambda row: self._finish(point, sums, row, first + row))
+        with code.each(0, rows) as row:
+            self._finish(point, sums, row, first + row)
 
     def _limit(self, end: Reg, value: Matrix) -> Reg:
         near, far = end.at_most(self._keys), self._torch_limit(end - 1)
         return self._is_finite(value.from_(near), far - near, self._channels).pick(near, far)
 
     def _weigh(
-        self,
-        scores: Matrix,
-        sums: Matrix,
-        row: Reg,
-        keys: Reg,
-        score: Callable[[Reg, Reg], tuple[Reg, Reg]],
-        goes_on: Reg,
+        self, scores: Matrix, sums: Matrix, row: Reg, keys: Reg, score: _Scorer, goes_on: Reg
     ) -> None:
         """Turn a row of products into weights."""
         code, lanes = self.code, self.lanes
         lowest = code.const(-math.inf, self._work, lanes)
-
-        def find_top(at: Reg, top: list[Reg]) -> list[Reg]:
+        before = goes_on.pick((self._tops + row).read(), -math.inf)
+        with code.each(0, keys, lanes, tops := [before.spread(lanes)]) as at:
             value, counts = score(scores.at(row, at).read(lanes), at)
             scores.at(row, at).write(value := counts.pick(value, lowest))
-            return [top[0].at_least(value)]
-
-        before = goes_on.pick((self._tops + row).read(), -math.inf)
-        (tops,) = code.loop((0, keys, lanes), find_top, [before.spread(lanes)])
-        (self._tops + row).write(top := code.across(Reg.at_least, tops))
+            tops[0] = tops[0].at_least(value)
+        (self._tops + row).write(top := code.across(Reg.at_least, *tops))
         base = top.eq(-math.inf).pick(0.0, top)
-
-        def grow(at: Reg, total: list[Reg]) -> list[Reg]:
+        with code.each(0, keys, lanes, totals := [lowest.like(0)]) as at:
             weights = exponential.exp_of_negative(scores.at(row, at).read(lanes) - base)
             scores.at(row, at).write(weights)
-            return [total[0] + weights]
+            totals[0] += weights
 
         def carried_over() -> list[Reg]:
             factor = exponential.exp_of_negative(before - base)
-            self._over_channels(
-                lambda at, _: sums.at(row, at).write(sums.at(row, at).read(lanes) * factor)
-            )
+            with code.each(0, self._channels, lanes) as at:
+                sums.at(row, at).write(sums.at(row, at).read(lanes) * factor)
             return [(self._totals + row).read() * factor]
 
-        (totals,) = code.loop((0, keys, lanes), grow, [lowest.like(0)])
         (earlier,) = code.branch(goes_on, carried_over, lambda: [top.like(0)])
-        (self._totals + row).write(earlier + code.across(operator.add, totals))
+        (self._totals + row).write(earlier + code.across(operator.add, *totals))
 
     def _finish(self, point: Point, sums: Matrix, row: Reg, query: Reg) -> None:
         """A query that sees no key gives zeros, as in torch."""
@@ -199,12 +174,9 @@ class AttentionForward(_Attention):
         result, logsumexp = (self._rows(access, point, _QUERY) for access in self._outputs)
         logsumexp.at(query).write(top + exponential.log(total))
         share = 1.0 / total
-
-        def store(at: Reg, left: Reg) -> None:
-            values = sums.at(row, at).read(self.lanes) * share
+        with self.code.each(0, self._channels, self.lanes) as at:
+            left, values = self._channels - at, sums.at(row, at).read(self.lanes) * share
             result.at(query, at).write_up_to(values, left, result.column_stride)
-
-        self._over_channels(store)
 
 
 class AttentionBackward(_Attention):
@@ -219,64 +191,40 @@ class AttentionBackward(_Attention):
         key, value = (self._rows(access, head, _KEY) for access in self._inputs[1:3])
         may_skip = self._all_finite(head, key, value) if self._is_causal else None
         self._to_key, self._to_value = self._scratch(most), self._scratch(most)
-        zeros = code.const(0, self._work, self.lanes)
-
-        def over_rows(rows: Reg, body: Callable[[Reg, Reg, Reg], None]) -> None:
-            code.each(0, rows, 1, lambda row: self._over_channels(lambda *at: body(row, *at)))
-
-        def clear(row: Reg, at: Reg, _: Reg) -> None:
-            for sums in (self._to_key, self._to_value):
-                sums.at(row, at).write(zeros)
-
-        def key_block(start: Reg) -> None:
-            keys, sums = (self._keys - start).at_most(most), (self._to_key, self._to_value)
-            self._key, self._turned_key, self._turned_value = (
-                self._packed(key.from_(start), keys, self._channels, most),
-                self._packed(key.from_(start).transposed, self._channels, keys, most),
-                self._packed(value.from_(start).transposed, self._channels, keys, most),
-            )
-            over_rows(keys, clear)
-
-            def query_block(member: Reg, first: Reg) -> None:
-                rows, seen = (self._queries - first).at_most(self._HEIGHT), keys
+        lanes, channels, sums = self.lanes, self._channels, (self._to_key, self._to_value)
+        with code.each(0, self._keys, most) as start:
+            keys = (self._keys - start).at_most(most)
+            self._key = self._packed(key.from_(start), keys, channels, most)
+            self._turned_key = self._packed(key.from_(start).transposed, channels, keys, most)
+            self._turned_value = self._packed(value.from_(start).transposed, channels, keys, most)
+            with code.each(0, keys) as row, code.each(0, channels, lanes) as at:
+                for own in sums:
+                    own.at(row, at).write(code.const(0, self._work, lanes))
+            members, queries = self.sizes[_MEMBER], self._queries
+            with code.each(0, members) as member, code.each(0, queries, self._HEIGHT) as first:
+                rows, seen = (queries - first).at_most(self._HEIGHT), keys
                 if may_skip is not None:
                     seen = may_skip.pick(first + rows, self._torch_limit(first)) - start
                     seen = seen.at_most(keys)
                 point = head.inside({_MEMBER: member})
                 code.either(seen > 0, lambda: self._block(point, first, rows, start, seen))
-
-            def member(number: Reg) -> None:
-                code.each(0, self._queries, self._HEIGHT, lambda i: query_block(number, i))
-
-            def store(row: Reg, at: Reg, left: Reg) -> None:
+            with code.each(0, keys) as row, code.each(0, channels, lanes) as at:
+                left = channels - at
                 for access, own in zip(self._outputs[1:], sums, strict=True):
-                    target, values = (
-                        self._rows(access, head, _KEY),
-                        own.at(row, at).read(self.lanes),
-                    )
+                    target, values = self._rows(access, head, _KEY), own.at(row, at).read(lanes)
                     target.at(start + row, at).write_up_to(values, left, target.column_stride)
-
-            code.each(0, self.sizes[_MEMBER], 1, member)
-            over_rows(keys, store)
-
-        code.each(0, self._keys, most, key_block)
 
     def _all_finite(self, head: Point, key: Matrix, value: Matrix) -> Reg:
         keys = self._torch_limit(self._queries - 1)
-
-        def add(member: Reg, so_far: list[Reg]) -> list[Reg]:
+        finite = [self._is_finite(key, keys, self._channels)]
+        finite[0] &= self._is_finite(value, keys, self._channels)
+        with self.code.each(0, self.sizes[_MEMBER], 1, finite) as member:
             point = head.inside({_MEMBER: member})
             query, *_, level = (self._rows(access, point, _QUERY) for access in self._inputs)
-            is_finite = self._is_finite(query, self._queries, self._channels)
+            finite[0] &= self._is_finite(query, self._queries, self._channels)
             # The level is finite only if the gradient is.
-            return [
-                so_far[0]
-                & is_finite
-                & self._is_finite(level.transposed, keys.like(1), self._queries)
-            ]
-
-        first = [self._is_finite(matrix, keys, self._channels) for matrix in (key, value)]
-        return self.code.loop((0, self.sizes[_MEMBER], 1), add, [first[0] & first[1]])[0]
+            finite[0] &= self._is_finite(level.transposed, keys.like(1), self._queries)
+        return finite[0]
 
     def _block(self, point: Point, first: Reg, rows: Reg, start: Reg, keys: Reg) -> None:
         code, lanes, channels = self.code, self.lanes, self._channels
@@ -292,34 +240,22 @@ class AttentionBackward(_Attention):
         else:
             tiles.multiply(query, self._turned_key, weights, (rows, keys, channels), anew)
         tiles.multiply(grad, self._turned_value, slopes, (rows, keys, channels), anew)
-
-        def weigh(row: Reg) -> None:
+        with code.each(0, rows) as row:
             score = self._scorer(point, first + row, start, keys)
             base, mean = logsumexp.at(row).read(), level.at(row).read()
-
-            def vector(at: Reg) -> None:
+            with code.each(0, keys, lanes) as at:
                 value, counts = score(weights.at(row, at).read(lanes), at)
                 weight = counts.pick(exponential.exp_of_negative(value - base), 0.0)
                 weights.at(row, at).write(weight)
                 slope = weight * (slopes.at(row, at).read(lanes) - mean)
                 slopes.at(row, at).write(slope * self._scale)
-
-            code.each(0, keys, lanes, vector)
-
-        code.each(0, rows, 1, weigh)
         sizes, sums = (keys, channels, rows), self._scratch(self._HEIGHT)
         tiles.multiply(weights.transposed, Panels.of(grad), self._to_value, sizes, adding)
         tiles.multiply(slopes.transposed, Panels.of(query), self._to_key, sizes, adding)
         tiles.multiply(slopes, self._key, sums, (rows, channels, keys), anew)
         target = self._rows(self._outputs[0], point, _QUERY).from_(first)
-
-        def store(row: Reg, at: Reg, left: Reg) -> None:
-            place, step, own = (
-                target.at(row, at),
-                target.column_stride,
-                sums.at(row, at).read(lanes),
-            )
+        with code.each(0, rows) as row, code.each(0, channels, lanes) as at:
+            left, step = channels - at, target.column_stride
+            place, own = target.at(row, at), sums.at(row, at).read(lanes)
             added = lambda: [own + place.read_up_to(lanes, left, step)]  # noqa: E731
             place.write_up_to(code.branch(start > 0, added, lambda: [own])[0], left, step)
-
-        code.each(0, rows, 1, lambda row: self._over_channels(lambda *at: store(row, *at)))

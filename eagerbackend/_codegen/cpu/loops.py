@@ -5,15 +5,17 @@ slower on AVX2. Here only the last vector of a row is partial, and it goes throu
 arithmetic as the others, so a value does not depend on its position.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
-from eagerbackend._codegen.builder import Operand, Reg
+from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.pointers import POINTER, Count, CpuBuilder, Matrix, Pointer
 from eagerbackend._codegen.cpu.transposing import copy_transposed
 from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated, combine
 from eagerbackend._core.kernel import TRANSPOSE_TILE, Kernel, Store
+
+Ranges = Sequence[tuple[int, Reg, Reg]]  # each is a dimension, a start and a stop
 
 
 class CpuLoopNest(LoopNest):
@@ -36,7 +38,8 @@ class CpuLoopNest(LoopNest):
 
     def write(self) -> str:
         top = self.start()
-        self.code.each(*self.share(), 1, functools.partial(self._tile, top))
+        with self.code.each(*self.share()) as tile:
+            self._tile(top, tile)
         return self.code.text()
 
     def start(self) -> Point:
@@ -58,7 +61,7 @@ class CpuLoopNest(LoopNest):
 
     def _tile(self, top: Point, tile: Reg) -> None:
         tiled = self.kept[-2:]
-        ranges: list[Any] = []
+        ranges: list[tuple[int, Reg, Reg]] = []
         for dim, extent in zip(reversed(tiled), reversed(self.schedule[:2]), strict=False):
             tiles = (self.sizes[dim] + extent - 1) // extent
             start, tile = tile % tiles * extent, tile // tiles
@@ -71,16 +74,11 @@ class CpuLoopNest(LoopNest):
                 self._turned[number] = self._turn(number, point, ranges)
         self.compute_rows(point, ranges, self._part)
 
-    def compute_rows(self, point: Point, ranges: list[Any], part: Reg) -> None:
-        """`ranges` have a dimension, a start and a stop."""
-
-        def row(inside: Point, _: list[Reg]) -> list[Reg]:
+    def compute_rows(self, point: Point, ranges: Ranges, part: Reg) -> None:
+        with self._nest(point, ranges, [], hoists=True) as inside:
             self.compute_row(inside, part)
-            return []
 
-        self._nest(point, ranges, row, [], self.hoist)
-
-    def _turn(self, access: int, point: Point, ranges: list[Any]) -> Callable[[Point], Pointer]:
+    def _turn(self, access: int, point: Point, ranges: Ranges) -> Callable[[Point], Pointer]:
         """Copy a transposed operand's tile to scratch memory, where its rows are contiguous."""
         (row_dim, top, bottom), (column_dim, left, right) = ranges
         source = self.matrix(access, point, row_dim, column_dim)
@@ -90,47 +88,34 @@ class CpuLoopNest(LoopNest):
         def target(row: Reg, column: Reg) -> Pointer:
             return tile.at(row - top, column - left)
 
-        copy_transposed(
-            self.code,
-            (top, bottom),
-            (left, right),
-            lambda row, column, lanes: source.at(row, column).read(lanes),
-            lambda row, column, value: target(row, column).write(value),
-        )
+        copy_transposed(source, target, (top, left, bottom, right))
         return lambda at: target(at.coordinates[row_dim], at.coordinates[column_dim])
 
     def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
-        ranges: list[tuple[int, Operand, Reg]] = [(d, 0, self.sizes[d]) for d in self.reduced]
+        ranges = [(d, self.code.count(0), self.sizes[d]) for d in self.reduced]
         if self.kernel.split:
             dim, _, size = ranges[0]
             share = (size + self.parts - 1) // self.parts
             start = self._part * share
             ranges[0] = (dim, start, (start + share).at_most(size))
-        return self._nest(point, ranges, visit, carried, lambda _: None)
+        with self._nest(point, ranges, carried, hoists=False) as inside:
+            carried[:] = visit(inside, carried)
+        return carried
 
+    @contextlib.contextmanager
     def _nest(
-        self,
-        point: Point,
-        ranges: Sequence[tuple[int, Operand, Reg]],
-        visit: Visit,
-        carried: list[Reg],
-        hoist: Callable[[Point], None],
-    ) -> list[Reg]:
-        if not ranges:
-            return list(visit(point, carried))
-        hoist(point)
-        dim, start, stop = ranges[0]
-
-        def body(counter: Reg, carried: list[Reg]) -> list[Reg]:
-            inside = point.inside({dim: counter})
-            if dim == self._last:
-                inside.lanes_left = stop - counter
-            return self._nest(inside, ranges[1:], visit, carried, hoist)
-
-        return self.code.loop((start, stop, self.lanes if dim == self._last else 1), body, carried)
-
-    def accumulator_lanes(self) -> int:
-        return self.lanes
+        self, point: Point, ranges: Ranges, carried: list[Reg], *, hoists: bool
+    ) -> Iterator[Point]:
+        with contextlib.ExitStack() as loops:
+            for dim, start, stop in ranges:
+                if hoists:
+                    self.hoist(point)
+                step = self.lanes if dim == self._last else 1
+                counter = loops.enter_context(self.code.each(start, stop, step, carried))
+                point = point.inside({dim: counter})
+                if dim == self._last:
+                    point.lanes_left = stop - counter
+            yield point
 
     def masked(self, value: Reg, identity: Reg, point: Point) -> Reg:
         value = value.spread(self.lanes)
@@ -230,11 +215,8 @@ class CpuLoopNest(LoopNest):
         offsets, values = code.spilled("i64", self.lanes), code.spilled(value.element, self.lanes)
         offsets.write(self._lane_offsets(store.access, shift))
         values.write(value)
-
-        def one(lane: Reg) -> None:
+        with code.each(0, self.lanes_that_exist(point)) as lane:
             put(address + (offsets + lane).read(), (values + lane).read())
-
-        code.each(0, self.lanes_that_exist(point), 1, one)
 
     def _by_fullness(self, point: Point, write: Callable[[Reg | None], list[Reg]]) -> list[Reg]:
         """`write` gets the number of lanes of a partial vector."""
@@ -257,4 +239,4 @@ class CpuLoopNest(LoopNest):
             return self._turned[access](point)
         buffer = self.kernel.accesses[access].buffer
         base = self.code.op("llvm.inttoptr", [self.bases[buffer]], POINTER)
-        return Pointer(base, self.kernel.buffers[buffer]) + self.position(access, point)
+        return Pointer(base, self.dtype_of(access)) + self.position(access, point)

@@ -13,24 +13,21 @@ def pack(source: Matrix, target: Panels, rows: Reg, columns: Reg) -> None:
     lanes = code.lanes_of(target.start.dtype)
 
     def along_rows() -> None:
-        def copy(row: Reg, column: Reg) -> None:
+        with code.each(0, rows) as row, code.each(0, columns, lanes) as column:
             value = source.at(row, column).read_up_to(lanes, columns - column, source.column_stride)
             target.at(row, column).write(value)
 
-        code.each(0, rows, 1, lambda row: code.each(0, columns, lanes, lambda j: copy(row, j)))
-
-    def by_squares(column: Reg) -> None:
-        starts = [source.at(0, (column + j).at_most(columns - 1)) for j in range(lanes)]
-
-        def square(row: Reg) -> None:
-            row = row.at_most(rows - lanes)  # the last overlaps the one before
-            corner = target.at(row, column)
-            for i, line in enumerate(transposed([widened((s + row).read(lanes)) for s in starts])):
-                (corner + i * target.row_stride).write(line)
-
-        code.each(0, rows, lanes, square)
+    def by_squares() -> None:
+        with code.each(0, columns, lanes) as column:
+            starts = [source.at(0, (column + j).at_most(columns - 1)) for j in range(lanes)]
+            with code.each(0, rows, lanes) as row:
+                row = row.at_most(rows - lanes)  # the last overlaps the one before
+                corner = target.at(row, column)
+                lines = [widened((start + row).read(lanes)) for start in starts]
+                for i, line in enumerate(transposed(lines)):
+                    (corner + i * target.row_stride).write(line)
 
     if source.row_stride == 1 and source.column_stride != 1:
-        code.either(rows >= lanes, lambda: code.each(0, columns, lanes, by_squares), along_rows)
+        code.either(rows >= lanes, by_squares, along_rows)
     else:
         along_rows()

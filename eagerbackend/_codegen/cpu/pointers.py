@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eagerbackend._codegen.builder import Builder, Reg, for_effect, mlir_type
+from eagerbackend._codegen.builder import Builder, Reg, mlir_type
 from eagerbackend._codegen.mathlib import ROUTINES, halves
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE
 from eagerbackend._core.kernel import TILE_BYTES
@@ -21,15 +21,10 @@ _DYNAMIC_INDEX = "rawConstantIndices = array<i32: -2147483648>"
 Count = Reg | int
 
 
-class Function(NamedTuple):
-    signature: str
-    body: str
-
-
 class CpuBuilder(Builder):
-    """The kernels of a module share `functions`."""
+    """The kernels of a module share `functions`, which has the text of each by its name."""
 
-    def __init__(self, target: Target, functions: dict[str, Function]) -> None:
+    def __init__(self, target: Target, functions: dict[str, str]) -> None:
         super().__init__()
         self.target, self.functions = target, functions
         self.is_reference = target.backend == "refbackend"  # which leaves math to libm
@@ -56,10 +51,6 @@ class CpuBuilder(Builder):
         size, unique = self.count(lanes).name, self.fresh(dtype).name
         text = f"llvm.alloca {size} x {mlir_type(dtype)} {{alignment = {CACHE_LINE} : i64}}"
         return Pointer(self.at_entry(f"{text} : (i64) -> {POINTER} // {unique}", POINTER), dtype)
-
-    def each(self, start: Count, stop: Count, step: Count, body: Callable[[Reg], Any]) -> None:
-        """A loop that carries nothing."""
-        self.loop((self.count(start), stop, step), lambda counter, _: for_effect(body, counter))
 
     def lane_numbers(self, element: str, lanes: int) -> Reg:
         return self.const(list(range(lanes)), element, lanes)
@@ -107,17 +98,19 @@ class Pointer:
             span = (code.count(count or lanes) - 1) * step + 1
             wide = self.read_where(code.first_lanes(span, lanes * step))
             return wide.shuffle(wide, range(0, lanes * step, step))
-
-        def insert(lane: Count, source: Count, vector: Reg) -> Reg:
-            operands = [vector, (self + step * source).read(), code.count(lane)]
-            return code.op("llvm.insertelement", operands, element, lanes)
-
-        vector = code.const(0, element, lanes)
         if count is not None and step == 1:  # a loop is slow, but quick to compile
-            return code.loop((0, count, 1), lambda i, so_far: [insert(i, i, *so_far)], [vector])[0]
-        for lane in range(lanes):
-            vector = insert(lane, lane if count is None else (count - 1).at_most(lane), vector)
+            with code.each(0, count, 1, so_far := [code.const(0, element, lanes)]) as lane:
+                so_far[0] = self._inserted(so_far[0], lane, step * lane)
+            return so_far[0]
+        vector = code.const(0, element, lanes)
+        for i in range(lanes):
+            source = i if count is None else (count - 1).at_most(i)
+            vector = self._inserted(vector, i, step * source)
         return vector
+
+    def _inserted(self, vector: Reg, lane: Count, offset: Count) -> Reg:
+        operands = [vector, (self + offset).read(), self.code.count(lane)]
+        return self.code.op("llvm.insertelement", operands, self.element, vector.lanes)
 
     def gather(self, offsets: Reg, count: Reg) -> Reg:
         """Missing lanes repeat the first. A processor's own gathers are no faster."""
@@ -125,8 +118,7 @@ class Pointer:
         offsets = code.first_lanes(count, lanes).pick(offsets, code.lane(offsets, 0))
         vector = code.const(0, self.element, lanes)
         for lane in range(lanes):
-            operands = [vector, (self + code.lane(offsets, lane)).read(), code.count(lane)]
-            vector = code.op("llvm.insertelement", operands, self.element, lanes)
+            vector = self._inserted(vector, lane, code.lane(offsets, lane))
         return vector
 
     def read_where(self, mask: Reg) -> Reg:
@@ -155,7 +147,8 @@ class Pointer:
             operands = [value, self.address, code.first_lanes(count, value.lanes)]
             code.effect("llvm.intr.masked.store", operands, self._alignment)
         else:
-            code.each(0, count, 1, extract)
+            with code.each(0, count) as lane:
+                extract(lane)
 
     @property
     def _has_masked_moves(self) -> bool:
@@ -212,14 +205,6 @@ def _map_registers(change: Callable[[Reg], Any], value: Any) -> Any:
     return change(value) if isinstance(value, Reg) else value
 
 
-def _description(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return [*map(_description, value)]
-    if isinstance(value, Pointer):
-        return value.dtype
-    return value.type if isinstance(value, Reg) else value
-
-
 def outlined(write: Callable[..., None]) -> Callable[..., None]:
     """Make a function of what `write` writes, so that a module compiles it once. Its registers
     are the parameters, and each choice of its other arguments gets a function of its own."""
@@ -229,7 +214,8 @@ def outlined(write: Callable[..., None]) -> Callable[..., None]:
         _map_registers(given.append, arguments)
         code = given[0].code
         assert isinstance(code, CpuBuilder)
-        variant = hashlib.sha256(repr(_description(arguments)).encode()).hexdigest()[:8]
+        description = repr(_map_registers(lambda reg: reg.type, arguments))
+        variant = hashlib.sha256(description.encode()).hexdigest()[:8]
         name = f"{write.__name__}_{variant}"
         if name not in code.functions:
             inner = CpuBuilder(code.target, code.functions)
@@ -237,7 +223,8 @@ def outlined(write: Callable[..., None]) -> Callable[..., None]:
             unused = iter(parameters)
             write(*_map_registers(lambda _: next(unused), arguments))
             signature = ", ".join(f"{reg.name}: {reg.type}" for reg in parameters)
-            code.functions[name] = Function(signature, inner.text())
+            header = f"func.func private @{name}({signature}) attributes {{no_inline}}"
+            code.functions[name] = f"{header} {{\n{inner.text()}\nreturn\n}}\n"
         code.effect("func.call", given, f"callee = @{name}")
 
     return call

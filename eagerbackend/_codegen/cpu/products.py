@@ -4,8 +4,8 @@ The iteration space is (depth, *outer, rows, columns). A tile's sums are gathere
 memory, and the epilogue reads them from there while they are in the cache.
 """
 
-from collections.abc import Callable
-from functools import partial
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
@@ -105,47 +105,36 @@ class ProductNest(CpuLoopNest):
             sizes = tile.rows, tile.columns, (depth - first).at_most(_STREAMED_BLOCK)
             tiles.stream_rows(a.from_(0, first), b.from_(first), target, sizes, no)
 
-        def add(row: Reg, column: Reg) -> None:
-            place = sums.at(row, column)
-            place.write(place.read(lanes) + part.at(row, column).read(lanes))
-
-        def later(first: Reg) -> None:
-            stream(first, part)
-            code.each(0, tile.rows, 1, lambda r: code.each(0, tile.columns, lanes, partial(add, r)))
-
         stream(code.count(0), sums)
-        code.each(_STREAMED_BLOCK, depth, _STREAMED_BLOCK, later)
+        with code.each(_STREAMED_BLOCK, depth, _STREAMED_BLOCK) as first:
+            stream(first, part)
+            with code.each(0, tile.rows) as row, code.each(0, tile.columns, lanes) as column:
+                place = sums.at(row, column)
+                place.write(place.read(lanes) + part.at(row, column).read(lanes))
 
     def _by_panels(self, a: Matrix, b: Matrix, sums: Matrix, tile: Tile) -> None:
         code, depth, width = self.code, self.sizes[_DEPTH], self.schedule[1]
         most = tiles.DEPTH_BYTES // ITEMSIZE[self._work]
         block = (depth - 1) // ((depth + (most - 1)) // most) // 16 * 16 + 16  # in even parts
         is_last = tile.row + tile.rows >= self.sizes[self.rows]
-
-        def run(first: Reg) -> None:
+        with code.each(0, depth, block) as first:
             count, has_more = block.at_most(depth - first), first + block < depth
             following = has_more.pick(first + block, 0), (~has_more & is_last).pick(width, 0)
             panels = Panels.dense(self._packed, count)
             pack(b.from_(first), panels, count, tile.columns)
-
-            def multiply(left: Matrix, row: Reg, rows: Reg) -> None:
+            with self._over_rows(a.from_(0, first), tile.rows, count) as (left, row, rows):
                 sizes, upcoming = (rows, tile.columns, count), (b.from_(*following), row)
                 tiles.multiply(left, panels, sums.from_(row), sizes, first > 0, upcoming)
 
-            self._over_rows(a.from_(0, first), tile.rows, count, multiply)
-
-        code.each(0, depth, block, run)
-
-    def _over_rows(
-        self, a: Matrix, rows: Reg, depth: Reg, multiply: Callable[[Matrix, Reg, Reg], None]
-    ) -> None:
+    @contextlib.contextmanager
+    def _over_rows(self, a: Matrix, rows: Reg, depth: Reg) -> Iterator[tuple[Matrix, Reg, Reg]]:
         """Unless its rows are contiguous and of the right type, `a` is copied, a few at a time."""
         code, most = self.code, tiles.DEPTH_BYTES // ITEMSIZE[self._work]
         if a.column_stride == 1 and a.start.dtype == self._work:
-            return multiply(a, code.count(0), rows)
+            yield a, code.count(0), rows
+            return
         spare = code.tile(self._work, _PACKED_ROWS * (most + tiles.SPARE_COLUMNS))
-
-        def run(row: Reg) -> None:
+        with code.each(0, rows, _PACKED_ROWS) as row:
             count = (rows - row).at_most(_PACKED_ROWS)
             if a.row_stride == 1:
                 copy = Matrix(spare, 1, _PACKED_ROWS)
@@ -153,9 +142,7 @@ class ProductNest(CpuLoopNest):
             else:
                 copy = Matrix(spare, most + tiles.SPARE_COLUMNS)
                 pack(a.from_(row), Panels.of(copy), count, depth)
-            multiply(copy, row, count)
-
-        return code.each(0, rows, _PACKED_ROWS, run)
+            yield copy, row, count
 
     def load_all(self, nodes: list[int], point: Point) -> list[Reg]:
         others = [node for node in nodes if node not in self._nodes]

@@ -14,9 +14,7 @@ class ScanNest(CpuLoopNest):
     def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
         scans = {i: node for i, node in enumerate(self.kernel.nodes) if node.op == "scan"}
         count, lanes = len(carried), 1 if self.kernel.reduced[-1] else self.lanes
-        starts = [
-            self.code.const(identity_of(n.attr, n.dtype), n.dtype, lanes) for n in scans.values()
-        ]
+        starts = [self.identity(node, lanes) for node in scans.values()]
 
         def with_totals(inside: Point, carried: list[Reg]) -> list[Reg]:
             self._totals = dict(zip(scans, carried[count:], strict=True))
@@ -40,13 +38,10 @@ class ScanNest(CpuLoopNest):
     def _one_by_one(self, kind: str, total: Reg, terms: Reg, point: Point) -> tuple[Reg, Reg]:
         lanes = self.code.spilled(terms.element, self.lanes)
         lanes.write(terms)
-
-        def take(lane: Reg, so_far: list[Reg]) -> list[Reg]:
+        with self.code.each(0, self.lanes_that_exist(point), 1, so_far := [total]) as lane:
             (lanes + lane).write(new := self._joined(kind, so_far[0], (lanes + lane).read()))
-            return [new]
-
-        (total,) = self.code.loop((0, self.lanes_that_exist(point), 1), take, [total])
-        return lanes.read(self.lanes), total
+            so_far[0] = new
+        return lanes.read(self.lanes), so_far[0]
 
     def _by_doubling(self, kind: str, total: Reg, terms: Reg, point: Point) -> tuple[Reg, Reg]:
         nothing, lanes = terms.like(identity_of(kind, terms.element)), self.lanes

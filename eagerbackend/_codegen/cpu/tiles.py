@@ -9,14 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.cpu.pointers import (
-    CACHE_LINE,
-    Count,
-    CpuBuilder,
-    Matrix,
-    Pointer,
-    outlined,
-)
+from eagerbackend._codegen.cpu.pointers import CACHE_LINE, Count, Matrix, Pointer, outlined
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import TILE_ROWS
 
@@ -27,13 +20,13 @@ _STREAMS = 8
 _DOT_DEPTH_BYTES = 4096  # so that a few rows of the second operand stay in the first cache
 
 
-def panel_width(code: CpuBuilder, dtype: str) -> int:
+def _panel_width(start: Pointer) -> int:
     """AVX-512 has 32 registers, and narrower instruction sets have 16."""
-    return code.lanes_of(dtype) * (4 if code.target.vector_registers >= 32 else 2)
+    return start.code.lanes_of(start.dtype) * (4 if start.code.target.vector_registers >= 32 else 2)
 
 
 class Panels(NamedTuple):
-    """A matrix in strips of `panel_width` columns. Its rows can be read in whole vectors."""
+    """A matrix in strips of `_panel_width` columns. Its rows can be read in whole vectors."""
 
     start: Pointer
     row_stride: Count
@@ -41,15 +34,15 @@ class Panels(NamedTuple):
 
     @staticmethod
     def of(matrix: Matrix) -> "Panels":
-        return Panels(*matrix[:2], panel_width(matrix.start.code, matrix.start.dtype))
+        return Panels(*matrix[:2], _panel_width(matrix.start))
 
     @staticmethod
     def dense(start: Pointer, rows: Count) -> "Panels":
-        width = panel_width(start.code, start.dtype)
+        width = _panel_width(start)
         return Panels(start, width, rows * width)
 
     def at(self, row: Count, column: Reg) -> Pointer:
-        width = panel_width(self.start.code, self.start.dtype)
+        width = _panel_width(self.start)
         panel, inside = column // width, column % width
         return self.start + (panel * self.panel_stride + row * self.row_stride + inside)
 
@@ -72,35 +65,29 @@ def multiply(
     Meanwhile it fetches an `upcoming` matrix like `b`, of which so many rows have done their part.
     """
     code, dtype, (rows, columns, depth) = c.start.code, c.start.dtype, sizes
-    lanes, width = code.lanes_of(dtype), panel_width(code, dtype)
+    lanes, width = code.lanes_of(dtype), _panel_width(c.start)
     line = CACHE_LINE // ITEMSIZE[dtype]
 
     def tile(row: Reg, column: Reg, vectors: int) -> None:
         own = [(row + i).at_most(rows - 1) for i in range(TILE_ROWS)]
         starts, panel = [*map(a.at, own)], b.at(0, column)
-
-        def step(k: Reg, sums: list[Reg]) -> list[Reg]:
-            right = [(panel + (k * b.row_stride + j * lanes)).read(lanes) for j in range(vectors)]
-            updated: list[Reg] = []
-            for start in starts:
-                left = (start + k * a.column_stride).read().spread(lanes)
-                updated += [fma(left, x, sums[len(updated) + j]) for j, x in enumerate(right)]
-            return updated
-
         # Once all is fetched, the depth is one stretch, and nothing else competes for the core.
         turn = (row + upcoming[1]) // TILE_ROWS if upcoming else code.count(line)
         length = (turn < line).pick(line, depth.at_least(1))
-
-        def stretch(first: Reg, sums: list[Reg]) -> list[Reg]:
+        sums = [code.const(0, dtype, lanes)] * (TILE_ROWS * vectors)
+        with code.each(0, depth, length, sums) as first:
             if upcoming is not None:
                 coming = upcoming[0].from_(0, column)
                 _fetch(coming, turn.at_most(line - 1), first // line, line, width)
                 for start in starts if a.column_stride == 1 else ():
                     (start + (first + TILE_ROWS * a.row_stride)).prefetch(level=1)
-            return code.loop((first, (first + length).at_most(depth), 1), step, sums)
-
-        zeros = [code.const(0, dtype, lanes)] * (TILE_ROWS * vectors)
-        sums = code.loop((0, depth, length), stretch, zeros)
+            with code.each(first, (first + length).at_most(depth), 1, sums) as k:
+                places = (panel + (k * b.row_stride + j * lanes) for j in range(vectors))
+                rights = [place.read(lanes) for place in places]
+                for i, start in enumerate(starts):
+                    left = (start + k * a.column_stride).read().spread(lanes)
+                    for n, right in enumerate(rights, i * vectors):
+                        sums[n] = fma(left, right, sums[n])
         _finish([c.at(i, column + j * lanes) for i in own for j in range(vectors)], sums, adds)
 
     def fitting(row: Reg, column: Reg, vectors: int) -> None:
@@ -110,10 +97,8 @@ def multiply(
         narrower = functools.partial(fitting, row, column, vectors - 1)
         return code.either(is_needed, lambda: tile(row, column, vectors), narrower)
 
-    def strip(row: Reg) -> None:
-        code.each(0, columns, width, lambda column: fitting(row, column, width // lanes))
-
-    code.each(0, rows, TILE_ROWS, strip)
+    with code.each(0, rows, TILE_ROWS) as row, code.each(0, columns, width) as column:
+        fitting(row, column, width // lanes)
 
 
 def _fetch(panel: Matrix, turn: Reg, stretch: Reg, line: int, width: int) -> None:
@@ -162,31 +147,29 @@ def dot_rows(a: Matrix, b: Matrix, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> No
                     updated[i * width + j] = fma(left[i], right, sums[i * width + j])
             return updated
 
-        def fetching_step(k: Reg, sums: list[Reg]) -> list[Reg]:
-            for j in range(width):
-                (ahead[j] + sums[-1]).prefetch(level=2)
-            return [*step(k, sums[:-1]), sums[-1] + pace]
-
         pace = (turns + (lanes - 1)) // turns
         ahead = [
             b.at(column + width + j, first + turn * (end - first) // turns) for j in range(width)
         ]
         rest = (end - first) % lanes
-        zeros = [code.const(0, dtype, lanes)] * (height * width)
-        sums = code.loop((first, end - rest, lanes), fetching_step, [*zeros, pace.like(0)])[:-1]
+        state = [code.const(0, dtype, lanes)] * (height * width) + [pace.like(0)]
+        with code.each(first, end - rest, lanes, state) as k:
+            for start in ahead:
+                (start + state[-1]).prefetch(level=2)
+            state[:] = *step(k, state[:-1]), state[-1] + pace
+        sums = state[:-1]
         is_new = ~code.first_lanes(lanes - rest, lanes)  # of a vector that overlaps the one before
         sums = code.branch(rest > 0, lambda: step(end - lanes, sums, is_new), lambda: sums)
         totals = [_lane_sums(sums[i * width :][:width]) for i in range(height)]
         _finish([c.at(i, column) for i in own], totals, first > 0)
 
-    def strip(column: Reg, first: Reg) -> None:
-        def one(row: Reg) -> None:
-            alone, many = (functools.partial(tile, row, column, first, n) for n in (1, most_rows))
-            code.either(rows - row < 2, alone, many)
-
-        code.each(0, rows, most_rows, one)
-
-    code.each(0, columns, width, lambda j: code.each(0, depth, block, lambda k: strip(j, k)))
+    with (
+        code.each(0, columns, width) as column,
+        code.each(0, depth, block) as first,
+        code.each(0, rows, most_rows) as row,
+    ):
+        alone, many = (functools.partial(tile, row, column, first, n) for n in (1, most_rows))
+        code.either(rows - row < 2, alone, many)
 
 
 @outlined
@@ -194,27 +177,18 @@ def stream_rows(a: Matrix, b: Matrix, c: Matrix, sizes: tuple[Reg, Reg, Reg], ad
     """`c` becomes, or `adds`, ``a @ b``. For few rows: `b` is read once, several rows at a time."""
     code, dtype, (rows, columns, depth) = c.start.code, c.start.dtype, sizes
     lanes = code.lanes_of(dtype)
-
-    def sweep(first: Reg, count: int) -> None:
-        def vector(column: Reg) -> None:
+    whole = depth // _STREAMS * _STREAMS
+    for start, stop, count in (code.count(0), whole, _STREAMS), (whole, depth, 1):
+        with code.each(start, stop, count) as first, code.each(0, columns, lanes) as column:
             left = columns - column
             rights = [b.at(first + k, column).read_up_to(lanes, left) for k in range(count)]
             for k in range(count):
                 b.at(first + (count + k), column).prefetch(level=2)
-
-            def add(row: Reg) -> None:
+            with code.each(0, rows) as row:
                 total, place = rights[0].like(0), c.at(row, column)
                 for k, right in enumerate(rights):
                     total = fma(a.start.widened(a.at(row, first + k).read()), right, total)
                 place.write((adds | (first > 0)).pick(place.read(lanes) + total, total))
-
-            code.each(0, rows, 1, add)
-
-        code.each(0, columns, lanes, vector)
-
-    whole = depth // _STREAMS * _STREAMS
-    code.each(0, whole, _STREAMS, lambda first: sweep(first, _STREAMS))
-    code.each(whole, depth, 1, lambda first: sweep(first, 1))
 
 
 def _lane_sums(vectors: Sequence[Reg]) -> Reg:

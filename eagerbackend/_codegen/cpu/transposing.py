@@ -1,40 +1,30 @@
 """Copies a tile that is contiguous down its columns to one that is contiguous along its rows."""
 
 from collections.abc import Callable
-from typing import Any
 
-from eagerbackend._codegen.builder import Builder, Reg
+from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.cpu.pointers import Matrix, Pointer
 
 
 def copy_transposed(
-    code: Builder,
-    rows: tuple[Reg, Reg],
-    columns: tuple[Reg, Reg],
-    read: Callable[[Reg, Reg, int], Reg],
-    write: Callable[[Reg, Reg, Reg], None],
+    source: Matrix, target: Callable[[Reg, Reg], Pointer], corners: tuple[Reg, Reg, Reg, Reg]
 ) -> None:
-    """In blocks of 8 by 8. `read` and `write` take a row and a column, then lanes or a value."""
-    (top, bottom), (left, right) = rows, columns
+    """In blocks of 8 by 8. `target` gives the place of a row and a column."""
+    code, (top, left, bottom, right) = source.start.code, corners
+    with code.each(left, right, 8) as column, code.each(top, bottom, 8) as row:
+        rows, columns = (row, (row + 8).at_most(bottom)), (column, (column + 8).at_most(right))
 
-    def whole(row: Reg, column: Reg) -> list[Reg]:
-        lines = [read(row, column + k, 8) for k in range(8)]
-        for k, line in enumerate(transposed(lines)):
-            write(row + k, column, line)
-        return []
+        def whole() -> None:
+            lines = [source.at(row, column + k).read(8) for k in range(8)]
+            for k, line in enumerate(transposed(lines)):
+                target(row + k, column).write(line)
 
-    def one(row: Reg, column: Reg) -> list[Reg]:
-        write(row, column, read(row, column, 1))
-        return []
+        def edge() -> None:
+            with code.each(*columns) as j, code.each(*rows) as i:
+                value = source.at(i, j).read()
+                target(i, j).write(value)
 
-    def over(rows: Any, columns: Any, body: Callable[[Reg, Reg], list[Reg]]) -> list[Reg]:
-        return code.loop(columns, lambda c, _: code.loop(rows, lambda r, _: body(r, c)))
-
-    def block(row: Reg, column: Reg) -> list[Reg]:
-        edge = (row, (row + 8).at_most(bottom), 1), (column, (column + 8).at_most(right), 1)
-        inside = (row + 8 <= bottom) & (column + 8 <= right)
-        return code.branch(inside, lambda: whole(row, column), lambda: over(*edge, one))
-
-    over((top, bottom, 8), (left, right, 8), block)
+        code.either((row + 8 <= bottom) & (column + 8 <= right), whole, edge)
 
 
 def transposed(lines: list[Reg]) -> list[Reg]:

@@ -3,6 +3,8 @@
 Taps that lie in the padding are left out, so the input needs no padded copy.
 """
 
+import functools
+
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.pointers import Matrix
 from eagerbackend._codegen.cpu.products import ProductNest, Tile
@@ -42,7 +44,7 @@ class WindowNest(ProductNest):
             )
             return [*map(fma, (start.read_where(mask) for start in starts), factors, totals)]
 
-        def block(row: Reg, column: Reg) -> None:
+        with code.each(0, tile.rows, _ROWS) as row, code.each(0, tile.columns, lanes) as column:
             own = [(row + i).at_most(tile.rows - 1) for i in range(_ROWS)]
             exists = code.first_lanes(tile.columns - column, lanes)
 
@@ -50,42 +52,31 @@ class WindowNest(ProductNest):
                 place = {self.rows: tile.row + row, self.columns: tile.column + column}
                 return tile.point.inside(place | dict.fromkeys(self.reduced, row.like(0)) | taps)
 
-            def line(taps: dict[int, Reg], shifts: list[Reg], totals: list[Reg]) -> list[Reg]:
-                def add(tap: Reg, totals: list[Reg]) -> list[Reg]:
+            def line(taps: dict[int, Reg], shifts: list[Reg], before: list[Reg]) -> list[Reg]:
+                with code.each(0, self.sizes[inner_tap], 1, totals := list(before)) as tap:
                     points = [at(i, taps | {inner_tap: tap}) for i in own]
                     position = self.position(inner, points[0]).to("i32")
                     if step != 0:
                         position += code.lane_numbers("i32", lanes) * code.count(step).to("i32")
                     is_inside = (position >= 0) & (position < numbers[0].to("i32"))
+                    add = functools.partial(added, points, shifts, totals)
                     if step != 0:
-                        return added(points, shifts, totals, exists & is_inside)
-                    return code.branch(
-                        is_inside, lambda: added(points, shifts, totals, exists), lambda: totals
-                    )
-
-                return code.loop((0, self.sizes[inner_tap], 1), add, totals)
-
-            def add_line(tap: Reg, before: list[Reg]) -> list[Reg]:
-                taps, last = {self.reduced[0]: tap}, numbers[1] - 1
-                positions = [self.position(outer[0], at(i, taps)) for i in own]
-                inside = [position.at_least(0).at_most(last) for position in positions]
-                after = line(
-                    taps, [position * self.scalars[outer[2]] for position in inside], before
-                )
-                fits = (wanted.eq(read) for wanted, read in zip(positions, inside, strict=True))
-                return [
-                    code.op("arith.select", [*choice], node.dtype, lanes)
-                    for choice in zip(fits, after, before, strict=True)
-                ]
+                        totals[:] = add(exists & is_inside)
+                    else:
+                        totals[:] = code.branch(is_inside, lambda: add(exists), lambda: totals)
+                return totals
 
             totals = [code.const(0, node.dtype, lanes)] * _ROWS
             if outer:
-                totals = code.loop((0, self.sizes[self.reduced[0]], 1), add_line, totals)
+                with code.each(0, self.sizes[self.reduced[0]], 1, totals) as tap:
+                    taps, last = {self.reduced[0]: tap}, numbers[1] - 1
+                    positions = [self.position(outer[0], at(i, taps)) for i in own]
+                    inside = [position.at_least(0).at_most(last) for position in positions]
+                    after = line(taps, [place * self.scalars[outer[2]] for place in inside], totals)
+                    for i in range(_ROWS):
+                        choice = positions[i].eq(inside[i]), after[i], totals[i]
+                        totals[i] = code.op("arith.select", choice, node.dtype, lanes)
             else:
                 totals = line({}, [row.like(0)] * _ROWS, totals)
-            for i, total in zip(own, totals, strict=True):
-                sums.at(i, column).write(total)
-
-        code.each(
-            0, tile.rows, _ROWS, lambda i: code.each(0, tile.columns, lanes, lambda j: block(i, j))
-        )
+            for own_row, total in zip(own, totals, strict=True):
+                sums.at(own_row, column).write(total)

@@ -42,9 +42,6 @@ class Attention(GpuLoopNest):
         tile = down - 1 - group % down if dim == QUERY else group % down
         return Point(dict.fromkeys(range(6), group.like(0)) | heads), tile * self.tile_rows
 
-    def dtype_of(self, access: int) -> str:
-        return self.kernel.buffers[self.kernel.accesses[access].buffer]
-
     def is_inside(self, coordinates: dict[int, Reg]) -> Reg:
         return functools.reduce(Reg.__and__, (at < self.sizes[d] for d, at in coordinates.items()))
 

@@ -57,9 +57,11 @@ class GpuBuilder(Builder, ABC):
     @abstractmethod
     def write(self, memory: Shared, position: Reg, values: Sequence[Reg]) -> None: ...
 
-    @abstractmethod
     def unrolled(self, count: int, body: Body, carried: Sequence[Reg]) -> list[Reg]:
-        """A loop that should not stay one. Its counter is an i32."""
+        """A loop that should not stay one, which a Vulkan driver sees to. Its counter is an i32."""
+        with self.each(self.const(0, "i32"), count, 1, values := list(carried)) as turn:
+            values[:] = body(turn, values)
+        return values
 
     def shared(self, element: str, count: int) -> Shared:
         memory = Shared(self._allocate(element, count), element)
@@ -120,20 +122,18 @@ class SpirvBuilder(GpuBuilder):
         for i, value in enumerate(values):
             self.effect("memref.store", [value, memory.handle, (position + i).to("index")])
 
-    def loop(
-        self, bounds: tuple[Operand, Operand, Operand], body: Body, carried: Sequence[Reg] = ()
-    ) -> list[Reg]:
+    @contextlib.contextmanager
+    def each(
+        self, start: Operand, stop: Operand, step: Operand = 1, carried: list[Reg] | None = None
+    ) -> Iterator[Reg]:
         """An `scf.for` would keep each value twice, and a driver give it two registers."""
-        start, stop, step = self.unify(*bounds)
-
-        def turn(counter: Reg, *values: Reg) -> list[Reg]:
-            return [counter + step, *body(counter, list(values))]
-
-        return self._while(lambda counter, *_: counter < stop, turn, [start, *carried])[1:]
-
-    def unrolled(self, count: int, body: Body, carried: Sequence[Reg]) -> list[Reg]:
-        """The driver does it."""
-        return self.loop((self.const(0, "i32"), count, 1), body, carried)
+        (start, stop, step), carried = self.unify(start, stop, step), carried or []
+        with self._while(lambda counter, *_: counter < stop, state := [start, *carried]):
+            counter, carried[:] = state[0], state[1:]
+            following = counter + step
+            yield counter
+            state[:] = following, *carried
+        carried[:] = state[1:]
 
 
 class PtxBuilder(GpuBuilder):

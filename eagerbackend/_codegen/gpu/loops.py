@@ -63,15 +63,11 @@ class GpuLoopNest(LoopNest):
         """The coordinates of its first lane."""
         return self.unravel(step * (self.lanes if self.vector_dim in dims else 1), dims)
 
-    def accumulator_lanes(self) -> int:
-        return self.lanes
-
     def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
-        def body(step: Reg, carried: list[Reg]) -> Sequence[Reg]:
-            return visit(point.inside(self.step_at(step, self.reduced)), carried)
-
         first, stride = self.share
-        return self.code.loop((first, self.steps(self.reduced), stride), body, carried)
+        with self.code.each(first, self.steps(self.reduced), stride, carried) as step:
+            carried[:] = visit(point.inside(self.step_at(step, self.reduced)), carried)
+        return carried
 
     def compute(self, position: int, point: Point) -> Reg:
         node = self.kernel.nodes[position]
@@ -124,10 +120,8 @@ class GpuLoopNest(LoopNest):
         code = self.code
         for store in stores:
             moved = shift if store.shift is None else point.values[store.shift]
-            buffer, places = (
-                self.buffer_of(store.access),
-                self._positions(store.access, point, moved),
-            )
+            buffer = self.buffer_of(store.access)
+            places = self._positions(store.access, point, moved)
             whole = point.values[store.value].to(buffer.element).spread(len(places))
             values = [whole] if self._is_contiguous(store.access) else code.lanes_of(whole)
             for place, value in zip(places, values, strict=False):
@@ -136,7 +130,7 @@ class GpuLoopNest(LoopNest):
 
     def _accumulated(self, store: Store, present: Callable[[], Reg], value: Reg) -> Reg:
         """A half is held as its bits, and is rounded after each term."""
-        dtype = self.kernel.buffers[self.kernel.accesses[store.access].buffer]
+        dtype = self.dtype_of(store.access)
         if dtype not in HALVES or not store.accumulate:
             return accumulated(store, present, value)
         total, term = (self.apply(f"widen_{dtype}", [x], "f32") for x in (present(), value))

@@ -4,6 +4,7 @@ A warp has 16 of the workgroup's own rows, which are queries or keys. Those of t
 through workgroup memory, a tile ahead of their use. See `attention` for the iteration space.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -68,29 +69,26 @@ class _MatrixAttention(Attention):
         def tiles_of(stage: Reg) -> list[HalfTile]:
             return [whole._replace(start=(stage * 2 + i) * (rows * self._pitch)) for i in (0, 1)]
 
-        def through(point: Point, carried: list[Reg]) -> list[Reg]:
+        with contextlib.ExitStack() as members:
+            point = self._head
+            if dim == QUERY:
+                member = members.enter_context(code.each(0, self.sizes[MEMBER], 1, carried))
+                point = point.inside({MEMBER: member})
+
             def copy(first: Reg, stage: Reg) -> None:
                 for tile, access in zip(tiles_of(stage), accesses, strict=True):
                     self._copy(tile, rows, access, point, dim, first)
                 self._warp.end_batch()
 
-            def one(first: Reg, carried: list[Reg]) -> list[Reg]:
-                stage, *rest = carried
+            copy(begin, stage := code.const(0, "i32"))
+            with code.each(begin, end, rows, state := [stage, *carried]) as first:
+                stage, *rest = state
                 self._warp.wait(but=0)
                 code.either(first + rows < end, lambda: copy(first + rows, stage ^ 1))
-                return [stage ^ 1, *visit(point, first, tiles_of(stage), rest)]
-
-            copy(begin, stage := code.const(0, "i32"))
-            carried = code.loop((begin, end, rows), one, [stage, *carried])[1:]
+                state[:] = stage ^ 1, *visit(point, first, tiles_of(stage), rest)
             self._warp.wait(but=0)
-            return carried
-
-        if dim == KEY:
-            return through(self._head, carried)
-        members = 0, self.sizes[MEMBER], 1
-        return code.loop(
-            members, lambda m, own: through(self._head.inside({MEMBER: m}), own), carried
-        )
+            carried[:] = state[1:]
+        return carried
 
     def _dots(self, own: HalfTile, other: HalfTile) -> list[Reg]:
         warp, blocks = self._warp, [self._zeros[:8]] * (_PASSING // BLOCK)

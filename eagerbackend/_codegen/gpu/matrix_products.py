@@ -55,9 +55,7 @@ class _MatrixProduct(ProductNest):
 class CopiedMatrixProduct(_MatrixProduct):
     """The factors are plain and aligned, so they are copied ahead without passing registers."""
 
-    def __init__(self, kernel: Kernel, code: PtxBuilder) -> None:
-        super().__init__(kernel, code)
-        self.threads, self.workgroups_at_once = 4 * WARP, 2
+    threads, workgroups_at_once = 4 * WARP, 2
 
     def compute_tile(self) -> None:
         code, zeros, size = self.code, self._begin(), self.side * _COPIED_SLAB
@@ -78,19 +76,17 @@ class CopiedMatrixProduct(_MatrixProduct):
                 copier(tile, start, end)
             self._warp.end_batch()
 
-        def add_slab(start: Reg, carried: list[Reg]) -> list[Reg]:
-            stage, free, *sums = carried
-            self._warp.wait(but=_COPIED_STAGES - 2)
-            copy(start + (_COPIED_STAGES - 1) * _COPIED_SLAB, free)
-            sums = self._multiply_slab(tiles_of(stage), _COPIED_SLAB, sums)
-            return [stage.eq(_COPIED_STAGES - 1).pick(0, stage + 1), stage, *sums]
-
         for stage in range(_COPIED_STAGES - 1):
             copy(begin + stage * _COPIED_SLAB, stage)
-        stages = [code.const(stage, "i32") for stage in (0, _COPIED_STAGES - 1)]
-        sums = code.loop((begin, end, _COPIED_SLAB), add_slab, stages + zeros)[2:]
+        state = [code.const(stage, "i32") for stage in (0, _COPIED_STAGES - 1)] + zeros
+        with code.each(begin, end, _COPIED_SLAB, state) as start:
+            full, free, *sums = state
+            self._warp.wait(but=_COPIED_STAGES - 2)
+            copy(start + (_COPIED_STAGES - 1) * _COPIED_SLAB, free)
+            sums = self._multiply_slab(tiles_of(full), _COPIED_SLAB, sums)
+            state[:] = full.eq(_COPIED_STAGES - 1).pick(0, full + 1), full, *sums
         self._warp.wait(but=0)
-        self._finish_whole(sums)
+        self._finish_whole(state[2:])
 
     def _copier(self, factor: tuple[int, Side], layout: HalfTile) -> Callable[..., None]:
         (node, side), across = factor, layout.pitch // CHUNK

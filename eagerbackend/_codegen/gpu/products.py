@@ -81,18 +81,15 @@ class ProductNest(GpuLoopNest):
         across = self.side // lanes
         j = self.thread % across * lanes
         top = self.at(columns, j, lanes)
+        with self.code.each(self.thread // across, height, self.threads // across) as i:
+            row = rows.start + row_of(i)
 
-        def one(i: Reg, _: list[Reg]) -> list[Reg]:
             def store() -> None:
                 point = top.inside(self.unravel(row, rows.dims))
                 point.values[self._number] = self.code.vector(strip.read_along(i, j, lanes))
                 self.compute_row(point, self._part)
 
-            row = rows.start + row_of(i)
             self.code.either((row < rows.length) & (columns.start + j < columns.length), store)
-            return []
-
-        self.code.loop((self.thread // across, height, self.threads // across), one)
         self.lanes = 1
 
     def through_registers(
@@ -117,16 +114,14 @@ class ProductNest(GpuLoopNest):
                 watch(written[0], buffer)
             self.code.barrier()
 
-        def add_slab(start: Reg, carried: list[Reg]) -> list[Reg]:
-            buffer, *sums = carried
-            stagings = [fetch(start + slab) for fetch in fetchers]
-            sums = multiply(tiles_of(buffer), buffer, sums)
-            stage(stagings, buffer ^ 1)
-            return [buffer ^ 1, *sums]
-
         begin, end = self.depth_range(slab)
         stage([fetch(begin) for fetch in fetchers], buffer := self.code.const(0, "i32"))
-        return self.code.loop((begin, end, slab), add_slab, [buffer, *sums])[1:]
+        with self.code.each(begin, end, slab, state := [buffer, *sums]) as start:
+            buffer, stagings = state[0], [fetch(start + slab) for fetch in fetchers]
+            state[1:] = multiply(tiles_of(buffer), buffer, state[1:])
+            stage(stagings, buffer ^ 1)
+            state[0] = buffer ^ 1
+        return state[1:]
 
     def _fetcher(self, node: int, side: Side, slab: int) -> Callable[[Reg], Staging]:
         """A thread has one depth of each slab, so it works out that one's coordinates only."""
@@ -210,8 +205,7 @@ class ScalarProductNest(ProductNest):
             grid = grid._replace(thread=self.thread % across * across + self.thread // across)
         own = grid.each * height // self.side
         rows = [grid.corner[0] // grid.run * own + i for i in range(own)]
-
-        def one(number: Reg, _: list[Reg]) -> list[Reg]:
+        with code.each(self.thread.like(0), self.side // height) as number:
             for i in range(self.side // height):
                 some = sums[i * own * grid.each :][: own * grid.each]
                 code.either(number.eq(i), functools.partial(grid.spill, strip, rows, some))
@@ -223,6 +217,3 @@ class ScalarProductNest(ProductNest):
 
             self.finish(strip, height, row_of)
             code.barrier()
-            return []
-
-        code.loop((self.thread.like(0), self.side // height, 1), one)

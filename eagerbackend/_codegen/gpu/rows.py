@@ -54,12 +54,10 @@ class RowNest(GpuLoopNest):
             code.barrier()
             span = self._per_row.at_most(step * _JOINED_AT_ONCE)
             first, stride = own - (self._member & (span - 1)) * self._spacing, self._spacing * step
-
-            def add(other: Reg, total: list[Reg], turn: int = turn) -> list[Reg]:
-                return [combine(kind, total[0], totals.read(other, turn))]
-
             others = first + stride, first + span * self._spacing, stride
-            (value,) = code.loop(others, add, [totals.read(first, turn)])
+            with code.each(*others, total := [totals.read(first, turn)]) as other:
+                total[0] = combine(kind, total[0], totals.read(other, turn))
+            (value,) = total
         return value
 
     def finish_row(self, stores: list[Store], point: Point, part: Reg) -> None:

@@ -5,12 +5,10 @@ from collections.abc import Callable
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.gpu.attention import CHANNEL, KEY, MEMBER, QUERY, Attention
-from eagerbackend._codegen.gpu.builders import GpuBuilder
 from eagerbackend._codegen.gpu.tiles import PADDING, ThreadGrid, Tile
 from eagerbackend._codegen.loops import Point
 from eagerbackend._codegen.mathlib import exponential
 from eagerbackend._core.kernel import GPU_ATTENTION_TILE as _TILE
-from eagerbackend._core.kernel import Kernel
 
 _THREADS = 64
 _SUMS = _TILE * _TILE // _THREADS
@@ -19,9 +17,7 @@ _Rows = tuple[int, Point, int, Reg]  # an access, and the first of a tile's rows
 
 
 class _ScalarAttention(Attention):
-    def __init__(self, kernel: Kernel, code: GpuBuilder) -> None:
-        super().__init__(kernel, code)
-        self.threads, self.workgroups_at_once = _THREADS, 4
+    threads, workgroups_at_once = _THREADS, 4
 
     def _begin(self, group: Reg, thread: Reg, dim: int) -> tuple[Point, Reg]:
         self._grid, size = ThreadGrid(self.code, thread, _THREADS, _TILE), _TILE * (_TILE + PADDING)
@@ -33,24 +29,19 @@ class _ScalarAttention(Attention):
 
     def _fill(self, tile: Tile, rows: _Rows, channel: Reg | int) -> None:
         access, point, dim, first = rows
-
-        def one(i: Reg, j: Reg) -> None:
-            tile.write(
-                i, j, self.read_element(access, point, {dim: first + i, CHANNEL: j + channel})
-            )
-
-        self._grid.over(_TILE, _TILE, one)
+        with self._grid.elements() as (i, j):
+            at = {dim: first + i, CHANNEL: j + channel}
+            tile.write(i, j, self.read_element(access, point, at))
 
     def _dots(self, lefts: _Rows, rights: _Rows) -> list[Reg]:
-        def add(channel: Reg, sums: list[Reg]) -> list[Reg]:
+        sums = [self._zero] * _SUMS
+        with self.code.each(0, self.sizes[CHANNEL], _TILE, sums) as channel:
             self._fill(self._a.transposed, lefts, channel)
             self._fill(self._b.transposed, rights, channel)
             self.code.barrier()
-            sums = self._grid.multiply((self._a, self._b), _TILE, sums)
+            sums[:] = self._grid.multiply((self._a, self._b), _TILE, sums)
             self.code.barrier()
-            return sums
-
-        return self.code.loop((0, self.sizes[CHANNEL], _TILE), add, [self._zero] * _SUMS)
+        return sums
 
     def _weighted(self, weights: Tile, rows: _Rows, sums: list[Reg]) -> list[Reg]:
         """`sums`, which have all channels, plus the product of the weights and the rows."""
@@ -69,14 +60,11 @@ class _ScalarAttention(Attention):
     def _store(self, rows: _Rows, sums: list[Reg]) -> None:
         access, point, dim, first = rows
         for tile in range(self.width):
-
-            def one(i: Reg, j: Reg, channel: int = tile * _TILE) -> None:
-                at = {dim: first + i, CHANNEL: j + channel}
-                self.write_element(access, point, at, self._a.read(i, j))
-
             self._spill(self._a, sums[tile * _SUMS :][:_SUMS])
             self.code.barrier()
-            self._grid.over(_TILE, _TILE, one)
+            with self._grid.elements() as (i, j):
+                at = {dim: first + i, CHANNEL: j + tile * _TILE}
+                self.write_element(access, point, at, self._a.read(i, j))
             self.code.barrier()
 
 
@@ -89,35 +77,28 @@ class AttentionForward(_ScalarAttention):
         row, half, weights = thread // 2, thread % 2, self._weights
         notes = Tile(code, code.shared("f32", 5 * _TILE), 0, (5, 1))
         columns = half * (_TILE // 2), (half + 1) * (_TILE // 2), 1
-
-        def attend(start: Reg, carried: list[Reg]) -> list[Reg]:
-            before, total, *sums = carried
+        state = [self._zero.like(-math.inf), *[self._zero] * (1 + _SUMS * self.width)]
+        with code.each(0, self.key_limit(first), _TILE, state) as start:
+            before, total, *sums = state
             self._spill(weights, self._dots((query, point, QUERY, first), (key, point, KEY, start)))
             code.barrier()
-
-            def find_top(j: Reg, top: list[Reg]) -> list[Reg]:
-                weights.write(
-                    row, j, x := self.score(weights.read(row, j), point, first + row, start + j)
-                )
-                return [top[0].at_least(x)]
-
-            def grow(j: Reg, total: list[Reg]) -> list[Reg]:
-                weights.write(row, j, x := exponential.exp_of_negative(weights.read(row, j) - base))
-                return [total[0] + x]
-
-            notes.write(row, half, *code.loop(columns, find_top, [before]))
+            with code.each(*columns, tops := [before]) as j:
+                score = self.score(weights.read(row, j), point, first + row, start + j)
+                weights.write(row, j, score)
+                tops[0] = tops[0].at_least(score)
+            notes.write(row, half, *tops)
             code.barrier()
             top = notes.read(row, 0).at_least(notes.read(row, 1))
             base = top.eq(-math.inf).pick(0.0, top)
             factor = exponential.exp_of_negative(before - base)
             notes.write(row, half + 2, factor)
-            (total,) = code.loop(columns, grow, [total * factor])
+            with code.each(*columns, totals := [total * factor]) as j:
+                weights.write(row, j, x := exponential.exp_of_negative(weights.read(row, j) - base))
+                totals[0] += x
             code.barrier()
             sums = self._by_row(sums, lambda i: notes.read(i, 2))
-            return [top, total, *self._weighted(weights, (value, point, KEY, start), sums)]
-
-        start = [self._zero.like(-math.inf), *[self._zero] * (1 + _SUMS * self.width)]
-        top, total, *sums = code.loop((0, self.key_limit(first), _TILE), attend, start)
+            state[:] = top, *totals, *self._weighted(weights, (value, point, KEY, start), sums)
+        top, total, *sums = state
         notes.write(row, half, total)
         code.barrier()
 
@@ -154,38 +135,27 @@ class AttentionBackward(_ScalarAttention):
         )
         self._spill(self._a, self._dots((grad, point, QUERY, first), (value, point, KEY, start)))
         self.code.barrier()
-
-        def one(i: Reg, j: Reg) -> None:
+        with self._grid.elements() as (i, j):
             dots, pair = (self._weights.read(i, j), self._a.read(i, j)), (first + i, start + j)
             weight, slope = self.terms(*dots, point, pair, exponential.exp_of_negative)
             self._weights.write(i, j, weight)
             self._a.write(i, j, slope)
 
-        self._grid.over(_TILE, _TILE, one)
-
     def _for_queries(self, point: Point, first: Reg) -> None:
-        def add(start: Reg, sums: list[Reg]) -> list[Reg]:
+        sums = [self._zero] * (_SUMS * self.width)
+        with self.code.each(0, self.key_limit(first), _TILE, sums) as start:
             self._slopes(point, first, start)
-            return self._weighted(self._a, (self.inputs[1], point, KEY, start), sums)
-
-        zeros = [self._zero] * (_SUMS * self.width)
-        sums = self.code.loop((0, self.key_limit(first), _TILE), add, zeros)
+            sums[:] = self._weighted(self._a, (self.inputs[1], point, KEY, start), sums)
         self._store((self.outputs[0], point, QUERY, first), sums)
 
     def _for_keys(self, head: Point, start: Reg) -> None:
-        count = _SUMS * self.width
-
-        def add_member(member: Reg, sums: list[Reg]) -> list[Reg]:
+        code, count = self.code, _SUMS * self.width
+        with code.each(0, self.sizes[MEMBER], 1, sums := [self._zero] * (2 * count)) as member:
             point = head.inside({MEMBER: member})
-
-            def add(first: Reg, sums: list[Reg]) -> list[Reg]:
+            with code.each(self.earliest_query(start), self.sizes[QUERY], _TILE, sums) as first:
                 self._slopes(point, first, start)
                 query, grad = ((self.inputs[i], point, QUERY, first) for i in (0, 3))
-                to_key = self._weighted(self._a.transposed, query, sums[:count])
-                return to_key + self._weighted(self._weights.transposed, grad, sums[count:])
-
-            return self.code.loop((self.earliest_query(start), self.sizes[QUERY], _TILE), add, sums)
-
-        sums = self.code.loop((0, self.sizes[MEMBER], 1), add_member, [self._zero] * (2 * count))
+                sums[:count] = self._weighted(self._a.transposed, query, sums[:count])
+                sums[count:] = self._weighted(self._weights.transposed, grad, sums[count:])
         for access, own in zip(self.outputs, (sums[:count], sums[count:]), strict=True):
             self._store((access, head, KEY, start), own)

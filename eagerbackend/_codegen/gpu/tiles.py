@@ -3,9 +3,10 @@
 Threads meet only at barriers, so the code is right for any subgroup size.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
@@ -84,22 +85,19 @@ class ThreadGrid(NamedTuple):
         for number, (row, first) in enumerate(itertools.product(rows, self.runs)):
             tile.write(row, self.corner[1] + first, *sums[number * self.run :][: self.run])
 
-    def over(self, rows: int, columns: int, visit: Callable[[Reg, Reg], None]) -> None:
-        """Neighbouring threads take neighbouring columns, so that their loads coalesce.
+    @contextlib.contextmanager
+    def elements(self) -> Iterator[tuple[Reg, Reg]]:
+        """Loops over the square, with neighbouring threads on neighbours, so that loads coalesce.
 
         A driver cannot count the outer loop. If it unrolled all turns, their addresses would stay
         in the registers that the sums need.
         """
-        code, step = self.code, self.size // columns
-
-        def some(first: Reg, _: list[Reg]) -> list[Reg]:
-            def one(turn: Reg, _: list[Reg]) -> list[Reg]:
-                visit(first + turn * step, self.thread % columns)
-                return []
-
-            return code.loop((first.like(0), _TURNS_AT_ONCE, 1), one)
-
-        code.loop((self.thread // columns, rows, step * _TURNS_AT_ONCE), some)
+        code, side, step = self.code, self.side, self.size // self.side
+        with (
+            code.each(self.thread // side, side, step * _TURNS_AT_ONCE) as first,
+            code.each(first.like(0), _TURNS_AT_ONCE) as turn,
+        ):
+            yield first + turn * step, self.thread % side
 
     def step(self, tiles: Sequence[Tile], k: Reg, sums: Sequence[Reg]) -> list[Reg]:
         """`sums` plus the outer product of row `k` of two tiles. A third says which elements of
@@ -118,5 +116,6 @@ class ThreadGrid(NamedTuple):
         return [*map(Reg.pick, counts, added, sums)]
 
     def multiply(self, tiles: Sequence[Tile], depth: int, sums: Sequence[Reg]) -> list[Reg]:
-        bounds = self.code.const(0, "i32"), depth, 1
-        return self.code.loop(bounds, lambda k, sums: self.step(tiles, k, sums), sums)
+        with self.code.each(self.code.const(0, "i32"), depth, 1, sums := list(sums)) as k:
+            sums[:] = self.step(tiles, k, sums)
+        return sums

@@ -29,17 +29,9 @@ def as_integer(x: Reg) -> Reg:
     return x.bitcast(f"i{x.bits}")
 
 
-def sign_bit(x: Reg) -> Reg:
-    return as_integer(x) & (1 << (x.bits - 1))
-
-
-def flip_sign(x: Reg, sign: Reg) -> Reg:
-    """`x` with its sign bit flipped where the integer `sign` has that bit."""
-    return (as_integer(x) ^ sign).bitcast(x.element)
-
-
 def times_sign_of(x: Reg, value: Reg) -> Reg:
-    return flip_sign(value, sign_bit(x))
+    sign = as_integer(x) & (1 << (x.bits - 1))
+    return (as_integer(value) ^ sign).bitcast(value.element)
 
 
 def power_of_two(n: Reg, like: Reg) -> Reg:

@@ -79,12 +79,10 @@ def trigamma(x: Reg) -> Reg:
 
 def _zeta_of_positive(s: Reg, q: Reg) -> Reg:
     """Some terms, and the Euler-Maclaurin formula for the others."""
-
-    def add(k: Reg, sums: list[Reg]) -> list[Reg]:
-        return [sums[0] + (term := power(q + k.to(q.element), -s)), term]
-
-    bounds = q.code.const(0, "i32"), _DIRECT_TERMS + 1, 1
-    total, last = q.code.loop(bounds, add, [q.like(0.0)] * 2)
+    sums = [q.like(0.0)] * 2
+    with q.code.each(q.code.const(0, "i32"), _DIRECT_TERMS + 1, 1, sums) as n:
+        sums[:] = sums[0] + (term := power(q + n.to(q.element), -s)), term
+    total, last = sums
     end = q + float(_DIRECT_TERMS)
     tail, factor = end / (s - 1.0) - 0.5, s / end
     for k in range(2, 2 * _CORRECTIONS + 1, 2):
