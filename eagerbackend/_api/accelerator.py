@@ -1,6 +1,5 @@
 """Answers `torch.accelerator` and ``torch.iree`` for the registered devices."""
 
-import functools
 import os
 import time
 import types
@@ -13,6 +12,7 @@ import torch
 from eagerbackend._api import memory
 from eagerbackend._api.pending import synchronize
 from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._core.wrapping import Function
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.registry import TORCH_TYPE
@@ -135,32 +135,20 @@ def _reset_peak(index: int) -> None:
     _device(index).reset_peak()
 
 
-def _after_pending_work(wait: Callable[[Any], None]) -> Callable[[Any], None]:
-    @functools.wraps(wait)
-    def wrapper(self: Any) -> None:
-        if self.device.type == TORCH_TYPE:
-            synchronize()
-        wait(self)
-
-    return wrapper
+def _after_pending_work(wait: Function, waiter: Any) -> None:
+    if waiter.device.type == TORCH_TYPE:
+        synchronize()
+    wait(waiter)
 
 
-def _noting_time(record: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(record)
-    def wrapper(self: torch.Event, *args: Any, **kwargs: Any) -> None:
-        record(self, *args, **kwargs)
-        if self.device.type == TORCH_TYPE:
-            synchronize()
-            _recorded_at[self] = time.perf_counter()
-
-    return wrapper
+def _noting_time(record: Function, /, event: torch.Event, *args: Any, **kwargs: Any) -> None:
+    record(event, *args, **kwargs)
+    if event.device.type == TORCH_TYPE:
+        synchronize()
+        _recorded_at[event] = time.perf_counter()
 
 
-def _from_noted_times(elapsed: Callable[[Any, Any], float]) -> Callable[[Any, Any], float]:
-    @functools.wraps(elapsed)
-    def wrapper(self: torch.Event, end: torch.Event) -> float:
-        if self in _recorded_at and end in _recorded_at:
-            return (_recorded_at[end] - _recorded_at[self]) * 1000
-        return elapsed(self, end)
-
-    return wrapper
+def _from_noted_times(elapsed: Function, event: torch.Event, end: torch.Event) -> float:
+    if event in _recorded_at and end in _recorded_at:
+        return (_recorded_at[end] - _recorded_at[event]) * 1000
+    return elapsed(event, end)

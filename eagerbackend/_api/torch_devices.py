@@ -76,8 +76,14 @@ def _install() -> object:
     kernels.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     torch.serialization.register_package(0, lambda storage: None, _restore_storage)
     nn_internals.wrap_module_conversion(_keeping_parameters)
-    nn_internals.run_backward_on_calling_thread()  # torch has a thread for ordinal 0 alone
+    nn_internals.wrap_backward_engine(_on_this_thread)
     return fallbacks, kernels, composites.override(key)
+
+
+def _on_this_thread(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Torch has a thread for the backward passes of ordinal 0 alone."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return run(*args, **kwargs)
 
 
 def _restore_storage(storage: Any, location: str) -> Any:

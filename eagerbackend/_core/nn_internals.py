@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from eagerbackend._core.torch_version import Private
+from eagerbackend._core.wrapping import Function, around
 
 _C, _pytree = Private("torch._C"), Private("torch.utils._pytree")
 
@@ -83,21 +84,10 @@ def wrap_module_conversion(wrap: Callable[[Any], Any]) -> None:
     torch.nn.Module._apply = apply  # type: ignore[method-assign]
 
 
-def wrap_backward_engine(wrap: Callable[[Any], Any]) -> None:
+def wrap_backward_engine(body: Function) -> None:
     """Its first argument is the roots. `backward` gives it ``accumulate_grad=True``."""
-    autograd: Any = torch.autograd
-    autograd._engine_run_backward = wrap(Private("torch.autograd")._engine_run_backward)
-
-
-def run_backward_on_calling_thread() -> None:
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with torch.autograd.set_multithreading_enabled(False):
-                return original(*args, **kwargs)
-
-        return run
-
-    wrap_backward_engine(wrap)
+    run = Private("torch.autograd")._engine_run_backward
+    vars(torch.autograd).update(_engine_run_backward=around(run, body))
 
 
 def checkpoint_readers() -> list[tuple[Any, str]]:

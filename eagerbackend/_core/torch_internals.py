@@ -13,6 +13,7 @@ import torch
 from eagerbackend._core import torch_version
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.torch_version import Private
+from eagerbackend._core.wrapping import around
 
 torch_version.warn_if_untested()
 _C, _tensor = Private("torch._C"), Private("torch._C", "TensorBase")
@@ -87,6 +88,8 @@ def key_sets() -> dict[str, int]:
 
 
 class _Native:
+    """A block in which torch runs its own kernels, with no autograd, mode or subclass between."""
+
     __slots__ = ("_keys",)
 
     def __enter__(self) -> None:
@@ -99,9 +102,7 @@ class _Native:
         uninterrupted.__exit__()
 
 
-def native() -> _Native:
-    """A block in which torch runs its own kernels, with no autograd, mode or subclass between."""
-    return _Native()
+native = _Native
 
 
 @contextmanager
@@ -241,10 +242,10 @@ def dispatch_key_of(device_type: str) -> str:
     return str(_C._dispatch_key_for_device(device_type))
 
 
-def override_method(kind: type, name: str, wrap: Callable[[Any], Any]) -> None:
-    """Replace a method of one of torch's C types, which refuse `setattr`, by ``wrap(method)``."""
+def override_method(kind: type, name: str, body: Callable[..., Any]) -> None:
+    """`wrapping.patch` for one of torch's C types, which refuse `setattr`."""
     (attributes,) = gc.get_referents(vars(kind))
-    attributes[name] = wrap(attributes[name])
+    attributes[name] = around(attributes[name], body)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
 

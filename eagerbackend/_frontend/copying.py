@@ -81,7 +81,7 @@ def copy_to(t: torch.Tensor, device: Device | None, place: torch.device = CPU) -
             transfer.upload(device, buffer, 0, source.data_ptr(), source.nbytes)
     with lock:
         result = tensors.pending(device, place, t.dtype, t.shape, strides)
-        storages.cell_of(result).buffer = buffer  # type: ignore[union-attr]
+        storages.own_cell(storage_of(result)).buffer = buffer
     return result
 
 

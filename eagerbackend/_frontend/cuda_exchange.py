@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core.torch_internals import native
+from eagerbackend._core.torch_internals import native, storage_of
 from eagerbackend._devices.cuda import CudaDevice
 from eagerbackend._devices.device import Device
 from eagerbackend._runtime import storage as storages
@@ -32,8 +32,7 @@ def copy_in(device: Any, dense: torch.Tensor, buffer: Any) -> None:
 def to_native(dense: torch.Tensor, place: torch.device) -> torch.Tensor:
     """`dense` is a new backend tensor, which starts at the start of its storage."""
     storages.compute(dense, "read")
-    cell = storages.cell_of(dense)
-    assert cell is not None
+    cell = storages.own_cell(storage_of(dense))
     with native():
         if cell.buffer is None or not dense.numel():  # a fallback left it on the host
             return storages.peek(dense).to(place)

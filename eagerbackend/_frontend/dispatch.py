@@ -11,7 +11,7 @@ from eagerbackend._core import timeline, torch_internals
 from eagerbackend._core.nn_internals import map_nested_tensors
 from eagerbackend._core.torch_internals import Op, is_tracing, schema_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend.schema import Args, Kwargs, tensors_in
+from eagerbackend._frontend.schema import Args, Kwargs, lacks_tensor, tensors_in
 from eagerbackend._frontend.subclasses import has_own_dispatch
 from eagerbackend._runtime import storage as storages
 
@@ -85,7 +85,7 @@ def _follow_route(op: Op, args: Args, kwargs: Kwargs, device: Device | None) -> 
         with timeline.span(timeline.RECORDING):
             return route(args, kwargs, device)
     except RuntimeError as error:
-        if not _lacks_tensor(error) or any(_is_ours(type(t)) for t in tensors_in(args)):
+        if not lacks_tensor(error) or any(_is_ours(type(t)) for t in tensors_in(args)):
             raise
     return call_with_numbers(op, *args, **kwargs)
 
@@ -95,7 +95,7 @@ def call_with_numbers(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return op(*args, **kwargs)
     except RuntimeError as error:
-        if not _lacks_tensor(error):
+        if not lacks_tensor(error):
             raise
     if tensors_in(args):  # an overload that takes numbers promotes dtypes as this call would
         with contextlib.suppress(RuntimeError):
@@ -107,10 +107,6 @@ def call_with_numbers(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         for value, formal in zip(args, schema_of(op).arguments, strict=False)
     ]
     return op(*operands, **kwargs)
-
-
-def _lacks_tensor(error: RuntimeError) -> bool:
-    return "Expected a value of type 'Tensor'" in str(error)
 
 
 def call_on_plain(

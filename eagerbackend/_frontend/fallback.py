@@ -1,6 +1,8 @@
 """Runs an op on native torch. Attached storages let its kernels use our tensors as they are."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,13 +12,14 @@ from eagerbackend._core.errors import UnsupportedOpError
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, count_library_call
-from eagerbackend._core.torch_internals import CPU, native, storage_of
+from eagerbackend._core.torch_internals import CPU, storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import named, packing, placement
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
-from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
-from eagerbackend._frontend.tensor import Tensor, is_ordinary, wrapped
+from eagerbackend._frontend.call import AtenCall
+from eagerbackend._frontend.schema import Schema, map_tensors, tensors_in
+from eagerbackend._frontend.tensor import Tensor, device_of, is_ordinary, wrapped
 from eagerbackend._runtime import storage as storages
 
 RESIZING = ("resize", "resize_as", "set", "_resize_output", "addbmm")
@@ -24,98 +27,64 @@ LAYOUT_ONLY = ("rand_like", "randn_like", "randint_like")
 _ACTIVITIES = {None: timeline.RECORDING, NATIVE_IS_FAST: timeline.LIBRARY_CALLS}
 
 
-def run(
-    schema: Schema, args: Args, kwargs: Kwargs, default: Device | None, reason: str | None
-) -> Any:
+def run(call: AtenCall, reason: str | None) -> Any:
     """With no `reason`, the op computes nothing and is not counted."""
-    if not registry.has_open_gpu or schema.base in LAYOUT_ONLY:
-        return _run(schema, args, kwargs, default, reason)
-    return packing.natively(
-        lambda *given: _run(schema, *given, default, reason), schema, args, kwargs
-    )
+    if not registry.has_open_gpu or call.schema.base in LAYOUT_ONLY:
+        return _run(call, reason)
+    return packing.natively(functools.partial(_run, reason=reason), call)
 
 
-def _run(
-    schema: Schema, args: Args, kwargs: Kwargs, default: Device | None, reason: str | None
-) -> Any:
-    tensors = schema.tensors(args, kwargs)
+def _run(call: AtenCall, reason: str | None) -> Any:
+    schema, tensors, device = call.schema, call.tensors(), call.device()
     ours = placement.ours_among(tensors)
-    device = placement.device_for(schema, ours, default)
     if not ours and not all(is_ordinary(tensor) for _, tensor in tensors):
         reason = None  # none of our business
     if reason not in (None, NATIVE_IS_FAST) and options.current.strict and not schema.is_random:
-        _refuse(schema, args, kwargs, reason)
+        _refuse(call, reason)
 
     activity = _ACTIVITIES.get(reason, timeline.FALLBACKS)
-    with timeline.span(activity, schema.name, reason), _Attached(schema, ours):
-        with native():
-            results = named.on_aliases(functools.partial(call, schema), args, kwargs)
+    with timeline.span(activity, schema.name, reason), _attached(schema, ours):
+        results = named.run_natively(call)
         if reason == NATIVE_IS_FAST:
             count_library_call(schema.name)
         elif reason is not None:
             count_fallback(schema.name, reason)
         returned, operands = tensors_in(results), [tensor for _, tensor in tensors]
-        place = named.place_of(device, args, kwargs)
+        place = call.place_on(device)
         return map_tensors(lambda x: wrap(x, returned, operands, device, place), results)
 
 
-def call(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
+@contextlib.contextmanager
+def _attached(schema: Schema, operands: list[placement.Operand]) -> Iterator[None]:
+    """A block in which the operands have their values on the host, and no signal handler runs."""
+    if schema.base in LAYOUT_ONLY:
+        operands = [x for x in operands if x.name != "self"]
+    used = [x.storage for x in operands]
+    with storages.idle("fallback", used, [x.storage for x in operands if x.name in schema.written]):
+        for name, tensor, storage, _ in operands:
+            writes = name in schema.written
+            if name in schema.outs or (writes and schema.is_random):
+                storages.will_overwrite(tensor)
+            resizable = name in schema.outs or (writes and schema.base in RESIZING)
+            storages.attach(storage, writable=writes, resizable=resizable)
+        storages.pin(used, 1)
+        uninterrupted.__enter__()
     try:
-        return schema.call(*args, **kwargs)
-    except RuntimeError as error:
-        # Dispatch turns wrapped numbers into Python numbers, which most overloads do not take back.
-        if "Expected a value of type 'Tensor'" not in str(error):
-            raise
-    return schema.op.overloadpacket(*args, **kwargs)
+        yield
+    finally:
+        with lock:
+            storages.pin(used, -1)
+        uninterrupted.__exit__()
 
 
-class _Attached:
-    """A block in which the operands have their values on the host, and no signal handler runs.
-    It is a class since a generator is slower, and each op passes here without the matcher."""
-
-    __slots__ = ("_operands", "_schema", "_storages")
-
-    def __init__(self, schema: Schema, operands: list[placement.Operand]) -> None:
-        if schema.base in LAYOUT_ONLY:
-            operands = [x for x in operands if x.name != "self"]
-        self._schema, self._operands = schema, operands
-        self._storages = [x.storage for x in operands]
-
-    def __enter__(self) -> None:
-        schema, operands = self._schema, self._operands
-        written = [x.storage for x in operands if x.name in schema.written]
-        with storages.idle("fallback", self._storages, written):
-            for name, tensor, storage, _ in operands:
-                writes = name in schema.written
-                if name in schema.outs or (writes and schema.is_random):
-                    storages.will_overwrite(tensor)
-                resizable = name in schema.outs or (writes and schema.base in RESIZING)
-                storages.attach(storage, writable=writes, resizable=resizable)
-            storages.pin(self._storages, 1)
-            uninterrupted.__enter__()
-
-    def __exit__(self, *exception: object) -> None:
-        try:
-            with lock:
-                storages.pin(self._storages, -1)
-        finally:
-            uninterrupted.__exit__()
-
-
-def _refuse(schema: Schema, args: Args, kwargs: Kwargs, reason: str) -> None:
+def _refuse(call: AtenCall, reason: str) -> None:
     """Raise torch's own error if the call is invalid, and `UnsupportedOpError` if not."""
-    copies: dict[int, Any] = {}
-
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        if not is_ordinary(tensor):
-            return tensor
-        return storages.copy_with_storage(tensor, copies)
-
-    args, kwargs = map_tensors(copy, args), map_tensors(copy, kwargs)
-    with native():
-        results = named.on_aliases(functools.partial(call, schema), args, kwargs)
-    if all(map(is_ordinary, tensors_in(results))) or copies:
-        raise UnsupportedOpError._for_op(schema.name, reason)
+    stored: dict[int, Any] = {}
+    dense = (tensor for _, tensor in call.tensors() if is_ordinary(tensor))
+    copies = {id(tensor): storages.copy_with_storage(tensor, stored) for tensor in dense}
+    results = call.run_on(copies, named.run_natively)
+    if copies or all(map(is_ordinary, tensors_in(results))):
+        raise UnsupportedOpError._for_op(call.schema.name, reason)
 
 
 def wrap(
@@ -123,7 +92,7 @@ def wrap(
     returned: list[torch.Tensor],
     operands: list[torch.Tensor],
     device: Device,
-    place: torch.device = CPU,
+    place: torch.device,
 ) -> Any:
     """What the caller gets for one of the tensors that a native kernel `returned`."""
     for operand in operands:
@@ -144,33 +113,27 @@ def wrap(
     return wrapped(result, storage)
 
 
-def run_outside_aten(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+def run_outside_aten(call: AtenCall) -> Any:
     """Custom and collective ops may keep or use their operands later, so these are lent to them."""
-    tensors = tensors_in([args, *kwargs.values()])
+    schema, tensors = call.schema, [tensor for _, tensor in call.tensors()]
     ours = [tensor for tensor in tensors if type(tensor) is Tensor]
-    if not ours and (default is None or not tensors):
-        return schema.call(*args, **kwargs)
+    if not ours and (call.default is None or not tensors):
+        return call.run()
     reason = "it is not an aten op"
     if options.current.strict and schema.op.namespace != "c10d":
         raise UnsupportedOpError._for_op(schema.name, reason)
     with timeline.span(timeline.FALLBACKS, schema.name, reason):
         lent = {id(tensor): storages.lend(tensor) for tensor in ours}
-        plain_args, plain_kwargs = (
-            map_tensors(lambda t: lent.get(id(t), t), x) for x in (args, kwargs)
-        )
         with torch_internals.redispatching(None):
-            results = schema.call(*plain_args, **plain_kwargs)
-    originals = {id(lent.get(id(tensor), tensor)): tensor for tensor in tensors}
+            results = call.run_on(lent, AtenCall.run)
     count_fallback(schema.name, reason)
-    cell = storages.cell_of(ours[0]) if ours else None
-    device = cell.device if cell else default
+    device, given = device_of(ours[0]) if ours else call.default, set(map(id, tensors))
 
     def restore(result: torch.Tensor) -> torch.Tensor:
-        if id(result) in originals or type(result) is not torch.Tensor or not is_ordinary(result):
-            return originals.get(id(result), result)
+        if id(result) in given or type(result) is not torch.Tensor or not is_ordinary(result):
+            return result
         assert device is not None
-        place = named.place_of(device, args, kwargs)
-        wrapper = wrapped(result, storages.named_for(storage_of(result), place))
+        wrapper = wrapped(result, storages.named_for(storage_of(result), call.place_on(device)))
         storages.take_in(wrapper, device)
         return wrapper
 

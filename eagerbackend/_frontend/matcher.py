@@ -16,7 +16,7 @@ from eagerbackend._core import cpp, options, random_order, runtime, timeline, to
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
 from eagerbackend._devices import registry
-from eagerbackend._frontend import fallback, named
+from eagerbackend._frontend import fallback, placement
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, Binding
 from eagerbackend._frontend.binding.template import Slot
 from eagerbackend._frontend.composed import accelerator_ops, masks
@@ -81,7 +81,7 @@ def name_devices(ops: Iterable[torch_internals.Op]) -> None:
     """Have it take calls on named devices, also from their own kernels for `ops`."""
     place = torch.device(registry.TORCH_TYPE)
     schemas = [*map(Schema, ops)], Schema(accelerator_ops.ATTENTION)
-    _tell("name_devices", place, registry.torch_devices, named.thread, *schemas)
+    _tell("name_devices", place, registry.torch_devices, placement.thread, *schemas)
 
 
 def consider() -> None:

@@ -11,10 +11,9 @@ from eagerbackend._core import options
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices import registry
-from eagerbackend._devices.device import Device
-from eagerbackend._frontend import placement
+from eagerbackend._frontend.call import AtenCall, Handler
 from eagerbackend._frontend.recording import foreign, record
-from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors
+from eagerbackend._frontend.schema import Schema
 from eagerbackend._frontend.tensor import Tensor, device_of, is_ordinary, pending
 from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._runtime import storage as storages
@@ -24,32 +23,26 @@ _COPY = Schema(torch.ops.aten.copy_.default)
 # What these give depends on more of the storage than the view shows.
 _SEE_THE_STORAGE = ("as_strided", "set", "resize", "_resize", "_reshape_alias")
 
-Run = Callable[[Args, Kwargs], Any]
 
-
-def recorded(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+def recorded(call: AtenCall) -> Any:
     """`record`, which uploads all that an operand in foreign memory spans."""
-    operands = schema.tensors(args, kwargs) if registry.has_open_gpu else ()
+    operands = call.tensors() if registry.has_open_gpu else ()
     thin = {id(t) for _, t in operands if _is_thin_and_foreign(t)}
-    if not thin or (device := placement.choose(schema, args, kwargs, default)).target.is_host:
-        return record.record(schema, args, kwargs, default)
-
-    def run(args: Args, kwargs: Kwargs) -> Any:
-        return record.record(schema, args, kwargs, device)
-
-    return _on_copies(run, schema, args, kwargs, thin, _packed_on_host, _unpack_on_host)
+    if not thin or call.device().target.is_host:
+        return record.record(call)
+    call = call._replace(default=call.device())
+    return _on_copies(record.record, call, thin, _packed_on_host, _unpack_on_host)
 
 
-def natively(run: Run, schema: Schema, args: Args, kwargs: Kwargs) -> Any:
+def natively(run: Handler, call: AtenCall) -> Any:
     """`run` a fallback, which downloads the whole storage of each operand on a GPU."""
-    remote = [t for _, t in schema.tensors(args, kwargs) if _is_on_gpu_alone(t)]
+    remote = [t for _, t in call.tensors() if _is_on_gpu_alone(t)]
     held = Counter[int]()
     for tensor in remote:
         held[id(storage_of(tensor))] += thin_views.held_bytes(tensor)
     stored = ((id(tensor), storage_of(tensor)) for tensor in remote)
     small = {key for key, s in stored if thin_views.is_wasteful(s.nbytes(), held[id(s)])}
-
-    return _on_copies(run, schema, args, kwargs, small, _packed_on_device, _copy_on_device)
+    return _on_copies(run, call, small, _packed_on_device, _copy_on_device)
 
 
 def _is_thin_and_foreign(tensor: torch.Tensor) -> bool:
@@ -94,22 +87,21 @@ def _packed_on_device(view: torch.Tensor) -> torch.Tensor | None:
 
 
 def _copy_on_device(target: torch.Tensor, source: torch.Tensor) -> None:
-    record.record(_COPY, (target, source), {}, None)
+    record.record(AtenCall(_COPY, (target, source), {}, None))
 
 
 def _on_copies(
-    run: Run,
-    schema: Schema,
-    args: Args,
-    kwargs: Kwargs,
+    run: Handler,
+    call: AtenCall,
     chosen: Collection[int],
     pack: Callable[[torch.Tensor], torch.Tensor | None],
     unpack: Callable[[torch.Tensor, torch.Tensor], None],
 ) -> Any:
     """`chosen` are the ids of the operands to replace, wherever the op cannot tell."""
+    schema = call.schema
     if not chosen or schema.op.is_view or schema.base.startswith(_SEE_THE_STORAGE):
-        return run(args, kwargs)
-    operands = [(name, t) for name, t in schema.tensors(args, kwargs) if is_ordinary(t)]
+        return run(call)
+    operands = [(name, t) for name, t in call.tensors() if is_ordinary(t)]
     users = Counter(id(storage_of(t)) for _, t in operands)
     written = [(name, t) for name, t in operands if name in schema.written]
     left = {  # torch may resize an `out`, and it looks for overlaps with a target
@@ -121,8 +113,7 @@ def _on_copies(
     }
     views = {id(t): t for _, t in operands if id(t) in chosen and id(storage_of(t)) not in left}
     copies = {key: dense for key, view in views.items() if (dense := pack(view)) is not None}
-    results = run(*map_tensors(lambda t: copies.get(id(t), t), (args, kwargs)))
+    results = call.run_on(copies, run)
     for view in (t for _, t in written if id(t) in copies):
         unpack(view, copies[id(view)])
-    originals = {id(dense): views[key] for key, dense in copies.items()}
-    return map_tensors(lambda t: originals.get(id(t), t), results)
+    return results

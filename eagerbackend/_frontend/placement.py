@@ -1,5 +1,6 @@
-"""Which device an op runs on."""
+"""Which device an op runs on. A *named* one has a name in torch too, such as ``iree:1``."""
 
+import threading
 import weakref
 from typing import Any, NamedTuple
 
@@ -11,9 +12,24 @@ from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend.copying import moved
-from eagerbackend._frontend.schema import Args, Kwargs, Schema
+from eagerbackend._frontend.schema import Schema
 from eagerbackend._frontend.tensor import Tensor, device_of
 from eagerbackend._runtime import storage as storages
+
+
+class _Thread(threading.local):
+    index = 0  # of the device that a name without one means
+
+
+thread = _Thread()
+
+
+def is_name(value: Any) -> bool:
+    return type(value) is torch.device and value.type == registry.TORCH_TYPE
+
+
+def resolve(name: torch.device) -> Device:
+    return registry.resolve(name if name.index is not None else f"{name}:{thread.index}")
 
 
 class Operand(NamedTuple):
@@ -28,13 +44,11 @@ def ours_among(tensors: list[tuple[str, torch.Tensor]]) -> list[Operand]:
     return [Operand(name, t, storage_of(t), cell.device) for name, t, cell in ours if cell]
 
 
-def choose(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Device:
-    return device_for(schema, ours_among(schema.tensors(args, kwargs)), default)
-
-
-def device_for(schema: Schema, operands: list[Operand], default: Device | None) -> Device:
+def choose(
+    schema: Schema, tensors: list[tuple[str, torch.Tensor]], default: Device | None
+) -> Device:
     """Where the operands live. Plain and 0-d operands follow the others, unless written to."""
-    if not operands:
+    if not (operands := ours_among(tensors)):
         return default or registry.resolve("cpu")
     device = operands[0].device
     if all(operand.device is device for operand in operands):
@@ -43,29 +57,21 @@ def device_for(schema: Schema, operands: list[Operand], default: Device | None) 
     first, *others = dict.fromkeys(leaders) or [device]
     may_move = torch_internals.is_in_backward() and all(x.tensor.is_cpu for x in operands)
     if len(others) == 1 and default in (first, others[0]) and may_move:
-        return _rehome(operands, default, others[0] if first is default else first)
+        # Autograd's formulas make tensors from nothing, which land on the mode's device.
+        device = others[0] if first is default else first
+        for operand in operands:
+            if operand.device is default and operand.tensor.dim():
+                storages.rehome(operand.tensor, device)
+        return device
     if others:
         raise DeviceError(
             f"{schema.name} got operands on {first} and on {others[0]}. "
             "Move one with eagerbackend.to(tensor, device)."
         )
-    for _, tensor, _, place in operands:
-        if (
-            place is not first
-            and tensor.requires_grad
-            and tensor.is_cpu
-            and torch.is_grad_enabled()
-        ):
+    for _, tensor, _, place in operands if torch.is_grad_enabled() else ():
+        if place is not first and tensor.requires_grad and tensor.is_cpu:
             _bring_gradient_back(tensor)
     return first
-
-
-def _rehome(operands: list[Operand], default: Device | None, device: Device) -> Device:
-    """Autograd's formulas make tensors from nothing, which land on the mode's device."""
-    for operand in operands:
-        if operand.device is default and operand.tensor.dim():
-            storages.rehome(operand.tensor, device)
-    return device
 
 
 def _bring_gradient_back(follower: torch.Tensor) -> None:

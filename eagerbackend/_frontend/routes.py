@@ -9,6 +9,7 @@ from eagerbackend._core.torch_internals import Op
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import dispatch, fallback, handlers, matcher, named
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
+from eagerbackend._frontend.call import AtenCall, Handler
 from eagerbackend._frontend.composed import (
     accelerator_ops,
     composing,
@@ -37,6 +38,7 @@ _ALLOCATIONS = set(
     "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()
 )
 _SPECIAL = {"arange": handlers.sequence, "linspace": handlers.sequence, "set": handlers.set_}
+_COPIES = {"clone": composing.clone, "copy": handlers.copy, "_to_copy": handlers.convert}
 # Torch computes these from other aten ops that have kernels, so its own code is run.
 _COMPOSED = set(
     """binary_cross_entropy_with_logits diagonal_backward select_backward slice_backward
@@ -49,28 +51,29 @@ _COMPOSED |= {f"{view}_copy" for view in _VIEWS}
 @dispatch.route_for.register
 def _route_for(op: Op) -> dispatch.Route:
     schema = Schema(op)
+    is_composite = torch_internals.composite_kernel(op, implicit=True) is not None
     handler, shortcut = _choose(schema)
     if schema.list_limits is not None:
         handler = functools.partial(joining.join, handler)
     if op in accelerator_ops.SUBSTITUTES:
         handler = functools.partial(composing.off_the_cpu, handler)
-        shortcut = None if shortcut and shortcut.reason_on_host and not schema.rule else shortcut
+        shortcut = shortcut if schema.rule or is_composite else None
     is_offered = shortcut and (shortcut.kind is Kind.COMPUTED or not schema.outs)
     if shortcut and is_offered and op.namespace in _FAST_NAMESPACES:
         matcher.offer(schema, shortcut)
-    is_composite = torch_internals.composite_kernel(op, implicit=True) is not None
 
     def route(args: Args, kwargs: Kwargs, default: Device | None) -> Any:
         if matcher.is_undecided:
             matcher.consider()
-        if not is_composite and named.is_involved(args, kwargs):
-            return named.gather(handler, schema, args, kwargs, default)
-        return handler(schema, args, kwargs, default)
+        call = AtenCall(schema, args, kwargs, default)
+        if not is_composite and call.is_named():
+            return named.gather(handler, call)
+        return handler(call)
 
     return route
 
 
-def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
+def _choose(schema: Schema) -> tuple[Handler, Shortcut | None]:
     op, base = schema.op, schema.base
     if composite := torch_internals.composite_kernel(op, implicit=True):  # under inference_mode
         return _composition(schema, composite)
@@ -84,17 +87,14 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
         return handlers.view, Shortcut(Kind.VIEW) if schema.returns_tensors else None
     if base in _SPECIAL and not schema.outs:
         return _SPECIAL[base], _recorded(schema) if base == "arange" else None
-    if base == "clone" and not schema.outs:
-        return composing.clone, _recorded(schema)
-    if base == "copy" and not schema.outs:
-        return handlers.copy, _recorded(schema)
-    if base == "_to_copy" and not schema.outs:
-        return handlers.clone, _recorded(schema)._replace(kind=Kind.CONVERTED)
+    if base in _COPIES and not schema.outs:
+        kind = Kind.CONVERTED if base == "_to_copy" else Kind.COMPUTED
+        return _COPIES[base], _recorded(schema, kind)
     if base == "lift_fresh":
         return handlers.lift_fresh, Shortcut(Kind.FRESH)
-    if base in _ALLOCATIONS:
+    if base in _ALLOCATIONS and not schema.outs:
         return handlers.allocate, Shortcut(Kind.ALLOCATION)
-    if base in ("resize", "resize_as"):
+    if base in ("resize", "resize_as", *_ALLOCATIONS):
         return handlers.uncounted, None
     if base == "ldexp" and (composite := torch_internals.composite_kernel(op, implicit=False)):
         return functools.partial(composing.ldexp, composite), None
@@ -103,18 +103,16 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
         if composite is not None:
             return _composition(schema, composite)
     if base in optimizers.STEPS and schema.in_place:
-        handler = functools.partial(composing.composed_on_gpu, optimizers.STEPS[base])
-        return handler, _native_on_host(schema, NATIVE_IS_FAST)
+        return _on_gpu(schema, functools.partial(composing.composed, optimizers.STEPS[base]))
     if schema.name == "aten.addbmm.default":
         return composing.summed_products, None
     if schema.name in masks.BY_NAME:
-        return composing.indexed, _recorded(schema)._replace(kind=Kind.INDEXED)
+        return composing.indexed, _recorded(schema, Kind.INDEXED)
     rule = schema.rule
     if rule and rule.native_on_host and not (rule.beats_native or schema.is_library_call):
-        shortcut = _native_on_host(schema, NATIVE_IS_FAST)._replace(is_recorded=True)
-        return handlers.recorded_on_gpu, shortcut
+        return _on_gpu(schema, handlers.recorded, is_recorded=True)
     if base == "add" and schema.in_place:
-        return handlers.count_up, _recorded(schema)._replace(kind=Kind.COUNTING)
+        return handlers.count_up, _recorded(schema, Kind.COUNTING)
     if rule is not None or schema.is_library_call:
         return handlers.recorded, _recorded(schema)
     if not schema.returns_tensors and not schema.written:
@@ -122,23 +120,28 @@ def _choose(schema: Schema) -> tuple[Callable[..., Any], Shortcut | None]:
     if schema.is_random:
         shortcut = _native_on_host(schema, composing.TORCH_DRAWS, Kind.DRAWN)
         return composing.draw, shortcut._replace(keyed=counter_random.IN_FLOAT32.get(base))
+    no_rule = functools.partial(fallback.run, reason=_NO_RULE)
     if is_linear_algebra(base):
-        handler = functools.partial(composing.with_torch, why=_NO_RULE)
-        return handler, _native_on_host(schema, NATIVE_IS_FAST)
-    return functools.partial(fallback.run, reason=_NO_RULE), _native_on_host(schema, _NO_RULE)
+        return _on_gpu(schema, no_rule)
+    return no_rule, _native_on_host(schema, _NO_RULE)
 
 
-def _composition(
-    schema: Schema, kernel: Callable[..., Any]
-) -> tuple[Callable[..., Any], Shortcut | None]:
+def _composition(schema: Schema, kernel: Callable[..., Any]) -> tuple[Handler, Shortcut | None]:
     handler = functools.partial(composing.composed, composites.guarded(schema.name, kernel))
     kind = Kind.ATTENDING if schema.op is accelerator_ops.ATTENTION else Kind.COMPOSED
     shortcut = Shortcut(kind, written=composing.unversioned(schema))
     return handler, shortcut if composites.is_sound(schema.name) else None
 
 
-def _recorded(schema: Schema) -> Shortcut:
-    return Shortcut(Kind.COMPUTED, is_recorded=True, written=schema.written)
+def _on_gpu(
+    schema: Schema, handler: Handler, *, is_recorded: bool = False
+) -> tuple[Handler, Shortcut]:
+    shortcut = _native_on_host(schema, NATIVE_IS_FAST)._replace(is_recorded=is_recorded)
+    return functools.partial(handlers.on_gpu, handler), shortcut
+
+
+def _recorded(schema: Schema, kind: Kind = Kind.COMPUTED) -> Shortcut:
+    return Shortcut(kind, is_recorded=True, written=schema.written)
 
 
 def _native_on_host(schema: Schema, reason: str, kind: Kind = Kind.COMPUTED) -> Shortcut:

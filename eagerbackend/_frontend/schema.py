@@ -78,18 +78,17 @@ class Schema:
 
     def tensors(self, args: Args, kwargs: Kwargs) -> list[tuple[str, torch.Tensor]]:
         """Each tensor of a call, with the name of its argument."""
-        found = []
-        for name, value in self.named(args, kwargs):
-            if name in self._tensor_arguments:
-                if type(value) in (list, tuple):
-                    found += [(name, item) for item in value if isinstance(item, TensorBase)]
-                elif isinstance(value, TensorBase):
-                    found.append((name, value))
-        return found
+        given = (pair for pair in self.named(args, kwargs) if pair[0] in self._tensor_arguments)
+        return [(name, tensor) for name, value in given for tensor in tensors_in(value)]
 
     def with_defaults(self, args: Args) -> list[Any]:
         omitted = (a.default_value for a in self.arguments[len(args) :] if not a.kwarg_only)
         return [*args, *omitted]
+
+
+def lacks_tensor(error: RuntimeError) -> bool:
+    """Dispatch turns wrapped numbers into Python numbers, which most overloads do not take back."""
+    return "Expected a value of type 'Tensor'" in str(error)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -107,7 +107,7 @@ class Tensor(torch.Tensor):
 
     __module__ = "eagerbackend"
     __torch_function__ = torch_internals.no_torch_function
-    __torch_dispatch__ = classmethod(dispatch.for_tensor)  # type: ignore[assignment]
+    __torch_dispatch__: Any = classmethod(dispatch.for_tensor)
 
     def __new__(cls, t: torch.Tensor, device: Any = None, **state: Any) -> Any:
         if not state:
@@ -267,7 +267,7 @@ def wrapped(result: torch.Tensor, storage: Any) -> Tensor:
     """The backend tensor for a native kernel's result, which is on `storage` or on its alias."""
     if storage.device != CPU:
         return on_storage(result, storage)
-    return torch_internals.make_subclass(Tensor, result)  # type: ignore[no-any-return]
+    return torch_internals.make_subclass(Tensor, result)
 
 
 def device_of(t: torch.Tensor) -> Device | None:

@@ -4,10 +4,8 @@ Torch fills a storage and then points tensors at it, which looks like memory tha
 So the file is read natively, and each storage that only tensors of the result use is taken over.
 """
 
-import functools
 import mmap
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from torch import nn
 
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.torch_internals import storage_of
+from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend.tensor import is_ordinary
 from eagerbackend._interop import identity, mode_stack, reachable
@@ -25,7 +24,7 @@ _thread = threading.local()
 def install() -> None:
     nn_internals.watch_restored_storages(_notice)
     for owner, name in nn_internals.checkpoint_readers():
-        setattr(owner, name, _taking_over(getattr(owner, name)))
+        patch(owner, name, _taking_over)
 
 
 def _notice(storage: Any) -> None:
@@ -33,25 +32,21 @@ def _notice(storage: Any) -> None:
         restored[id(storage)] = storage
 
 
-def _taking_over(read: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(read)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        device = mode_stack.current_device()
-        is_mapped = kwargs.get("overall_storage") is not None
-        writes_through = torch.serialization.get_default_mmap_options() == mmap.MAP_SHARED
-        if device is None or torch_internals.is_tracing() or (is_mapped and writes_through):
-            return read(*args, **kwargs)
-        restored: dict[int, Any] = {}
-        outer, _thread.restored = getattr(_thread, "restored", None), restored
-        try:
-            with mode_stack.using(None):
-                loaded = read(*args, **kwargs)
-                _take_over(loaded, restored, device)
-        finally:
-            _thread.restored = outer
-        return loaded
-
-    return wrapper
+def _taking_over(read: Function, /, *args: Any, **kwargs: Any) -> Any:
+    device = mode_stack.current_device()
+    is_mapped = kwargs.get("overall_storage") is not None
+    writes_through = torch.serialization.get_default_mmap_options() == mmap.MAP_SHARED
+    if device is None or torch_internals.is_tracing() or (is_mapped and writes_through):
+        return read(*args, **kwargs)
+    restored: dict[int, Any] = {}
+    outer, _thread.restored = getattr(_thread, "restored", None), restored
+    try:
+        with mode_stack.using(None):
+            loaded = read(*args, **kwargs)
+            _take_over(loaded, restored, device)
+    finally:
+        _thread.restored = outer
+    return loaded
 
 
 def _take_over(loaded: Any, restored: dict[int, Any], device: Device) -> None:

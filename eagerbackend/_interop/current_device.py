@@ -8,11 +8,11 @@ from torch.overrides import TorchFunctionMode
 from eagerbackend._core import torch_internals
 from eagerbackend._devices import registry
 from eagerbackend._devices.registry import TORCH_TYPE
-from eagerbackend._frontend import named
+from eagerbackend._frontend import placement
 
 
 def index() -> int:
-    return named.thread.index
+    return placement.thread.index
 
 
 def exchange(new: int) -> int:
@@ -20,7 +20,7 @@ def exchange(new: int) -> int:
     old = index()
     if new >= 0 and new != old:
         registry.resolve(f"{TORCH_TYPE}:{new}")
-        named.thread.index = new
+        placement.thread.index = new
         torch_internals.put_function_mode(_INDEXING, on=new != 0)
     return old
 

@@ -22,7 +22,7 @@ from eagerbackend._interop import reachable
 from eagerbackend._runtime import queue
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.flush import run_all
-from eagerbackend._runtime.queue import Cell
+from eagerbackend._runtime.storage import own_cell
 
 GUESSED_BYTES = 1 << 30
 _POOLS = "multiprocessing.pool", "concurrent.futures.process"
@@ -52,11 +52,11 @@ def _copy_to_host() -> None:
         return
     alive = gc.get_objects()
     on_gpu = _storages_on_gpu(alive)
-    if away := {key: storage for key, storage in on_gpu.items() if not _cell(storage).attached}:
+    if away := {key: storage for key, storage in on_gpu.items() if not own_cell(storage).attached}:
         process = frame.f_locals.get("process_obj") if frame else None
         for storage in _needed(away, process, alive):
             storages.settle_storage(storage)
-    _on_host.extend(storage for storage in on_gpu.values() if _cell(storage).attached)
+    _on_host.extend(storage for storage in on_gpu.values() if own_cell(storage).attached)
 
 
 def _needed(away: _Storages, process: Any, alive: list[Any]) -> list[Any]:
@@ -98,12 +98,6 @@ def _storages_on_gpu(items: Iterable[Any]) -> _Storages:
     }
 
 
-def _cell(storage: Any) -> Cell:
-    cell = queue.cell_of(storage)
-    assert cell is not None
-    return cell
-
-
 def _smallest(candidates: list[Any], room: int) -> list[Any]:
     ordered = sorted(candidates, key=lambda storage: storage.nbytes())
     totals = itertools.accumulate(storage.nbytes() for storage in ordered)
@@ -121,8 +115,8 @@ def _in_child() -> None:
         if device.target.is_gpu:
             never_free(device)
     for storage in _on_host:
-        never_free(_cell(storage).buffer)
-        if _cell(storage).attached:  # another thread may have written it since
+        never_free(own_cell(storage).buffer)
+        if own_cell(storage).attached:  # another thread may have written it since
             storages.attach(storage, writable=True, resizable=True).device = registry.resolve("cpu")
     _after()
 

@@ -1,13 +1,12 @@
 """Torch's random generators: their state in a backend tensor, and ``Generator("iree")``."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.nn_internals import map_nested_tensors
+from eagerbackend._core.wrapping import Function
 from eagerbackend._devices import registry
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import current_device
@@ -21,18 +20,13 @@ def accept_backend_states() -> None:
         torch_internals.override_method(_Native, name, _with_plain_state)
 
 
-def _with_plain_state(restore: Callable[..., Any]) -> Callable[..., Any]:
+def _with_plain_state(restore: Function, generator: torch.Generator, state: Any) -> Any:
     """A generator reads its state straight from memory."""
+    plain = map_nested_tensors(lambda t: storages.peek(t) if isinstance(t, Tensor) else t, state)
+    return restore(generator, plain)
 
-    def plain(t: torch.Tensor) -> torch.Tensor:
-        return storages.peek(t) if isinstance(t, Tensor) else t
 
-    @functools.wraps(restore)
-    def wrapper(self: torch.Generator, state: Any, /) -> Any:
-        return restore(self, map_nested_tensors(plain, state))
-
-    torch_internals.hide_from_dynamo(wrapper)
-    return wrapper
+torch_internals.hide_from_dynamo(_with_plain_state)
 
 
 class _AnyGenerator(type(_Native)):  # type: ignore[misc]

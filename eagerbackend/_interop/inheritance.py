@@ -5,12 +5,12 @@ import multiprocessing.spawn
 import os
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.options import DEVICE_VARIABLE
+from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend.dispatch import Mode
 from eagerbackend._interop import mode_stack, native_threads
@@ -55,59 +55,44 @@ def switch_off() -> None:
 
 
 def keep_loader_workers_native() -> None:
-    for (owner, name), wrap in zip(
-        nn_internals.data_loader_parts(), (_starting_workers, _as_worker), strict=True
-    ):
-        setattr(owner, name, wrap(getattr(owner, name)))
+    starter, worker = nn_internals.data_loader_parts()
+    patch(*starter, _starting_workers)
+    patch(*worker, _as_worker)
 
 
 @functools.cache
 def _wrap_threads() -> None:
-    thread: Any = threading.Thread  # subclasses replace `run`, so the step before it is wrapped
-    thread._bootstrap_inner = _inheriting(thread._bootstrap_inner)
-    thread.start = native_threads.noting(thread.start)
+    # Subclasses replace `run`, so the step before it is wrapped.
+    patch(threading.Thread, "_bootstrap_inner", _inheriting)
+    patch(threading.Thread, "start", native_threads.noting)
 
 
 @functools.cache
 def _install() -> None:
     _wrap_threads()
-    spawn: Any = multiprocessing.spawn
-    spawn.get_preparation_data = _with_choice(spawn.get_preparation_data)
+    patch(multiprocessing.spawn, "get_preparation_data", _with_choice)
 
 
-def _inheriting(bootstrap: Callable[[Any], None]) -> Callable[[Any], None]:
-    @functools.wraps(bootstrap)
-    def wrapper(thread: threading.Thread) -> None:
-        with mode_stack.using(
-            shared_mode if shared_mode.device else native_threads.new_watcher(thread)
-        ):
-            bootstrap(thread)
-
-    return wrapper
+def _inheriting(bootstrap: Function, thread: threading.Thread) -> None:
+    with mode_stack.using(
+        shared_mode if shared_mode.device else native_threads.new_watcher(thread)
+    ):
+        bootstrap(thread)
 
 
-def _starting_workers(start: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(start)
-    def wrapper(*args: Any, **kwargs: Any) -> None:
-        _thread.is_starting_workers = True
-        try:
-            start(*args, **kwargs)
-        finally:
-            _thread.is_starting_workers = False
-
-    return wrapper
+def _starting_workers(start: Function, /, *args: Any, **kwargs: Any) -> None:
+    _thread.is_starting_workers = True
+    try:
+        start(*args, **kwargs)
+    finally:
+        _thread.is_starting_workers = False
 
 
-def _as_worker(loop: Callable[..., None]) -> Callable[..., None]:
+def _as_worker(loop: Function, /, *args: Any, **kwargs: Any) -> None:
     """A spawned worker has run the script's top level again, which may have set a backend."""
-
-    @functools.wraps(loop)
-    def wrapper(*args: Any, **kwargs: Any) -> None:
-        switch_off()
-        offer_to_children(None)
-        loop(*args, **kwargs)
-
-    return wrapper
+    switch_off()
+    offer_to_children(None)
+    loop(*args, **kwargs)
 
 
 class _Code:
@@ -120,16 +105,11 @@ class _Code:
         return exec, (self._source, {})
 
 
-def _with_choice(describe: Callable[[str], dict[str, Any]]) -> Callable[[str], dict[str, Any]]:
+def _with_choice(describe: Function, name: str) -> dict[str, Any]:
     """The environment cannot tell a worker from other children, and a fork server's is old."""
-
-    @functools.wraps(describe)
-    def wrapper(name: str) -> dict[str, Any]:
-        device = os.environ.get(DEVICE_VARIABLE)
-        source = f"import os, sys; os.environ.pop({DEVICE_VARIABLE!r}, None)"
-        if device and not getattr(_thread, "is_starting_workers", False):
-            source += f"; sys.path[:] = {list(map(str, sys.path))!r}; import eagerbackend"
-            source += f"; eagerbackend.set_backend({device!r}, process_wide=True)"
-        return describe(name) | {"eagerbackend": _Code(source)}
-
-    return wrapper
+    device = os.environ.get(DEVICE_VARIABLE)
+    source = f"import os, sys; os.environ.pop({DEVICE_VARIABLE!r}, None)"
+    if device and not getattr(_thread, "is_starting_workers", False):
+        source += f"; sys.path[:] = {list(map(str, sys.path))!r}; import eagerbackend"
+        source += f"; eagerbackend.set_backend({device!r}, process_wide=True)"
+    return describe(name) | {"eagerbackend": _Code(source)}

@@ -1,6 +1,5 @@
 """Puts the parameters of a lazy module on their device once their shapes are known."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import storage_of
+from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.registry import TORCH_TYPE
 from eagerbackend._interop import identity, mode_stack
@@ -40,17 +40,14 @@ def made_for(place: torch.device, kind: type, dtype: torch.dtype, requires_grad:
 
 
 def install() -> None:
-    mixin: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
-    materialize = mixin.materialize
+    patch(vars(torch.nn.parameter)["UninitializedTensorMixin"], "materialize", _on_its_device)
 
-    @functools.wraps(materialize)
-    def wrapper(self: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        device = vars(self).pop(_DESTINATION, mode_stack.current_device())
-        with mode_stack.using(None):
-            materialize(self, *args, **kwargs)
-            if (place := vars(self).pop(_TORCH_DEVICE, None)) is not None:
-                identity.become(self, self.detach().to(place))
-            elif device is not None and self.is_cpu and not torch_internals.is_tracing():
-                identity.take_over(storage_of(self), [self], device)
 
-    mixin.materialize = wrapper
+def _on_its_device(materialize: Function, lazy: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    device = vars(lazy).pop(_DESTINATION, mode_stack.current_device())
+    with mode_stack.using(None):
+        materialize(lazy, *args, **kwargs)
+        if (place := vars(lazy).pop(_TORCH_DEVICE, None)) is not None:
+            identity.become(lazy, lazy.detach().to(place))
+        elif device is not None and lazy.is_cpu and not torch_internals.is_tracing():
+            identity.take_over(storage_of(lazy), [lazy], device)

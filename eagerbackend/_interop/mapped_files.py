@@ -17,6 +17,7 @@ import torch
 
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.torch_internals import native, storage_of
+from eagerbackend._core.wrapping import Function, around, patch
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._interop import identity, mode_stack
@@ -57,58 +58,41 @@ class _File:
 
 def install() -> None:
     storage: Any = torch.UntypedStorage
-    storage.from_file = staticmethod(_remembering(storage.from_file))
-    storage.__getitem__ = _slicing(storage.__getitem__)
+    storage.from_file = staticmethod(around(storage.from_file, _remembering))
+    patch(storage, "__getitem__", _slicing)
     nn_internals.fix_factory_list()
-    torch.asarray = _from_slice(torch.asarray)
+    patch(torch, "asarray", _from_slice)
     when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(torch.asarray))
-    torch.frombuffer = _from_bytes(torch.frombuffer)
+    patch(torch, "frombuffer", _from_bytes)
 
 
-def _remembering(from_file: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(from_file)
-    def wrapper(filename: Any, shared: bool = False, nbytes: int = 0) -> Any:
-        mapping = from_file(filename, shared, nbytes)
-        if not shared:
-            mapping._file = _File()
-        return mapping
-
-    return wrapper
+def _remembering(from_file: Function, filename: Any, shared: bool = False, nbytes: int = 0) -> Any:
+    mapping = from_file(filename, shared, nbytes)
+    if not shared:
+        mapping._file = _File()
+    return mapping
 
 
-def _slicing(getitem: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(getitem)
-    def wrapper(self: Any, key: Any) -> Any:
-        piece = getitem(self, key)
-        if isinstance(key, slice) and hasattr(self, "_file"):
-            piece._slice_of = self._file
-        return piece
-
-    return wrapper
+def _slicing(getitem: Function, whole: Any, key: Any) -> Any:
+    piece = getitem(whole, key)
+    if isinstance(key, slice) and hasattr(whole, "_file"):
+        piece._slice_of = whole._file
+    return piece
 
 
-def _from_slice(asarray: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(asarray)
-    def wrapper(obj: Any, *args: Any, **kwargs: Any) -> Any:
-        is_slice = type(obj) is torch.UntypedStorage and hasattr(obj, "_slice_of")
-        if not is_slice or torch_internals.is_tracing():
-            return asarray(obj, *args, **kwargs)
-        return obj._slice_of.read(functools.partial(asarray, obj, *args, **kwargs), obj)
-
-    return wrapper
+def _from_slice(asarray: Function, /, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    is_slice = type(obj) is torch.UntypedStorage and hasattr(obj, "_slice_of")
+    if not is_slice or torch_internals.is_tracing():
+        return asarray(obj, *args, **kwargs)
+    return obj._slice_of.read(functools.partial(asarray, obj, *args, **kwargs), obj)
 
 
-def _from_bytes(frombuffer: Callable[..., Any]) -> Callable[..., Any]:
+def _from_bytes(frombuffer: Function, /, buffer: Any, *args: Any, **kwargs: Any) -> Any:
     """Without a mapping, safetensors reads into buffers of its own. Any other may be written to."""
-
-    @functools.wraps(frombuffer)
-    def wrapper(buffer: Any, *args: Any, **kwargs: Any) -> Any:
-        result = frombuffer(buffer, *args, **kwargs)
-        makers = type(buffer).__module__, sys._getframe(1).f_globals.get("__name__", "")
-        is_loaded = any(name.partition(".")[0] == "safetensors" for name in makers)
-        device = mode_stack.current_device() if is_loaded else None
-        if device is not None and not torch_internals.is_tracing():
-            identity.take_over(storage_of(result), [result], device)
-        return result
-
-    return wrapper
+    result = frombuffer(buffer, *args, **kwargs)
+    makers = type(buffer).__module__, sys._getframe(2).f_globals.get("__name__", "")
+    is_loaded = any(name.partition(".")[0] == "safetensors" for name in makers)
+    device = mode_stack.current_device() if is_loaded else None
+    if device is not None and not torch_internals.is_tracing():
+        identity.take_over(storage_of(result), [result], device)
+    return result

@@ -1,15 +1,14 @@
 """Says so, once, when a thread computes on native torch though its starter has set a backend."""
 
-import functools
 import sys
 import threading
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.torch_internals import Op
+from eagerbackend._core.wrapping import Function
 from eagerbackend._frontend.dispatch import Mode
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._interop import mode_stack
@@ -79,11 +78,7 @@ def new_watcher(thread: threading.Thread) -> Mode | None:
     return _Watcher() if getattr(thread, "_is_watched", False) and not _is_said else None
 
 
-def noting(start: Callable[[Any], None]) -> Callable[[Any], None]:
-    @functools.wraps(start)
-    def wrapper(thread: Any) -> None:
-        choice = getattr(_thread, "choice", None)
-        thread._is_watched = choice is not None and choice is mode_stack.current_mode()
-        start(thread)
-
-    return wrapper
+def noting(start: Function, thread: Any) -> None:
+    choice = getattr(_thread, "choice", None)
+    thread._is_watched = choice is not None and choice is mode_stack.current_mode()
+    start(thread)

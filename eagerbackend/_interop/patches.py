@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch.utils.dlpack
 
 from eagerbackend._core import nn_internals, random_order, torch_internals
 from eagerbackend._core.torch_internals import TensorBase, without_modes
+from eagerbackend._core.wrapping import Function, around, patch
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.composed import composites
 from eagerbackend._frontend.tensor import Tensor
@@ -41,18 +41,17 @@ def _install() -> object:
     target: Any = torch.Tensor
     target.data = property(TensorBase.data.__get__, _set_data, doc=TensorBase.data.__doc__)
     target._make_subclass = staticmethod(_make_subclass)
-    target.__deepcopy__ = _plain_deepcopy(target.__deepcopy__)
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _lending(torch.utils.dlpack.to_dlpack)
+    patch(target, "__deepcopy__", _plain_deepcopy)
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = around(torch.to_dlpack, _lent)
     for saver in ("save", "save_to_buffer"):
-        scripted = torch.jit.RecursiveScriptModule
-        setattr(scripted, saver, _with_values_on_host(getattr(scripted, saver)))
+        patch(torch.jit.RecursiveScriptModule, saver, _with_values_on_host)
     for types in nn_internals.foreach_type_lists():  # or optimizers take their slow path
         types.append(Tensor)
     for owner, name in nn_internals.distributed_bookkeeping():
-        setattr(owner, name, _without_modes(getattr(owner, name)))
-    torch.get_rng_state = _in_turn(torch.get_rng_state)
+        patch(owner, name, _without_modes)
+    patch(torch, "get_rng_state", _in_turn)
     for owner, name in torch_internals.result_settings():
-        setattr(owner, name, _after_pending_work(getattr(owner, name)))
+        patch(owner, name, _after_pending_work)
     exit_handlers.install()
     forking.install()
     sharing.install()
@@ -89,68 +88,39 @@ def _make_subclass(
     return torch_internals.make_subclass(cls, data, **kwargs)
 
 
-def _without_modes(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with without_modes():
-            return function(*args, **kwargs)
-
-    return wrapper
+def _without_modes(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with without_modes():
+        return function(*args, **kwargs)
 
 
-def _after_pending_work(change: Callable[..., Any]) -> Callable[..., Any]:
+def _after_pending_work(change: Function, /, *args: Any, **kwargs: Any) -> Any:
     """A recorded op that torch computes later must meet the settings that it was called under."""
-
-    @functools.wraps(change)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        run_all("a setting changed")
-        return change(*args, **kwargs)
-
-    return wrapper
+    run_all("a setting changed")
+    return change(*args, **kwargs)
 
 
-def _plain_deepcopy(deepcopy: Callable[..., Any]) -> Callable[..., Any]:
+def _plain_deepcopy(deepcopy: Function, tensor: torch.Tensor, memo: Any) -> Any:
     """A plain tensor's deepcopy insists that `new_empty` returns a plain tensor."""
-
-    @functools.wraps(deepcopy)
-    def wrapper(self: torch.Tensor, memo: Any) -> Any:
-        if type(self).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            return deepcopy(self, memo)
-        with without_modes():
-            return deepcopy(self, memo)
-
-    return wrapper
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return deepcopy(tensor, memo)
+    with without_modes():
+        return deepcopy(tensor, memo)
 
 
-def _in_turn(get_state: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+def _in_turn(get_state: Function) -> torch.Tensor:
     """A checkpoint in a replica must not note the generator's state while another one draws."""
-
-    @functools.wraps(get_state)
-    def get_rng_state() -> torch.Tensor:
-        random_order.wait_for_turn()
-        return get_state()
-
-    return get_rng_state
+    random_order.wait_for_turn()
+    return get_state()
 
 
-def _lending(export: Callable[..., Any]) -> Callable[..., Any]:
+def _lent(export: Function, data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """`to_dlpack` reads the data pointer in C++."""
-
-    def to_dlpack(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return export(
-            storages.lend(data) if type(data) is Tensor and data.is_cpu else data, *args, **kwargs
-        )
-
-    return to_dlpack
+    is_ours = type(data) is Tensor and data.is_cpu
+    return export(storages.lend(data) if is_ours else data, *args, **kwargs)
 
 
-def _with_values_on_host(save: Callable[..., Any]) -> Callable[..., Any]:
+def _with_values_on_host(save: Function, /, *args: Any, **kwargs: Any) -> Any:
     """TorchScript writes storages from C++, constants that Python cannot list among them."""
-
-    @functools.wraps(save)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        for tensor in tensors.all_alive():
-            storages.settle(tensor)
-        return save(*args, **kwargs)
-
-    return wrapper
+    for tensor in tensors.all_alive():
+        storages.settle(tensor)
+    return save(*args, **kwargs)

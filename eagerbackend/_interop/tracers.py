@@ -14,16 +14,14 @@ import torch
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.stats import count_fallback
 from eagerbackend._core.torch_internals import Op, make_subclass, storage_of
+from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import named
 from eagerbackend._frontend.dispatch import call_on_plain, call_with_numbers
-from eagerbackend._frontend.schema import Args, Kwargs
-from eagerbackend._frontend.tensor import Tensor, device_of, is_ordinary
+from eagerbackend._frontend.schema import Args, Kwargs, tensors_in
+from eagerbackend._frontend.tensor import Tensor, device_of, is_named, is_ordinary
 from eagerbackend._interop import mode_stack
 from eagerbackend._interop.on_import import when_imported
 from eagerbackend._runtime import storage as storages
-
-Function = Callable[..., Any]
 
 
 def install() -> object:
@@ -49,29 +47,26 @@ def _adapt(name: str, adapt: Callable[[Any], None]) -> None:
     when_imported(name, attempt)
 
 
-def _wrap(module_name: str, class_name: str, name: str, wrap: Callable[[Any], Function]) -> None:
+def _wrap(module_name: str, class_name: str, name: str, body: Function) -> None:
     def replace(module: Any) -> None:
-        owner = getattr(module, class_name) if class_name else module
-        setattr(owner, name, wrap(getattr(owner, name)))
+        patch(getattr(module, class_name) if class_name else module, name, body)
 
     _adapt(module_name, replace)
 
 
-def _lending_operands(run: Function) -> Function:
-    @functools.wraps(run)
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        leaves = nn_internals.flatten_nested((args, kwargs))[0]
-        ours = (device_of(t) for t in leaves if isinstance(t, Tensor))
-        device = next(ours, None) or mode_stack.current_device()
-        if device is None or torch_internals.is_tracing():
-            return run(self, *args, **kwargs)
-        count_fallback("inductor.graph", "there is no rule for it")
-        with mode_stack.using(None):
-            keep = functools.partial(_on_backend, device)
-            return call_on_plain(functools.partial(run, self), args, kwargs, keep)
+def _lending_operands(run: Function, code: Any, /, *args: Any, **kwargs: Any) -> Any:
+    leaves = nn_internals.flatten_nested((args, kwargs))[0]
+    ours = (device_of(t) for t in leaves if isinstance(t, Tensor))
+    device = next(ours, None) or mode_stack.current_device()
+    if device is None or torch_internals.is_tracing():
+        return run(code, *args, **kwargs)
+    count_fallback("inductor.graph", "there is no rule for it")
+    with mode_stack.using(None):
+        keep = functools.partial(_on_backend, device)
+        return call_on_plain(functools.partial(run, code), args, kwargs, keep)
 
-    torch_internals.hide_from_dynamo(wrapper)
-    return wrapper
+
+torch_internals.hide_from_dynamo(_lending_operands)
 
 
 def _on_backend(device: Device, result: torch.Tensor) -> torch.Tensor:
@@ -89,19 +84,16 @@ def _on_backend(device: Device, result: torch.Tensor) -> torch.Tensor:
         return make_subclass(Tensor, result)
 
 
-def _sharing_constants(generate: Function) -> Function:
+def _sharing_constants(
+    generate: Function, /, graph: torch.nn.Module, *args: Any, **kwargs: Any
+) -> Any:
     """Generated code keeps the graph's constants, and reads them whenever it runs."""
-
-    @functools.wraps(generate)
-    def wrapper(graph: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        attributes = [value for part in graph.modules() for value in vars(part).values()]
-        for value in (*graph.parameters(), *graph.buffers(), *attributes):
-            if type(value) is Tensor:
-                storages.share(value)
-        with mode_stack.using(None):
-            return generate(graph, *args, **kwargs)
-
-    return wrapper
+    attributes = [value for part in graph.modules() for value in vars(part).values()]
+    for value in (*graph.parameters(), *graph.buffers(), *attributes):
+        if type(value) is Tensor:
+            storages.share(value)
+    with mode_stack.using(None):
+        return generate(graph, *args, **kwargs)
 
 
 class _AllPlain(torch_internals.DispatchMode):
@@ -114,15 +106,13 @@ class _AllPlain(torch_internals.DispatchMode):
     def __torch_dispatch__(
         self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if named.is_involved(args, kwargs or {}):  # a plain stand-in would report another device
+        if any(
+            map(is_named, tensors_in([args, *(kwargs or {}).values()]))
+        ):  # a plain stand-in would report another device
             return func(*args, **(kwargs or {}))
         return call_on_plain(functools.partial(call_with_numbers, func), args, kwargs or {})
 
 
-def _all_plain(function: Function) -> Function:
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with mode_stack.using(None), _AllPlain():
-            return function(*args, **kwargs)
-
-    return wrapper
+def _all_plain(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with mode_stack.using(None), _AllPlain():
+        return function(*args, **kwargs)

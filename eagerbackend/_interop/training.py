@@ -2,9 +2,8 @@
 raises while the weights and the optimizer's state are as they were."""
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.optim.optimizer import (
 )
 
 from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._core.wrapping import Function
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._runtime import queue
 from eagerbackend._runtime import storage as storages
@@ -34,23 +34,19 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _computing_gradients(run: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(run)
-    def wrapper(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("accumulate_grad") or torch_internals.is_tracing():
-            return run(roots, *args, **kwargs)
-        try:
-            result = run(roots, *args, **kwargs)
+def _computing_gradients(run: Function, /, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    if not kwargs.get("accumulate_grad") or torch_internals.is_tracing():
+        return run(roots, *args, **kwargs)
+    try:
+        result = run(roots, *args, **kwargs)
+        run_own("gradients")
+    except RuntimeError:
+        with contextlib.suppress(RuntimeError):
             run_own("gradients")
-        except RuntimeError:
-            with contextlib.suppress(RuntimeError):
-                run_own("gradients")
-            _drop_lost_gradients(roots)
-            raise
-        _thread.has_gradients = True
-        return result
-
-    return wrapper
+        _drop_lost_gradients(roots)
+        raise
+    _thread.has_gradients = True
+    return result
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *given: Any) -> None:

@@ -56,6 +56,12 @@ def cell_of(tensor: torch.Tensor) -> Cell | None:
     return queue.cell_of(storage_of(tensor))
 
 
+def own_cell(storage: Any) -> Cell:
+    cell = queue.cell_of(storage)
+    assert cell is not None
+    return cell
+
+
 def has_cell(storage: Any) -> bool:
     return queue.cell_of(storage) is not None
 
@@ -179,9 +185,7 @@ def compute(tensor: torch.Tensor, reason: str) -> None:
 
 def attach(storage: Any, *, writable: bool = False, resizable: bool = False) -> Cell:
     """For a storage that is `idle`."""
-    cell = queue.cell_of(storage)
-    assert cell is not None
-    raise_if_lost(cell)
+    raise_if_lost(cell := own_cell(storage))
     device = cell.device
     if not cell.attached:
         if (home := getattr(storage, "_home", None)) is not None:
@@ -213,12 +217,9 @@ def fix_address(storage: Any) -> int:
 
     On a GPU that is the address of its *home*, which takes no memory while the values are away.
     """
-    cell = queue.cell_of(storage)
-    assert cell is not None
+    cell = own_cell(storage)
     is_host = cell.device.target.is_host
     with idle("read", written=[storage] if is_host else []):
-        cell = queue.cell_of(storage)
-        assert cell is not None
         if is_host:  # now, since a move to memory that torch can resize changes the address
             attach(storage, resizable=True)
         if is_host or (cell.loans and None in cell.loans):
@@ -233,8 +234,7 @@ def fix_address(storage: Any) -> int:
 def pin(storages: Sequence[Any], change: int) -> None:
     """While a storage is pinned, another thread's op cannot detach it. Call it under the lock."""
     for storage in storages:
-        cell = queue.cell_of(storage)
-        assert cell is not None
+        cell = own_cell(storage)
         cell.pins += change
         cell.nbytes = storage.nbytes()
 
@@ -327,8 +327,7 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
     if not (cell.device.target.is_host or cell.attached):
         storage = storage_of(tensor := _packed_if_thin(tensor))
     with idle("read", [storage]):
-        cell = queue.cell_of(storage)
-        assert cell is not None
+        cell = own_cell(storage)
         raise_if_lost(cell)
         if cell.device.target.is_host:
             counters.bytes_to_host += tensor.nbytes

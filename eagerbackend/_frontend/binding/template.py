@@ -9,7 +9,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Guards, hint
-from eagerbackend._frontend import named
+from eagerbackend._frontend import placement
 from eagerbackend._frontend.binding.signature import NUMBER_DTYPES
 from eagerbackend._frontend.binding.stand_ins import StandIns
 from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
@@ -87,7 +87,7 @@ class Template:
         if type(value) is complex and name in self.schema.scalars:
             self.scalar_arguments += [self.schema.names.index(name)] * 2
             return _ComplexScalar(len(self.scalar_arguments) - 2)
-        return torch_internals.CPU if named.is_name(value) else value
+        return torch_internals.CPU if placement.is_name(value) else value
 
     @property
     def has_complex_scalar(self) -> bool:

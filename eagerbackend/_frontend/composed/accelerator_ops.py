@@ -114,7 +114,7 @@ def _attention(
     given = query, key, value, mask, dropout, is_causal
     is_usual = query.dtype == key.dtype == value.dtype and query.numel() and key.numel()
     is_usual = is_usual and (mask is None or mask.dtype in (torch.bool, query.dtype))
-    if not is_usual or _choose_attention(*given, **options) != int(SDPBackend.FLASH_ATTENTION):
+    if not is_usual or _choose_attention(*given, **options) != SDPBackend.FLASH_ATTENTION.value:
         return _plain_attention(*given, **options)
     if mask is not None and mask.dtype is torch.bool:
         hidden = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=mask.device)

@@ -18,14 +18,14 @@ from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.sizes import Guards
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import fallback, named
+from eagerbackend._frontend import fallback, handlers
 from eagerbackend._frontend.binding import gpu_limits
-from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, NeedsResize
+from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
 from eagerbackend._frontend.binding.lowering import short_dtype
 from eagerbackend._frontend.binding.stand_ins import StandIns
+from eagerbackend._frontend.call import AtenCall, Handler
 from eagerbackend._frontend.composed import composing
-from eagerbackend._frontend.recording import record
-from eagerbackend._frontend.schema import MOST_CHANGES, MOST_PIECES, Args, Kwargs, Schema
+from eagerbackend._frontend.schema import MOST_CHANGES, MOST_PIECES
 from eagerbackend._frontend.tensor import Tensor, is_ordinary, pending
 from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._ir.recipe import Layout
@@ -37,28 +37,28 @@ _BATCHES_A_PROGRAM = 256  # or each length of a list would keep a program of tha
 _REASON = "long list"
 
 
-def join(short: Any, schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+def join(short: Handler, call: AtenCall) -> Any:
     """For an op whose first argument is a list. `short` handles the ordinary ones."""
-    pieces = args[0]
+    schema, pieces = call.schema, call.args[0]
     if not _is_long(pieces):
-        return short(schema, args, kwargs, default)
+        return short(call)
     ours = [piece for piece in pieces if type(piece) is Tensor]
     cells = [*filter(None, map(storages.cell_of, ours))]
     device = next((cell.device for cell in cells if not cell.attached), None)  # the host lacks some
     if device is None or any(cell.device is not device for cell in cells) or device.target.is_host:
         for piece in ours:
             storages.compute(piece, _REASON)
-        return fallback.run(schema, args, kwargs, default, NATIVE_IS_FAST)
+        return fallback.run(call, NATIVE_IS_FAST)
     if schema.base != "cat":  # torch's own code comes back with `cat`, or with copies
         kernel = torch_internals.composite_kernel(schema.op, implicit=False)
         assert kernel is not None
-        return composing.composed(kernel, schema, args, kwargs, device)
-    dim = schema.with_defaults(args)[1]
+        return composing.composed(kernel, call._replace(default=device))
+    dim = schema.with_defaults(call.args)[1]
     try:
         layouts = [*map(storages.layout_of, pieces)]
-        result = _target(pieces, layouts, dim, kwargs.get("out"), device)
+        result = _target(call, layouts, dim, device)
     except NoKernel as why:
-        return fallback.run(schema, args, kwargs, default, str(why) or None)
+        return fallback.run(call, str(why) or None)
     with torch_internals.redispatching(None):
         _copy_all(result, _batches(pieces, layouts, result.dtype), dim % result.dim())
     return result
@@ -70,26 +70,21 @@ def _is_long(pieces: Sequence[torch.Tensor]) -> bool:
     return sum(a.shape != b.shape for a, b in itertools.pairwise(pieces)) > MOST_CHANGES
 
 
-def _target(
-    pieces: Sequence[torch.Tensor],
-    layouts: list[Layout],
-    dim: int,
-    out: torch.Tensor | None,
-    device: Device,
-) -> torch.Tensor:
+def _target(call: AtenCall, layouts: list[Layout], dim: int, device: Device) -> torch.Tensor:
+    pieces, out = call.args[0], call.kwargs.get("out")
     require(all(map(is_ordinary, pieces)), "an operand is not a dense CPU tensor")
     layout = _joined_layout(tuple(layouts), dim)
     dtypes = {layout.dtype, *(one.dtype for one in layouts)}
     gpu_limits.check_types(device, (), map(short_dtype, dtypes))
     gpu_limits.check_fits(device, [layout.nbytes])
     if out is None:
-        return pending(device, named.place_of(device, (pieces,), {}), *layout)
+        return pending(device, call.place_on(device), *layout)
     require(out.dtype == layout.dtype, "the dtype of out changes the computation")
     is_apart = all(storage_of(piece) is not storage_of(out) for piece in pieces)
     require(is_apart, "its target overlaps another operand")
     if out.shape != layout.shape:
         require(not out.numel(), "out is resized")
-        record.resize_out(NeedsResize(0, layout), (out,), {})
+        handlers.resize_out(out, layout)
     require(not overlaps_itself(storages.layout_of(out)), "its target overlaps itself")
     return out
 

@@ -72,8 +72,10 @@ class Operands:
 
     def _own_cell(self, tensor: torch.Tensor, is_written: bool) -> Cell | None:
         """Another thread's native op may be using a storage, which then has to stay attached."""
-        cell = None if is_foreign(tensor) else storages.cell_of(tensor)
-        return None if cell and cell.pins and (is_written or cell.buffer is None) else cell
+        cell = storages.cell_of(tensor) if type(tensor) is Tensor else None
+        if cell is None or cell.loans or (cell.pins and (is_written or cell.buffer is None)):
+            return None
+        return cell
 
     def _share(self, tensor: torch.Tensor) -> None:
         if storages.has_cell(storage_of(tensor)):

@@ -6,26 +6,24 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import cpp, options, torch_internals
+from eagerbackend._core import cpp, options
 from eagerbackend._core.caches import Cache, Variants
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.lock import lock
-from eagerbackend._core.torch_internals import CPU, storage_of
+from eagerbackend._core.torch_internals import CPU
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import named, placement
 from eagerbackend._frontend.binding.builder import (
     NATIVE_IS_FAST,
     Binding,
-    NeedsResize,
     Refusal,
     bind,
 )
 from eagerbackend._frontend.binding.signature import Signature, describe
 from eagerbackend._frontend.binding.template import Rejected
+from eagerbackend._frontend.call import AtenCall
 from eagerbackend._frontend.recording import foreign, hazards, verify
 from eagerbackend._frontend.recording.known_indices import are_in_range
-from eagerbackend._frontend.schema import Args, Kwargs, Schema, tensors_in
 from eagerbackend._frontend.tensor import Tensor, device_of, pending
 from eagerbackend._ir.recipe import Layout, Recipe
 from eagerbackend._runtime import budgets, checks, queue, room
@@ -36,34 +34,34 @@ MOST_SIGNATURES = 4096
 _signatures = Cache[Variants[Binding | Refusal]](MOST_SIGNATURES)
 
 
-def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -> Any:
+def record(call: AtenCall) -> Any:
     """Return the op's results, still pending. Raise `NoKernel` if it has to run natively."""
-    if schema.sizes:  # the matcher counts a size among the inputs even if it is the default
-        args = tuple(schema.with_defaults(args))
-    call = describe(schema, args, kwargs)
-    device = placement.choose(schema, args, kwargs, default)
-    binding, numbers = _binding_for(schema, args, kwargs, call, device)
+    if call.schema.sizes:  # the matcher counts a size among the inputs even if it is the default
+        call = call._replace(args=tuple(call.schema.with_defaults(call.args)))
+    given = describe(call.schema, call.args, call.kwargs)
+    homes = set(map(device_of, given.tensors)) - {None}
+    is_together = len(homes) == 1
+    device = (is_together and homes.pop()) or call.device()
+    binding, numbers = _binding_for(call, given, device)
     recipe = binding.recipe
-    binding.check_scalars(call.scalars)
-    if (
-        recipe.is_heavy
-        and device.target.is_host
-        and foreign.is_better_at_once(recipe, call.tensors)
-    ):
+    binding.check_scalars(given.scalars)
+    is_heavy_on_host = recipe.is_heavy and device.target.is_host
+    if is_heavy_on_host and foreign.is_better_at_once(recipe, given.tensors):
         raise NoKernel(NATIVE_IS_FAST)
-    # A 0-d operand follows the others from another device.
-    tensors = [t if device_of(t) in (device, None) else storages.peek(t) for t in call.tensors]
-    if binding.data_check is not None and not are_in_range(binding.bounds, tensors, call.sizes):
-        _check_data(binding, device, tensors, call)
+    tensors = [*given.tensors]
+    if not is_together:  # a 0-d operand follows the others from another device
+        tensors = [t if device_of(t) in (device, None) else storages.peek(t) for t in tensors]
+    if binding.data_check is not None and not are_in_range(binding.bounds, tensors, given.sizes):
+        _check_data(binding, device, tensors, given)
     is_verified = options.current.verify and not recipe.is_library_call
-    check = verify.prepare(binding, tensors, call) if is_verified else None
+    check = verify.prepare(binding, tensors, given) if is_verified else None
 
     results, sizes = [], iter(numbers)
     for dtype, shape, _ in map(recipe.layouts.__getitem__, recipe.created):
-        results.append(Layout(dtype, *(tuple(islice(sizes, len(shape))) for _ in range(2))))
+        results.append(Layout(dtype, (*islice(sizes, len(shape)),), (*islice(sizes, len(shape)),)))
     flush_reason = "verify" if check else None if options.current.fuse else "fuse is off"
-    place = named.place_of(device, args, kwargs)
-    tensors += _submit(binding, recipe, device, place, tensors, results, call, flush_reason)
+    place = call.place_on(device)
+    tensors += _submit(binding, recipe, device, place, tensors, results, given, flush_reason)
     if check:
         check(tensors)
     if len(binding.returned) == 1:
@@ -71,21 +69,19 @@ def record(schema: Schema, args: Args, kwargs: Kwargs, default: Device | None) -
     return tuple(None if operand is None else tensors[operand] for operand in binding.returned)
 
 
-def _binding_for(
-    schema: Schema, args: Args, kwargs: Kwargs, call: Signature, device: Device
-) -> tuple[Binding, list[int]]:
-    key = call.key, device.target if device.target.is_host else device, options.current.bundle
-    with lock:
-        variants = _signatures.get(key) or _signatures.add(key, Variants())
-        found = variants.find(call.sizes)
-    if found is None:
-        formula, decision = bind(schema, args, kwargs, call.scalars, device)
+def _binding_for(call: AtenCall, given: Signature, device: Device) -> tuple[Binding, list[int]]:
+    key = given.key, device.target if device.target.is_host else device, options.current.bundle
+    if (variants := _signatures.get(key)) is None:
+        with lock:
+            variants = _signatures.get(key) or _signatures.add(key, Variants())
+    if (found := variants.find(given.sizes)) is None:
+        formula, decision = bind(call.schema, call.args, call.kwargs, given.scalars, device)
         with lock:
             variants.add(formula, decision)
-            found = variants.find(call.sizes)
+            found = variants.find(given.sizes)
         assert found is not None
     if cpp.module is not None:
-        cpp.module.remember_signature(schema, variants)
+        cpp.module.remember_signature(call.schema, variants)
     if isinstance(found[0], Refusal):
         raise NoKernel(found[0].reason or "")
     return found[0], found[1]
@@ -98,7 +94,7 @@ def _submit(
     place: torch.device,
     tensors: Sequence[torch.Tensor],
     layouts: Sequence[Layout],
-    call: Signature,
+    given: Signature,
     flush_reason: str | None,
 ) -> list[Tensor]:
     """Queue the op, and return its new results. It runs at once if there is a `flush_reason`."""
@@ -116,9 +112,9 @@ def _submit(
                 if (obstacle := hazards.must_run_first(recipe, tensors)) is None:
                     results = [pending(device, place, *layout) for layout in layouts]
                     operands = foreign.Operands(device, recipe, tensors, results)
-                    cells, inputs = operands.cells, (*call.sizes, *operands.offsets)
+                    cells, inputs = operands.cells, (*given.sizes, *operands.offsets)
                     hazards.prepare(binding, recipe, device, tensors, cells, inputs)
-                    segment = queue.append(device, recipe, cells, inputs, call.scalars)
+                    segment = queue.append(device, recipe, cells, inputs, given.scalars)
                     storages.pin(operands.attached, 1)
                     flush_reason = flush_reason or operands.flush_reason
                     break
@@ -137,31 +133,17 @@ def _is_short_of_memory(recipe: Recipe, device: Device, results: Sequence[Layout
 
 
 def _check_data(
-    binding: Binding, device: Device, tensors: Sequence[torch.Tensor], call: Signature
+    binding: Binding, device: Device, tensors: Sequence[torch.Tensor], given: Signature
 ) -> None:
-    assert binding.data_check is not None
-    is_deferred = options.current.defer_checks and not (
-        device.target.is_host or options.current.verify
-    )
+    check = binding.data_check
+    assert check is not None
+    settings = options.current
+    is_deferred = settings.defer_checks and not (device.target.is_host or settings.verify)
     flush_reason = None if is_deferred else checks.REASON
-    layouts = binding.data_check.layouts[-1:]
-    (flag,) = _submit(
-        binding, binding.data_check, device, CPU, tensors, layouts, call, flush_reason
-    )
+    (flag,) = _submit(binding, check, device, CPU, tensors, check.layouts[-1:], given, flush_reason)
     if is_deferred:
         frame = users_frame()
         place = f", at {frame.f_code.co_filename}:{frame.f_lineno}," if frame else ""
         checks.defer(flag, binding.recipe.name + place)
     elif checks.is_raised(flag):
         raise Rejected("its data did not pass the check for errors")
-
-
-def resize_out(refusal: NeedsResize, args: Args, kwargs: Kwargs) -> None:
-    """Give an empty ``out=`` tensor the layout that native torch would."""
-    out = tensors_in([*args, *kwargs.values()])[refusal.operand]
-    _, shape, strides = refusal.layout
-    with storages.idle("resize", written=[storage := storage_of(out)]), torch_internals.native():
-        cell = storages.cell_of(out) and storages.attach(storage, writable=True, resizable=True)
-        named.on_aliases(lambda x, _: x[0].resize_(shape).as_strided_(shape, strides), (out,), {})
-        if cell:
-            cell.nbytes = storage.nbytes()
