@@ -67,10 +67,10 @@ class Call {
         route_(*routes.at(&op.schema())),
         arguments_(torch::jit::last(*stack, op.schema().arguments().size())) {}
 
-  void run(const c10::SafeKernelFunction& python) {
+  void run(const c10::SafeKernelFunction* python = nullptr) {
     if (take()) return;
     Miss miss(route_, signature_.key);
-    python.callBoxed(op_, keys_, stack_);
+    (python ? *python : route_.python).callBoxed(op_, keys_, stack_);
   }
 
   // False if Python has to take the call, which is then untouched.
@@ -90,8 +90,9 @@ class Call {
     if (route_.kind == Kind::kComposed || route_.kind == Kind::kAttending)
       return (is_named || is_on_device_of(mode)) && compose();
     if (is_named && operands_.asks_for_cpu) return route_.kind == Kind::kConverted && download();
-    if (is_named && route_.kind == Kind::kConverted && !operands_.all[0].cell) return upload();
-    if (route_.kind == Kind::kFresh) return operands_.all[0].cell || lift();
+    const bool is_first_ours = !operands_.all.empty() && operands_.all[0].cell;
+    if (is_named && route_.kind == Kind::kConverted && !is_first_ours) return upload();
+    if (route_.kind == Kind::kFresh) return is_first_ours || lift();
     if (route_.kind == Kind::kAllocation) return allocate();
     if (route_.kind == Kind::kDrawn && flag(package.options, NAME("kernel_random")))
       return !is_named && draw();
@@ -141,29 +142,27 @@ class Call {
   }
 
   c10::IValue& argument(size_t position) { return (stack_->end() - arguments_.size())[position]; }
-
-  // Python sees to ops that may resize a named operand, keep it, or make views of it.
-  bool can_run_for_cpu() const {
-    if (route_.kind == Kind::kCounting) return is_counter();
-    const auto is_on_cpu = [](const Operand& one) { return one.tensor->is_cpu(); };
-    return std::ranges::all_of(operands_.all, is_on_cpu) &&
-           op_.schema().argumentIndexWithName("device");
+  std::optional<int> device_position() const {
+    return op_.schema().argumentIndexWithName("device");
   }
 
-  void count_on_aliases() {
+  // Torch's CPU kernel gets aliases of named operands, and makes its results on the CPU.
+  void run_for_cpu() {
+    if (const auto position = device_position()) argument(*position) = c10::Device(c10::kCPU);
+    if (route_.kind != Kind::kCounting) return run_natively();
     const at::Tensor counter = arguments_[0].toTensor();
     for (size_t i = 0; i < arguments_.size(); ++i) {
       if (argument(i).isTensor() && !argument(i).toTensor().is_cpu())
         argument(i) = cpu_alias(argument(i).toTensor());
     }
-    run_natively();
-    stack_->back() = counter;
+    run_natively(), stack_->back() = counter;
   }
 
-  // For an op with a `device` argument, that reads no named operand's values.
-  void run_for_cpu() {
-    argument(*op_.schema().argumentIndexWithName("device")) = c10::Device(c10::kCPU);
-    run_natively();
+  // Python sees to ops that may resize a named operand, keep it, or make views of it.
+  bool can_run_for_cpu() const {
+    const auto is_on_cpu = [](const Operand& one) { return one.tensor->is_cpu(); };
+    if (route_.kind == Kind::kCounting) return is_counter();
+    return device_position() && std::ranges::all_of(operands_.all, is_on_cpu);
   }
 
   bool view() {
@@ -212,11 +211,12 @@ class Call {
   // False only if `composed/masks.py` would leave the call to torch, having run the same ops.
   bool may_have_dense_mask() const {
     if (route_.kind != Kind::kIndexed || operands_.all.size() < 2) return false;
+    if (!operands_.device->is_host) return true;
     const at::Tensor &x = *operands_.all[0].tensor, &mask = *operands_.all[1].tensor;
     const int64_t length = mask.numel();
     const bool is_whole = mask.scalar_type() == c10::kBool && mask.sizes() == x.sizes();
     if (!is_whole || x.is_complex() || length < package.fewest_true) return false;
-    if (!mask.is_non_overlapping_and_dense() || !operands_.device->is_host) return true;
+    if (!mask.is_non_overlapping_and_dense()) return true;
     const at::Tensor plain = is_ours(mask) ? peek(mask) : mask;
     if (!plain.defined()) return true;
     const bool* values = plain.const_data_ptr<bool>();
@@ -250,9 +250,9 @@ class Call {
     if (at::globalContext().deterministicAlgorithms()) return false;  // then torch fills it
     run_for_cpu();
     const at::Tensor& made = stack_->back().toTensor();
-    const bool is_large = is_ordinary(made) && !can_adopt(made);
-    if (!is_large && (operands_.place.is_cpu() || operands_.device->is_host || !is_ordinary(made)))
-      return adopt_results({}), true;
+    const bool is_adopted =
+        can_adopt(made) && (operands_.device->is_host || operands_.place.is_cpu());
+    if (is_adopted || !is_ordinary(made)) return adopt_results({}), true;
     const at::Tensor result = pending(operands_.device, operands_.place, made.scalar_type(),
                                       made.sizes(), made.strides());
     return make_ours(result), stack_->back() = result, true;
@@ -260,19 +260,13 @@ class Call {
 
   // These two are `_to_copy` to and from a named device.
   bool upload() {
-    return std::cmp_less_equal(operands_.all[0].tensor->nbytes(), package.small_bytes) &&
+    return std::cmp_less_equal(arguments_[0].toTensor().nbytes(), package.small_bytes) &&
            fall_back(Py_None);
   }
 
   bool download() {
     const at::Tensor plain = peek(arguments_[0].toTensor());
     return plain.defined() && (argument(0) = plain, run_natively(), true);
-  }
-
-  std::vector<at::Tensor> tensors() const {
-    std::vector<at::Tensor> kept;
-    for (const Operand& one : operands_.all) kept.push_back(*one.tensor);
-    return kept;
   }
 
   // With None for a reason, it is not counted.
@@ -291,14 +285,12 @@ class Call {
       });
     }
     if (!operands_.bring_to_host(NAME("fallback").text)) return false;
-    const std::vector<at::Tensor> given = tensors();
+    std::vector<at::Tensor> given;
+    for (const Operand& one : operands_.all) given.push_back(*one.tensor);
     {
       Pins pins(operands_);
       py::gil_scoped_release unlocked;
-      if (!is_named)
-        run_natively();
-      else
-        route_.kind == Kind::kCounting ? count_on_aliases() : run_for_cpu();
+      is_named ? run_for_cpu() : run_natively();
     }
     if (!reason.is_none()) count_native(reason, is_intended);
     return adopt_results(given), true;
@@ -385,7 +377,7 @@ class Call {
 
 inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   Gil gil;
-  Call(op, keys, stack).run(routes.at(&op.schema())->python);
+  Call(op, keys, stack).run();
 }
 
 inline c10::OperatorHandle operator_of(py::handle schema) {

@@ -27,7 +27,7 @@ inline auto& named_kernels = *new std::map<const c10::FunctionSchema*, c10::Safe
 inline void intercept_named(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   Gil gil;
   const c10::SafeKernelFunction& python = named_kernels.at(&op.schema());
-  if (routes.count(&op.schema())) return Call(op, keys, stack).run(python);
+  if (routes.count(&op.schema())) return Call(op, keys, stack).run(&python);
   python.callBoxed(op, keys, stack);
 }
 

@@ -106,9 +106,7 @@ class _AllPlain(torch_internals.DispatchMode):
     def __torch_dispatch__(
         self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if any(
-            map(is_named, tensors_in([args, *(kwargs or {}).values()]))
-        ):  # a plain stand-in would report another device
+        if any(map(is_named, tensors_in(args))):  # a plain stand-in would report another device
             return func(*args, **(kwargs or {}))
         return call_on_plain(functools.partial(call_with_numbers, func), args, kwargs or {})
 
