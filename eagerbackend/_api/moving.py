@@ -21,7 +21,7 @@ from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.copying import check_movable, copy_to, has_to_move, moved
 from eagerbackend._interop import lazy_modules, patches
 from eagerbackend._interop.identity import become
-from eagerbackend._runtime.storage import byte_offset, layout_of
+from eagerbackend._runtime.storage import byte_offset, layout_of, view_like
 
 Movable = TypeVar("Movable")
 
@@ -105,7 +105,7 @@ def _copier(
             return copy_to(t, device)
         if storage not in tied:
             tied[storage] = copy_to(tensors.whole_storage(t), device)
-        return tensors.view_like(t, storage_of(tied[storage]))
+        return (tensors.on_storage if device else view_like)(t, storage_of(tied[storage]))
 
     return functools.partial(subclasses.map_parts, copy)
 

@@ -38,7 +38,7 @@ def hand_out(storage: Any, method: str, depth: int = 2) -> int:
     if not storages.has_cell(storage):
         pass
     elif _module_of(frame).startswith(nn_internals.INSPECTING_MODULES):
-        storages.settle_storage(storage)
+        storages.settle(storage)
     elif not escapes.may_be_used(frame, method):
         if is_address:
             return storages.fix_address(storage)
@@ -51,7 +51,7 @@ def hand_out(storage: Any, method: str, depth: int = 2) -> int:
         storages.fix_address(storage)
         frame.f_locals.setdefault(_LOANS, {})[id(storage)] = storages.lend_storage(storage)
     else:
-        storages.share_storage(storage, resizable=not is_address)
+        storages.share(storage, resizable=not is_address)
     return storages.pointer_of(storage)
 
 

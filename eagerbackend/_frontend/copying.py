@@ -8,8 +8,9 @@ from torch import nn
 
 from eagerbackend._core.lock import lock
 from eagerbackend._core.torch_internals import CPU, native, storage_of
+from eagerbackend._devices.cuda import CudaDevice
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import cuda_exchange, subclasses
+from eagerbackend._frontend import subclasses
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.tensor import Tensor, device_of
 from eagerbackend._runtime import storage as storages
@@ -65,7 +66,7 @@ def copy_to(t: torch.Tensor, device: Device | None, place: torch.device = CPU) -
     if device is None:
         return storages.copy_out(t)
     source = storages.peek(t) if type(t) is Tensor else t
-    direct = cuda_exchange.is_direct(device, source.device)
+    direct = is_on_same_gpu(device, source.device)
     with native():
         if source.numel() and not storage_of(source).nbytes():
             raise ValueError("a tensor whose storage was freed has no values to move")
@@ -73,15 +74,39 @@ def copy_to(t: torch.Tensor, device: Device | None, place: torch.device = CPU) -
         dense = source.stride() == strides and not (source.is_conj() or source.is_neg())
         if not dense or (source.data_ptr() % 64 if direct else not source.is_cpu):
             source = source.to(source.device if direct else "cpu", copy=True)
-    with native():
         buffer = device.allocate(source.nbytes)
-        if direct:
-            cuda_exchange.copy_in(device, source, buffer)
+        if direct and source.numel():
+            _copy_on_gpu(device, buffer.address, source.data_ptr(), source)
         else:
             transfer.upload(device, buffer, 0, source.data_ptr(), source.nbytes)
     with lock:
         result = tensors.pending(device, place, t.dtype, t.shape, strides)
         storages.own_cell(storage_of(result)).buffer = buffer
+    return result
+
+
+def is_on_same_gpu(device: Device | None, place: torch.device) -> bool:
+    """Then copies between the backend's tensors and torch's CUDA tensors never leave it."""
+    if not isinstance(device, CudaDevice) or place.type != "cuda":
+        return False
+    return device.index == (torch.cuda.current_device() if place.index is None else place.index)
+
+
+def _copy_on_gpu(device: Any, target: int, source: int, theirs: torch.Tensor) -> None:
+    """Torch's stream is drained first, and the copy has finished when this returns."""
+    torch.cuda.current_stream(theirs.device).synchronize()
+    device.copy(target, source, theirs.nbytes)
+
+
+def to_cuda_tensor(dense: torch.Tensor, place: torch.device) -> torch.Tensor:
+    """`dense` is a new backend tensor, which starts at the start of its storage."""
+    storages.compute(dense, "read")
+    cell = storages.own_cell(storage_of(dense))
+    with native():
+        if cell.buffer is None or not dense.numel():  # a fallback left it on the host
+            return storages.peek(dense).to(place)
+        result = torch.empty_strided(dense.shape, dense.stride(), dtype=dense.dtype, device=place)
+        _copy_on_gpu(cell.device, result.data_ptr(), cell.buffer.address, result)
     return result
 
 

@@ -65,10 +65,10 @@ class Mode(torch_internals.DispatchMode):
 
 def for_tensor(cls: type, func: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
     """The backend tensor's `__torch_dispatch__`."""
-    is_alone = types == (cls,)
-    if is_tracing() or (not is_alone and any(map(torch_internals.is_stand_in, types))):
+    others = [kind for kind in types if kind is not cls]
+    if is_tracing() or any(map(torch_internals.is_stand_in, others)):
         return call_on_plain(func, args, kwargs or {})  # the tracer has declined our class
-    if not is_alone and any(kind is not cls and has_own_dispatch(kind) for kind in types):
+    if any(map(has_own_dispatch, others)):
         return NotImplemented
     return _follow_route(func, args, kwargs or {}, None)
 

@@ -9,15 +9,7 @@ from eagerbackend._core import options, torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
 from eagerbackend._devices import registry
-from eagerbackend._frontend import (
-    copying,
-    cuda_exchange,
-    fallback,
-    named,
-    packing,
-    placement,
-    tensor,
-)
+from eagerbackend._frontend import copying, fallback, named, packing, placement, tensor
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, NeedsResize
 from eagerbackend._frontend.call import AtenCall, Handler
 from eagerbackend._frontend.schema import map_tensors, tensors_in
@@ -71,8 +63,6 @@ def view(call: AtenCall) -> Any:
         base, result = call.args[0], call.run()
         if type(base) is not Tensor or result is base:
             return result
-        if type(result) is torch.Tensor:
-            return make_subclass(Tensor, result)
         return map_tensors(functools.partial(make_subclass, Tensor), result)
 
 
@@ -93,14 +83,8 @@ def count_up(call: AtenCall) -> Any:
 
 def lift_fresh(call: AtenCall) -> Any:
     """What `torch.tensor` made is ours to take; what `from_numpy` made has to keep its memory."""
-    (fresh,), default = call.args, call.default
-    if default is None or type(fresh) is not torch.Tensor or not is_ordinary(fresh):
-        return fresh
-    storage = storage_of(fresh)
-    if not storage.resizable() or torch_internals.tensors_using(storage) > 1:
-        return fresh
-    storages.adopt(storage, default)
-    return make_subclass(Tensor, fresh)
+    (fresh,) = call.args
+    return fresh if call.default is None else tensor.taken_if_alone(call.default, fresh)
 
 
 def set_(call: AtenCall) -> Any:
@@ -113,7 +97,7 @@ def set_(call: AtenCall) -> Any:
             storages.settle(source)
     if tensor.is_named(target):
         for source in filter(torch.is_storage, args):
-            storages.settle_storage(source)
+            storages.settle(source)
         args = [storages.alias_of(x) if torch.is_storage(x) else x for x in args]
     result = named.run_natively(call._replace(args=(target, *args)))
     if device is not None:
@@ -150,19 +134,17 @@ def convert(call: AtenCall) -> Any:
         if same_dtype and same_order and source.nbytes > storages.SMALL_BYTES:
             return copying.copy_to(source, device := call.device(), call.place_on(device))
         return uncounted(call)  # a small one stays on the host too, where a check takes no wait
-    if place is not None and cuda_exchange.is_direct(tensor.device_of(source), place):
+    if place is not None and copying.is_on_same_gpu(tensor.device_of(source), place):
         staged = recorded(call._replace(kwargs=kwargs | {"device": source.device}))
-        return cuda_exchange.to_native(staged, place)
+        return copying.to_cuda_tensor(staged, place)
     return recorded(call)
 
 
 def sequence(call: AtenCall) -> Any:
     """Other bounds than integers are part of the signature. Such a sequence runs alone, and leaves
     other ops their programs."""
-    args = call.args
-    whole = call.schema.base == "arange" and all(
-        type(x) in (int, float) and x % 1 == 0 for x in args
-    )
+    base, args = call.schema.base, call.args
+    whole = base == "arange" and all(type(x) in (int, float) and x % 1 == 0 for x in args)
     if not (whole or options.current.strict):
         return fallback.run(call, "torch's own rounding is kept")
     result = recorded(call)

@@ -31,18 +31,12 @@ CALLS_BEFORE_BUILDING = 500
 _CALLS_BETWEEN_LOOKS = 100
 
 
-class Kind(enum.IntEnum):
-    VIEW = 0
-    COMPOSED = 1
-    ALLOCATION = 2
-    COMPUTED = 3
-    FRESH = 4
-    PASSED = 5
-    DRAWN = 6
-    COUNTING = 7
-    INDEXED = 8
-    CONVERTED = 9
-    ATTENDING = 10
+# The same as `Kind` in `csrc/matcher/dispatch.h`.
+Kind = enum.IntEnum(
+    "Kind",
+    "VIEW COMPOSED ALLOCATION COMPUTED FRESH PASSED DRAWN COUNTING INDEXED CONVERTED ATTENDING",
+    start=0,
+)
 
 
 class Shortcut(NamedTuple):

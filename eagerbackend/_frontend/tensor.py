@@ -12,7 +12,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
-from eagerbackend._core.torch_internals import CPU, native, storage_of, without_modes
+from eagerbackend._core.torch_internals import CPU, make_wrapper, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import addresses, dispatch, subclasses
 from eagerbackend._ir.recipe import Layout
@@ -198,7 +198,7 @@ class Tensor(torch.Tensor):
             storage, copies = storage_of(self), memo.setdefault(Tensor, {})
             if id(storage) not in copies:
                 copies[id(storage)] = storage, whole_storage(self).clone()
-            twin = view_like(self, storage_of(copies[id(storage)][1]))
+            twin = on_storage(self, storage_of(copies[id(storage)][1]))
             twin.grad = copy.deepcopy(self.grad, memo)
         memo[id(self)] = twin.requires_grad_(self.requires_grad)
         vars(twin).update(copy.deepcopy(vars(self), memo))
@@ -209,9 +209,7 @@ def pending(
     device: Device, place: torch.device, dtype: Any, shape: Sequence[int], strides: Sequence[int]
 ) -> Tensor:
     """A new tensor that has no values yet. Torch takes it to be at `place`."""
-    tensor: Tensor = torch_internals.make_wrapper(
-        Tensor, shape, strides, 0, None, dtype, device=place
-    )
+    tensor: Tensor = make_wrapper(Tensor, shape, strides, dtype=dtype, device=place)
     torch_internals.forbid_data_access(tensor)
     with lock:
         queue.give_cell(storage_of(tensor), device)
@@ -250,15 +248,9 @@ def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     return on_storage(flat, storage) if type(tensor) is Tensor else flat
 
 
-def view_like(model: torch.Tensor, storage: Any) -> torch.Tensor:
-    """A tensor on another storage, with the layout of `model`."""
-    return (on_storage if storages.has_cell(storage) else storages.view_like)(model, storage)
-
-
 def on_storage(model: torch.Tensor, storage: Any) -> Tensor:
-    tensor: Tensor = torch_internals.make_wrapper(
-        Tensor, (0,), dtype=model.dtype, device=storage.device
-    )
+    """A backend tensor with the layout of `model`."""
+    tensor: Tensor = make_wrapper(Tensor, (0,), dtype=model.dtype, device=storage.device)
     torch_internals.set_layout(tensor, storage, model)
     return tensor
 
@@ -268,6 +260,17 @@ def wrapped(result: torch.Tensor, storage: Any) -> Tensor:
     if storage.device != CPU:
         return on_storage(result, storage)
     return torch_internals.make_subclass(Tensor, result)
+
+
+def taken_if_alone(device: Device, plain: torch.Tensor) -> torch.Tensor:
+    """A backend tensor in its place, if torch allocated its memory and nothing else uses that."""
+    if type(plain) is not torch.Tensor or not is_ordinary(plain) or storages.cell_of(plain):
+        return plain
+    if not (storage := storage_of(plain)).resizable() or torch_internals.tensors_using(storage) > 1:
+        return plain
+    storages.adopt(storage, device)
+    with native():
+        return wrapped(plain, storage)
 
 
 def device_of(t: torch.Tensor) -> Device | None:

@@ -55,7 +55,7 @@ def _copy_to_host() -> None:
     if away := {key: storage for key, storage in on_gpu.items() if not own_cell(storage).attached}:
         process = frame.f_locals.get("process_obj") if frame else None
         for storage in _needed(away, process, alive):
-            storages.settle_storage(storage)
+            storages.settle(storage)
     _on_host.extend(storage for storage in on_gpu.values() if own_cell(storage).attached)
 
 

@@ -37,4 +37,4 @@ def take_over(storage: Any, users: list[torch.Tensor], device: Device) -> None:
         storages.adopt(storage, device)
     for user in users:
         with torch.inference_mode(user.is_inference()):
-            become(user, tensors.view_like(user, storage))
+            become(user, tensors.on_storage(user, storage))

@@ -47,7 +47,7 @@ class _File:
                 self._slices.setdefault(span, lambda: None)
                 return plain
             if earlier is not None and (storage := earlier()) is not None:
-                return tensors.view_like(plain, storage).requires_grad_(plain.requires_grad)
+                return tensors.on_storage(plain, storage).requires_grad_(plain.requires_grad)
             with native():  # an earlier reader's pending ops may still need these bytes
                 storage = piece[:] if earlier is None else piece.clone()
             self._slices[span] = weakref.ref(storage)

@@ -1,5 +1,6 @@
 """Installs every change that the package makes to torch: on first use, not on import."""
 
+import atexit
 import functools
 import threading
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.utils.dlpack
 
 from eagerbackend._core import nn_internals, random_order, torch_internals
+from eagerbackend._core.exiting import at_last
 from eagerbackend._core.torch_internals import TensorBase, without_modes
 from eagerbackend._core.wrapping import Function, around, patch
 from eagerbackend._frontend import tensor as tensors
@@ -15,7 +17,6 @@ from eagerbackend._frontend.composed import composites
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import (
     checkpoints,
-    exit_handlers,
     forking,
     generators,
     inheritance,
@@ -52,7 +53,7 @@ def _install() -> object:
     patch(torch, "get_rng_state", _in_turn)
     for owner, name in torch_internals.result_settings():
         patch(owner, name, _after_pending_work)
-    exit_handlers.install()
+    atexit.register(_put_off_removals)
     forking.install()
     sharing.install()
     checkpoints.install()
@@ -62,6 +63,15 @@ def _install() -> object:
     generators.accept_backend_states()
     inheritance.keep_loader_workers_native()
     return composites.override("CPU"), tracers.install()
+
+
+def _put_off_removals() -> None:
+    """Torch's exit handler removes every op and kernel that was registered from Python, which later
+    handlers still need: ours, and those that torch needs to dispatch a subclass."""
+    for finalizer in torch_internals.library_finalizers():
+        if found := finalizer.detach():
+            _, remove, args, kwargs = found
+            at_last(functools.partial(remove, *args, **kwargs))
 
 
 def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:
@@ -78,7 +88,7 @@ def _make_subclass(
     cls: type, data: torch.Tensor, requires_grad: bool = False, **kwargs: Any
 ) -> Any:
     """Torch cannot give a backend tensor another class, which lazy modules ask it to."""
-    if isinstance(data, Tensor) and not data.is_cpu and hasattr(cls, "materialize"):
+    if tensors.is_named(data) and hasattr(cls, "materialize"):
         return lazy_modules.made_for(data.device, cls, data.dtype, requires_grad)
     if type(data) is Tensor and data.is_cpu and cls is not Tensor:
         storages.share(data, resizable=True)

@@ -46,7 +46,7 @@ def _plain(t: torch.Tensor) -> torch.Tensor:
     """On the tensor's own storage: the shared memory has to outlive the message."""
     if not t.is_leaf:
         reduce_tensor(t)  # raises
-    storages.share_storage(storage := storage_of(t), resizable=True)
+    storages.share(storage := storage_of(t), resizable=True)
     with without_modes():
         if not t.is_cpu:  # the memory moves, and the named storage has to follow
             storages.point_at(storage, storages.alias_of(storage).share_memory_())

@@ -13,12 +13,12 @@ import torch
 
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.stats import count_fallback
-from eagerbackend._core.torch_internals import Op, make_subclass, storage_of
+from eagerbackend._core.torch_internals import Op
 from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend.dispatch import call_on_plain, call_with_numbers
 from eagerbackend._frontend.schema import Args, Kwargs, tensors_in
-from eagerbackend._frontend.tensor import Tensor, device_of, is_named, is_ordinary
+from eagerbackend._frontend.tensor import Tensor, device_of, is_named, taken_if_alone
 from eagerbackend._interop import mode_stack
 from eagerbackend._interop.on_import import when_imported
 from eagerbackend._runtime import storage as storages
@@ -70,18 +70,9 @@ torch_internals.hide_from_dynamo(_lending_operands)
 
 
 def _on_backend(device: Device, result: torch.Tensor) -> torch.Tensor:
-    """Only new memory that nothing else uses: a view of an operand or of a constant stays plain."""
-    if type(result) is not torch.Tensor or not is_ordinary(result) or result.requires_grad:
-        return result
-    storage = storage_of(result)
-    is_alone = torch_internals.tensors_using(storage) == 1 and torch_internals.is_only_handle(
-        result
-    )
-    if not (is_alone and storage.resizable()) or storages.cell_of(result) is not None:
-        return result
-    storages.adopt(storage, device)
-    with torch_internals.native():
-        return make_subclass(Tensor, result)
+    """A view of an operand or of a constant stays plain."""
+    is_free = torch_internals.is_only_handle(result) and not result.requires_grad
+    return taken_if_alone(device, result) if is_free else result
 
 
 def _sharing_constants(

@@ -263,13 +263,9 @@ def rehome(tensor: torch.Tensor, device: Device) -> None:
             cell.device = device
 
 
-def settle(tensor: torch.Tensor, reason: str = "read") -> None:
-    """Attach the tensor's storage, for torch code that is about to read it directly."""
-    settle_storage(storage_of(tensor), reason)
-
-
-def settle_storage(storage: Any, reason: str = "read") -> None:
-    if has_cell(storage):
+def settle(held: Any, reason: str = "read") -> None:
+    """Attach a storage, or a tensor's, for torch code that is about to read it directly."""
+    if has_cell(storage := _storage_in(held)):
         with idle(reason, [storage]):
             attach(storage)
 
@@ -282,15 +278,15 @@ def take_in(tensor: torch.Tensor, device: Device) -> None:
             cell.attached, cell.loans = True, [None]
 
 
-def share(tensor: torch.Tensor, *, resizable: bool = False) -> None:
-    """Put the tensor's memory on loan for good: its address is about to be known outside."""
-    share_storage(storage_of(tensor), resizable=resizable)
-
-
-def share_storage(storage: Any, *, resizable: bool = False) -> None:
-    if has_cell(storage):
+def share(held: Any, *, resizable: bool = False) -> None:
+    """Put a storage, or a tensor's, on loan for good: its address is about to be known outside."""
+    if has_cell(storage := _storage_in(held)):
         with idle("read", written=[storage]):
             attach(storage, writable=True, resizable=resizable).loans = [None]
+
+
+def _storage_in(held: Any) -> Any:
+    return storage_of(held) if isinstance(held, torch.Tensor) else held
 
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:
@@ -310,10 +306,10 @@ def _loan_storage(storage: Any, cell: Cell) -> Any:
     """Views that are lent together get one storage, so that they are also saved as views."""
     lent = getattr(storage, "_lent", lambda: None)()
     if lent is None or lent.data_ptr() != pointer_of(storage):
-        lent = borrowed_storage(pointer_of(storage), storage.nbytes())
+        lent = _borrowing(storage, pointer_of(storage), storage.nbytes())
         loans = cell.loans = cell.loans or []
         loans.append(weakref.ref(lent, loans.remove))  # no Python runs when it ends
-        lent._keep_alive, storage._lent = storage, loans[-1]
+        storage._lent = loans[-1]
     return lent
 
 
