@@ -7,10 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eagerbackend as eb
-from eagerbackend._frontend.binding.lowering import DTYPES
-from eagerbackend._ir.ranges import range_after
-from eagerbackend._ir.recipe import Op
-from eagerbackend._runtime.storage import cell_of
+from eagerbackend._frontend.recording.known_indices import pending_range
 from tests.support import assert_identical, require_device
 
 
@@ -163,7 +160,5 @@ def test_a_range_holds_the_true_values(steps):
     expected = run(unknown)
     with eb.backend(gpu), eb.configure(strict=True):
         ours = run(eb.Tensor(unknown, gpu))
-    cell = cell_of(ours)
-    ops = [Op(*op) for op in cell.writer.last_ops(100)] if cell.writer else []
-    low, high = range_after(ops, cell, DTYPES[ours.dtype])
+    low, high = pending_range(ours)
     assert low <= expected.min().item() <= expected.max().item() <= high

@@ -8,7 +8,7 @@ from eagerbackend._core import options, torch_internals
 from eagerbackend._core.lock import lock
 from eagerbackend._core.sizes import substitution
 from eagerbackend._frontend.binding.lowering import DTYPES
-from eagerbackend._ir.ranges import range_after
+from eagerbackend._ir.ranges import Range, range_after
 from eagerbackend._ir.recipe import Op
 from eagerbackend._ops.rule import Bound
 from eagerbackend._runtime import checks
@@ -25,25 +25,25 @@ def are_in_range(
 
     def holds(bound: Bound) -> bool:
         index, start, stop = tensors[bound.operand], actual(bound.start), actual(bound.stop)
-        ignored = actual(bound.ignored)
-        return _is_certain(index, start, stop) or _is_seen(index, start, stop, ignored)
+        is_certain = (known := pending_range(index)) and start <= known.low and known.high < stop
+        return is_certain or _is_seen(index, start, stop, actual(bound.ignored))
 
     return bool(bounds) and all(map(holds, bounds))
 
 
-def _is_certain(index: torch.Tensor, start: int, stop: int) -> bool:
+def pending_range(index: torch.Tensor) -> Range | None:
+    """Of the values that its pending ops can write."""
     with lock:
         cell = storages.cell_of(index)
         if cell is None or (segment := cell.writer) is None or segment.is_running:
-            return False
+            return None
         ops = [Op(*segment.op(i)) for i in range(segment.op_count)[-_OPS_LOOKED_AT:]]
         written = (op.slots[i] for op in reversed(ops) for i in op.recipe.written)
         slot = next((slot for slot in written if segment.cell(slot) is cell), None)
     try:
-        low, high = range_after(ops, slot, DTYPES[index.dtype])
+        return range_after(ops, slot, DTYPES[index.dtype])
     except RecursionError:  # a long chain of integer ops
-        return False
-    return bool(start <= low and high < stop)
+        return None
 
 
 def _is_seen(index: torch.Tensor, start: int, stop: int, ignored: int | None) -> bool:
