@@ -75,29 +75,9 @@ def range_after(ops: Sequence[Op], slot: Any, dtype: str) -> Range:
             return Range(*finite_range(dtype))
         firsts = tuple(map(op.slots.index, op.slots))
         outcome = _outcome(op.slots.index(slot), dtype, op.recipe, firsts, op.inputs, *op.scalars)
-        return outcome.find(lambda operand, dtype: before(position, op.slots[operand], dtype))
+        return outcome(lambda operand, dtype: before(position, op.slots[operand], dtype))
 
     return before(len(ops), slot, dtype)
-
-
-class _Outcome:
-    """What one op leaves in an operand. A repeated step asks again, so the last answers are
-    kept, each with the ranges of the operands that it rests on."""
-
-    def __init__(self, op: Op, operand: int, dtype: str) -> None:
-        self._op, self._operand, self._dtype = op, operand, dtype
-        self._answers: list[tuple[dict[tuple[int, str], Range], Range]] = []
-
-    def find(self, given: Callable[[int, str], Range]) -> Range:
-        for asked, found in self._answers:
-            if all(given(*key) == used for key, used in asked.items()):
-                return found
-        op, asked = self._op, {}
-        analysis = _Analysis(op, lambda *key: asked.setdefault(key, given(*key)))
-        written = (i for i in op.recipe.written if op.slots[i] == self._operand)
-        found = _hull(*(analysis.held(len(op.recipe.steps), i, self._dtype) for i in written))
-        self._answers = [(asked, found), *self._answers][:_MOST_ANSWERS]
-        return found
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -108,9 +88,28 @@ def _outcome(
     firsts: tuple[int, ...],
     inputs: tuple[int, ...],
     *scalars: Any,
-) -> _Outcome:
-    """`firsts` has, for each operand, the first one in the same cell. No cell is kept alive."""
-    return _Outcome(Op(recipe, firsts, inputs, scalars), operand, dtype)
+) -> Callable[[Callable[[int, str], Range]], Range]:
+    """What one op leaves in an operand. A repeated step asks again, so the last answers are
+    kept, each with the ranges of the operands that it rests on.
+
+    `firsts` has, for each operand, the first one in the same cell. No cell is kept alive.
+    """
+    op = Op(recipe, firsts, inputs, scalars)
+    answers: list[tuple[dict[tuple[int, str], Range], Range]] = []
+
+    def find(given: Callable[[int, str], Range]) -> Range:
+        nonlocal answers
+        for asked, found in answers:
+            if all(given(*key) == used for key, used in asked.items()):
+                return found
+        asked = {}
+        analysis = _Analysis(op, lambda *key: asked.setdefault(key, given(*key)))
+        written = (i for i in recipe.written if firsts[i] == operand)
+        found = _hull(*(analysis.held(len(recipe.steps), i, dtype) for i in written))
+        answers = [(asked, found), *answers][:_MOST_ANSWERS]
+        return found
+
+    return find
 
 
 class _Analysis:

@@ -17,6 +17,11 @@ class IndexMap(NamedTuple):
     offset: int
     strides: tuple[int, ...]
 
+    @property
+    def memory_order(self) -> list[int]:
+        """Its dimensions, outermost first."""
+        return sorted(range(len(self.strides)), key=lambda dim: -abs(self.strides[dim]))
+
 
 class Write(NamedTuple):
     """A kernel's `Store`, before its index map is split into code and launch-time numbers."""

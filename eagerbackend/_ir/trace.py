@@ -1,7 +1,7 @@
 """Turns the values that an op's rule computes into steps."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, widened
 from eagerbackend._core.errors import NoKernel
@@ -50,20 +50,24 @@ class Trace:
     def coordinate(self, shape: Sequence[int], dim: int) -> Value:
         return self.positions(shape, [int(d == dim % len(shape)) for d in range(len(shape))])
 
-    def temporary(self, dtype: str, shape: Sequence[int]) -> Value:
+    def temporary(self, dtype: str, shape: Sequence[int], order: Sequence[int] = ()) -> Value:
+        """Its dimensions lie in memory in this `order`, outermost first."""
+        if order:
+            dense = self.temporary(dtype, [shape[dim] for dim in order])
+            return dense.permute(*map(order.index, range(len(shape))))
         operand = _FIRST_TEMPORARY - len(self.temporaries)
         self.temporaries[operand] = math.prod(shape) * ITEMSIZE[dtype]
         return memory(operand, dtype, shape, contiguous_strides(shape))
 
-    def materialize(self, value: Value) -> Value:
-        stored = self.temporary(value.dtype, value.shape)
+    def materialize(self, value: Value, order: Sequence[int] = ()) -> Value:
+        stored = self.temporary(value.dtype, value.shape, order)
         self.write(stored, value)
         return stored
 
     def write(self, out: Value, value: Value) -> None:
         if 0 not in out.shape:
-            step = _step(out.shape, (), out, value.to(out.dtype).expand(out.shape))
-            self.steps.append(step.reordered(_memory_order(step.writes[0].index_map)))
+            step = _step(out.shape, (), [(out, value.to(out.dtype).expand(out.shape))])
+            self.steps.append(step.reordered(step.writes[0].index_map.memory_order))
 
     def scatter(
         self,
@@ -79,13 +83,12 @@ class Trace:
         if 0 in out.shape:
             return
         if self.target.is_host or math.prod(out.shape[dim] for dim in serial) <= GPU_SERIAL_LIMIT:
-            step = _step(out.shape, serial, out, value, shift, accumulate)
+            step = _step(out.shape, serial, [(out, value)], shift, accumulate)
             self.steps.append(step.reordered(range(out.rank)))
             return
         dim = next(dim for dim in serial if out.shape[dim] > 1)
-        size, half = out.shape[dim], out.shape[dim] // 2
-        for start, length in ((0, half), (half, size - half)):
-            a, b, c = (v.expand(out.shape).narrow(dim, start, length) for v in (out, shift, value))
+        halves = (x.expand(out.shape).halves(dim) for x in (out, shift, value))
+        for a, b, c in zip(*halves, strict=True):
             self.scatter(a, b, c, serial, accumulate=accumulate)
 
     def reduce(
@@ -121,32 +124,19 @@ class Trace:
             return [x + 0 if kind == "sum" and dtype in FLOATS else x for x in values]
         if self.target.is_gpu and count > GPU_MOST_REDUCED:
             return [self._reduce_by_halves(kind, x, dims, kept) for x in values]
-        nodes = NodeList()
-        add, nowhere = _flattener(nodes, shape), broadcast_map(memory(0, dtype, (), ()), shape)
-        writes = [Write(nowhere, add(Value("reduce", dtype, shape, (x,), kind))) for x in values]
-        flags = tuple(dim in dims for dim in range(len(shape)))
-        draft = Step(shape, flags, 1, *nodes.finish(writes))
+        totals = [Value("reduce", dtype, shape, (x,), kind) for x in values]
+        draft = _draft(totals, dims)
         order = list(order) or _reading_order(draft, self.target)
         parts = 1 if count <= serial else self._parts(draft.reordered(order))
-        stored = [self._partial_results(dtype, kept, order, parts) for _ in values]
-        writes = [
-            write._replace(index_map=broadcast_map(x.narrow(0, 0, 1).squeeze([0]), shape))
-            for write, x in zip(draft.writes, stored, strict=True)
-        ]
-        self.steps.append(draft._replace(parts=parts, writes=tuple(writes)).reordered(order))
-        totals = self.reduce_together(kind, stored, [0]) if parts > 1 else stored
-        return [total.squeeze([0]) for total in totals]
+        return self._stored(totals, dims, kept, order, parts, kind)
 
     def scan(self, kind: str, value: Value, dim: int) -> Value:
         """On a CPU, the running sum, prod, max, min or logsum along `dim`."""
         if value.shape[dim] == 1:
             return value + 0 if kind == "sum" and value.dtype in FLOATS else value
         running = Value("scan", value.dtype, value.shape, (value,), kind)
-        draft = _step(value.shape, [dim], memory(0, value.dtype, (), ()), running)
-        order = _reading_order(draft, self.target)
-        stored = self._partial_results(value.dtype, value.shape, order, 1).squeeze([0])
-        self.steps.append(_step(value.shape, [dim], stored, running).reordered(order))
-        return stored
+        order = _reading_order(_draft([running], [dim]), self.target)
+        return self._stored([running], [dim], value.shape, order)[0]
 
     def product(
         self,
@@ -161,31 +151,37 @@ class Trace:
         result is laid out in the `order` of the other dimensions."""
         shape, work = broadcast_shapes(*(x.shape for x in operands)), widened(operands[0].dtype)
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
-        stored = self._partial_results(work, kept, order + dims, parts)
         total = Value("product", work, shape, tuple(operands), form)
-        step = _step(shape, dims, stored.narrow(0, 0, 1).squeeze([0]), total)
-        self.steps.append(step._replace(parts=parts).reordered(order + dims))
-        return (self.reduce("sum", stored, [0]) if parts > 1 else stored).squeeze([0])
+        return self._stored([total], dims, kept, order + dims, parts)[0]
 
     def whole_kernel(self, node: Value, reduced: Sequence[int], outs: Sequence[Value]) -> None:
         """A step that is neither fused nor reordered: `node` computes all the `outs`."""
-        step = _step(node.shape, reduced, outs[0], node)
-        writes = (step.writes[0]._replace(index_map=broadcast_map(x, node.shape)) for x in outs)
-        self.steps.append(step._replace(writes=tuple(writes)))
+        self.steps.append(_step(node.shape, reduced, [(out, node) for out in outs]))
 
     def _reduce_by_halves(self, kind: str, value: Value, dims: Sequence[int], kept: Shape) -> Value:
         dim = max(dims, key=value.shape.__getitem__)
-        size, half = value.shape[dim], value.shape[dim] // 2
         both = self.temporary(value.dtype, (2, *kept))
-        for i, piece in enumerate(
-            (value.narrow(dim, 0, half), value.narrow(dim, half, size - half))
-        ):
+        for i, piece in enumerate(value.halves(dim)):
             self.write(both.narrow(0, i, 1), self.reduce(kind, piece, dims))
         return self.reduce(kind, both, [0]).squeeze([0])
 
-    def _partial_results(self, dtype: str, kept: Shape, order: list[int], parts: int) -> Value:
-        stored = self.temporary(dtype, [parts, *(kept[dim] for dim in order)])
-        return stored.permute(0, *(1 + order.index(dim) for dim in range(len(kept))))
+    def _stored(
+        self,
+        values: Sequence[Value],
+        dims: Sequence[int],
+        kept: Shape,
+        order: list[int],
+        parts: int = 1,
+        kind: str = "sum",
+    ) -> list[Value]:
+        """Compute `values`, which run over `dims`, in one step. Its parts are joined by `kind`."""
+        layout = [0, *(1 + dim for dim in order)]
+        stored = [self.temporary(x.dtype, (parts, *kept), layout) for x in values]
+        firsts = (x.narrow(0, 0, 1).squeeze([0]) for x in stored)
+        step = _step(values[0].shape, dims, zip(firsts, values, strict=True))
+        self.steps.append(step._replace(parts=parts).reordered(order))
+        totals = self.reduce_together(kind, stored, [0]) if parts > 1 else stored
+        return [total.squeeze([0]) for total in totals]
 
     def _parts(self, step: Step) -> int:
         """Into how many shares to cut a reduction, for parallelism and for locality."""
@@ -208,36 +204,30 @@ class Trace:
 def _step(
     shape: Shape,
     reduced: Sequence[int],
-    out: Value,
-    value: Value,
+    results: Iterable[tuple[Value, Value]],
     shift: Value | None = None,
     accumulate: Accumulation = False,
 ) -> Step:
-    nodes = NodeList()
-    add = _flattener(nodes, shape)
-    write = Write(
-        broadcast_map(out, shape), add(value), None if shift is None else add(shift), accumulate
-    )
-    flags = tuple(dim in reduced for dim in range(len(shape)))
-    return Step(shape, flags, 1, *nodes.finish([write]))
-
-
-def _flattener(nodes: NodeList, shape: Shape) -> Callable[[Value], int]:
-    done: dict[int, int] = {}
+    """Each of the `results` is a place in memory and the value to write there."""
+    nodes, done = NodeList(), dict[Value, int]()
 
     def add(value: Value) -> int:
-        if id(value) not in done:
+        if value not in done:
             attr = broadcast_map(value, shape) if isinstance(value.attr, IndexMap) else value.attr
-            done[id(value)] = nodes.add(
-                Node(value.op, value.dtype, tuple(map(add, value.args)), attr)
-            )
-        return done[id(value)]
+            done[value] = nodes.add(Node(value.op, value.dtype, tuple(map(add, value.args)), attr))
+        return done[value]
 
-    return add
+    writes = [
+        Write(broadcast_map(out, shape), add(x), None if shift is None else add(shift), accumulate)
+        for out, x in results
+    ]
+    flags = tuple(dim in reduced for dim in range(len(shape)))
+    return Step(shape, flags, 1, *nodes.finish(writes))
 
 
-def _memory_order(access: IndexMap) -> list[int]:
-    return sorted(range(len(access.strides)), key=lambda dim: -abs(access.strides[dim]))
+def _draft(values: Sequence[Value], dims: Sequence[int]) -> Step:
+    """A step that writes nowhere yet, since the layout of its results follows from its reads."""
+    return _step(values[0].shape, dims, [(memory(0, x.dtype, (), ()), x) for x in values])
 
 
 def _reading_order(step: Step, target: Target) -> list[int]:
@@ -245,9 +235,9 @@ def _reading_order(step: Step, target: Target) -> list[int]:
     GPU's neighbouring threads follow the largest, such as the matrix beside a few vectors."""
     for load in step.loads():
         if all(stride or size == 1 for size, stride in zip(step.sizes, load.strides, strict=True)):
-            return _memory_order(load)
+            return load.memory_order
     order = list(range(len(step.sizes)))
-    spans = [[d for d in _memory_order(load) if load.strides[d]] for load in step.loads()]
+    spans = [[d for d in load.memory_order if load.strides[d]] for load in step.loads()]
     if target.is_gpu and any(spans):
         largest = max(filter(None, spans), key=lambda dims: math.prod(step.sizes[d] for d in dims))
         order.sort(key=lambda dim: dim == largest[-1])

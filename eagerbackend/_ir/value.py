@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, bits_of, finite_range, widened
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._ir.step import IndexMap
+from eagerbackend._ir.step import IndexMap, contiguous_strides
 
 Shape = tuple[int, ...]
 Number = bool | int | float
@@ -82,6 +81,10 @@ class Value:
     def widened(self) -> Value:
         return self.to(widened(self.dtype))
 
+    def promoted(self) -> Value:
+        """In a type of at least 32 bits, as sums, products and extremes need it."""
+        return self.widened() if self.is_float or self.dtype == "i64" else self.to("i32")
+
     def _as_scalar(self, dtype: str) -> Value:
         """The host converts a Python number, so a float32 kernel needs no float64."""
         if dtype in FLOATS:
@@ -109,16 +112,16 @@ class Value:
 
     def viewed(self, shape: Sequence[int], change: Callable[[IndexMap], IndexMap]) -> Value:
         """The same expression over another iteration space, with each index map changed."""
-        shape, done = tuple(shape), dict[int, Value]()
+        shape, done = tuple(shape), dict[Value, Value]()
 
         def visit(value: Value) -> Value:
-            if id(value) not in done:
+            if value not in done:
                 attr = value.attr
                 if isinstance(attr, IndexMap):
                     attr = change(broadcast_map(value, self.shape))
                 args = tuple(map(visit, value.args))
-                done[id(value)] = Value(value.op, value.dtype, shape, args, attr)
-            return done[id(value)]
+                done[value] = Value(value.op, value.dtype, shape, args, attr)
+            return done[value]
 
         return visit(self)
 
@@ -167,7 +170,14 @@ class Value:
         return self.windows(dim, start, [length], [step])
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Value:
-        return self.windows(dim, 0, sizes, [math.prod(sizes[i + 1 :]) for i in range(len(sizes))])
+        return self.windows(dim, 0, sizes, contiguous_strides(sizes))
+
+    def grouped(self, groups: int, dim: int = 1) -> Value:
+        return self.unflatten(dim, (groups, self.shape[dim] // groups))
+
+    def halves(self, dim: int) -> tuple[Value, Value]:
+        size, half = self.shape[dim], self.shape[dim] // 2
+        return self.narrow(dim, 0, half), self.narrow(dim, half, size - half)
 
 
 Operand = Value | Number

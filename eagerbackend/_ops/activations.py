@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS, REALS
 from eagerbackend._ir.value import Operand, Value, where
@@ -60,6 +59,11 @@ def _mish_backward(grad: Value, x: Value) -> Value:
     return grad * (t + x * f.sigmoid(x) * (1 - t * t))
 
 
+def _log_sigmoid(x: Value) -> tuple[Value, Value]:
+    z = f.exp(-abs(x))
+    return f.minimum(x, 0) - f.log1p(z), z
+
+
 def _log_sigmoid_backward(grad: Value, x: Value, z: Value) -> Value:
     return where(x < 0, 1 - z / (1 + z), z / (1 + z)) * grad
 
@@ -76,17 +80,8 @@ def _shrink_backward(grad: Value, x: Value, limit: Operand) -> Value:
     return where(abs(x) <= limit, 0, grad)
 
 
-def _checking_scalars(formula: Callable[..., Value]) -> Callable[..., Value]:
-    def checked(call: Call, *args: Any) -> Value:
-        call.doubt_nonpositive_scalars()
-        return formula(*args)
-
-    return checked
-
-
 def _parametric(names: str, formula: Callable[..., Value], *, checked: bool = False) -> None:
-    formula = _checking_scalars(formula) if checked else formula
-    pointwise(names, FLOATS, formula, exact_scalars=True, with_call=checked)
+    pointwise(names, FLOATS, formula, exact_scalars=True, doubts_scalars=checked)
 
 
 pointwise("relu", REALS, lambda x: f.maximum(x, 0))
@@ -117,7 +112,7 @@ pointwise("hardswish_backward", FLOATS, _hardswish_backward)
 pointwise("hardshrink", FLOATS, lambda x, limit: _shrink_backward(x, x, limit))
 _parametric("softshrink", _softshrink, checked=True)
 pointwise("hardshrink_backward softshrink_backward", FLOATS, _shrink_backward)
-pointwise("log_sigmoid_forward", FLOATS, lambda x: (f.log_sigmoid(x), f.exp(-abs(x))))
+pointwise("log_sigmoid_forward", FLOATS, _log_sigmoid)
 pointwise("log_sigmoid_backward", FLOATS, _log_sigmoid_backward)
 pointwise("_prelu_kernel", FLOATS, lambda x, weight: where(x > 0, x, weight * x))
 pointwise(

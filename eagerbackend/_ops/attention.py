@@ -10,7 +10,7 @@ from eagerbackend._ops import formulas as f
 from eagerbackend._ops import tiled
 from eagerbackend._ops.matmul import contract, matmul, transposed
 from eagerbackend._ops.reductions import softmax_terms
-from eagerbackend._ops.rule import Call, require, rule
+from eagerbackend._ops.rule import Call, gpu_rule, require
 
 _NAME = "_scaled_dot_product_flash_attention_for_cpu"
 _GPU_CHANNELS = 128
@@ -57,7 +57,7 @@ class _Space:
             self._masks = [self._grouped(mask.expand((*self._queries, key.shape[2]))).unsqueeze(5)]
 
     def _grouped(self, x: Value) -> Value:
-        x = x.unflatten(1, (self._heads, x.shape[1] // self._heads))
+        x = x.grouped(self._heads)
         return x.permute(0, 1, 3, 2, 4) if self._is_folded else x
 
     def by_query(self, x: Value) -> Value:
@@ -130,7 +130,7 @@ def _causal(call: Call, scores: Value, filler: float) -> tuple[Value, Value]:
     return where(key <= query, scores, filler), key <= (query | (TORCH_KEY_BLOCK - 1))
 
 
-@rule(_NAME, native_on_host=True, beats_native=_beats_native, constants={"dropout_p": None})
+@gpu_rule(_NAME, beats_native=_beats_native, constants={"dropout_p": None})
 def _attention(
     call: Call, query: Value, key: Value, value: Value, _: float, causal: bool, **options: Any
 ) -> tuple[Value, Value]:
@@ -151,9 +151,8 @@ def _attention(
     return matmul(call, weights, value, pairs), logsumexp
 
 
-@rule(
+@gpu_rule(
     f"{_NAME}_backward",
-    native_on_host=True,
     beats_native=lambda target, grad, *operands: _beats_native(target, *operands),
     constants={"dropout_p": None},
 )

@@ -12,7 +12,6 @@ from eagerbackend._ir.value import Operand, Value, apply, broadcast_shapes, wher
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.reductions import Dims, count
 from eagerbackend._ops.rule import RULES, Call, dims_of, require, rule
-from eagerbackend._ops.tiled import memory_order
 
 # By the name of the op, which also has an ordinary rule with the traits of both.
 COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
@@ -55,7 +54,7 @@ def _negate(call: Call, z: Complex) -> Complex:
     """Torch's vector loop subtracts from +0, and its scalar loop flips signs, as subtracting from
     -0 does. That picks the side of a branch cut, so follow the loop that takes most of `z`."""
     run, strides = 1, z.real.attr.strides
-    for dim in reversed(memory_order(z.real)):
+    for dim in reversed(z.real.attr.memory_order):
         if strides[dim] == 2 * run or not any(strides):
             run *= z.shape[dim]
     is_vectorised = 2 * run * ITEMSIZE[call.dtype] >= _VECTOR_PASS_BYTES
@@ -88,7 +87,7 @@ def _exp(z: Complex) -> Complex:
     is_large = x > (88 if x.dtype == "f32" else 709)
     size = f.exp(where(is_large, x * 0.5, x))
     again = where(is_large, size, 1)
-    has_no_angle = ~(abs(y) < math.inf) & f.isinf(x)
+    has_no_angle = ~f.isfinite(y) & f.isinf(x)
     real = where(has_no_angle, size, size * apply("cos", y) * again)
     imag = where(has_no_angle & (x < 0), f.copysign(size, y), size * f.sin(y) * again)
     return Complex(real, where(y.eq(0), y, imag))
@@ -96,10 +95,8 @@ def _exp(z: Complex) -> Complex:
 
 def _moderate(z: Complex) -> tuple[Complex, Value]:
     """`z` divided by the square of a power of two, if it is near an end of the range, and that."""
-    size, limit = (
-        f.maximum(abs(z.real), abs(z.imag)),
-        2.0 ** (100 if z.real.dtype == "f32" else 900),
-    )
+    size = f.maximum(abs(z.real), abs(z.imag))
+    limit = 2.0 ** (100 if size.dtype == "f32" else 900)
     root = where(size > limit, 2.0**30, where(size < 1 / limit, size.like(2.0**-30), 1))
     return Complex(z.real / (root * root), z.imag / (root * root)), root
 
@@ -155,10 +152,6 @@ def _where(call: Call, condition: Value, a: Numeric, b: Numeric) -> Complex:
     return Complex.of(b, call.dtype).unless(condition.to("bool"), Complex.of(a, call.dtype))
 
 
-def _from_parts(call: Call, real: Value, imag: Value) -> Complex:
-    return Complex(real, imag)
-
-
 def _polar(call: Call, size: Value, angle: Value) -> Complex:
     return Complex(size * apply("cos", angle), size * f.sin(angle))
 
@@ -178,7 +171,7 @@ _pointwise("sqrt", _sqrt)
 _pointwise("eq", _equal)
 _pointwise("ne", lambda a, b: ~_equal(a, b))
 _pointwise("isnan", lambda z: f.isnan(z.real) | f.isnan(z.imag))
-COMPLEX_RULES["complex"] = rule("complex", pointwise=True)(_from_parts)
+COMPLEX_RULES["complex"] = rule("complex", pointwise=True)(lambda call, *parts: Complex(*parts))
 COMPLEX_RULES["polar"] = rule("polar", pointwise=True)(_polar)
 for _name in ("_conj_physical", "conj_physical"):
     COMPLEX_RULES[_name] = rule(_name, pointwise=True)(_conjugate)

@@ -14,7 +14,7 @@ from eagerbackend._ops import cpu_convolution, windows
 from eagerbackend._ops.cpu_convolution import beats_native
 from eagerbackend._ops.indexing import pick
 from eagerbackend._ops.matmul import contract
-from eagerbackend._ops.rule import Call, require, rule
+from eagerbackend._ops.rule import Call, gpu_rule, require
 
 
 class _Convolution:
@@ -35,7 +35,7 @@ class _Convolution:
         self._places = windows.place_dims(2 * weight.rank, len(self._along))
 
     def grouped(self, x: Value, dim: int = 1) -> Value:
-        return x.unflatten(dim, (self._groups, x.shape[dim] // self._groups))
+        return x.grouped(self._groups, dim)
 
     def _skips_padding(self) -> bool:
         """Whether torch hands this float32 convolution to oneDNN, which leaves the padding out.
@@ -89,7 +89,7 @@ def _maps(call: Call, *operands: Any) -> Any:
     return (_Convolution if call.target.is_gpu else cpu_convolution.maps)(call, *operands)
 
 
-@rule("convolution", native_on_host=True, exact_probe=True, beats_native=beats_native)
+@gpu_rule("convolution", exact_probe=True, beats_native=beats_native)
 def _convolution(call: Call, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
     result = call.result(0, call.shapes[0])
     bias = None if bias is None else bias.along(1, x.rank)
@@ -97,9 +97,8 @@ def _convolution(call: Call, x: Value, weight: Value, bias: Value | None, *setti
     return result
 
 
-@rule(
+@gpu_rule(
     "convolution_backward",
-    native_on_host=True,
     exact_probe=True,
     beats_native=lambda target, grad, *rest: beats_native(target, *rest, backward=True),
 )

@@ -86,7 +86,7 @@ class _Patches:
 
     def write_weight(self, x: Value, y: Value, target: Value) -> None:
         own = [1, 2, *self._taps]
-        order, dims = [own[dim] for dim in tiled.memory_order(target)], [0, *self._places]
+        order, dims = [own[dim] for dim in target.attr.memory_order], [0, *self._places]
         sums = tiled.product(self._call, y.unsqueeze(2, *self._taps), self._patches(x), dims, order)
         self._call.write(target, sums.squeeze(dims))
 
@@ -103,11 +103,11 @@ class _Depthwise:
     def _convolved(self, x: Value, weight: Value, along: list[Slide], target: Value) -> Value:
         call, is_last = self._call, x.rank == 4 and _has_channels_last(target)
         if is_last:
-            weight = call.materialize(weight.permute(1, 2, 0)).permute(2, 0, 1)
+            weight = call.materialize(weight, [1, 2, 0])
         order = [0, 2, 3, 1] if is_last else list(range(x.rank))
         require(is_last or along[-1].stride == 1, "its result is in another order than its input")
         if x.attr.strides[order[-1]] != 1:
-            x = call.materialize(x.permute(*order)).permute(*map(order.index, range(x.rank)))
+            x = call.materialize(x, order)
         # The dimension of the inner tap comes first.
         sides = [0] if x.rank == 3 else [0, 1] if is_last else [1, 0]
         positions, bounds = windows.inputs_of_taps(call, along), []

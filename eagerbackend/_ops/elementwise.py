@@ -25,14 +25,11 @@ def _subtract(a: Value, b: Value, alpha: Operand = 1) -> Value:
     return _add(a, b, -alpha) if isinstance(alpha, Value) else a - b
 
 
-def _integer_divisor_checked(formula: Callable[..., Value]) -> Callable[..., Value]:
-    def checked(call: Call, a: Value, b: Value) -> Value:
-        if not b.is_float:
-            call.doubt_nonpositive_scalars()
-            call.forbid(b.eq(0))
-        return formula(a, b)
-
-    return checked
+def _division(formula: Callable[..., Value], call: Call, a: Value, b: Value) -> Value:
+    if not b.is_float:
+        call.doubt_nonpositive_scalars()
+        call.forbid(b.eq(0))
+    return formula(a, b)
 
 
 def _truncated_quotient(a: Value, b: Value) -> Value:
@@ -61,7 +58,7 @@ def _divide(call: Call, a: Value, b: Value, rounding_mode: str | None = None) ->
     if rounding_mode is None:
         return a / b
     formula = f.floor_divide if rounding_mode == "floor" else _truncated_quotient
-    return _integer_divisor_checked(formula)(call, a, b)
+    return _division(formula, call, a, b)
 
 
 rule("floor_divide", pointwise=True)(functools.partial(_divide, rounding_mode="floor"))
@@ -93,8 +90,7 @@ def _power(call: Call, base: Value, exponent: Operand) -> Value:
     if base.is_float:
         return apply("pow", base, exponent)
     call.doubt_nonpositive_scalars()
-    wide = "i64" if base.dtype == "i64" else "i32"
-    base, exponent = base.to(wide), exponent.to(wide)
+    base, exponent = base.promoted(), exponent.promoted()
     inverse = where(abs(base).eq(1), where((exponent & 1).eq(0), 1, base), 0)
     return where(exponent < 0, inverse, apply("integer_pow", base, exponent))
 
@@ -105,13 +101,11 @@ def _lerp(start: Value, end: Value, weight: Value) -> Value:
 
 
 def _gcd(a: Value, b: Value) -> Value:
-    wide = "i64" if a.dtype == "i64" else "i32"
-    return apply("gcd", abs(a).to(wide), abs(b).to(wide)).to(a.dtype)
+    return apply("gcd", abs(a).promoted(), abs(b).promoted()).to(a.dtype)
 
 
 def _lcm(a: Value, b: Value) -> Value:
-    wide = "i64" if a.dtype == "i64" else "i32"
-    return abs(f.integer_quotient(a.to(wide), _gcd(a, b).to(wide)) * b.to(wide))
+    return abs(f.integer_quotient(a.promoted(), _gcd(a, b).promoted()) * b.promoted())
 
 
 def _shift(op: str, a: Value, count: Value) -> Value:
@@ -213,8 +207,8 @@ def _is(value: float) -> Callable[[Value], Value]:
 pointwise("add", ALL, _add)
 pointwise("sub", REALS, _subtract)
 pointwise("rsub", REALS, lambda a, b, alpha=1: _subtract(b, a, alpha))
-pointwise("remainder", REALS, _integer_divisor_checked(f.remainder), with_call=True)
-pointwise("fmod", REALS, _integer_divisor_checked(f.truncated_remainder), with_call=True)
+pointwise("remainder", REALS, functools.partial(_division, f.remainder), with_call=True)
+pointwise("fmod", REALS, functools.partial(_division, f.truncated_remainder), with_call=True)
 pointwise(
     "pow", REALS, _power, with_call=True, stepwise=True, constants={"exponent": _POWERS.keys()}
 )

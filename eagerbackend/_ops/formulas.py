@@ -21,6 +21,10 @@ def isinf(x: Value) -> Value:
     return abs(x).eq(math.inf) if x.is_float else x.ne(x)
 
 
+def isfinite(x: Value) -> Value:
+    return abs(x) < math.inf
+
+
 def signbit(x: Value) -> Value:
     return (x.bits() if x.is_float else x) < 0
 
@@ -55,12 +59,13 @@ def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> 
     return x if high is None else minimum(x, high)
 
 
+def affine(x: Value, weight: Value | None, bias: Value | None = None) -> Value:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
-
-
-def log_sigmoid(x: Value) -> Value:
-    return minimum(x, 0) - log1p(exp(-abs(x)))
 
 
 def hypot(a: Value, b: Value) -> Value:
@@ -82,7 +87,7 @@ def _fraction_bits_and_bias(x: Value) -> tuple[int, int]:
 
 def frexp(x: Value) -> tuple[Value, Value]:
     shift, bias = _fraction_bits_and_bias(x)
-    is_tiny, is_plain = abs(x) < 2.0 ** (1 - bias), x.ne(0) & (abs(x) < math.inf)
+    is_tiny, is_plain = abs(x) < 2.0 ** (1 - bias), x.ne(0) & isfinite(x)
     bits = where(is_tiny, x * 2.0**shift, x).bits()
     moved = (apply("shr", bits, shift) & (2 * bias + 1)) - (bias - 1)
     mantissa, exponent = (bits - apply("shl", moved, shift)).bitcast(x.dtype), moved.to("i32")

@@ -22,7 +22,7 @@ def _fills(side: int, narrowest: int, outputs: int, depth: int) -> bool:
 
 def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None) -> Value:
     """The sum of `a * b` over `dims`, which keep size 1, without the terms outside `only`."""
-    work = a.widened().dtype if a.is_float or a.dtype == "i64" else "i32"
+    work = a.promoted().dtype
     shape = broadcast_shapes(a.shape, b.shape)
     kept = [dim for dim in range(len(shape)) if dim not in dims]
     outputs, depth = (math.prod(shape[dim] for dim in own) for own in (kept, dims))

@@ -94,10 +94,6 @@ def _product_and_error(a: Value, b: Value) -> tuple[Value, Value]:
     return product, a_head * b_head - product + a_head * b_tail + a_tail * b_head + a_tail * b_tail
 
 
-def _is_finite(x: Value) -> Value:
-    return abs(x) < math.inf
-
-
 def _first_exit(call: Call, dim: int, is_out: Value, is_low: Value) -> tuple[Value, Value]:
     """Torch's total stays out of range once it has left. For each element: whether the row's total
     has left by then, and whether that was at the low end."""
@@ -123,10 +119,10 @@ def _sums(call: Call, x: Value, dim: int, term: Term) -> Value:
     if call.dtype == "f32":
         algebra = _Algebra(lambda x: (x, x * (1 / _HEADROOM), x.like(0)), _add_with_error)
         total, shrunk, error = _totals(call, x, dim, term, algebra)
-        return call.materialize(where(_is_finite(error + total), error + total, shrunk * _HEADROOM))
+        return call.materialize(where(f.isfinite(error + total), error + total, shrunk * _HEADROOM))
     algebra = _Algebra(lambda x: (x + 0, x * (1 / _HEADROOM)), _add_parts)
     total, shrunk = _stored(call, _totals(call, x, dim, term, algebra))
-    total = where(_is_finite(total), total, shrunk * _HEADROOM)
+    total = where(f.isfinite(total), total, shrunk * _HEADROOM)
     has_left, is_low = _first_exit(call, dim, f.isinf(total), total < 0)
     return where(has_left, where(is_low, -math.inf, total.like(math.inf)) + shrunk, total)
 
@@ -152,7 +148,7 @@ def _normalised(total: Total) -> Total:
         mantissa, more = _scaled(value)
         return mantissa, exponent + more
     (error,) = errors
-    whole = where(_is_finite(error) & value.ne(0), value + error, value)
+    whole = where(f.isfinite(error) & value.ne(0), value + error, value)
     mantissa, more = f.frexp(whole)
     return mantissa, exponent + more.to(value.dtype), f.ldexp(error - (whole - value), -more)
 
@@ -166,7 +162,7 @@ def _products(call: Call, x: Value, dim: int, term: Term) -> Value:
         algebra = _Algebra(_scaled, _multiply, _normalised)
     mantissa, exponent = _stored(call, _normalised(_totals(call, x, dim, term, algebra))[:2])
     lowest, highest = (-1074, 1024) if call.dtype in ("f32", "f64") else (-149, 128)
-    is_out = ((exponent < lowest) | (exponent > highest)) & _is_finite(mantissa) & mantissa.ne(0)
+    is_out = ((exponent < lowest) | (exponent > highest)) & f.isfinite(mantissa) & mantissa.ne(0)
     has_left, is_low = _first_exit(call, dim, is_out, exponent < 0)
     stuck = mantissa * where(is_low, 0, mantissa.like(math.inf))
     return where(has_left, stuck, f.ldexp(mantissa, exponent.to("i32")))
@@ -176,7 +172,7 @@ def _add_exponentials(a: Total, b: Total) -> Total:
     """A total is its largest term, and the others' exponentials as a share of that one's."""
     (_, more), (_, fewer) = _either(a[0] < b[0], b, a), _either(a[0] < b[0], a, b)
     top = f.maximum(a[0], b[0])
-    return top, where(_is_finite(top), more + (1 + fewer) * f.exp(-abs(a[0] - b[0])), 0)
+    return top, where(f.isfinite(top), more + (1 + fewer) * f.exp(-abs(a[0] - b[0])), 0)
 
 
 def _log_sums(call: Call, x: Value, dim: int, term: Term) -> Value:
@@ -193,4 +189,4 @@ def running(call: Call, kind: str, x: Value, dim: int, term: Term) -> Value:
     if kind in _ROUNDED and term(x).is_float:
         return _ROUNDED[kind](call, x, dim, term)
     algebra = _Algebra(lambda x: (x,), lambda a, b: (_EXACT[kind](a[0], b[0]),))
-    return call.materialize(*_totals(call, x, dim, term, algebra))
+    return call.materialize(_totals(call, x, dim, term, algebra)[0])

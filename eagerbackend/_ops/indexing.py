@@ -11,9 +11,7 @@ from eagerbackend._core.sizes import larger
 from eagerbackend._ir.value import Value, broadcast_map, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.losses import MEAN, NONE
-from eagerbackend._ops.rule import Bound, Call, require, rule
-
-_gpu_rule = functools.partial(rule, native_on_host=True)
+from eagerbackend._ops.rule import Bound, Call, gpu_rule, require, rule
 
 # On the host, checking the indices of a kernel costs more than torch takes for fewer elements.
 FEWEST_MOVED = 1 << 17
@@ -120,7 +118,7 @@ def cropped(x: Value, shape: Sequence[int], but: int = -1) -> Value:
     return x
 
 
-@_gpu_rule("gather", beats_native=lambda _, *arguments: has_many_places(*arguments))
+@gpu_rule("gather", beats_native=lambda _, *arguments: has_many_places(*arguments))
 def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Value:
     x, wide = at_least_1d(x), at_least_1d(index)
     dim %= x.rank
@@ -128,7 +126,7 @@ def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Value:
     return taken if index.rank else taken.squeeze([0])
 
 
-@_gpu_rule("index_select", beats_native=lambda _, *arguments: selects_many(*arguments))
+@gpu_rule("index_select", beats_native=lambda _, *arguments: selects_many(*arguments))
 def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     require(x.rank, "its input is 0-d")
     dim %= x.rank
@@ -136,12 +134,12 @@ def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     return take_along(call, x, dim, index.along(dim, x.rank))
 
 
-@_gpu_rule("embedding", beats_native=lambda _, table, index, *rest: picks_many(table, [index]))
+@gpu_rule("embedding", beats_native=lambda _, table, index, *rest: picks_many(table, [index]))
 def _embedding(call: Call, table: Value, index: Value, *_: Any) -> Value:
     return _index(call, table, [index], wraps=False)
 
 
-@_gpu_rule("embedding_dense_backward", exact_probe=True)
+@gpu_rule("embedding_dense_backward", exact_probe=True)
 def _embedding_backward(
     call: Call, grad: Value, index: Value, rows: int, padding: int, by_frequency: bool
 ) -> Value:
@@ -181,7 +179,7 @@ def checked_by_dim(
     return {dim: checked(call, index, x.shape[dim], wraps=wraps) for dim, index in given}
 
 
-@_gpu_rule("index", beats_native=lambda _, *arguments: picks_many(*arguments))
+@gpu_rule("index", beats_native=lambda _, *arguments: picks_many(*arguments))
 def _index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = True) -> Value:
     origin, shift, _ = advanced(call, x, given := checked_by_dim(call, x, indices, wraps))
     if call.target.is_host and len(given) > 1 and 1 < math.prod(origin.shape) < LEAST_ROW:
@@ -202,7 +200,7 @@ def _class_terms(
     return dim, target, counts, where(counts, own, 0).widened()
 
 
-@_gpu_rule("nll_loss_forward nll_loss2d_forward")
+@gpu_rule("nll_loss_forward nll_loss2d_forward")
 def _nll_loss(
     call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
 ) -> tuple[Value, Value]:
@@ -217,7 +215,7 @@ def _nll_loss(
     return total / total_weight if reduction == MEAN else total, total_weight
 
 
-@_gpu_rule("nll_loss_backward nll_loss2d_backward")
+@gpu_rule("nll_loss_backward nll_loss2d_backward")
 def _nll_loss_backward(call: Call, grad: Value, x: Value, *arguments: Any) -> Value:
     target, weight, reduction, ignored, total_weight = arguments
     dim, target, counts, weight = _class_terms(call, x, target, weight, ignored)

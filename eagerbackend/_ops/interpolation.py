@@ -11,7 +11,7 @@ from eagerbackend._core.dtypes import FLOATS, widened
 from eagerbackend._ir.value import Value
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.indexing import pick, put_along
-from eagerbackend._ops.rule import Call, require, require_dtype, rule
+from eagerbackend._ops.rule import Call, gpu_rule, require, require_dtype
 from eagerbackend._ops.shapes import UPSAMPLING
 
 _SHARPNESS = -0.75  # of the cubic kernel
@@ -76,7 +76,7 @@ def _cubic(call: Call, side: _Side) -> Taps:
 def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
     count = int(name[-2])
     scales = dict.fromkeys(("scales", "scales_d", "scales_h", "scales_w"))
-    register = functools.partial(rule, native_on_host=True, exact_probe=True, constants=scales)
+    register = functools.partial(gpu_rule, exact_probe=True, constants=scales)
 
     def taps(call: Call, inputs: Sequence[int], outputs: Sequence[int], rest: Any) -> list[Taps]:
         aligns_corners = len(rest) > count and rest[0]
@@ -104,10 +104,8 @@ def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
             return grad
         grad = grad.widened()
         for dim, own in enumerate(taps(call, shape, grad.shape, rest), 2):
-            total = call.temporary(
-                grad.dtype, (*grad.shape[:dim], shape[dim], *grad.shape[dim + 1 :])
-            )
-            call.write(total, total.like(0))
+            sizes = *grad.shape[:dim], shape[dim], *grad.shape[dim + 1 :]
+            total = call.materialize(grad.like(0).expand(sizes))
             for position, weight in own:
                 share = grad if weight is None else grad * weight.along(dim, grad.rank)
                 put_along(call, total, dim, position.along(dim, grad.rank), share, accumulate=True)

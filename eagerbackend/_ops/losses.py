@@ -96,22 +96,18 @@ _register("huber_loss", _huber, _huber_slope)
 _register("soft_margin_loss", lambda x, y: f.log1p(f.exp(-x * y)), _soft_margin_slope)
 
 
-def _weighted(value: Value, weight: Value | None) -> Value:
-    return value if weight is None else value * weight
-
-
 @rule("binary_cross_entropy")
 def _binary_cross_entropy(call: Call, *arguments: Any) -> Value:
     x, y, weight, reduction = _promoted(call, *arguments)
     for probability in (x, y):
         call.forbid(~((probability >= 0) & (probability <= 1)))
     losses = (y - 1) * f.maximum(f.log1p(-x), -100) - y * f.maximum(f.log(x), -100)
-    return _reduced(call, _weighted(losses, weight), reduction)
+    return _reduced(call, f.affine(losses, weight), reduction)
 
 
 @rule("binary_cross_entropy_backward")
 def _binary_cross_entropy_backward(call: Call, *arguments: Any) -> Value:
     grad, x, y, weight, reduction = _promoted(call, *arguments)
     gradient = grad * (x - y) / f.maximum((1 - x) * x, 1e-12)
-    gradient = _weighted(gradient, weight).widened()
+    gradient = f.affine(gradient, weight).widened()
     return gradient / call.number(_averaged(x, reduction), gradient.dtype)

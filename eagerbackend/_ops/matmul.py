@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ from eagerbackend._core.sizes import smaller
 from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Operand, Value, where
 from eagerbackend._ops import gpu_products, tiled
-from eagerbackend._ops.rule import Call, require_dtype, rule
+from eagerbackend._ops.rule import Call, gpu_rule, require_dtype, rule
 
 _SMALL_PRODUCT = 400  # multiplications; torch has a loop of its own for batches of those
 _MANY = 64
@@ -26,8 +27,7 @@ def _beats_native(target: Target, *operands: Any) -> bool:
     return not (target.is_intel and rows >= _LARGE and a.shape[-1] >= _LARGE)
 
 
-def _product(names: str) -> Any:
-    return rule(names, native_on_host=True, beats_native=_beats_native)
+_product = functools.partial(gpu_rule, beats_native=_beats_native)
 
 
 def contract(call: Call, a: Value, b: Value, dims: list[int], only: Value | None = None) -> Value:

@@ -24,11 +24,6 @@ def _inverse_deviation(variance: Value, eps: Value) -> Value:
     return 1 / f.sqrt(variance + eps.to(variance.dtype))
 
 
-def _affine(x: Value, weight: Optional, bias: Optional = None) -> Value:
-    x = x if weight is None else x * weight.to(x.dtype)
-    return x if bias is None else x + bias.to(x.dtype)
-
-
 def _input_gradient(
     call: Call, grad: Value, normalised: Value, rstd: Value, dims: Sequence[int]
 ) -> Value:
@@ -54,7 +49,7 @@ def _layer_norm(
     x = x.widened()
     centre, variance = _moments(call, x, range(x.rank - len(shape), x.rank))
     rstd = _inverse_deviation(variance, eps)
-    return _affine((x - centre) * rstd, weight, bias), centre, rstd
+    return f.affine((x - centre) * rstd, weight, bias), centre, rstd
 
 
 @rule("native_layer_norm_backward")
@@ -74,19 +69,13 @@ def _layer_norm_backward(
     to_input = None
     if call.dtypes[0]:
         to_input = _input_gradient(
-            call, _affine(grad, weight), normalised, rstd, range(first, x.rank)
+            call, f.affine(grad, weight), normalised, rstd, range(first, x.rank)
         )
     return to_input, *_parameter_gradients(call, grad, normalised, range(first))
 
 
-def _grouped(x: Value, groups: int, dim: int = 1) -> Value:
-    return x.unflatten(dim, (groups, x.shape[dim] // groups))
-
-
 def _per_group_channel(parameter: Optional, x: Value) -> Optional:
-    if parameter is None:
-        return None
-    return _grouped(parameter.along(1, x.rank - 1), x.shape[1])
+    return None if parameter is None else parameter.along(1, x.rank - 1).grouped(x.shape[1])
 
 
 @rule("native_group_norm", exact_probe=True)
@@ -95,14 +84,14 @@ def _group_norm(
 ) -> tuple[Value, Value, Value]:
     batch, channels, _, groups, eps = sizes_and_eps
     require(x.shape[:2] == (batch, channels), "its input is reshaped")
-    result, x = call.result(0, x.shape), _grouped(x.widened(), groups)
+    result, x = call.result(0, x.shape), x.widened().grouped(groups)
     dims = range(2, x.rank)
     centre, variance = _moments(call, x, dims)
     rstd = _inverse_deviation(variance, eps)
-    scaled = _affine(
+    scaled = f.affine(
         (x - centre) * rstd, _per_group_channel(weight, x), _per_group_channel(bias, x)
     )
-    call.write(_grouped(result, groups), scaled)
+    call.write(result.grouped(groups), scaled)
     return result, centre.squeeze(dims), rstd.squeeze(dims)
 
 
@@ -114,19 +103,19 @@ def _group_norm_backward(
     require(x.shape[:2] == (batch, channels) and 0 not in x.shape, "its input is reshaped or empty")
     shapes = x.shape, (channels,), (channels,)
     results = [None if d is None else call.result(i, shapes[i]) for i, d in enumerate(call.dtypes)]
-    x, grad = _grouped(x.widened(), groups), _grouped(grad.widened(), groups)
+    x, grad = x.widened().grouped(groups), grad.widened().grouped(groups)
     dims = range(2, x.rank)
     rstd = rstd.widened().unsqueeze(*dims)
     normalised = (x - centre.widened().unsqueeze(*dims)) * rstd
     if results[0] is not None:
-        scaled = _affine(grad, _per_group_channel(weight, x))
+        scaled = f.affine(grad, _per_group_channel(weight, x))
         call.write(
-            _grouped(results[0], groups), _input_gradient(call, scaled, normalised, rstd, dims)
+            results[0].grouped(groups), _input_gradient(call, scaled, normalised, rstd, dims)
         )
     sums = _parameter_gradients(call, grad, normalised, [0, *dims[1:]])
     for result, total in zip(results[1:], sums, strict=True):
         if result is not None and total is not None:
-            call.write(_grouped(result, groups, 0), total)
+            call.write(result.grouped(groups, 0), total)
     return results[0], results[1], results[2]
 
 
@@ -162,8 +151,8 @@ def _batch_norm(call: Call, x: Value, *arguments: Any) -> tuple[Value, Value, Va
     operand, x = x, x.widened()
     weight, bias, running_mean, running_variance = _per_channel(x, *vectors)
     if not training:
-        scale = _affine(_inverse_deviation(running_variance.to(x.dtype), eps), weight)
-        shift = _affine(-running_mean.to(x.dtype) * scale, None, bias)
+        scale = f.affine(_inverse_deviation(running_variance.to(x.dtype), eps), weight)
+        shift = f.affine(-running_mean.to(x.dtype) * scale, None, bias)
         return f.fma(x, scale, shift), call.result(1, [0]), call.result(2, [0])
 
     dims = [dim for dim in range(x.rank) if dim != 1]
@@ -177,7 +166,7 @@ def _batch_norm(call: Call, x: Value, *arguments: Any) -> tuple[Value, Value, Va
     saved = call.dtypes[1] or x.dtype
     rstd = where(f.isinf(rstd), 0, rstd)  # torch's answer for no variance and no eps
     centre, rstd = (v.to(saved).to(x.dtype) for v in (centre, rstd))
-    return _affine((x - centre) * rstd, weight, bias), centre.squeeze(dims), rstd.squeeze(dims)
+    return f.affine((x - centre) * rstd, weight, bias), centre.squeeze(dims), rstd.squeeze(dims)
 
 
 @rule("_batch_norm_with_update.default")
@@ -203,5 +192,5 @@ def _batch_norm_backward(call: Call, grad: Value, x: Value, *arguments: Any) -> 
     to_input = None
     if call.dtypes[0]:
         unscaled = _input_gradient(call, grad, normalised, rstd, dims) if training else grad * rstd
-        to_input = _affine(unscaled, weight)
+        to_input = f.affine(unscaled, weight)
     return to_input, *_parameter_gradients(call, grad, normalised, dims)

@@ -12,8 +12,7 @@ from eagerbackend._ir.value import Value, apply, constant, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import windows
 from eagerbackend._ops.indexing import pick, take_along
-from eagerbackend._ops.rule import Call, require, require_dtype, rule
-from eagerbackend._ops.tiled import memory_order
+from eagerbackend._ops.rule import Call, gpu_rule, require, require_dtype, rule
 from eagerbackend._ops.windows import Slide
 
 
@@ -45,7 +44,7 @@ def _max_pool(count: int, call: Call, x: Value, *settings: Any) -> tuple[Value, 
     taps = windows.taps_of_outputs(call, x, along, -math.inf).widened()
     dims = windows.tap_dims(taps.rank, count)
     kept = [dim for dim in range(taps.rank) if dim not in dims]
-    *outer, last = (kept[dim] for dim in memory_order(x))
+    *outer, last = (kept[dim] for dim in x.attr.memory_order)
     # A CPU's vectors run across windows.
     loops = () if call.target.is_gpu else (math.prod(s.taps for s in along), [*outer, *dims, last])
     return _first_maximum(call, taps, count, *_input_position(call, along), *loops)
@@ -112,6 +111,13 @@ def _runs(call: Call, count: int, length: int) -> tuple[Value, Value]:
     return start.to(call.index_dtype), end.to(call.index_dtype)
 
 
+def _run_places(call: Call, count: int, length: int, dim: int, rank: int) -> tuple[Value, Value]:
+    """With the runs along `dim`: their places along the next, which may overshoot, and ends."""
+    longest = length // count if length % count == 0 else min(length // count + 2, length)
+    start, end = (edge.along(dim, rank) for edge in _runs(call, count, length))
+    return start + call.coordinate([longest], 0).along(dim + 1, rank), end
+
+
 def _run_sums(call: Call, x: Value, shape: Sequence[int]) -> Value:
     """One dimension at a time, each result is the sum of its run of `x`."""
     # Shrinking first keeps what lies in between no larger than the input or the result.
@@ -119,9 +125,7 @@ def _run_sums(call: Call, x: Value, shape: Sequence[int]) -> Value:
         count, length = shape[dim], x.shape[dim]
         if count == length:
             continue
-        longest = length // count if length % count == 0 else min(length // count + 2, length)
-        start, end = (edge.along(dim, x.rank + 1) for edge in _runs(call, count, length))
-        position = start + call.coordinate([longest], 0).along(dim + 1, x.rank + 1)
+        position, end = _run_places(call, count, length, dim, x.rank + 1)
         x = x if x.op == "load" else call.materialize(x)
         terms = take_along(call, x.unsqueeze(dim), dim + 1, position)
         x = call.sum(where(position < end, terms, 0), [dim + 1]).squeeze([dim + 1])
@@ -160,10 +164,8 @@ def _adaptive_max_pool(count: int, call: Call, x: Value, _: Any) -> tuple[Value,
     require(0 < math.prod(x.shape[-count:]) < 2**31, "its positions need over 32 bits")
     places, position = [], constant(0, "i32")
     for i, (runs, length) in enumerate(zip(call.shapes[0][-count:], x.shape[-count:], strict=True)):
-        longest = length // runs if length % runs == 0 else min(length // runs + 2, length)
-        start, end = (edge.along(2 * i, 2 * count) for edge in _runs(call, runs, length))
-        steps = call.coordinate([longest], 0).along(2 * i + 1, 2 * count)
-        places.append(f.minimum(start + steps, end - 1))
+        place, end = _run_places(call, runs, length, 2 * i, 2 * count)
+        places.append(f.minimum(place, end - 1))
         position = position * call.number(length, "i32") + places[-1].to("i32")
     taps = pick(call, x, places).widened()
     return _first_maximum(call, taps, count, position, constant(True, "bool"))
@@ -182,7 +184,7 @@ def _unfold(call: Call, x: Value, *settings: Sequence[int]) -> Value:
     return result
 
 
-_pool = functools.partial(rule, native_on_host=True, exact_probe=True)
+_pool = functools.partial(gpu_rule, exact_probe=True)
 for _count in (2, 3):
     _sliding = functools.partial(_pool, beats_native=_has_small_windows if _count == 2 else None)
     _sliding(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))

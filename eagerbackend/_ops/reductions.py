@@ -9,7 +9,7 @@ from eagerbackend._core.dtypes import FLOATS, finite_range, widened
 from eagerbackend._ir.step import contiguous_strides
 from eagerbackend._ir.value import Value, apply, where
 from eagerbackend._ops import formulas as f
-from eagerbackend._ops.rule import Call, dims_of, require, require_dtype, rule
+from eagerbackend._ops.rule import Call, dims_of, gpu_rule, require, require_dtype, rule
 
 Dims = int | Sequence[int] | None
 _FEW_TESTS = 16
@@ -42,7 +42,7 @@ def _about(call: Call, x: Value, centre: Value, dims: Sequence[int]) -> tuple[Va
     if x.dtype != centre.dtype:
         return centre, call.sum(deviation * deviation, dims)
     total, squares = call.reduce_together("sum", [deviation, deviation * deviation], dims)
-    drift = where(abs(total) < math.inf, total, 0) / call.number(count(x, dims), x.dtype)
+    drift = where(f.isfinite(total), total, 0) / call.number(count(x, dims), x.dtype)
     rest = squares - total * drift
     is_noise = rest < squares * _NOISE[x.dtype]
     return centre + drift, where(squares < math.inf, where(is_noise, 0, rest), squares)
@@ -74,16 +74,10 @@ def _shaped(value: Value, dims: Sequence[int], keepdim: bool) -> Value:
     return value if keepdim else value.squeeze(dims)
 
 
-def summable(dtype: str, x: Value) -> Value:
-    """Rounded to `dtype`, in the type that its sums and products are computed in."""
-    x = x.to(dtype)
-    return x.widened() if x.is_float or x.dtype == "i64" else x.to("i32")
-
-
 @rule("sum")
 def _sum(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     dims = dims_of(x, dim)
-    return _shaped(call.sum(summable(call.dtype, x), dims), dims, keepdim)
+    return _shaped(call.sum(x.to(call.dtype).promoted(), dims), dims, keepdim)
 
 
 @rule("nansum")
@@ -103,7 +97,7 @@ def _mean(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: An
 def _prod(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     require(call.dtype not in ("f16", "bf16", "bool"), "torch rounds each partial product")
     dims = dims_of(x, dim)
-    return _shaped(call.reduce("prod", summable(call.dtype, x), dims), dims, keepdim)
+    return _shaped(call.reduce("prod", x.to(call.dtype).promoted(), dims), dims, keepdim)
 
 
 def _extreme(kind: str, call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
@@ -146,11 +140,7 @@ rule("any _is_any_true")(_any)
 rule("all _is_all_true")(lambda call, x, *args: ~_any(call, x.eq(0), *args))
 
 
-@rule(
-    "isin.Tensor_Tensor",
-    native_on_host=True,
-    beats_native=lambda _, x, tests: 0 < math.prod(tests.shape) <= _FEW_TESTS,
-)
+@gpu_rule("isin.Tensor_Tensor", beats_native=lambda _, x, y: 0 < math.prod(y.shape) <= _FEW_TESTS)
 def _isin(call: Call, x: Value, tests: Value, invert: bool = False, **_: Any) -> Value:
     require(0 < math.prod(tests.shape) <= _FEW_TESTS, "it looks among many values")
     x, tests = x.to(call.common), tests.to(call.common)

@@ -1,5 +1,6 @@
 """The registry of rules, and what a rule is given to work with."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +21,7 @@ class Bound(NamedTuple):
     ignored: int | None
 
 
+@dataclass(eq=False)
 class Call(Trace):
     """One signature of an op. Native torch has accepted it, and gave results of `dtypes`.
 
@@ -28,23 +30,16 @@ class Call(Trace):
     `common` is the dtype that the first two operands promote to.
     """
 
-    def __init__(
-        self,
-        dtypes: Sequence[str | None],
-        shapes: Sequence[tuple[int, ...]],
-        common: str,
-        result: Callable[[int, Sequence[int]], Value],
-        target: Target,
-        *,
-        is_wide: bool,
-        has_complex_result: bool,
-    ) -> None:
-        super().__init__(target, is_wide=is_wide)
-        self.has_complex_result = has_complex_result
-        self.dtypes = dtypes
-        self.shapes = shapes
-        self.common = common
-        self.result = result
+    dtypes: Sequence[str | None]
+    shapes: Sequence[tuple[int, ...]]
+    common: str
+    result: Callable[[int, Sequence[int]], Value]
+    target: Target
+    is_wide: bool
+    has_complex_result: bool
+
+    def __post_init__(self) -> None:
+        super().__init__(self.target, is_wide=self.is_wide)
         self.forbidden: list[Value] = []
         self.bounds: list[Bound] = []
         self.scalars_must_be_positive = False
@@ -70,8 +65,7 @@ class Call(Trace):
         return self.reduce("sum", value.to(self.accumulator(value.dtype)), dims)
 
     def extreme(self, kind: str, value: Value, dims: Sequence[int]) -> Value:
-        comparable = "i32" if value.dtype in ("bool", "u8", "i8", "i16") else widened(value.dtype)
-        return self.reduce(kind, value.to(comparable), dims)
+        return self.reduce(kind, value.promoted(), dims)
 
 
 @dataclass(frozen=True)
@@ -109,6 +103,9 @@ def rule(names: str, **traits: Any) -> Callable[[F], F]:
     return register
 
 
+gpu_rule = functools.partial(rule, native_on_host=True)
+
+
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise NoKernel(reason)
@@ -124,6 +121,7 @@ def pointwise(
     formula: Callable[..., Any],
     *,
     exact_scalars: bool = False,
+    doubts_scalars: bool = False,
     stepwise: bool = False,
     with_call: bool = False,
     constants: Mapping[str, Collection[float] | None] | None = None,
@@ -137,6 +135,8 @@ def pointwise(
     def lower(call: Call, *args: Any, **kwargs: Any) -> Any:
         common = call.common if call.dtype == "bool" else call.dtype
         require_dtype(common, dtypes)
+        if doubts_scalars:
+            call.doubt_nonpositive_scalars()
         work = common if stepwise else widened(common)
         shape = broadcast_shapes(*(arg.shape for arg in args if isinstance(arg, Value)))
 

@@ -8,7 +8,6 @@ from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import gpu_scans
 from eagerbackend._ops.gpu_scans import Term
-from eagerbackend._ops.reductions import summable
 from eagerbackend._ops.rule import Call, rule
 
 
@@ -21,24 +20,15 @@ def _running(kind: str, call: Call, x: Value, dim: int, term: Term = lambda x: x
     return call.scan(kind, terms.to("f64") if is_widened else terms, dim)
 
 
-def _scan(name: str) -> Callable[[Callable[..., Any]], None]:
-    def register(lower: Callable[..., Any]) -> None:
-        @rule(name)
-        def checked(call: Call, x: Value, dim: int, **_: Any) -> Any:
-            term = functools.partial(summable, call.dtype)
-            if x.rank:
-                return lower(call, x, dim % x.rank, term)
-            found = lower(call, x.unsqueeze(0), 0, term)
-            return tuple(v.squeeze([0]) for v in (found if isinstance(found, tuple) else [found]))
-
-    return register
+def _register(name: str, lower: Callable[..., Any]) -> None:
+    @rule(name)
+    def of_any_rank(call: Call, x: Value, dim: int, **_: Any) -> Any:
+        if x.rank:
+            return lower(call, x, dim % x.rank, lambda x: x.to(call.dtype).promoted())
+        found = of_any_rank(call, x.unsqueeze(0), 0)
+        return tuple(v.squeeze([0]) for v in (found if isinstance(found, tuple) else [found]))
 
 
-_scan("cumsum")(functools.partial(_running, "sum"))
-_scan("cumprod")(functools.partial(_running, "prod"))
-
-
-@_scan("logcumsumexp _logcumsumexp")
 def _logcumsumexp(call: Call, x: Value, dim: int, term: Term) -> Value:
     """Its roundings could make it step back, unless they are those of a wider type."""
     total = _running("logsum", call, x, dim, term)
@@ -53,8 +43,11 @@ def _running_extreme(kind: str, call: Call, x: Value, dim: int, term: Term) -> t
     return values, _running("max", call, records, dim)
 
 
-_scan("cummax")(functools.partial(_running_extreme, "max"))
-_scan("cummin")(functools.partial(_running_extreme, "min"))
+_register("cumsum", functools.partial(_running, "sum"))
+_register("cumprod", functools.partial(_running, "prod"))
+_register("logcumsumexp _logcumsumexp", _logcumsumexp)
+_register("cummax", functools.partial(_running_extreme, "max"))
+_register("cummin", functools.partial(_running_extreme, "min"))
 
 
 def running_count(call: Call, mask: Value, dim: int, dtype: str) -> Value:

@@ -1,6 +1,5 @@
 """Writes at positions that data decides. Those that collide are made in torch's order."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,9 +11,7 @@ from eagerbackend._ir.value import Value, constant, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import indexing
 from eagerbackend._ops.indexing import at_least_1d, checked, cropped, is_mask, put_along
-from eagerbackend._ops.rule import Call, require, rule
-
-_gpu_rule = functools.partial(rule, native_on_host=True)
+from eagerbackend._ops.rule import Call, gpu_rule, require
 
 _MOST_SCATTERED = 64  # in a row; torch shares longer ones among its threads
 _FEWEST_GPU_THREADS = 32
@@ -114,30 +111,30 @@ def _require_threads(call: Call, places: Value, dim: int) -> None:
     require(is_quick, "few threads would make all its writes")
 
 
-@_gpu_rule("scatter")
+@gpu_rule("scatter")
 def _scatter(call: Call, x: Value, dim: int, index: Value, source: Value, **reduce: str) -> Value:
     require(not reduce, "it reduces")
     return _written(call, x, _by_elements(call, x, dim, index), source, False)
 
 
-@_gpu_rule("scatter_add", beats_native=_adds_many_elements)
+@gpu_rule("scatter_add", beats_native=_adds_many_elements)
 def _scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _written(call, x, _by_elements(call, x, dim, index), source, True)
 
 
-@_gpu_rule("scatter_reduce", beats_native=_adds_many_elements)
+@gpu_rule("scatter_reduce", beats_native=_adds_many_elements)
 def _scatter_reduce(call: Call, x: Value, dim: int, index: Value, *rest: Any, **how: Any) -> Value:
     _require_threads(call, index, dim)
     return _reduced(call, x, _by_elements(call, x, dim, index), *rest, **how)
 
 
-@_gpu_rule("index_reduce", beats_native=_adds_many_rows)
+@gpu_rule("index_reduce", beats_native=_adds_many_rows)
 def _index_reduce(call: Call, x: Value, dim: int, index: Value, *rest: Any, **how: Any) -> Value:
     _require_threads(call, source := rest[0], dim)
     return _reduced(call, x, _by_slices(call, x, dim, index, source), *rest, **how)
 
 
-@_gpu_rule("index_add", beats_native=_adds_many_rows)
+@gpu_rule("index_add", beats_native=_adds_many_rows)
 def _index_add(
     call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = None
 ) -> Value:
@@ -145,7 +142,7 @@ def _index_add(
     return _written(call, x, _by_slices(call, x, dim, index, source), scaled, True)
 
 
-@_gpu_rule("index_copy")
+@gpu_rule("index_copy")
 def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _written(call, x, _by_slices(call, x, dim, index, source), source, False)
 
@@ -166,7 +163,7 @@ def _puts_many(
     return adds_rows and _has_quick_rows(x, len(indices)) and indexing.picks_many(x, indices)
 
 
-@_gpu_rule("index_put _index_put_impl", beats_native=_puts_many)
+@gpu_rule("index_put _index_put_impl", beats_native=_puts_many)
 def _index_put(
     call: Call, x: Value, indices: Sequence[Any], values: Value, accumulate: bool, *_: Any
 ) -> Value:

@@ -14,9 +14,9 @@ from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.indexing import put_along, take_at
-from eagerbackend._ops.rule import Call, require, rule
+from eagerbackend._ops.rule import Call, gpu_rule, require, rule
 
-_gpu_rule = functools.partial(rule, native_on_host=True, exact_probe=True)
+_rearranging = functools.partial(gpu_rule, exact_probe=True)
 
 # On the host, each piece of a result is a launch, and each new distance costs a plan. So a kernel
 # takes few pieces, and moves large tensors by the short distances that recur in a loop.
@@ -54,7 +54,7 @@ def _in_blocks(call: Call, x: Value, runs: Mapping[int, Sequence[_Run]]) -> Valu
     return result
 
 
-@_gpu_rule("cat", beats_native=_joins_few)
+@_rearranging("cat", beats_native=_joins_few)
 def _cat(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     result, start = call.result(0, call.shapes[0]), 0
     dim %= result.rank
@@ -64,7 +64,7 @@ def _cat(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     return result
 
 
-@_gpu_rule("stack", beats_native=_joins_few)
+@_rearranging("stack", beats_native=_joins_few)
 def _stack(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     return _cat(call, [piece.unsqueeze(dim) for piece in pieces], dim)
 
@@ -86,7 +86,7 @@ def _positions(call: Call, x: Value, dim: int, before: int, after: int) -> Value
     return call.positions([before + x.shape[dim] + after], [1], -before).along(dim, x.rank)
 
 
-@_gpu_rule("roll", beats_native=_moves_little)
+@_rearranging("roll", beats_native=_moves_little)
 def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
     require(x.rank and (dims or x.rank == 1), "it rolls the flattened tensor")
     totals: dict[int, int] = {}
@@ -117,7 +117,7 @@ def _pairs(x: Value, padding: Sequence[int]) -> list[tuple[int, int, int]]:
     return [(x.rank - 1 - i, *padding[2 * i : 2 * i + 2]) for i in range(len(padding) // 2)]  # type: ignore[misc]
 
 
-@_gpu_rule("constant_pad_nd", beats_native=_moves_little)
+@_rearranging("constant_pad_nd", beats_native=_moves_little)
 def _constant_pad(call: Call, x: Value, padding: Sequence[int], filler: Any) -> Value:
     result = inside = call.result(0, call.shapes[0])
     filler = result.like(filler).to(result.dtype)
@@ -152,7 +152,7 @@ def _register_edge_pad(kind: str, step: int, source_of: Callable[[Value, Value],
         position = _positions(call, x, dim, before, after)
         return source_of(position, call.number(x.shape[dim] - 1, position.dtype))
 
-    @_gpu_rule(" ".join(f"{kind}_pad{n}d" for n in (1, 2, 3)), beats_native=_moves_little)
+    @_rearranging(" ".join(f"{kind}_pad{n}d" for n in (1, 2, 3)), beats_native=_moves_little)
     def forward(call: Call, x: Value, padding: Sequence[int]) -> Value:
         if call.target.is_host:
             return _in_blocks(
@@ -160,12 +160,11 @@ def _register_edge_pad(kind: str, step: int, source_of: Callable[[Value, Value],
             )
         return take_at(call, x, {d: sources(call, x, d, *ends) for d, *ends in _pairs(x, padding)})
 
-    @_gpu_rule(" ".join(f"{kind}_pad{n}d_backward" for n in (1, 2, 3)))
+    @_rearranging(" ".join(f"{kind}_pad{n}d_backward" for n in (1, 2, 3)))
     def backward(call: Call, grad: Value, x: Value, padding: Sequence[int]) -> Value:
         grad = grad.widened()
         for dim, before, after in _pairs(x, padding):
-            total = call.temporary(grad.dtype, (*grad.shape[:dim], *x.shape[dim:]))
-            call.write(total, total.like(0))
+            total = call.materialize(grad.like(0).expand((*grad.shape[:dim], *x.shape[dim:])))
             put_along(call, total, dim, sources(call, x, dim, before, after), grad, accumulate=True)
             grad = total
         return grad
@@ -175,28 +174,27 @@ _register_edge_pad("reflection", -1, lambda position, last: last - abs(last - ab
 _register_edge_pad("replication", 0, lambda position, last: f.clamp(position, 0, last))
 
 
-def _shuffled(call: Call, x: Value, sizes: Sequence[int], *, to_space: bool) -> Value:
-    """Moves blocks of `sizes` between the channels and the last two dimensions."""
+def _shuffled(call: Call, x: Value, side: int, *, to_space: bool) -> Value:
+    """Moves squares of this `side` between the channels and the last two dimensions."""
     result, dim = call.result(0, call.shapes[0]), x.rank - 3
     deep, wide = (x, result) if to_space else (result, x)
-    (channels, height, width), (down, across) = (wide.shape[dim], *deep.shape[-2:]), sizes
-    deep = deep.unflatten(dim, (channels, down, across))
+    channels, height, width = wide.shape[dim], *deep.shape[-2:]
+    deep = deep.unflatten(dim, (channels, side, side))
     deep = deep.permute(*range(dim), *(dim + i for i in (0, 3, 1, 4, 2)))
-    wide = wide.unflatten(dim + 2, (width, across)).unflatten(dim + 1, (height, down))
-    if to_space and call.target.is_host and across <= _FEW:  # so that vectors run along the width
-        for column in range(across):
+    wide = wide.unflatten(dim + 2, (width, side)).unflatten(dim + 1, (height, side))
+    if to_space and call.target.is_host and side <= _FEW:  # so that vectors run along the width
+        for column in range(side):
             call.write(*(x.narrow(x.rank - 1, column, 1) for x in (wide, deep)))
     else:
         call.write(*((wide, deep) if to_space else (deep, wide)))
     return result
 
 
-_shuffle = functools.partial(rule, exact_probe=True)
-_shuffle("pixel_shuffle")(lambda call, x, n: _shuffled(call, x, (n, n), to_space=True))
-_shuffle("pixel_unshuffle")(lambda call, x, n: _shuffled(call, x, (n, n), to_space=False))
+rule("pixel_shuffle", exact_probe=True)(functools.partial(_shuffled, to_space=True))
+rule("pixel_unshuffle", exact_probe=True)(functools.partial(_shuffled, to_space=False))
 
 
-@_shuffle("channel_shuffle")
+@rule("channel_shuffle", exact_probe=True)
 def _channel_shuffle(call: Call, x: Value, groups: int) -> Value:
     result, each = call.result(0, x.shape), x.shape[1] // groups
     dealt = x.unflatten(1, (groups, each)).permute(0, 2, 1, *range(3, x.rank + 1))

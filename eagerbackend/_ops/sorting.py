@@ -8,7 +8,7 @@ from eagerbackend._core.sizes import smaller
 from eagerbackend._ir.value import Value, apply, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.indexing import take_along
-from eagerbackend._ops.rule import Call, require, rule
+from eagerbackend._ops.rule import Call, gpu_rule, require
 
 _PROBES_AT_A_TIME = 5  # so that several passes share a kernel
 
@@ -19,7 +19,7 @@ def _keys(x: Value, descending: bool) -> Value:
         bits = x.widened().bits()
         highest = finite_range(bits.dtype)[1]
         x = where(f.isnan(x), highest, where(bits < 0, -(bits & highest), bits))
-    x = x if x.dtype == "i64" else x.to("i32")
+    x = x.promoted()
     return -1 - x if descending else x
 
 
@@ -58,13 +58,13 @@ def _first(call: Call, x: Value, dim: int, wanted: int, descending: bool) -> tup
     return take_along(call, x, dim, order), order
 
 
-@rule("sort.default sort.stable sort.values sort.values_stable", native_on_host=True)
+@gpu_rule("sort.default sort.stable sort.values sort.values_stable")
 def _sort(call: Call, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> Any:
     require(x.rank, "its input is 0-d")
     return _first(call, x, dim % x.rank, x.shape[dim], descending)
 
 
-@rule("topk", native_on_host=True, exact_probe=True)
+@gpu_rule("topk", exact_probe=True)
 def _topk(call: Call, x: Value, k: int, dim: int, largest: bool, is_sorted: bool) -> Any:
     require(x.rank, "its input is 0-d")
     return _first(call, x, dim % x.rank, k, largest)

@@ -77,7 +77,8 @@ _CHEBYSHEV: dict[str, tuple[Callable[..., Value], ...]] = {
 }
 
 
-def _chebyshev(kind: str, x: Value, n: Value) -> Value:
+def _chebyshev(kind: str, x: Value, n: Value, *, shifted: bool = False) -> Value:
+    x = x + x - 1 if shifted else x
     first, at_an_end, at_a_cosine = _CHEBYSHEV[kind]
     is_wave, is_end = (n > 8) & (abs(x) < 1), abs(x).eq(1) & (n >= 0)
     wide = x.to("f64")
@@ -129,13 +130,10 @@ pointwise(
 )
 
 
-def _shifted(kind: str, x: Value, n: Value) -> Value:
-    return _chebyshev(kind, x + x - 1, n)
-
-
 for _kind in _CHEBYSHEV:
-    _polynomial(f"chebyshev_polynomial_{_kind}", functools.partial(_chebyshev, _kind))
-    _polynomial(f"shifted_chebyshev_polynomial_{_kind}", functools.partial(_shifted, _kind))
+    _formula = functools.partial(_chebyshev, _kind)
+    _polynomial(f"chebyshev_polynomial_{_kind}", _formula)
+    _polynomial(f"shifted_chebyshev_polynomial_{_kind}", functools.partial(_formula, shifted=True))
 for _kind in ("h", "he"):
     _polynomial(f"hermite_polynomial_{_kind}", functools.partial(_hermite, f"hermite_{_kind}"))
 _polynomial("legendre_polynomial_p", _legendre)

@@ -29,11 +29,6 @@ def beats_native(target: Target, operand: Any, rows: int) -> bool:
     return features.isdisjoint(_HALF_UNITS.get(name, ())) or rows <= FEW_ROWS
 
 
-def memory_order(x: Value) -> list[int]:
-    """Of an operand's dimensions, outermost first."""
-    return sorted(range(x.rank), key=lambda dim: -abs(x.attr.strides[dim]))
-
-
 def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int] = ()) -> Value:
     """The sum of `a * b` over `dims`, which keep size 1. It is laid out in the given `order`."""
     shape = broadcast_shapes(a.shape, b.shape)
@@ -93,5 +88,4 @@ def _as_matrices(
     ):
         return x
     inner = own + depth if is_deep else depth + own
-    order = [dim for dim in range(x.rank) if dim not in inner] + inner
-    return call.materialize(x.permute(*order)).permute(*map(order.index, range(x.rank)))
+    return call.materialize(x, [dim for dim in range(x.rank) if dim not in inner] + inner)

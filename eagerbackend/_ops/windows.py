@@ -8,7 +8,6 @@ from typing import NamedTuple
 from eagerbackend._ir.value import Number, Value, apply
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call
-from eagerbackend._ops.tiled import memory_order
 
 
 class Slide(NamedTuple):
@@ -38,9 +37,8 @@ def _padded(call: Call, x: Value, along: Sequence[Slide], filler: Number) -> Val
     shape = (*x.shape[:first], *lengths)
     if shape == x.shape and x.op == "load":
         return x
-    order = list(range(x.rank)) if call.target.is_gpu or x.op != "load" else memory_order(x)
-    larger = call.temporary(x.dtype, [shape[dim] for dim in order])
-    larger = inside = larger.permute(*map(order.index, range(x.rank)))
+    order = () if call.target.is_gpu or x.op != "load" else x.attr.memory_order
+    larger = inside = call.temporary(x.dtype, shape, order)
     call.write(larger, x.like(filler))
     for dim, s in enumerate(along, first):
         inside = inside.narrow(dim, s.padding, s.inputs)
@@ -72,20 +70,13 @@ def within(call: Call, position: Value, start: int, stop: int) -> Value:
     return (position >= low) & (position < high)
 
 
-class Readers(NamedTuple):
-    """For each (input, candidate, ...): an output, and its tap, that read the input if `exists`."""
-
-    outputs: list[Value]
-    taps: list[Value]
-    exists: Value
-
-
-def readers(call: Call, along: Sequence[Slide]) -> Readers:
+def readers(call: Call, along: Sequence[Slide]) -> tuple[list[Value], list[Value], Value]:
+    """For each (input, candidate, ...): an output, its tap, and whether that reads the input."""
     outputs, taps, exists = (
         [_as_pair(x, i, len(along)) for i, x in enumerate(column)]
         for column in zip(*(_readers_along(call, s) for s in along), strict=True)
     )
-    return Readers(outputs, taps, functools.reduce(operator.and_, exists))
+    return outputs, taps, functools.reduce(operator.and_, exists)
 
 
 def _readers_along(call: Call, s: Slide) -> tuple[Value, Value, Value]:

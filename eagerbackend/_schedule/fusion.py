@@ -5,15 +5,17 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
-from typing import NamedTuple
 
-from eagerbackend._core.kernel import MOST_PRODUCTS, cost_of
+from eagerbackend._core.kernel import CUDA_MOST_WORDS, MOST_PRODUCTS, cost_of
 from eagerbackend._core.sizes import hint, hints
+from eagerbackend._core.target import Target
 from eagerbackend._ir.step import Axis, IndexMap, Step, cut_axes, divide_each_other
 from eagerbackend._schedule.tasks import Slots, precedents
 
 _MOST_REDUCTIONS = 8
 _MOST_CHANNELS = 4
+_MOST_GPU_WORDS = CUDA_MOST_WORDS - 48  # of a parameter block, beside the schedule and the sizes
+_MOST_SCATTER_COST = 80  # a scatter has few threads, so it takes in only cheap work
 _SHARING = ("dots", "stream", "panels")  # the forms of product that can share a kernel
 
 # Lavapipe silently ends all loops of a thread once they have made 65,535 passes between them.
@@ -81,25 +83,16 @@ class Group:
             self.footprint[operand] |= maps
 
 
-class Limits(NamedTuple):
-    """Of one kernel. Words are those of its parameter block. A scatter has few threads, so it takes
-    in what feeds it only up to a cost."""
-
-    buffers: int
-    words: float
-    scatter_cost: int
-
-
-def fuse(steps: Sequence[Step], outputs: set[int], limits: Limits) -> list[Group]:
+def fuse(steps: Sequence[Step], outputs: set[int], target: Target) -> list[Group]:
     """Groups in an order that they can run in. `outputs` are the operands that outlive them.
 
     A step joins the groups that it reads from. That is wasteful for the first ops of a loop's next
     pass, whose results then have to be stored, so those get a second try with their readers.
     """
-    flow = _Flow(steps, outputs)
-    groups = _grouped(flow, limits, late=set())
+    flow = _Flow(steps, outputs, target)
+    groups = _grouped(flow, late=set())
     if late := flow.premature(groups):
-        return min(groups, _grouped(flow, limits, late), key=flow.traffic)
+        return min(groups, _grouped(flow, late), key=flow.traffic)
     return groups
 
 
@@ -112,8 +105,8 @@ def operands_of(steps: Sequence[Step]) -> tuple[Slots, Slots]:
 class _Flow:
     """Which steps read each operand, and so what a group has to store."""
 
-    def __init__(self, steps: Sequence[Step], outputs: set[int]) -> None:
-        self.steps, self._outputs = steps, outputs
+    def __init__(self, steps: Sequence[Step], outputs: set[int], target: Target) -> None:
+        self.steps, self._outputs, self._target = steps, outputs, target
         self._readers: dict[int, set[int]] = defaultdict(set)
         for position, step in enumerate(steps):
             for access in step.loads():
@@ -122,16 +115,17 @@ class _Flow:
     def stored(self, written: set[int], inside: Set[int]) -> set[int]:
         return {o for o in written if o in self._outputs or not self._readers[o] <= inside}
 
-    def fit_together(self, a: Group, b: Group, limits: Limits) -> bool:
+    def fit_together(self, a: Group, b: Group) -> bool:
         stored = self.stored(a.written | b.written, a.steps.keys() | b.steps.keys())
-        if (a.scatters or b.scatters) and not _only_feeds(a, b, stored, limits):
+        if (a.scatters or b.scatters) and not _only_feeds(a, b, stored, self._target):
             return False
         buffers = stored | a.inputs | (b.inputs - a.written)
         maps = sum(len(a.footprint.get(o, set()) | b.footprint.get(o, set())) for o in buffers)
         maps += len(a.unplaced_maps | b.unplaced_maps)
         each = 3 + max(len(a.sizes), len(b.sizes))
         words = maps * each + len(buffers) + a.scalar_count + b.scalar_count
-        return len(buffers) <= limits.buffers and words <= limits.words
+        has_room = self._target.is_host or words <= _MOST_GPU_WORDS
+        return has_room and len(buffers) <= self._target.most_buffers
 
     def traffic(self, groups: list[Group]) -> int:
         """Elements moved. A store counts twice, since its cache line is read first."""
@@ -162,20 +156,20 @@ class _Flow:
         return len(points) == 1 and all(reader > position for reader in readers)
 
 
-def _only_feeds(feeder: Group, scatter: Group, stored: set[int], limits: Limits) -> bool:
+def _only_feeds(feeder: Group, scatter: Group, stored: set[int], target: Target) -> bool:
     """Whether it computes values for the scatter's points alone, and without its target."""
     if feeder.scatters or feeder.products or feeder.parts > 1:
         return False
     targets = {w.operand for s in scatter.steps.values() if s.is_irregular for w in s.writes}
     return (
-        feeder.cost + scatter.cost <= limits.scatter_cost
+        feeder.cost + scatter.cost <= (0 if target.is_gpu else _MOST_SCATTER_COST)
         and targets.isdisjoint(feeder.footprint)
         and stored.isdisjoint(feeder.written)
         and math.prod(feeder.sizes) == math.prod(scatter.sizes)
     )
 
 
-def _grouped(flow: _Flow, limits: Limits, late: set[int]) -> list[Group]:
+def _grouped(flow: _Flow, late: set[int]) -> list[Group]:
     """The `late` steps join only each other, until a step that needs them takes them in."""
     owners: list[Group] = []
     for position, earlier in precedents(range(len(flow.steps)), *operands_of(flow.steps)):
@@ -188,7 +182,7 @@ def _grouped(flow: _Flow, limits: Limits, late: set[int]) -> list[Group]:
                 continue
             if _needs_indirectly(group, candidate):
                 continue
-            if not flow.fit_together(candidate, group, limits):
+            if not flow.fit_together(candidate, group):
                 continue
             if joined := _join(candidate, group):
                 _substitute(owners, (candidate, group), joined)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eagerbackend._core.dtypes import ITEMSIZE
-from eagerbackend._core.kernel import CUDA_MOST_WORDS, Node
+from eagerbackend._core.kernel import Node
 from eagerbackend._core.sizes import hint, larger, substitution
 from eagerbackend._core.target import Target
 from eagerbackend._ir.recipe import Op
@@ -16,9 +16,6 @@ from eagerbackend._schedule.double_buffering import alternate
 from eagerbackend._schedule.forwarding import Piece, forward_copies
 from eagerbackend._schedule.launch import Launch
 from eagerbackend._schedule.vectorising import with_operands_in_rows
-
-_MOST_GPU_WORDS = CUDA_MOST_WORDS - 48  # the rest is for the schedule and the sizes
-_MOST_SCATTER_COST = 80
 
 
 class Plan(NamedTuple):
@@ -41,9 +38,7 @@ def make_plan(ops: Sequence[Op], wanted: Sequence[bool], target: Target) -> Plan
     if target.is_host:  # a GPU's extra launches would cost more than the passes that they save
         turned = list(alternate(steps, flat.add_temporary))
         steps, names = [step for _, step in turned], [names[position] for position, _ in turned]
-    words, scatter_cost = (_MOST_GPU_WORDS, 0) if target.is_gpu else (math.inf, _MOST_SCATTER_COST)
-    limits = fusion.Limits(target.most_buffers, words, scatter_cost)
-    steps, labels = _fused(steps, names, outputs, limits)
+    steps, labels = _fused(steps, names, outputs, target)
 
     if target.is_gpu:
         launches = [launch.describe(*one, target) for one in zip(steps, labels, strict=True)]
@@ -57,11 +52,11 @@ def make_plan(ops: Sequence[Op], wanted: Sequence[bool], target: Target) -> Plan
 
 
 def _fused(
-    steps: list[Step], names: list[str], outputs: set[int], limits: fusion.Limits
+    steps: list[Step], names: list[str], outputs: set[int], target: Target
 ) -> tuple[list[Step], list[str]]:
     """One step for each kernel, and its label."""
     fused, labels, needed = [], [], set(outputs)
-    for group in reversed(fusion.fuse(steps, outputs, limits)):
+    for group in reversed(fusion.fuse(steps, outputs, target)):
         step = launch.combine(group, needed.__contains__)
         if step.writes:
             needed.update(load.operand for load in step.loads())
