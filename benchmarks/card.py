@@ -6,6 +6,7 @@ GPU would. The results are then wrong, so they are checked in a run of their own
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import random
@@ -82,27 +83,26 @@ def check_results():
     return {way: {name: check(name, way) for name in PROGRAMS} for way in WAYS}
 
 
-def time_the_host(way, ops, steps=50):
+def time_the_host(way, name, ops, steps=50):
+    """In a process of its own: a dropped kernel leaves what was in its result's memory, and the
+    freed weights of another model are no valid labels."""
     torch.set_num_threads(1)  # ops this small only lose by more
-
-    def measure(name):
-        runners = contestants(name, way)
-        times = race(runners, tolerance=None, rounds=9, seconds_a_turn=1)
-        eb.reset_stats()
-        before = counters().fake_dispatches()
-        runners["fused"].run(steps)
-        recorded, stats = counters().fake_dispatches() - before, eb.stats()
-        assert stats.compiled_ops == steps * ops[name], f"{name} went another way:\n{stats}"
-        return {"times": times, "launches": stats.launches / steps, "recorded": recorded / steps}
-
-    return {name: measure(name) for name in PROGRAMS}
+    runners = contestants(name, way)
+    times = race(runners, tolerance=None, rounds=9, seconds_a_turn=1)
+    eb.reset_stats()
+    before = counters().fake_dispatches()
+    runners["fused"].run(steps)
+    recorded, stats = counters().fake_dispatches() - before, eb.stats()
+    assert stats.compiled_ops == steps * ops, f"{name} went another way:\n{stats}"
+    return {"times": times, "launches": stats.launches / steps, "recorded": recorded / steps}
 
 
 def host_cost():
     with installed() as variables:
         ops = fresh.call(check_results, environment=variables)
         idle = {"environment": variables | {"NO_WORK": "1"}, "allocator": "keeping"}
-        return {way: fresh.call(time_the_host, way, ops[way], **idle) for way in WAYS}
+        timed = functools.partial(fresh.call, time_the_host, **idle)
+        return {way: {name: timed(way, name, ops[way][name]) for name in PROGRAMS} for way in WAYS}
 
 
 def train_with_changing_lengths(steps):
