@@ -1,6 +1,6 @@
 // Asks the CUDA and Vulkan drivers how much of a GPU's memory is in use.
 //
-// The drivers' libraries are opened at run time and their few prototypes are restated here, so
+// The drivers' libraries are opened at run time and their few structures are restated here, so
 // building needs no toolkit. Each entry point returns null, or a message that says what failed.
 
 #include <dlfcn.h>
@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -21,17 +22,18 @@ class Library {
     if (!handle_) throw std::runtime_error(dlerror());
   }
 
-  template <typename Function>
-  Function* find(const char* name) const {
+  // The arguments must have the types of the function's parameters.
+  template <typename Result, typename... Arguments>
+  Result invoke(const char* name, Arguments... arguments) const {
     void* symbol = dlsym(handle_, name);
     if (!symbol) throw std::runtime_error(std::string("the driver has no ") + name);
-    return reinterpret_cast<Function*>(symbol);
+    return reinterpret_cast<Result (*)(Arguments...)>(symbol)(arguments...);
   }
 
-  // Calls a function whose result is zero on success.
-  template <typename Function, typename... Arguments>
+  // For a function whose result is zero on success.
+  template <typename... Arguments>
   void call(const char* name, Arguments... arguments) const {
-    if (int status = find<Function>(name)(arguments...)) {
+    if (int status = invoke<int>(name, arguments...)) {
       throw std::runtime_error(std::string(name) + " returned error " + std::to_string(status));
     }
   }
@@ -40,13 +42,10 @@ class Library {
   void* handle_;
 };
 
-template <typename Action>
 struct AtExit {
-  Action action;
+  std::function<void()> action;
   ~AtExit() { action(); }
 };
-template <typename Action>
-AtExit(Action) -> AtExit<Action>;
 
 template <typename Body>
 const char* reporting_errors(Body body) {
@@ -62,32 +61,21 @@ const char* reporting_errors(Body body) {
 
 namespace cuda {
 
-using Context = void*;
-using Init = int(unsigned flags);
-using DeviceGet = int(int* device, int ordinal);
-using PrimaryCtxRetain = int(Context* context, int device);
-using PrimaryCtxRelease = int(int device);
-using CtxPushCurrent = int(Context context);
-using CtxPopCurrent = int(Context* context);
-using MemGetInfo = int(size_t* free, size_t* total);
-
 void report(int ordinal, int64_t* used, int64_t* total) {
   Library driver("libcuda.so.1");
   int device = 0;
-  Context context = nullptr;
-  driver.call<Init>("cuInit", 0u);
-  driver.call<DeviceGet>("cuDeviceGet", &device, ordinal);
+  void* context = nullptr;
+  driver.call("cuInit", 0u);
+  driver.call("cuDeviceGet", &device, ordinal);
 
   // The figures belong to the current context; the caller's own is put back afterwards.
-  auto* release = driver.find<PrimaryCtxRelease>("cuDevicePrimaryCtxRelease_v2");
-  auto* pop = driver.find<CtxPopCurrent>("cuCtxPopCurrent_v2");
-  driver.call<PrimaryCtxRetain>("cuDevicePrimaryCtxRetain", &context, device);
-  AtExit released{[&] { release(device); }};
-  driver.call<CtxPushCurrent>("cuCtxPushCurrent_v2", context);
-  AtExit popped{[&] { pop(&context); }};
+  driver.call("cuDevicePrimaryCtxRetain", &context, device);
+  AtExit released{[&] { driver.invoke<int>("cuDevicePrimaryCtxRelease_v2", device); }};
+  driver.call("cuCtxPushCurrent_v2", context);
+  AtExit popped{[&] { driver.invoke<int>("cuCtxPopCurrent_v2", &context); }};
 
   size_t free_bytes = 0, total_bytes = 0;
-  driver.call<MemGetInfo>("cuMemGetInfo_v2", &free_bytes, &total_bytes);
+  driver.call("cuMemGetInfo_v2", &free_bytes, &total_bytes);
   *used = static_cast<int64_t>(total_bytes - free_bytes);
   *total = static_cast<int64_t>(total_bytes);
 }
@@ -126,15 +114,12 @@ struct MemoryBudget {
   uint64_t usage[kMostHeaps] = {};
 };
 
-using EnumerateExtensions = int(Handle device, const char* layer, uint32_t* count, Extension*);
-using GetMemoryProperties = void(Handle device, MemoryProperties*);
-
 bool has_budget(const Library& loader, Handle device) {
   const char* const list = "vkEnumerateDeviceExtensionProperties";
   uint32_t count = 0;
-  loader.call<EnumerateExtensions>(list, device, nullptr, &count, nullptr);
+  loader.call(list, device, nullptr, &count, nullptr);
   std::vector<Extension> extensions(count);
-  loader.call<EnumerateExtensions>(list, device, nullptr, &count, extensions.data());
+  loader.call(list, device, nullptr, &count, extensions.data());
   for (const Extension& extension : extensions) {
     if (std::strcmp(extension.name, "VK_EXT_memory_budget") == 0) return true;
   }
@@ -146,7 +131,7 @@ void report(Handle device, int64_t* used, int64_t* total) {
   MemoryBudget budget;
   MemoryProperties memory;
   if (has_budget(loader, device)) memory.next = &budget;
-  loader.find<GetMemoryProperties>("vkGetPhysicalDeviceMemoryProperties2")(device, &memory);
+  loader.invoke<void>("vkGetPhysicalDeviceMemoryProperties2", device, &memory);
 
   *used = memory.next ? 0 : -1;
   *total = 0;

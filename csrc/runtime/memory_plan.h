@@ -3,7 +3,6 @@
 #pragma once
 
 #include <map>
-#include <queue>
 
 #include "arena.h"
 
@@ -24,11 +23,10 @@ class MemoryPlan {
   // `fresh_bytes`: on a GPU that would put a barrier between independent launches.
   MemoryPlan(std::span<const Temporary> given, int64_t fresh_bytes)
       : temporaries(given.begin(), given.end()) {
-    std::priority_queue<std::pair<int, size_t>, std::vector<std::pair<int, size_t>>, std::greater<>>
-        live;
+    std::multimap<int, size_t> live;  // by their last tasks
     for (const Temporary& one : temporaries) {
-      for (; !live.empty() && live.top().first < one.first; live.pop()) {
-        const size_t ended = live.top().second;
+      for (; !live.empty() && live.begin()->first < one.first; live.erase(live.begin())) {
+        const size_t ended = live.begin()->second;
         give_back(offsets[ended], size_of(temporaries[ended]));
       }
       offsets.push_back(one.nbytes > kMostBytes ? kUnplanned : take(size_of(one), fresh_bytes));

@@ -158,12 +158,8 @@ void define_queue(py::module_& module) {
       .def_readonly("is_running", &Segment::is_running)
       .def_readonly("thread", &Segment::thread)
       .def_property_readonly("is_free", &Segment::is_free)
-      .def_property_readonly("device",
-                             [](Segment& self) { return py::handle(self.device->object); })
+      .def_property_readonly("device", [](Segment& self) { return borrow(self.device->object); })
       .def_property_readonly("op_count", [](Segment& self) { return self.ops.size(); })
-      .def_property_readonly(
-          "ends_in_heavy_op",
-          [](Segment& self) { return !self.ops.empty() && self.ops.back().recipe->is_heavy; })
       .def("recipes",
            [](Segment& self) { return tuple_of(self.ops, std::mem_fn(&Segment::Op::keep_recipe)); })
       .def("cell", [](Segment& self, size_t slot) { return self.cells.at(slot); })
@@ -174,17 +170,16 @@ void define_queue(py::module_& module) {
                               tuple_of(self.scalars_of(op), number_to_python));
       });
   py::class_<Queue>(module, "Queue")
-      .def_readonly("op_count", &Queue::op_count)
       .def_readwrite("new_bytes", &Queue::new_bytes)
-      .def_property_readonly("segment_count", [](Queue& self) { return self.segments.size(); })
+      .def("is_full", [](Queue& self) { return self.is_full(); })
+      .def("keeps_gpu_waiting", &Queue::keeps_gpu_waiting)
       .def("segments",
            [](Queue& self) {
              WithoutCollection quiet;
              return tuple_of(self.segments, cast<std::shared_ptr<Segment>>);
            })
       .def("append", &append)
-      .def("is_over_budget",
-           [](Queue& self, Segment& one) { return one.is_queued && self.is_over_budget(one); })
+      .def("is_over_budget", &Queue::is_over_budget)
       .def("join_own", &Queue::join_own)
       .def("drop_unwanted", &Queue::drop_unwanted)
       .def("dead_cells", &Queue::dead_cells);
@@ -204,12 +199,6 @@ py::list plans_of(const Run& run) {
 }
 
 void define_run(py::module_& module) {
-  py::enum_<Obstacle>(module, "Obstacle")
-      .value("NONE", Obstacle::kNone)
-      .value("LIBRARY_CALL", Obstacle::kLibraryCall)
-      .value("NOT_LOADED", Obstacle::kNotLoaded)
-      .value("EARLIER_FAILURE", Obstacle::kEarlierFailure)
-      .value("NO_MEMORY", Obstacle::kNoMemory);
   py::class_<Run>(module, "Run")
       .def(py::init<Segment&, size_t>(), py::keep_alive<1, 2>())
       .def_readonly("count", &Run::count)
@@ -222,10 +211,9 @@ void define_run(py::module_& module) {
           "program", [](Run& self) { return self.program ? self.program->object : py::none(); })
       .def("alive",
            [](Run& self) { return std::vector<bool>(self.alive.begin(), self.alive.end() - 1); })
-      .def("is_ready", &Run::is_ready)
       .def("plans", &plans_of)
       .def("follow", &Run::follow)
-      .def("claim", &Run::claim)
+      .def("claim", [](Run& self) { return self.is_ready(), self.claim(); })
       .def("advance", &Run::advance)
       .def("call", &Run::call, Unlocked())
       .def("release", &Run::release)

@@ -69,7 +69,7 @@ struct Plan {
     WithoutCollection quiet;
     auto launch = launches.begin();
     for (py::handle launcher : launchers) {
-      const py::object code = get(launcher, NAME("code"));
+      const py::object code = py::getattr(launcher, "code", launcher);
       if (code.is_none()) return false;
       launch++->code = code.cast<std::shared_ptr<Code>>();
     }

@@ -176,12 +176,18 @@ class Queue {
     return found;
   }
 
+  bool is_full(int share = 1) const {
+    return op_count > package.total_ops / share || std::ssize(segments) > package.segments / share;
+  }
+
+  bool keeps_gpu_waiting(const Segment& segment) const {
+    return !segment.device->is_host && std::ssize(segment.ops) >= package.head_start_ops &&
+           segment.ops.back().recipe->is_heavy;
+  }
+
   bool is_over_budget(const Segment& segment) const {
-    const bool is_gpu_idle = !segment.device->is_host && segment.ops.back().recipe->is_heavy &&
-                             std::ssize(segment.ops) >= package.head_start_ops;
-    return is_gpu_idle || std::ssize(segment.ops) >= package.segment_ops ||
-           op_count > package.total_ops || std::ssize(segments) > package.segments ||
-           new_bytes > package.dead_bytes;
+    return keeps_gpu_waiting(segment) || std::ssize(segment.ops) >= package.segment_ops ||
+           is_full() || new_bytes > package.dead_bytes;
   }
 
   std::list<std::shared_ptr<Segment>> segments;  // oldest first

@@ -10,8 +10,8 @@ namespace eagerbackend {
 constexpr int64_t kMostPlannedOps = 1 << 17, kLeastWeight = 16;
 inline auto& programs = *new Cache<std::shared_ptr<Program>>(kMostPlannedOps);
 
-// Why a task is left to `_runtime/executor.py`.
-enum class Obstacle { kNone, kLibraryCall, kNotLoaded, kEarlierFailure, kNoMemory };
+// Why a task is left to `_runtime/executor.py`. If that is empty, Python knows why.
+using Obstacle = const char*;
 
 // It is planned first and claimed later. In between, anything may happen to the segment.
 class Run {
@@ -54,7 +54,7 @@ class Run {
     }
   }
 
-  // Whether no task is known to need Python.
+  // Notes which tasks are known to need Python, and tells whether there is none.
   bool is_ready() {
     if (!is_planned || !segment.is_free()) return false;
     bool all = true;
@@ -90,15 +90,15 @@ class Run {
       const Step& step = steps[position];
       const Task& task = program->tasks[position];
       if (!step.plan) {
-        if (supervisor || !call(task.ops[0])) return Obstacle::kLibraryCall;
+        if (supervisor || !call(task.ops[0])) return "";
         called_.push_back(segment.ops[task.ops[0]].recipe);
       } else if (!(supervisor ? step.is_loaded : step.is_ready)) {
-        return Obstacle::kNotLoaded;
-      } else if (const Obstacle met = launch(task, step, supervisor); met != Obstacle::kNone) {
+        return "";
+      } else if (const Obstacle met = launch(task, step, supervisor)) {
         return met;
       }
     }
-    return submit(), Obstacle::kNone;
+    return submit(), nullptr;
   }
 
   // False if torch's kernel is not at hand, or has failed.
@@ -235,7 +235,7 @@ class Run {
       device.stream->prepare(threads);
       for (int64_t stored : plan.stored_cells) {
         Cell& cell = *segment.cells[task.slots[stored]].get();
-        if (cell.error) return Obstacle::kEarlierFailure;
+        if (cell.error) return "an earlier op failed";
         if (!cell.buffer) cell.buffer = take(places_[task.slots[stored]], cell.nbytes);
         extents[stored] = extent(cell.buffer, cell.nbytes);
       }
@@ -244,7 +244,7 @@ class Run {
         extents.push_back(extent(scratch.back(), own_outputs[i]));
       }
     } catch (const std::bad_alloc&) {
-      return Obstacle::kNoMemory;
+      return "memory ran short";
     }
     SmallVector<Number, 32> numbers;
     for (int64_t op : task.ops) numbers.append(segment.scalars_of(op));
@@ -260,7 +260,7 @@ class Run {
       }
     }
     launches_ += plan.launches.size(), compiled_ops_ += task.aten_calls;
-    return Obstacle::kNone;
+    return nullptr;
   }
 
   // Python may start other code in its place, with other first words, and more than once.
@@ -327,8 +327,7 @@ inline bool run_known(Segment& segment, size_t count, py::handle reason) {
 
 // Runs the oldest segments until half of the queue's budgets are left. Gives one that takes Python.
 inline std::shared_ptr<Segment> run_oldest(py::handle reason) {
-  while (queue.op_count > package.total_ops / 2 ||
-         std::ssize(queue.segments) > package.segments / 2) {
+  while (queue.is_full(2)) {
     if (!run_known(*queue.segments.front(), SIZE_MAX, reason)) return queue.segments.front();
   }
   return nullptr;

@@ -31,7 +31,7 @@ def synchronize(*tensors: torch.Tensor) -> None:
         if t is not None:
             storages.compute(t, "synchronize")
     checks.raise_deferred()
-    for device in registry.opened() if registry.has_open_gpu else ():
+    for device in registry.opened():
         device.wait()
 
 

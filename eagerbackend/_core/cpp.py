@@ -1,4 +1,4 @@
-"""The package's C++: where its sources are, and the fast path's module once that is loaded."""
+"""The package's C++: where its sources are, and the matcher once that is loaded."""
 
 from pathlib import Path
 from typing import Any

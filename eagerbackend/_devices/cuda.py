@@ -67,7 +67,7 @@ class CudaDevice(GpuDevice):
         memory = _result_of("cuDeviceTotalMem_v2", handle, kind=ctypes.c_uint64)
         super().__init__("cuda", index, target, memory)
 
-    def _new_stream(self) -> Any:
+    def _start(self) -> Any:
         """In the primary context, which torch uses too."""
         context = _result_of("cuDevicePrimaryCtxRetain", self._handle, kind=ctypes.c_uint64)
         return runtime.CudaStream(str(self), self.target.most_work, _address_of, context)
@@ -77,9 +77,6 @@ class CudaDevice(GpuDevice):
         needs = re.search(rb"// %s takes (\d+) threads and (\d+) bytes" % name, binary)
         assert needs is not None
         return self.stream.load(binary[1:], name, *map(int, needs.groups()))
-
-    def copy(self, target: int, source: int, nbytes: int) -> None:
-        self.stream.copy(target, source, nbytes)
 
     def driver_memory(self) -> reporter.DriverMemory:
         return reporter.ask("cuda", self.index)

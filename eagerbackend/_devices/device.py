@@ -1,7 +1,6 @@
 """What every device offers: memory, transfers and kernels. Its stream does the work."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,19 +13,6 @@ from eagerbackend._core.target import Target
 Buffer = Any
 
 
-class Launcher:
-    """A loaded kernel. The runtime starts its `code`; one that has none is started from here."""
-
-    __slots__ = ("code",)
-
-    def __init__(self, code: Any) -> None:
-        self.code = code
-
-    def start(self, block: Sequence[int], start: Callable[[Any, Sequence[int]], None]) -> None:
-        """`start` takes code, and words in place of the first of the parameter `block`."""
-        start(self.code, ())
-
-
 class Usage(NamedTuple):
     allocated: int = 0
     peak: int = 0
@@ -36,12 +22,14 @@ class Usage(NamedTuple):
 class Device(ABC):
     """A place where tensors live and kernels run. Its string is its canonical name."""
 
+    has_gpu = False  # whether any device so far is one: until then, some checks are spared
     name: str
     is_hardware = False
     collected: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
 
     def __init__(self, kind: str, index: int, target: Target) -> None:
         self.type, self.index, self.target = kind, index, target
+        Device.has_gpu |= target.is_gpu
         self.state = runtime.DeviceState(self, target.is_host, target.largest_buffer)
         self._capsule = self.state.capsule  # how the matcher finds the state
         self._stream: Any = None
@@ -95,16 +83,6 @@ class Device(ABC):
     def adopt(self, storage: Any) -> Buffer:
         """A buffer for host memory that torch allocated: counted as ours, but not kept."""
         return self.stream.arena.adopt(storage, storage.data_ptr(), storage.nbytes())
-
-    def borrow(self, owner: Any, address: int) -> Buffer:
-        """A buffer for host memory that is someone else's."""
-        return runtime.Buffer(owner, address)
-
-    def upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
-        self.stream.upload(buffer.address + offset, address, nbytes)
-
-    def download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
-        self.stream.download(address, buffer.address + offset, nbytes)
 
     def usage(self) -> Usage:
         return Usage(*self._stream.arena.usage()) if self._stream else Usage()

@@ -1,12 +1,9 @@
 """What the GPU drivers share. Their streams are in `csrc/runtime/gpu`."""
 
 import contextlib
-from abc import abstractmethod
-from typing import Any
 
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.exiting import at_last
-from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.target import Target
 from eagerbackend._devices.device import Device
 
@@ -15,14 +12,7 @@ class GpuDevice(Device):
     def __init__(self, kind: str, index: int, target: Target, memory: int) -> None:
         super().__init__(kind, index, target)
         self._capacity = memory - memory // 16  # the driver and a display take some
-
-    @abstractmethod
-    def _new_stream(self) -> Any: ...
-
-    def _start(self) -> Any:
         at_last(self._finish)
-        with uninterrupted:
-            return self._new_stream()
 
     def _finish(self) -> None:
         """A driver's threads must not be at work when the process unloads it."""

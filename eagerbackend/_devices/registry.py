@@ -27,7 +27,6 @@ _GPU_COUNTS: dict[str, Callable[[], int]] = {
 }
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.RLock()
-has_open_gpu = False
 TORCH_TYPE = "iree"
 torch_devices: list[Device] = []  # those that torch knows by that type, in order
 
@@ -59,21 +58,17 @@ def _torch_device(index: int) -> Device:
 
 
 def _open(kind: str, index: int) -> Device:
-    global has_open_gpu
     with _opening:
         if (kind, index) not in _opened:
             _opened[kind, index] = _KINDS[kind](index)
-            has_open_gpu |= not _opened[kind, index].target.is_host
         return _opened[kind, index]
 
 
 def substitute(device: Device) -> None:
     """Make `device` the only one of its type, whatever the machine has."""
-    global has_open_gpu
     _KINDS[device.type] = lambda index: device
     _opened[device.type, 0] = device
     if device.target.is_gpu:
-        has_open_gpu = True
         _GPU_COUNTS.clear()
         _GPU_COUNTS[device.type] = lambda: 1
 

@@ -34,7 +34,7 @@ class VulkanDevice(GpuDevice):
         )
         super().__init__("vulkan", index, target, adapter.memory.local_bytes)
 
-    def _new_stream(self) -> Any:
+    def _start(self) -> Any:
         adapter, memory = self._adapter, self._adapter.memory
         types = memory.device_types(), memory.staging_types()
         choices = runtime.VulkanChoices(adapter.family, *types, adapter.largest_allocation)

@@ -95,7 +95,7 @@ def is_on_same_gpu(device: Device | None, place: torch.device) -> bool:
 def _copy_on_gpu(device: Any, target: int, source: int, theirs: torch.Tensor) -> None:
     """Torch's stream is drained first, and the copy has finished when this returns."""
     torch.cuda.current_stream(theirs.device).synchronize()
-    device.copy(target, source, theirs.nbytes)
+    device.stream.copy(target, source, theirs.nbytes)
 
 
 def to_cuda_tensor(dense: torch.Tensor, place: torch.device) -> torch.Tensor:

@@ -13,7 +13,6 @@ from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, count_library_call
 from eagerbackend._core.torch_internals import CPU, storage_of
-from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import named, packing, placement
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
@@ -29,7 +28,7 @@ _ACTIVITIES = {None: timeline.RECORDING, NATIVE_IS_FAST: timeline.LIBRARY_CALLS}
 
 def run(call: AtenCall, reason: str | None) -> Any:
     """With no `reason`, the op computes nothing and is not counted."""
-    if not registry.has_open_gpu or call.schema.base in LAYOUT_ONLY:
+    if not Device.has_gpu or call.schema.base in LAYOUT_ONLY:
         return _run(call, reason)
     return packing.natively(functools.partial(_run, reason=reason), call)
 

@@ -8,7 +8,7 @@ import torch
 from eagerbackend._core import options, torch_internals
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
-from eagerbackend._devices import registry
+from eagerbackend._devices.device import Device
 from eagerbackend._frontend import copying, fallback, named, packing, placement, tensor
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, NeedsResize
 from eagerbackend._frontend.call import AtenCall, Handler
@@ -37,7 +37,7 @@ def resize_out(out: torch.Tensor, layout: Layout) -> None:
 
 def on_gpu(handler: Handler, call: AtenCall) -> Any:
     """A host leaves the op to torch."""
-    if registry.has_open_gpu and not call.device().target.is_host:
+    if Device.has_gpu and not call.device().target.is_host:
         return handler(call)
     return fallback.run(call, NATIVE_IS_FAST)
 

@@ -10,7 +10,7 @@ import torch
 from eagerbackend._core import options
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.torch_internals import make_subclass, native, storage_of
-from eagerbackend._devices import registry
+from eagerbackend._devices.device import Device
 from eagerbackend._frontend.call import AtenCall, Handler
 from eagerbackend._frontend.recording import foreign, record
 from eagerbackend._frontend.schema import Schema
@@ -26,7 +26,7 @@ _SEE_THE_STORAGE = ("as_strided", "set", "resize", "_resize", "_reshape_alias")
 
 def recorded(call: AtenCall) -> Any:
     """`record`, which uploads all that an operand in foreign memory spans."""
-    operands = call.tensors() if registry.has_open_gpu else ()
+    operands = call.tensors() if Device.has_gpu else ()
     thin = {id(t) for _, t in operands if _is_thin_and_foreign(t)}
     if not thin or call.device().target.is_host:
         return record.record(call)

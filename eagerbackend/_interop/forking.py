@@ -12,10 +12,10 @@ import torch
 
 from eagerbackend._core import nn_internals
 from eagerbackend._core.interrupts import uninterrupted
-from eagerbackend._core.leaks import never_free
 from eagerbackend._core.lock import lock
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
+from eagerbackend._devices.device import Device
 from eagerbackend._frontend import subclasses
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._interop import reachable
@@ -48,7 +48,7 @@ def _copy_to_host() -> None:
     """A GPU's driver does not survive a fork, so what the child may read gets a host copy."""
     frame = sys._getframe(1).f_back
     caller = frame.f_globals.get("__name__") if frame else None
-    if not registry.has_open_gpu or caller == "subprocess":
+    if not Device.has_gpu or caller == "subprocess":
         return
     alive = gc.get_objects()
     on_gpu = _storages_on_gpu(alive)
@@ -111,11 +111,7 @@ def _spare_bytes() -> int:
 
 
 def _in_child() -> None:
-    for device in registry.opened():
-        if device.target.is_gpu:
-            never_free(device)
     for storage in _on_host:
-        never_free(own_cell(storage).buffer)
         if own_cell(storage).attached:  # another thread may have written it since
             storages.attach(storage, writable=True, resizable=True).device = registry.resolve("cpu")
     _after()

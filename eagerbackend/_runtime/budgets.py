@@ -1,18 +1,12 @@
 """Keeps pending work, and the memory that it holds, within limits."""
 
+import sys
+
 from eagerbackend._core import runtime
 from eagerbackend._core.lock import lock
 from eagerbackend._runtime import failures
 from eagerbackend._runtime.flush import flush
-from eagerbackend._runtime.queue import (
-    DEAD_BYTES,
-    HEAD_START_OPS,
-    SEGMENT_OPS,
-    SEGMENTS,
-    TOTAL_OPS,
-    Segment,
-    pending,
-)
+from eagerbackend._runtime.queue import DEAD_BYTES, SEGMENT_OPS, Segment, pending
 from eagerbackend._schedule.tasks import cut_point
 
 
@@ -20,10 +14,9 @@ def enforce(segment: Segment) -> None:
     """After an op has joined `segment`."""
     if not pending.is_over_budget(segment):
         return
-    count = segment.op_count
-    if segment.device.target.is_gpu and count >= HEAD_START_OPS and segment.ends_in_heavy_op:
+    if pending.keeps_gpu_waiting(segment):
         # A GPU works while the host records. The cut is at a heavy op, where fusion ends anyway.
-        flush(segment, "head start", count - 1)
+        flush(segment, "head start", max(segment.op_count - 1, 1))
     if segment.op_count >= SEGMENT_OPS:
         with lock:
             fingerprints = [recipe.fingerprint for recipe in segment.recipes()]
@@ -32,7 +25,7 @@ def enforce(segment: Segment) -> None:
     if pending.new_bytes > DEAD_BYTES:
         for hoarder, count in _hoarders().items():
             flush(hoarder, "memory budget", count)
-    if pending.op_count > TOTAL_OPS or pending.segment_count > SEGMENTS:
+    if pending.is_full():
         while oldest := runtime.run_oldest("op budget"):
             flush(oldest, "op budget")
 
@@ -60,4 +53,4 @@ def drop_unwanted() -> None:
     """Release what only the ops of dead tensors still hold."""
     failures.forget_harmless()
     with lock:
-        pending.drop_unwanted(pending.segment_count)
+        pending.drop_unwanted(sys.maxsize)

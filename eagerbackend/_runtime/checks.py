@@ -4,13 +4,10 @@ import ctypes
 
 import torch
 
-from eagerbackend._core.lock import lock
 from eagerbackend._core.torch_internals import storage_of
-from eagerbackend._devices.device import Device
 from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime.failures import raise_if_lost
 from eagerbackend._runtime.flush import flush_until
-from eagerbackend._runtime.queue import Cell
 
 REASON = "data check"
 _MOST_DEFERRED = 256
@@ -18,17 +15,13 @@ deferred: dict[torch.Tensor, str] = {}
 
 
 def is_raised(flag: torch.Tensor) -> bool:
-    def cell() -> Cell:
-        with lock:
-            found = queue.cell_of(storage_of(flag))
-        assert found is not None
-        return found
-
-    flush_until(lambda: cell().writer, REASON)
-    raise_if_lost(own := cell())
-    device, value = own.device, ctypes.c_int32()
-    download = Device.download if device.target.is_host else transfer.download_to
-    download(device, own.buffer, 0, ctypes.addressof(value), 4)
+    cell = queue.cell_of(storage_of(flag))
+    flush_until(lambda: cell.writer, REASON)
+    raise_if_lost(cell)
+    if cell.device.target.is_host:
+        return bool(ctypes.c_int32.from_address(cell.buffer.address).value)
+    value = ctypes.c_int32()
+    transfer.download_to(cell.device, cell.buffer, 0, ctypes.addressof(value), 4)
     return bool(value.value)
 
 

@@ -9,7 +9,7 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.dtypes import ITEMSIZE, TORCH_NAMES
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel
-from eagerbackend._devices.device import Device, Launcher
+from eagerbackend._devices.device import Device
 from eagerbackend._schedule.sizing import words_of
 
 # They round differently, and an epilogue such as a comparison makes much of that here and there.
@@ -21,22 +21,22 @@ def portable(kernel: Kernel) -> Kernel:
     return kernel._replace(matrix_form="")
 
 
-class CrossCheck(Launcher):
+class CrossCheck:
     """It has code once that has agreed. If it does not, the portable kernel takes its place."""
 
-    def __init__(self, device: Device, kernel: Kernel, own: Launcher, other: Launcher) -> None:
-        super().__init__(None)
+    def __init__(self, device: Device, kernel: Kernel, own: Any, other: Any) -> None:
         self._device, self._kernel, self._own, self._other = device, kernel, own, other
-        self._has_differed = False
+        self.code, self._has_differed = None, False
 
     def start(self, block: Sequence[int], start: Callable[[Any, Sequence[int]], None]) -> None:
+        """`start` takes code, and words in place of the first of the parameter `block`."""
         device, kernel = self._device, self._kernel
         geometry = Geometry.from_words(kernel, block[SCHEDULE_WORDS:])
         words = words_of(device.target, portable(kernel), geometry, 1)
         if self.code is not None:
             return start(self.code, ())
         if self._has_differed:
-            return start(self._other.code, words)
+            return start(self._other, words)
         written = _written_bytes(kernel, geometry)
         bases = block[len(words) :]
 
@@ -51,12 +51,12 @@ class CrossCheck(Launcher):
 
         with torch_internals.native():
             before = {number: fetch(number) for number in written}
-            start(self._other.code, words)
+            start(self._other, words)
             expected = {number: fetch(number) for number in written}
             restore(before)
-            start(self._own.code, ())
+            start(self._own, ())
             if all(_agree(before[n], expected[n], fetch(n), kernel.buffers[n]) for n in written):
-                self.code = self._own.code
+                self.code = self._own
                 return
             restore(expected)
         self._has_differed = True

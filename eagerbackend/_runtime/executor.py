@@ -9,28 +9,28 @@ from eagerbackend._core import runtime, timeline
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, count_library_call
 from eagerbackend._core.torch_internals import profiled
-from eagerbackend._devices.device import Device, Launcher
+from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Op
 from eagerbackend._runtime import failures, natively
-from eagerbackend._runtime.programs import Plan, Task
+from eagerbackend._runtime.cross_check import CrossCheck
+from eagerbackend._runtime.programs import Task
 from eagerbackend._runtime.queue import Cell
+from eagerbackend._schedule.sizing import SizedPlan
 
 Run = Any
-_REASONS = {
-    runtime.Obstacle.EARLIER_FAILURE: "an earlier op failed",
-    runtime.Obstacle.NO_MEMORY: "memory ran short",
-}
 
 
 def ops_of(run: Run, positions: Sequence[int]) -> list[Op]:
     return [*map(Op._make, map(run.segment.op, positions))]
 
 
-def execute(run: Run, plans: Sequence[Plan | None], missing: Mapping[Plan, str]) -> set[Cell]:
+def execute(
+    run: Run, plans: Sequence[SizedPlan | None], missing: Mapping[SizedPlan, str]
+) -> set[Cell]:
     """Never raises: `failures` is told of an op that fails. Returns the cells of those."""
     failed: set[Cell] = set()
     launchers = (one for plan in filter(None, plans) for one in plan.launchers or ())
-    is_supervised = runtime.is_observed() or any(type(one) is not Launcher for one in launchers)
+    is_supervised = runtime.is_observed() or any(isinstance(one, CrossCheck) for one in launchers)
     supervisor = functools.partial(_launch, run.device) if is_supervised else None
     while run.position < len(plans):
         try:
@@ -40,14 +40,14 @@ def execute(run: Run, plans: Sequence[Plan | None], missing: Mapping[Plan, str])
                 failed.update(cells := [*map(run.segment.cell, op.slots)])
                 failures.note(op.recipe, cells, error, has_begun=True)
         else:
-            if obstacle == runtime.Obstacle.NONE:
+            if obstacle is None:
                 break
             task, plan, started = (
                 run.program[run.position],
                 plans[run.position],
                 time.perf_counter(),
             )
-            failed.update(_natively(run, task, plan and (missing.get(plan) or _REASONS[obstacle])))
+            failed.update(_natively(run, task, plan and (missing.get(plan) or obstacle)))
             if plan:
                 plan.native_seconds += time.perf_counter() - started
         run.skip()
@@ -55,13 +55,16 @@ def execute(run: Run, plans: Sequence[Plan | None], missing: Mapping[Plan, str])
 
 
 def _launch(
-    device: Device, plan: Plan, number: int, block: Sequence[int], start: Callable[..., None]
+    device: Device, plan: SizedPlan, number: int, block: Sequence[int], start: Callable[..., None]
 ) -> None:
     assert plan.launchers is not None
     kernel, label = plan.launches[number][:2]
     span = timeline.span(timeline.KERNELS, label, launch=(device, kernel, block))
     with profiled(f"iree::{label}"), span:
-        plan.launchers[number].start(block, start)
+        if isinstance(launcher := plan.launchers[number], CrossCheck):
+            launcher.start(block, start)
+        else:
+            start(launcher, ())
         if timeline.listeners:  # or its time on a GPU would not be known
             device.wait()
 

@@ -11,8 +11,9 @@ from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
 from eagerbackend._runtime import executor, failures, loading, queue
 from eagerbackend._runtime.executor import Run
-from eagerbackend._runtime.programs import Plan, plan_for, program_for
+from eagerbackend._runtime.programs import plan_for, program_for
 from eagerbackend._runtime.queue import Cell, Segment
+from eagerbackend._schedule.sizing import SizedPlan
 
 ALL_OPS = 1 << 30
 _POLL_SECONDS = 2e-4
@@ -50,11 +51,11 @@ def prepare(segment: Segment, count: int = ALL_OPS) -> Run | None:
     return run
 
 
-def _plans_of(run: Run) -> list[Plan | None]:
+def _plans_of(run: Run) -> list[SizedPlan | None]:
     return [planned and planned[0] for planned in run.plans()]
 
 
-def _cold(plans: Iterable[Plan | None]) -> list[Plan]:
+def _cold(plans: Iterable[SizedPlan | None]) -> list[SizedPlan]:
     return [*dict.fromkeys(plan for plan in plans if plan and plan.launchers is None)]
 
 
@@ -67,7 +68,6 @@ def _finish(run: Run, reason: str, wait: bool) -> None:
             raise UnsupportedOpError._for_op(run.program[plans.index(plan)].name, why)
         with uninterrupted:
             with lock:
-                run.is_ready()  # which also notes the tasks that are not
                 if not run.claim():
                     return
             try:

@@ -1,6 +1,7 @@
 """Gets the kernels of plans from the compiler, and loads them."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from eagerbackend._compiler import kernel_cache
 from eagerbackend._compiler.kernel_cache import Binary
@@ -13,17 +14,17 @@ from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import profiled
-from eagerbackend._devices.device import Device, Launcher
+from eagerbackend._devices.device import Device
 from eagerbackend._runtime import waiting
 from eagerbackend._runtime.cross_check import CrossCheck, portable
-from eagerbackend._runtime.programs import Plan
+from eagerbackend._schedule.sizing import SizedPlan
 
 STILL_COMPILING = "its kernel is compiling in the background"
 MOST_LOADED_KERNELS = 2048
-_loaded = Cache[Launcher](MOST_LOADED_KERNELS)
+_loaded = Cache[Any](MOST_LOADED_KERNELS)
 
 
-def request(device: Device, plans: Collection[Plan]) -> dict[Kernel, Binary]:
+def request(device: Device, plans: Collection[SizedPlan]) -> dict[Kernel, Binary]:
     """Kernels that are asked for together are compiled together."""
     labels = {one.kernel: one.label for plan in plans for one in plan.launches}
     labels |= {portable(kernel): label for kernel, label in labels.items() if kernel.matrix_form}
@@ -34,13 +35,13 @@ def request(device: Device, plans: Collection[Plan]) -> dict[Kernel, Binary]:
         return kernel_cache.request(labels, device.target)
 
 
-def load(device: Device, plans: Collection[Plan], *, wait: bool) -> dict[Plan, str]:
+def load(device: Device, plans: Collection[SizedPlan], *, wait: bool) -> dict[SizedPlan, str]:
     """Give the plans their launchers. Returns those that have none, with the reason."""
     with timeline.span(timeline.COMPILING):
         return _load(device, plans, wait)
 
 
-def _load(device: Device, plans: Collection[Plan], wait: bool) -> dict[Plan, str]:
+def _load(device: Device, plans: Collection[SizedPlan], wait: bool) -> dict[SizedPlan, str]:
     binaries = request(device, plans)
     if device.collected is not None:
         return dict.fromkeys(plans, "a bundle is being recorded")
@@ -64,13 +65,13 @@ def _load(device: Device, plans: Collection[Plan], wait: bool) -> dict[Plan, str
     return missing
 
 
-def _launcher(device: Device, kernel: Kernel, binaries: Mapping[Kernel, Binary]) -> Launcher:
+def _launcher(device: Device, kernel: Kernel, binaries: Mapping[Kernel, Binary]) -> Any:
     with lock:
         launcher = _loaded.get((device, kernel))
     if launcher is None:
         if not (binary := binaries[kernel]).done():
             raise NoKernel(STILL_COMPILING)
-        launcher = Launcher(device.load(binary.result(), kernel))
+        launcher = device.load(binary.result(), kernel)
         if kernel.matrix_form:
             other = _launcher(device, portable(kernel), binaries)
             launcher = CrossCheck(device, kernel, launcher, other)

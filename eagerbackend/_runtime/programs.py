@@ -1,7 +1,7 @@
 """The tables that say how to run recorded ops. The runtime only reads them.
 
 A program follows from the structure of a run of ops, whatever their sizes. Each of its clusters
-has a `Plan` for each range of sizes that has come up.
+has a `SizedPlan` for each range of sizes that has come up.
 """
 
 import itertools
@@ -11,23 +11,13 @@ from typing import NamedTuple
 from eagerbackend._core.caches import Cache, Variants
 from eagerbackend._core.lock import lock
 from eagerbackend._core.sizes import Guards
-from eagerbackend._devices.device import Device, Launcher
+from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Op
 from eagerbackend._schedule import sizing, tasks
+from eagerbackend._schedule.sizing import SizedPlan
 
 MOST_CLUSTERED_OPS = 1 << 15
 _LEAST_WEIGHT = 16
-
-
-class Plan:
-    """A `SizedPlan` on a device. Its formula takes the number of threads and each op's inputs."""
-
-    __slots__ = "constants launchers launches native_seconds scratch_count stored_cells".split()
-
-    def __init__(self, plan: sizing.SizedPlan) -> None:
-        self.launches, self.constants, self.stored_cells, self.scratch_count = plan
-        self.launchers: list[Launcher] | None = None  # once its kernels are loaded
-        self.native_seconds = 0.0  # that its ops have taken without them
 
 
 class Task(NamedTuple):
@@ -39,10 +29,10 @@ class Task(NamedTuple):
     released: tuple[int, ...]
     name: str
     aten_calls: int
-    plans: Variants[Plan] | None
+    plans: Variants[SizedPlan] | None
 
 
-_clusters = Cache[Variants[Plan]](MOST_CLUSTERED_OPS)
+_clusters = Cache[Variants[SizedPlan]](MOST_CLUSTERED_OPS)
 
 
 def program_for(device: Device, ops: Sequence[Op], alive: Sequence[bool]) -> list[Task]:
@@ -67,7 +57,9 @@ def _renumbered(ops: Sequence[Op], task: tasks.Task | Task) -> list[Op]:
     return [Op(op[0], tuple([local[slot] for slot in op[1]]), op[2], op[3]) for op in chosen]
 
 
-def plan_for(device: Device, ops: Sequence[Op], task: Task, threads: int) -> tuple[Plan, list[int]]:
+def plan_for(
+    device: Device, ops: Sequence[Op], task: Task, threads: int
+) -> tuple[SizedPlan, list[int]]:
     """The plan for a cluster at the sizes of `ops`, and the outputs of its formula."""
     assert task.plans is not None
     inputs = threads, *itertools.chain.from_iterable([ops[p].inputs for p in task.ops])
@@ -82,7 +74,7 @@ def plan_for(device: Device, ops: Sequence[Op], task: Task, threads: int) -> tup
         formula = guards.formula(outputs)
         assert formula.evaluate(inputs) is not None
         with lock:
-            task.plans.add(formula, Plan(plan))
+            task.plans.add(formula, plan)
 
 
 def _traced(guards: Guards, op: Op) -> Op:

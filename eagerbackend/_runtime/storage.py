@@ -244,7 +244,7 @@ def _return_to_torch(storage: Any, cell: Cell) -> None:
     memory = cell.buffer.owner
     if not torch.is_storage(memory) or memory.nbytes() != cell.nbytes:
         memory = torch.UntypedStorage(cell.nbytes, device="cpu")
-        cell.device.download(cell.buffer, 0, memory.data_ptr(), cell.nbytes)
+        ctypes.memmove(memory.data_ptr(), cell.buffer.address, cell.nbytes)
     point_at(storage, memory)
     cell.buffer = None
 

@@ -13,14 +13,14 @@ from eagerbackend._ir.recipe import Layout
 def upload(device: Device, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
     if nbytes:
         with timeline.span(timeline.TRANSFERS, "to the device"):
-            device.upload(buffer, offset, address, nbytes)
+            device.stream.upload(buffer.address + offset, address, nbytes)
         counters.bytes_to_device += nbytes
 
 
 def download_to(device: Device, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
     if nbytes:
         with timeline.span(timeline.TRANSFERS, "to the host"):
-            device.download(buffer, offset, address, nbytes)
+            device.stream.download(address, buffer.address + offset, nbytes)
         counters.bytes_to_host += nbytes
 
 

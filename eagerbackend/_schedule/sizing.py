@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from eagerbackend._core.kernel import MATRIX_SHAPE, SCHEDULE_WORDS, Geometry, Kernel
@@ -27,13 +28,17 @@ class Launch(NamedTuple):
         return outputs[self.words[0] + SCHEDULE_WORDS + 1 :][: len(self.kernel.reduced)]
 
 
-class SizedPlan(NamedTuple):
-    """The first of its outputs are the bytes of each scratch buffer."""
+@dataclass(eq=False, slots=True)
+class SizedPlan:
+    """Its formula takes the number of threads and each op's inputs. The first of its outputs are
+    the bytes of each scratch buffer."""
 
     launches: list[Launch]
     constants: list[float]
     stored_cells: Sequence[int]
     scratch_count: int
+    launchers: list[Any] | None = None  # what starts each launch, once the kernels are loaded
+    native_seconds: float = 0.0  # that its ops have taken without them
 
 
 def sized_plan(

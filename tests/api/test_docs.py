@@ -62,9 +62,12 @@ def reasons_in_source():
     constants = {}
     for node in nodes:
         match node:
-            case ast.Assign([ast.Name(name)]) if name.isupper() or name in ("reason", "hurry"):
+            case ast.Assign([ast.Name(name)]) if name.isupper() or name in (
+                "reason",
+                "flush_reason",
+            ):
                 constants.setdefault(name, []).extend(texts_of(node.value, {}))
-    yield from (*constants["reason"], *constants["hurry"])
+    yield from (*constants["reason"], *constants["flush_reason"])
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         position = TAKES_REASON.get(ast.unparse(call.func).rpartition(".")[2])
         if position is not None and position < len(call.args):

@@ -8,7 +8,7 @@ namespace eagerbackend::cuda {
 
 struct KernelNodeParams {
   Handle function;
-  unsigned width, height, depth, threads, threads_y, threads_z, workgroup_bytes;
+  unsigned width, height, depth = 1, threads, threads_y = 1, threads_z = 1, workgroup_bytes;
   void **arguments, **extra;
 };
 
@@ -90,16 +90,9 @@ struct Arguments {
       : nbytes(launch.nbytes),
         extra{Handle(kBlock), &batch.parameters[launch.offset], Handle(kBlockSize), &nbytes} {
     const auto& kernel = static_cast<const Kernel&>(*launch.code);
-    node = {kernel.function,
-            launch.width(),
-            launch.height(),
-            1,
-            kernel.threads,
-            1,
-            1,
-            kernel.workgroup_bytes,
-            nullptr,
-            extra};
+    node = {.function = kernel.function, .width = launch.width(), .height = launch.height()};
+    node.threads = kernel.threads, node.workgroup_bytes = kernel.workgroup_bytes;
+    node.extra = extra;
   }
   static constexpr intptr_t kBlock = 1, kBlockSize = 2;
   size_t nbytes;

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from eagerbackend._core import runtime
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
@@ -102,7 +103,7 @@ class Operands:
         device = self._device
         cell = queue.new_cell(device, nbytes, is_alive)
         if in_place and device.target.is_host:
-            cell.buffer = device.borrow(storage_of(tensor), address_of(tensor))
+            cell.buffer = runtime.Buffer(storage_of(tensor), address_of(tensor))
         else:
             cell.buffer = device.allocate(nbytes)
             transfer.upload(device, cell.buffer, 0, address_of(tensor), nbytes)
