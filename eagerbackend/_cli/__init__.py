@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("-o", "--output", type=Path, help="default: <script>.<target>.ebundle")
     record.set_defaults(command=_bundle)
 
-    prepare = commands.add_parser("warmup", help="build the C++ module and the common kernels")
+    prepare = commands.add_parser("warmup", help="build the matcher and the common kernels")
     prepare.set_defaults(command=_warmup)
 
     for command in (run, both, prepare):
