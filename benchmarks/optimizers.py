@@ -22,7 +22,7 @@ def contestant(build, options, count, device):
     torch.manual_seed(0)
     with eb.backend(device):
         shapes = itertools.islice(itertools.cycle(SHAPES), count)
-        parameters = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        parameters = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
         for parameter in parameters:
             parameter.grad = torch.randn_like(parameter)
         return Contestant(build(parameters, lr=1e-2, **options).step, device), parameters

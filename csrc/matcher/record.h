@@ -67,12 +67,13 @@ class Binding {
       layouts += 2 * rank;
     }
     Segment* full = runtime->append(operands.device, *recipe, {cells, inputs, scalars});
-    const Ref<Cell> written = results.empty() ? cells[mutated_.at(0)] : cells.back();
     for (int64_t i : mutated_) detach(*operands.all[i].tensor, *operands.all[i].cell);
-    const py::object urgent = full ? own(runtime->object_of(*full)) : py::object();
+    const bool is_fused = flag(package.options, NAME("fuse"));
+    const py::object urgent = full && is_fused ? own(runtime->object_of(*full)) : py::object();
 
     for (const at::Tensor& result : results) make_ours(result);
-    if (!flag(package.options, NAME("fuse"))) {
+    if (!is_fused) {
+      const Ref<Cell> written = results.empty() ? cells[mutated_.at(0)] : cells.back();
       while (Segment* segment = written->writer.segment) flush(*segment, NAME("fuse is off").text);
     } else if (urgent) {
       InsideDispatch state;

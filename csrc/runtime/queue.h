@@ -82,8 +82,8 @@ struct Segment : std::enable_shared_from_this<Segment> {
   int64_t promised = 0;       // its part of the device's
   unsigned long thread = 0;   // that recorded its last op
   std::vector<Op> ops;
-  SmallVector<int64_t, 32> wiring, inputs;
-  SmallVector<Number, 4> scalars;
+  SmallVector<int64_t, 16> wiring, inputs;
+  SmallVector<Number, 2> scalars;
   std::vector<Ref<Cell>> cells;
   std::list<std::shared_ptr<Segment>>::iterator place;
 
@@ -256,7 +256,7 @@ class Queue {
     if (spares_.empty()) spares_.push_back(std::make_shared<Segment>());
     segments.splice(segments.end(), spares_, spares_.begin());
     Segment& segment = *segments.back();
-    segment.ops.reserve(8), segment.cells.reserve(8);
+    segment.ops.reserve(4), segment.cells.reserve(4);
     segment.place = std::prev(segments.end());
     segment.device = device, segment.is_queued = true, segment.needs_python = false;
     return &segment;

@@ -32,18 +32,19 @@ class SmallVector {
 
   // New elements have no values yet.
   void resize(size_t size) {
-    if (size > room_) grow(std::max<size_t>(size, 2 * room_));
+    if (size > room_) grow(size);
     size_ = size;
   }
   T& push_back(T value) { return resize(size_ + 1), data_[size_ - 1] = value; }
   void append(std::span<const T> values) {
     resize(size_ + values.size());
-    std::ranges::copy(values, end() - values.size());
+    for (T* next = end() - values.size(); const T& value : values) *next++ = value;
   }
   void erase(T* position) { std::copy(position + 1, end(), position), --size_; }
 
  private:
-  void grow(size_t room) {
+  [[gnu::noinline]] void grow(size_t least) {
+    const size_t room = std::max<size_t>(least, 2 * room_);
     void* larger = std::malloc(room * sizeof(T));
     if (larger == nullptr) throw std::bad_alloc();
     std::memcpy(larger, data_, size_ * sizeof(T));

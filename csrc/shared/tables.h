@@ -31,7 +31,8 @@ class Formula {
     for (const Instruction& step : code_) {
       if (!apply(step.operation, registers[step.a], registers[step.b], *next++)) return false;
     }
-    for (int64_t output : outputs_) outputs.push_back(registers[output]);
+    outputs.resize(outputs.size() + outputs_.size());
+    for (next = outputs.end() - outputs_.size(); int64_t from : outputs_) *next++ = registers[from];
     return true;
   }
 
