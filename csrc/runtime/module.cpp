@@ -90,7 +90,9 @@ py::object segment_of(const Use& use) {
   return use.segment ? py::cast(use.segment->shared_from_this()) : py::none();
 }
 
-Ref<Cell> give_cell(py::handle storage, py::handle device, int64_t nbytes) {
+// It is alive for as long as the storage.
+Ref<Cell> give_cell(py::handle storage, py::handle device) {
+  const int64_t nbytes = integer(get(storage, NAME("nbytes"))());
   Ref<Cell> cell(runtime->new_cell(device_of(device), nbytes, true));
   const py::object owner = own(PyCapsule_New(cell.get(), nullptr, [](PyObject* dying) {
     const Ref<Cell> last(static_cast<Cell*>(PyCapsule_GetPointer(dying, nullptr)));
@@ -188,12 +190,9 @@ void define_queue(py::module_& module) {
 
 py::list plans_of(const Run& run) {
   py::list plans;
-  for (size_t number = 0; number < run.steps.size() && run.is_planned; ++number) {
-    const Run::Step& step = run.steps[number];
-    const size_t end =
-        number + 1 < run.steps.size() ? run.steps[number + 1].first_output : run.outputs.size();
-    const std::vector outputs(run.outputs.begin() + step.first_output, run.outputs.begin() + end);
-    plans.append(step.plan ? py::object(py::make_tuple(step.plan->object, outputs)) : py::none());
+  for (const Run::Step& step :
+       run.is_planned ? std::span(run.steps) : std::span<const Run::Step>()) {
+    plans.append(step.plan ? step.plan->object : py::none());
   }
   return plans;
 }

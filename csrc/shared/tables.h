@@ -1,5 +1,4 @@
-// The C++ forms of the tables in `_core/sizes.py` and `_core/caches.py`, and a cache to find them
-// in.
+// The C++ forms of the tables in `_core/sizes.py` and `_core/caches.py`, and a cache for them.
 #pragma once
 
 #include <bit>

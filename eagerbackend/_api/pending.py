@@ -14,6 +14,7 @@ from eagerbackend._runtime import checks, failures
 from eagerbackend._runtime import storage as storages
 from eagerbackend._runtime.executor import ops_of
 from eagerbackend._runtime.flush import prepare, run_all
+from eagerbackend._runtime.programs import plan_for
 
 
 def _if_ours(t: object, caller: str) -> torch.Tensor | None:
@@ -46,13 +47,14 @@ def explain(t: torch.Tensor) -> str:
     live = sorted(position for task in run.program for position in task.ops)
     lines = [f"{len(live)} pending ops on {run.device}:", *(_line(ops[p]) for p in live)]
     numbers = itertools.count(1)
-    for task, planned in zip(run.program, run.plans(), strict=True):
-        if planned is None:
+    for task in run.program:
+        if task.plans is None:
             lines.append(f"\nLibrary call: {task.name}")
             continue
-        for launch in planned[0].launches:
-            box = f"{launch.sizes(planned[1])}{_inner_loop(launch.kernel)}"
-            lines.append(f"\nKernel {next(numbers)}: {launch.label}, over {box}")
+        plan, outputs = plan_for(run.device, ops, task, run.threads)
+        for launch in plan.launches:
+            space = f"{launch.sizes(outputs)}{_inner_loop(launch.kernel)}"
+            lines.append(f"\nKernel {next(numbers)}: {launch.label}, over {space}")
             workers.submit([answer := workers.Job("explain", launch.kernel, run.device.target)])
             lines.append(answer.result().decode())
     return "\n".join(lines)

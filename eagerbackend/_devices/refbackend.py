@@ -20,7 +20,6 @@ class ReferenceDevice(HostDevice):
             engine = execution_engine.ExecutionEngine(ir.Module.parse(binary.decode()), opt_level=1)
         # The engine's entry points take an array of pointers to their arguments.
         words = (ctypes.c_uint64 * SCHEDULE_WORDS)()
-        argument = ctypes.c_void_p(ctypes.addressof(words))
-        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+        arguments = ctypes.pointer(ctypes.pointer(ctypes.pointer(words)))
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.raw_lookup("kernel"))(arguments)
         return runtime.host_code(words[-1], engine)

@@ -30,11 +30,11 @@ class CrossCheck:
 
     def start(self, block: Sequence[int], start: Callable[[Any, Sequence[int]], None]) -> None:
         """`start` takes code, and words in place of the first of the parameter `block`."""
+        if self.code is not None:
+            return start(self.code, ())
         device, kernel = self._device, self._kernel
         geometry = Geometry.from_words(kernel, block[SCHEDULE_WORDS:])
         words = words_of(device.target, portable(kernel), geometry, 1)
-        if self.code is not None:
-            return start(self.code, ())
         if self._has_differed:
             return start(self._other, words)
         written = _written_bytes(kernel, geometry)

@@ -12,7 +12,7 @@ from eagerbackend._core.lock import lock
 from eagerbackend._runtime import executor, failures, loading, queue
 from eagerbackend._runtime.executor import Run
 from eagerbackend._runtime.programs import plan_for, program_for
-from eagerbackend._runtime.queue import Cell, Segment
+from eagerbackend._runtime.queue import Segment
 from eagerbackend._schedule.sizing import SizedPlan
 
 ALL_OPS = 1 << 30
@@ -51,18 +51,16 @@ def prepare(segment: Segment, count: int = ALL_OPS) -> Run | None:
     return run
 
 
-def _plans_of(run: Run) -> list[SizedPlan | None]:
-    return [planned and planned[0] for planned in run.plans()]
-
-
 def _cold(plans: Iterable[SizedPlan | None]) -> list[SizedPlan]:
     return [*dict.fromkeys(plan for plan in plans if plan and plan.launchers is None)]
 
 
 def _finish(run: Run, reason: str, wait: bool) -> None:
-    plans, failed = _plans_of(run), set[Cell]()
+    plans, missing = run.plans(), {}
     with timeline.span(timeline.RECORDING, reason=reason):
-        missing = loading.load(run.device, cold, wait=wait) if (cold := _cold(plans)) else {}
+        if cold := _cold(plans):
+            with timeline.span(timeline.COMPILING):
+                missing = loading.load(run.device, cold, wait=wait)
         if missing and wait and options.current.strict and run.device.collected is None:
             plan, why = missing.popitem()
             raise UnsupportedOpError._for_op(run.program[plans.index(plan)].name, why)
@@ -87,7 +85,7 @@ def run_all(reason: str, is_chosen: Callable[[Segment], bool] = bool) -> None:
     unknown = [one for one in chosen if not runtime.run_known(one, ALL_OPS, reason)]
     runs = [*filter(None, map(prepare, unknown))]
     for device in {run.device for run in runs} if len(runs) > 1 else ():
-        own = (plan for run in runs if run.device is device for plan in _plans_of(run))
+        own = (plan for run in runs if run.device is device for plan in run.plans())
         loading.request(device, _cold(own))
     for run in runs:
         _finish(run, reason, True)

@@ -6,7 +6,6 @@ from typing import Any
 from eagerbackend._compiler import kernel_cache
 from eagerbackend._compiler.kernel_cache import Binary
 from eagerbackend._compiler.workers import CompileError
-from eagerbackend._core import timeline
 from eagerbackend._core.caches import Cache
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.interrupts import uninterrupted
@@ -37,11 +36,6 @@ def request(device: Device, plans: Collection[SizedPlan]) -> dict[Kernel, Binary
 
 def load(device: Device, plans: Collection[SizedPlan], *, wait: bool) -> dict[SizedPlan, str]:
     """Give the plans their launchers. Returns those that have none, with the reason."""
-    with timeline.span(timeline.COMPILING):
-        return _load(device, plans, wait)
-
-
-def _load(device: Device, plans: Collection[SizedPlan], wait: bool) -> dict[SizedPlan, str]:
     binaries = request(device, plans)
     if device.collected is not None:
         return dict.fromkeys(plans, "a bundle is being recorded")

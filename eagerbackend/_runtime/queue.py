@@ -18,13 +18,7 @@ Cell: TypeAlias = Any
 Segment: TypeAlias = Any
 pending = runtime.queue
 append, segments, join_own = pending.append, pending.segments, pending.join_own
-cell_of, new_cell = runtime.cell_of, runtime.new_cell
-
-
-def give_cell(storage: Any, device: Any) -> Cell:
-    """It is alive for as long as the storage."""
-    return runtime.give_cell(storage, device, storage.nbytes())
-
+cell_of, give_cell, new_cell = runtime.cell_of, runtime.give_cell, runtime.new_cell
 
 runtime.connect({
     "options": options.current, "counters": vars(counters), "lock_depth": lock.depth_address,

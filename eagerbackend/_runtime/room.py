@@ -14,12 +14,11 @@ _MARGIN = 2  # for the scratch memory of kernels and library calls
 
 def is_enough(device: Device, nbytes: int) -> bool:
     """For the results of all pending ops, as if none were fused away, and `nbytes` more."""
-    account = device.state
-    if nbytes <= account.credit:
+    if nbytes <= device.state.credit:
         return True
-    if device.has_room(_MARGIN * (account.promised + nbytes + _CREDIT_BYTES)):
-        account.credit = nbytes + _CREDIT_BYTES
+    if device.has_room(_MARGIN * (device.state.promised + nbytes + _CREDIT_BYTES)):
+        device.state.credit = nbytes + _CREDIT_BYTES
         return True
     budgets.drop_unwanted()
-    needed = _MARGIN * (account.promised + nbytes)
+    needed = _MARGIN * (device.state.promised + nbytes)
     return not needed or device.has_room(needed)

@@ -72,7 +72,7 @@ def test_only_huge_tensors_get_64_bit_positions(with_fake_driver):
         for rows, is_wide in ((1 << 10, False), (1 << 22, True)):
             y = eb.Tensor(torch.ones(1 << 10), "cuda").expand(rows, -1) + 1
             run = flush.prepare(storage.cell_of(y).writer)
-            (kernel,) = (launch.kernel for plan, _ in run.plans() for launch in plan.launches)
+            (kernel,) = (launch.kernel for plan in run.plans() for launch in plan.launches)
             binary = kernel_cache.request({kernel: "add"}, run.device.target)[kernel].result()
             assert kernel.is_wide == is_wide == (b"div.u64" in binary)
             assert not (is_wide and re.search(rb"mul.wide.[su]32 .*, 4;", binary))

@@ -3,6 +3,7 @@
 The rest of the suite runs with it, except for `test_properties`, which also tries without.
 """
 
+import contextlib
 import shlex
 import shutil
 import signal
@@ -63,6 +64,46 @@ def python_calls(function):
     finally:
         sys.setprofile(None)
     return count
+
+
+METHOD_CALLS = [
+    "x.add_(y)", "x.add_(y, alpha=-0.5)", "x.add_(2)", "x.add_(other=y)", "x.add_(y, alpha=True)",
+    "x.add_(y, beta=2)", "x.add_()", "x.add_(y, 1, 2)", "x.add_(x[:2])", "x.add_('1')",
+    "x.__iadd__(1.5)", "x.__iadd__('1')", "x.mul_(y)", "x.mul_(0.5)", "x.mul_(y, alpha=2)",
+    "x.lerp_(y, 0.25)", "x.lerp_(y, y)", "x.lerp_(y, weight=0.25)", "x.lerp_(1.0, 0.5)",
+    "x.addcmul_(y, y)", "x.addcmul_(y, y, value=0.5)", "x.addcmul_(y, 2.0)",
+    "x.addcdiv_(y, y, value=-2)", "x.addcdiv_(y, y, value=y[0])", "x.sqrt()", "x.sqrt(1)",
+    "x.item(1)", "x.long().add_(0.5)", "x.long().add_(y.long(), alpha=0.5)",
+    "x.expand(2, 3).mul_(2)",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "setting", ["plain", "leaf", "leaf without grad", "inference", "after inference", "below"]
+)
+def test_the_methods_that_it_takes_behave_as_torchs(setting):
+    """In values, errors, identity and versions, from the first call to those that it knows."""
+
+    def outcome(code, put):
+        with torch.inference_mode("inference" in setting):
+            x, y = put(torch.tensor([1.0, 4.0, 16.0])), put(torch.tensor([2.0, 4.0, 8.0]))
+        x.requires_grad_("leaf" in setting)
+        around = {
+            "leaf without grad": torch.no_grad,
+            "inference": torch.inference_mode,
+            "below": torch._C._AutoDispatchBelowADInplaceOrView,
+        }
+        try:
+            with around.get(setting, contextlib.nullcontext)():
+                result = eval(code, {"x": x, "y": y})
+        except (TypeError, RuntimeError) as error:
+            return type(error)
+        values = result if result is NotImplemented else result.tolist()
+        return values, result is x, x.is_inference() or x._version
+
+    for code in METHOD_CALLS:
+        expected = outcome(code, torch.clone)
+        assert [outcome(code, eb.Tensor) for _ in range(3)] == [expected] * 3, code
 
 
 def test_both_paths_give_the_same_values_and_counts(loaded):
