@@ -10,7 +10,7 @@ from eagerbackend._runtime.budgets import drop_unwanted
 
 @dataclass(frozen=True)
 class MemoryInfo:
-    """Bytes. The first three are our pool's; the driver's are None where it cannot say."""
+    """Bytes. The first three are our arena's; the driver's are None where it cannot say."""
 
     allocated: int
     peak: int
