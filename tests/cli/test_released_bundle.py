@@ -58,11 +58,16 @@ def test_one_warning_gives_a_command_that_mends_the_bundle(device, tmp_path):
     assert run(script, device, bundle) == (printed, [])
 
 
-def test_a_released_bundle_runs_on_its_own_kernels(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "device", "launches"),
+    [("released.x86-64-v2.ebundle", "cpu", 3), ("released-later.vulkan.ebundle", "vulkan", 4)],
+)
+def test_a_released_bundle_runs_on_its_own_kernels(name, device, launches, expected, tmp_path):
     done = run_python(code=f"""
-        eb.configure(bundle={str(FIXTURES / "released.x86-64-v2.ebundle")!r})
-        eb.set_backend("cpu")
+        eb.configure(bundle={str(FIXTURES / name)!r})
+        eb.set_backend("{require_device(device)}")
         exec(open({str(SCRIPT)!r}).read())
-        assert eb.stats().launches == 3 and not eb.stats().compiles, eb.stats()
+        assert eb.stats().launches == {launches} and not eb.stats().compiles, eb.stats()
     """, EAGERBACKEND_CACHE_DIR=tmp_path)  # fmt: skip
     assert "lacks a kernel" not in done.stderr
+    torch.testing.assert_close(json.loads(done.stdout), expected, rtol=1e-5, atol=1e-5)
