@@ -105,7 +105,12 @@ def test_cuda():
     def conditions():
         fields = re.search(r"struct KernelNodeParams \{([^}]*)", (SOURCES / "cuda.h").read_text())
         theirs = "CUDA_KERNEL_NODE_PARAMS_v1"
-        yield from same_layout("KernelNodeParams", fields_in(fields[1]), theirs, header.read_text())
+        yield from same_layout(
+            "KernelNodeParams",
+            fields_in(re.sub(r" = \d+", "", fields[1])),
+            theirs,
+            header.read_text(),
+        )
         yield "Arguments::kBlock == CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT"
         yield "Arguments::kBlockSize == CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT"
 
