@@ -195,7 +195,7 @@ def _gpu_pieces(n: int, kernel: Kernel, target: Target) -> _Pieces:
     if target.backend == "cuda":
         if kernel.words > CUDA_MOST_WORDS:
             raise ValueError("the kernel has more parameters than CUDA allows")
-        if kernel.contraction:  # or ptxas spills, for the sake of occupancy
+        if kernel.contraction or kernel.shares_rows:  # or ptxas spills, to gain occupancy
             attributes += f", nvvm.minctasm = {needs.at_once} : i32"
         layout = f"constants = {2 * kernel.words}, {_bindings(0)}"
     else:

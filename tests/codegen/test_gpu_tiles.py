@@ -92,7 +92,8 @@ def test_wide_kernels_compute_the_same():
     run_python(code="""
         import torch.nn.functional as F
         from eagerbackend._compiler import kernel_cache
-                from tests.support import check_kernel
+        from eagerbackend._devices import registry
+        from tests.support import check_kernel
         from tests.codegen.test_contractions import gradients, whole
 
         kernels, request = [], kernel_cache.request
