@@ -174,6 +174,14 @@ def test_a_known_signature_still_checks_each_call(change):
         assert_identical(outcome(eb.Tensor(x), n), outcome(x, n))
 
 
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+def test_an_empty_out_is_resized_at_every_call(strict, shape):
+    x = torch.full(shape, 3.0)
+    for _ in range(4):
+        out = torch.polygamma(1, eb.Tensor(x), out=eb.Tensor(torch.empty(0)))
+        assert_same(out, torch.polygamma(1, x))
+
+
 def test_the_default_dtype_is_part_of_a_signature():
     x = eb.Tensor(torch.arange(3))
     assert [(x * 0.5).dtype for _ in range(2)] == [torch.float32] * 2

@@ -74,14 +74,14 @@ def _binding_for(call: AtenCall, given: Signature, device: Device) -> tuple[Bind
     if (variants := _signatures.get(key)) is None:
         with lock:
             variants = _signatures.get(key) or _signatures.add(key, Variants())
+    if cpp.module is not None:  # now, or it would be told the table of a retry with another rank
+        cpp.module.remember_signature(call.schema, variants)
     if (found := variants.find(given.sizes)) is None:
         formula, decision = bind(call.schema, call.args, call.kwargs, given.scalars, device)
         with lock:
             variants.add(formula, decision)
             found = variants.find(given.sizes)
         assert found is not None
-    if cpp.module is not None:
-        cpp.module.remember_signature(call.schema, variants)
     if isinstance(found[0], Refusal):
         raise NoKernel(found[0].reason or "")
     return found[0], found[1]
