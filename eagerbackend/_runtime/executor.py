@@ -42,11 +42,8 @@ def execute(
         else:
             if obstacle is None:
                 break
-            task, plan, started = (
-                run.program[run.position],
-                plans[run.position],
-                time.perf_counter(),
-            )
+            task, plan = run.program[run.position], plans[run.position]
+            started = time.perf_counter()
             failed.update(_natively(run, task, plan and (missing.get(plan) or obstacle)))
             if plan:
                 plan.native_seconds += time.perf_counter() - started

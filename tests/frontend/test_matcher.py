@@ -104,6 +104,7 @@ def test_the_methods_that_it_takes_behave_as_torchs(setting):
     for code in METHOD_CALLS:
         expected = outcome(code, torch.clone)
         assert [outcome(code, eb.Tensor) for _ in range(3)] == [expected] * 3, code
+    assert eb.stats().compiled_ops
 
 
 def test_both_paths_give_the_same_values_and_counts(loaded):

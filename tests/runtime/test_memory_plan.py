@@ -54,7 +54,7 @@ def test_a_program_runs_on_kernels_without_room_for_its_block(strict):
     assert not eb.stats().fallback_ops
 
 
-def test_a_result_that_is_never_read_lets_go_of_its_inputs(device):
+def test_a_result_that_is_never_read_lets_go_of_its_inputs(strict, device):
     (x, weight), in_use = operands(200, device), []
     for _ in range(6):
         eb.synchronize(hidden := x @ weight)
