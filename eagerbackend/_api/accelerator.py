@@ -15,7 +15,6 @@ from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.wrapping import Function
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._devices.registry import TORCH_TYPE
 from eagerbackend._interop import current_device, generators
 
 # What has no kernel runs natively, so a device takes every ordinary dtype.
@@ -56,7 +55,7 @@ def install() -> None:
 
 def device_module() -> types.ModuleType:
     """What torch expects of ``torch.iree``. Random numbers come from the CPU's generator."""
-    module, accelerator = types.ModuleType(f"torch.{TORCH_TYPE}"), torch.accelerator
+    module, accelerator = types.ModuleType(f"torch.{registry.torch_type}"), torch.accelerator
     vars(module).update(
         {name: _with_device_keyword(getattr(accelerator, name)) for name in _SHARED_CALLS},
         is_available=lambda: True,
@@ -90,7 +89,7 @@ def _index(device: Any) -> int:
 
 
 def _device(index: int) -> Device:
-    return registry.resolve(f"{TORCH_TYPE}:{index}")
+    return registry.resolve(f"{registry.torch_type}:{index}")
 
 
 def _capability(index: int) -> dict[str, Any]:
@@ -100,7 +99,7 @@ def _capability(index: int) -> dict[str, Any]:
 
 def _stream(index: int) -> torch.Stream:
     _device(index)
-    return nn_internals.stream_on(torch.device(TORCH_TYPE, index))
+    return nn_internals.stream_on(torch.device(registry.torch_type, index))
 
 
 def _synchronize(index: int) -> None:
@@ -136,14 +135,14 @@ def _reset_peak(index: int) -> None:
 
 
 def _after_pending_work(wait: Function, waiter: Any) -> None:
-    if waiter.device.type == TORCH_TYPE:
+    if waiter.device.type == registry.torch_type:
         synchronize()
     wait(waiter)
 
 
 def _noting_time(record: Function, /, event: torch.Event, *args: Any, **kwargs: Any) -> None:
     record(event, *args, **kwargs)
-    if event.device.type == TORCH_TYPE:
+    if event.device.type == registry.torch_type:
         synchronize()
         _recorded_at[event] = time.perf_counter()
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from eagerbackend._core import nn_internals, torch_internals
-from eagerbackend._devices.registry import TORCH_TYPE
+from eagerbackend._devices import registry
 
 _IN_HALVES = """addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru_cell linalg_multi_dot
@@ -26,25 +26,25 @@ _CAST = (torch.float16, torch.bfloat16, torch.float32)
 
 _Policy = Callable[[list[torch.dtype]], torch.dtype]
 _POLICIES: dict[str, _Policy] = {
-    _IN_HALVES: lambda given: torch.get_autocast_dtype(TORCH_TYPE),
+    _IN_HALVES: lambda given: torch.get_autocast_dtype(registry.torch_type),
     _IN_FLOAT32: lambda given: torch.float32,
     _IN_THE_WIDEST: lambda given: functools.reduce(torch.promote_types, given),
 }
 
 
 def _is_cast(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and x.dtype in _CAST and x.device.type == TORCH_TYPE
+    return isinstance(x, torch.Tensor) and x.dtype in _CAST and x.device.type == registry.torch_type
 
 
 def _call(op: Callable[..., Any], policy: _Policy, /, *args: Any, **kwargs: Any) -> Any:
     leaves, rebuild = nn_internals.flatten_nested((args, kwargs))
     given = [x.dtype for x in leaves if _is_cast(x)]
-    torch.set_autocast_enabled(TORCH_TYPE, False)
+    torch.set_autocast_enabled(registry.torch_type, False)
     try:
         args, kwargs = rebuild([x.to(policy(given)) if _is_cast(x) else x for x in leaves])
         return op(*args, **kwargs)
     finally:
-        torch.set_autocast_enabled(TORCH_TYPE, True)
+        torch.set_autocast_enabled(registry.torch_type, True)
 
 
 def register(kernels: torch.library.Library, fallbacks: torch.library.Library, key: str) -> None:

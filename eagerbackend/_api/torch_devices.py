@@ -12,7 +12,7 @@ from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
-from eagerbackend._devices.registry import TORCH_TYPE, DeviceLike
+from eagerbackend._devices.registry import DeviceLike
 from eagerbackend._frontend import dispatch, matcher
 from eagerbackend._frontend.composed import accelerator_ops, composites
 from eagerbackend._frontend.tensor import is_named
@@ -59,9 +59,9 @@ def _install() -> object:
     if (owner := nn_internals.spare_device_type_owner()) is not None:
         raise DeviceError(f"torch has one spare device type, and {owner!r} has taken it")
     patches.install()
-    nn_internals.claim_spare_device_type(TORCH_TYPE, accelerator.device_module())
+    nn_internals.claim_spare_device_type(registry.torch_type, accelerator.device_module())
     accelerator.install()
-    key = torch_internals.dispatch_key_of(TORCH_TYPE)
+    key = torch_internals.dispatch_key_of(registry.torch_type)
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     for op in _ops(_BELOW_PYTHON):
         kernels.impl(op, functools.partial(dispatch.below_python, op), key)
@@ -88,7 +88,7 @@ def _on_this_thread(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _restore_storage(storage: Any, location: str) -> Any:
     """For ``torch.load(..., map_location="iree:N")``."""
-    if location.partition(":")[0] != TORCH_TYPE:
+    if location.partition(":")[0] != registry.torch_type:
         return None
     values = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     return storage_of(values.to(location))

@@ -27,7 +27,7 @@ _GPU_COUNTS: dict[str, Callable[[], int]] = {
 }
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.RLock()
-TORCH_TYPE = "iree"
+torch_type = "iree"  # what torch calls the named devices
 torch_devices: list[Device] = []  # those that torch knows by that type, in order
 
 
@@ -35,7 +35,7 @@ def resolve(device: DeviceLike) -> Device:
     if isinstance(device, Device):
         return device
     parsed = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", str(device).strip().lower())
-    if parsed and parsed[1] == TORCH_TYPE:
+    if parsed and parsed[1] == torch_type:
         return _torch_device(int(parsed[2] or 0))
     if not parsed or parsed[1] not in (*_KINDS, "gpu"):
         kinds = ", ".join([*_KINDS, "gpu"])
@@ -49,9 +49,9 @@ def resolve(device: DeviceLike) -> Device:
 
 def _torch_device(index: int) -> Device:
     if index >= len(torch_devices):
-        known = ", ".join(f"{TORCH_TYPE}:{i} is {d}" for i, d in enumerate(torch_devices))
+        known = ", ".join(f"{torch_type}:{i} is {d}" for i, d in enumerate(torch_devices))
         raise DeviceError(
-            f"{TORCH_TYPE}:{index} is not registered ({known or 'no device is'}). "
+            f"{torch_type}:{index} is not registered ({known or 'no device is'}). "
             "See eagerbackend.register_torch_devices."
         )
     return torch_devices[index]

@@ -43,7 +43,7 @@ class AtenCall(NamedTuple):
         """Where torch is told that its results are."""
         if device not in registry.torch_devices or not self.is_named():
             return CPU
-        return torch.device(registry.TORCH_TYPE, registry.torch_devices.index(device))
+        return torch.device(registry.torch_type, registry.torch_devices.index(device))
 
     def run(self) -> Any:
         try:

@@ -73,7 +73,7 @@ def offer(schema: Schema, shortcut: Shortcut) -> None:
 
 def name_devices(ops: Iterable[torch_internals.Op]) -> None:
     """Have it take calls on named devices, also from their own kernels for `ops`."""
-    place = torch.device(registry.TORCH_TYPE)
+    place = torch.device(registry.torch_type)
     schemas = [*map(Schema, ops)], Schema(accelerator_ops.ATTENTION)
     _tell("name_devices", place, registry.torch_devices, placement.thread, *schemas)
 

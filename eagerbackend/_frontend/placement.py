@@ -25,7 +25,7 @@ thread = _Thread()
 
 
 def is_name(value: Any) -> bool:
-    return type(value) is torch.device and value.type == registry.TORCH_TYPE
+    return type(value) is torch.device and value.type == registry.torch_type
 
 
 def resolve(name: torch.device) -> Device:

@@ -7,7 +7,6 @@ from torch.overrides import TorchFunctionMode
 
 from eagerbackend._core import torch_internals
 from eagerbackend._devices import registry
-from eagerbackend._devices.registry import TORCH_TYPE
 from eagerbackend._frontend import placement
 
 
@@ -19,15 +18,15 @@ def exchange(new: int) -> int:
     """Returns the index before. As on CUDA, a negative one changes nothing."""
     old = index()
     if new >= 0 and new != old:
-        registry.resolve(f"{TORCH_TYPE}:{new}")
+        registry.resolve(f"{registry.torch_type}:{new}")
         placement.thread.index = new
         torch_internals.put_function_mode(_INDEXING, on=new != 0)
     return old
 
 
 def with_index(place: Any) -> Any:
-    if isinstance(place, str | torch.device) and str(place) == TORCH_TYPE:
-        return torch.device(TORCH_TYPE, index())
+    if isinstance(place, str | torch.device) and str(place) == registry.torch_type:
+        return torch.device(registry.torch_type, index())
     return place
 
 

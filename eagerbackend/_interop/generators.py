@@ -41,7 +41,7 @@ class Generator(_Native, metaclass=_AnyGenerator):
 
     def __new__(cls, device: Any = "cpu") -> Any:
         place = current_device.with_index(torch.device(device))
-        if place.type != registry.TORCH_TYPE:
+        if place.type != registry.torch_type:
             return _Native.__new__(_Native if cls is Generator else cls, place)
         registry.resolve(place)
         generator = _Native.__new__(cls, "cpu")

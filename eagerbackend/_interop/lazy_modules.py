@@ -8,8 +8,8 @@ import torch
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._core.wrapping import Function, patch
+from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._devices.registry import TORCH_TYPE
 from eagerbackend._interop import identity, mode_stack
 
 _DESTINATION, _TORCH_DEVICE = "_backend_device", "_torch_device"
@@ -24,10 +24,10 @@ def converted(lazy: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor
     """As `Module.to` wants it. One for an ``iree`` device waits on the CPU, as a plain tensor."""
     place = vars(lazy).pop(_TORCH_DEVICE, lazy.device)
     result = convert(torch.empty(0, dtype=lazy.dtype, device=place))
-    if result.device.type == TORCH_TYPE:
+    if result.device.type == registry.torch_type:
         vars(lazy)[_TORCH_DEVICE] = result.device
     with mode_stack.using(None):
-        place = "cpu" if result.device.type == TORCH_TYPE else result.device
+        place = "cpu" if result.device.type == registry.torch_type else result.device
         return lazy.to(place, result.dtype)
 
 

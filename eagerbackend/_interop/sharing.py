@@ -58,7 +58,7 @@ def _named(register_devices: Any, names: list[str], index: int, plain: torch.Ten
     if len(registry.torch_devices) < len(names):
         register_devices(names)
     with without_modes():
-        storage = storages.named_for(storage_of(plain), torch.device(registry.TORCH_TYPE, index))
+        storage = storages.named_for(storage_of(plain), torch.device(registry.torch_type, index))
         t = tensors.on_storage(plain, storage).requires_grad_(plain.requires_grad)
         storages.take_in(t, registry.torch_devices[index])
         return nn.Parameter(t, t.requires_grad) if tensors.is_parameter(plain) else t
