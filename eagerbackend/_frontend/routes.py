@@ -1,13 +1,15 @@
 """Decides, once for each op, how its calls are handled."""
 
 import functools
+import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import Op
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import dispatch, fallback, handlers, matcher, named
+from eagerbackend._frontend import composed, dispatch, fallback, handlers, matcher, named
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
 from eagerbackend._frontend.call import AtenCall, Handler
 from eagerbackend._frontend.composed import (
@@ -15,14 +17,16 @@ from eagerbackend._frontend.composed import (
     composing,
     composites,
     counter_random,
+    decompositions,
     joining,
-    masks,
-    optimizers,
     own_ops,
 )
 from eagerbackend._frontend.matcher import Kind, Shortcut
 from eagerbackend._frontend.schema import Args, Kwargs, Schema
 from eagerbackend._ops.library_calls import is_linear_algebra
+
+for _module in pkgutil.iter_modules(composed.__path__):  # each registers its decompositions
+    importlib.import_module(f"{composed.__name__}.{_module.name}")
 
 _FAST_NAMESPACES = "aten", "profiler", own_ops.NAMESPACE
 _NO_RULE = "there is no rule for it"
@@ -39,6 +43,7 @@ _ALLOCATIONS = set(
 )
 _SPECIAL = {"arange": handlers.sequence, "linspace": handlers.sequence, "set": handlers.set_}
 _COPIES = {"clone": composing.clone, "copy": handlers.copy, "_to_copy": handlers.convert}
+_MAY_TAKE_MASKS = "aten.index.Tensor", "aten.index_put_.default", "aten._index_put_impl_.default"
 # Torch computes these from other aten ops that have kernels, so its own code is run.
 _COMPOSED = set(
     """binary_cross_entropy_with_logits diagonal_backward select_backward slice_backward
@@ -53,6 +58,12 @@ def _route_for(op: Op) -> dispatch.Route:
     schema = Schema(op)
     is_composite = torch_internals.composite_kernel(op, implicit=True) is not None
     handler, shortcut = _choose(schema)
+    if entry := decompositions.find(schema):
+        if entry.native_is_fast:
+            handler = functools.partial(fallback.run, reason=NATIVE_IS_FAST)
+            shortcut = _native_on_host(schema, NATIVE_IS_FAST)
+        handler = functools.partial(decompositions.handle, entry, handler)
+        shortcut = None if shortcut and shortcut.kind is Kind.COMPOSED else shortcut
     if schema.list_limits is not None:
         handler = functools.partial(joining.join, handler)
     if op in accelerator_ops.SUBSTITUTES:
@@ -102,12 +113,10 @@ def _choose(schema: Schema) -> tuple[Handler, Shortcut | None]:
         composite = torch_internals.composite_kernel(op, implicit=False)
         if composite is not None:
             return _composition(schema, composite)
-    if base in optimizers.STEPS and schema.in_place:
-        return _on_gpu(schema, functools.partial(composing.composed, optimizers.STEPS[base]))
     if schema.name == "aten.addbmm.default":
         return composing.summed_products, None
-    if schema.name in masks.BY_NAME:
-        return composing.indexed, _recorded(schema, Kind.INDEXED)
+    if schema.name in _MAY_TAKE_MASKS:
+        return handlers.recorded, _recorded(schema, Kind.INDEXED)
     rule = schema.rule
     if rule and rule.native_on_host and not (rule.beats_native or schema.is_library_call):
         return _on_gpu(schema, handlers.recorded, is_recorded=True)

@@ -108,6 +108,16 @@ class StandIns:
         return Layout(layout.dtype, shape, tuple(shrunk[stride] for stride in layout.strides))
 
 
+def miniatures(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Contiguous stand-ins, for a check. Sizes up to 4 stay, and the rest keep their order."""
+    small = _ranks(sorted({size for t in tensors for size in t.shape if size > 4}), taken=(3, 4))
+    shapes = ([small.get(size, size) for size in t.shape] for t in tensors)
+    return [
+        torch.full(shape, t.is_floating_point(), dtype=t.dtype, device="cpu")
+        for shape, t in zip(shapes, tensors, strict=True)
+    ]
+
+
 def _ranks(ascending: Sequence[int], taken: Container[int]) -> dict[int, int]:
     """What each size becomes, if that is less."""
     ranks, rank = {}, 2

@@ -9,7 +9,7 @@ import torch
 from eagerbackend._core import options, random_order, torch_internals
 from eagerbackend._frontend import fallback, handlers, tensor
 from eagerbackend._frontend.call import AtenCall, Handler
-from eagerbackend._frontend.composed import accelerator_ops, counter_random, masks
+from eagerbackend._frontend.composed import accelerator_ops, counter_random
 from eagerbackend._frontend.dispatch import Mode
 from eagerbackend._frontend.schema import Schema, tensors_in
 from eagerbackend._frontend.tensor import Tensor
@@ -51,14 +51,6 @@ def draw(call: AtenCall) -> Any:
         if (result := composed(in_kernel, call._replace(default=call.device()))) is not None:
             return result
     return fallback.run(call, TORCH_DRAWS)
-
-
-def indexed(call: AtenCall) -> Any:
-    if masks.applies(*call.args):
-        result = composed(masks.BY_NAME[call.schema.name], call)
-        if result is not None:
-            return result
-    return handlers.recorded(call)
 
 
 def clone(call: AtenCall) -> Any:

@@ -1,7 +1,4 @@
-"""``x[mask]`` and ``x[mask] = values`` as kernels, once the mask's count has been read.
-
-Each gives None for a call that is left to torch.
-"""
+"""``x[mask]`` and ``x[mask] = values`` as kernels, once the mask's count has been read."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +8,11 @@ import torch
 
 from eagerbackend._core.torch_internals import native, storage_of
 from eagerbackend._frontend.binding.lowering import DTYPES
+from eagerbackend._frontend.composed.decompositions import decomposition
 from eagerbackend._frontend.composed.own_ops import own_op
 from eagerbackend._frontend.tensor import device_of
-from eagerbackend._ops.indexing import is_mask
+from eagerbackend._ops.indexing import MASK_INDEX, is_mask
+from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
 
 # Torch's CPU loops are slow only for true elements. There kernels take a mask that has so many, and
@@ -32,7 +31,7 @@ def _spread_masked(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return values[(mask.cumsum(0) - 1).clamp(0, len(values) - 1)]
 
 
-def applies(x: torch.Tensor, indices: Sequence[Any], *put: Any) -> bool:
+def _applies(x: torch.Tensor, indices: Sequence[Any], *put: Any) -> bool:
     is_one_number = bool(put) and not put[0].dim()  # which needs no count
     is_whole = is_mask(indices) and x.dim() > 0 and indices[0].shape == x.shape
     if not is_whole or x.dtype not in DTYPES or is_one_number or not (device := device_of(x)):
@@ -63,33 +62,26 @@ def _estimate(flat: np.ndarray) -> int:
     return int(seen) * len(flat) // SAMPLE_SIDE**2
 
 
-def take(x: torch.Tensor, indices: Sequence[torch.Tensor]) -> torch.Tensor | None:
+@decomposition("index.Tensor", trial=None, applies=_applies, on_host=True)
+def _take(x: torch.Tensor, indices: Sequence[torch.Tensor]) -> torch.Tensor:
     (mask,) = indices
-    if (count := _count(x, mask)) is None:
-        return None
+    require((count := _count(x, mask)) is not None, MASK_INDEX)
     if not count:
         return x.new_empty(0)
     taken: torch.Tensor = _take_masked(x.reshape(-1), mask.reshape(-1), [count])
     return taken
 
 
-def put(
+@decomposition("index_put_ _index_put_impl_", trial=None, applies=_applies, on_host=True)
+def _put(
     x: torch.Tensor, indices: Sequence[torch.Tensor], values: torch.Tensor, *flags: bool
-) -> torch.Tensor | None:
+) -> torch.Tensor:
     """Torch raises for values that do not fit or that overlap."""
     (mask,) = indices
     is_apart = storage_of(x) not in (storage_of(values), storage_of(mask))
     is_plain = x.is_contiguous() and is_apart and not any(flags)
-    if not (is_plain and values.dtype == x.dtype and values.shape == (_count(x, mask),)):
-        return None
+    require(is_plain and values.dtype == x.dtype and values.shape == (_count(x, mask),), MASK_INDEX)
     if not len(values):
         return x
     spread = _spread_masked(values, mask.reshape(-1))
     return x.copy_(torch.where(mask, spread.view(x.shape), x))
-
-
-BY_NAME: dict[str, Any] = {
-    "aten.index.Tensor": take,
-    "aten.index_put_.default": put,
-    "aten._index_put_impl_.default": put,
-}

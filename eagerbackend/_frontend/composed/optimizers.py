@@ -3,12 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from eagerbackend._frontend.composed.decompositions import decomposition
 from eagerbackend._runtime import storage as storages
 
 
@@ -89,8 +90,7 @@ def _sgd(
         parameters[i].copy_(values - grad * rate)
 
 
-STEPS: dict[str, Callable[..., None]] = {
-    "_fused_adam": functools.partial(_adam, is_decoupled=False),
-    "_fused_adamw": functools.partial(_adam, is_decoupled=True),
-    "_fused_sgd": _sgd,
-}
+_step = functools.partial(decomposition, trial=None, native_is_fast=True)
+_step("_fused_adam_")(functools.partial(_adam, is_decoupled=False))
+_step("_fused_adamw_")(functools.partial(_adam, is_decoupled=True))
+_step("_fused_sgd_")(_sgd)
