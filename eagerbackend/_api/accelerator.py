@@ -54,7 +54,7 @@ def install() -> None:
 
 
 def device_module() -> types.ModuleType:
-    """What torch expects of ``torch.iree``. Random numbers come from the CPU's generator."""
+    """What torch expects of ``torch.iree``."""
     module, accelerator = types.ModuleType(f"torch.{registry.torch_type}"), torch.accelerator
     vars(module).update(
         {name: _with_device_keyword(getattr(accelerator, name)) for name in _SHARED_CALLS},
@@ -69,12 +69,9 @@ def device_module() -> types.ModuleType:
         stream=lambda stream: accelerator.device_index(stream and stream.device_index),
         Stream=torch.Stream,
         Event=torch.Event,
-        manual_seed=lambda seed: torch.default_generator.manual_seed(seed),
-        manual_seed_all=lambda seed: None,
-        get_rng_state=lambda device=None: torch.get_rng_state(),
-        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     )
+    vars(module).update(generators.module_functions())
     return module
 
 

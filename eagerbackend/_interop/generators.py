@@ -15,6 +15,16 @@ from eagerbackend._runtime import storage as storages
 _Native: Any = torch.Generator
 
 
+def module_functions() -> dict[str, Any]:
+    """What the named devices' module, such as ``torch.iree``, has for seeds and states."""
+    return {
+        "manual_seed": lambda seed: torch.default_generator.manual_seed(seed),
+        "manual_seed_all": lambda seed: None,
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    }
+
+
 def accept_backend_states() -> None:
     for name in ("set_state", "__setstate__"):
         torch_internals.override_method(_Native, name, _with_plain_state)
