@@ -120,7 +120,7 @@ def _choose(schema: Schema) -> tuple[Handler, Shortcut | None]:
     rule = schema.rule
     if rule and rule.native_on_host and not (rule.beats_native or schema.is_library_call):
         return _on_gpu(schema, handlers.recorded, is_recorded=True)
-    if base == "add" and schema.in_place:
+    if base in ("add", "sub") and schema.in_place:
         return handlers.count_up, _recorded(schema, Kind.COUNTING)
     if rule is not None or schema.is_library_call:
         return handlers.recorded, _recorded(schema)

@@ -37,7 +37,7 @@ def _updates(
     for i, parameter, stored in zip(itertools.count(), parameters, grads):
         grad = _widened(stored)
         if grad_scale is not None:
-            stored.copy_(grad := grad / _number(grad_scale))
+            stored.copy_(grad := grad / grad_scale.view(()))
         yield i, _widened(parameter), -grad if maximize else grad
 
 
