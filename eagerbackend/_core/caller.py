@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sysconfig
 from pathlib import Path
 from types import FrameType
 
@@ -12,10 +13,13 @@ _LIBRARIES = (
     f"{Path(torch.__file__).parent}/",
     contextlib.__file__,
 )
+_INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen "
 
 
-def users_frame() -> FrameType | None:
+def users_frame(*, outside_packages: bool = False) -> FrameType | None:
+    """A line in another installed package counts, unless the user is to change it."""
+    skipped = _LIBRARIES + _INSTALLED if outside_packages else _LIBRARIES
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and frame.f_code.co_filename.startswith(skipped):
         frame = frame.f_back
     return frame

@@ -22,7 +22,7 @@ from eagerbackend._frontend.binding.builder import (
 from eagerbackend._frontend.binding.signature import Signature, describe
 from eagerbackend._frontend.binding.template import Rejected
 from eagerbackend._frontend.call import AtenCall
-from eagerbackend._frontend.recording import foreign, hazards, verify
+from eagerbackend._frontend.recording import foreign, hazards, uploads, verify
 from eagerbackend._frontend.recording.known_indices import are_in_range
 from eagerbackend._frontend.tensor import Tensor, device_of, pending
 from eagerbackend._ir.recipe import Layout, Recipe
@@ -48,6 +48,8 @@ def record(call: AtenCall) -> Any:
     is_heavy_on_host = recipe.is_heavy and device.target.is_host
     if is_heavy_on_host and foreign.is_better_at_once(recipe, given.tensors):
         raise NoKernel(NATIVE_IS_FAST)
+    if device.target.is_gpu:
+        uploads.notice(device, recipe, given.tensors)
     tensors = [*given.tensors]
     if not is_together:  # a 0-d operand follows the others from another device
         tensors = [t if device_of(t) in (device, None) else storages.peek(t) for t in tensors]
