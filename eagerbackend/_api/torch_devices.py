@@ -13,10 +13,10 @@ from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.registry import DeviceLike
-from eagerbackend._frontend import dispatch, matcher
+from eagerbackend._frontend import dispatch, matcher, sparse
 from eagerbackend._frontend.composed import accelerator_ops, composites
 from eagerbackend._frontend.tensor import is_named
-from eagerbackend._interop import lazy_modules, patches, sharing
+from eagerbackend._interop import compiling, lazy_modules, libraries, patches, sharing
 from eagerbackend._interop.identity import become
 
 # What torch calls where no subclass is at hand, or with subclasses switched off.
@@ -70,6 +70,7 @@ def _install() -> object:
     for op, composite in accelerator_ops.COMPOSITES.items():
         kernels.impl(op, composite, f"Autograd{key}")
     matcher.name_devices(_ops(_BELOW_PYTHON))
+    sparse.register(kernels, key)
     autocast.register(kernels, fallbacks, key)
     sharing.install_for_named(register_torch_devices)
     # Torch now has an accelerator, so data loaders pin their batches for it.
@@ -77,6 +78,8 @@ def _install() -> object:
     torch.serialization.register_package(0, lambda storage: None, _restore_storage)
     nn_internals.wrap_module_conversion(_keeping_parameters)
     nn_internals.wrap_backward_engine(_on_this_thread)
+    compiling.install()
+    libraries.install()
     return fallbacks, kernels, composites.override(key)
 
 

@@ -217,3 +217,31 @@ def plain_type_adapters(kind: type) -> dict[str, Callable[[Any], None]]:
         "torch._subclasses.fake_tensor": fakes,
         "torch._dynamo.variables.builder": dynamo,
     }
+
+
+INDUCTOR_ENTRY = "torch._inductor.compile_fx", "compile_fx"
+FLEX_ATTENTION_DEVICE_CHECK = "torch.nn.attention.flex_attention", "_validate_device"
+
+
+def untraced_compile_adapters(backends: tuple[str, ...]) -> dict[str, Callable[[Any], None]]:
+    """For each module, what makes functions that were compiled with `backends` run as they are."""
+
+    def frames(module: Any) -> None:
+        choose = module._callback_from_stance  # asked at each call; None is no tracing
+
+        def callback_for(callback: Any) -> Any:
+            chosen = backend = choose(callback)
+            while hasattr(backend, "_torchdynamo_orig_backend"):
+                backend = backend._torchdynamo_orig_backend
+            backend = getattr(backend, "compiler_fn", backend)
+            name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", None)
+            is_torchs = getattr(backend, "__module__", "").partition(".")[0] == "torch"
+            return None if is_torchs and name in backends else chosen
+
+        module._callback_from_stance = callback_for
+        module.set_fullgraph_compiled_frame_count = lambda count: -1  # `fullgraph` wants a frame
+
+    def flex_attention(module: Any) -> None:
+        module._WARNINGS_SHOWN.add("flex_attention_performance")  # its advice is to compile
+
+    return {"torch._dynamo.eval_frame": frames, FLEX_ATTENTION_DEVICE_CHECK[0]: flex_attention}

@@ -146,6 +146,24 @@ def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
     return None
 
 
+def ops_with_kernels(key: str) -> list[Op]:
+    """The aten ops that have a kernel of their own at a dispatch key."""
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    parts = (f"{name[6:]}.default".split(".") for name in names if name.startswith("aten::"))
+    return [getattr(getattr(torch.ops.aten, base), overload) for base, overload, *_ in parts]
+
+
+def kernel_at(op: Op, key: str) -> Callable[..., Any] | None:
+    if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return None
+    return functools.partial(op._op_dk, getattr(_Key, key))
+
+
+def sparse_parts(coordinates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the values of a COO tensor, coalesced or not."""
+    return coordinates._indices(), coordinates._values()
+
+
 def borrowed_storage(address: int, nbytes: int, place: torch.device = CPU) -> Any:
     """A storage over memory that something else keeps alive."""
     return _C._construct_storage_from_data_pointer(address, place, nbytes)

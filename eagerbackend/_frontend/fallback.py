@@ -14,7 +14,7 @@ from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, count_library_call
 from eagerbackend._core.torch_internals import CPU, storage_of
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import named, packing, placement
+from eagerbackend._frontend import named, packing, placement, sparse
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
 from eagerbackend._frontend.call import AtenCall
 from eagerbackend._frontend.schema import Schema, map_tensors, tensors_in
@@ -97,6 +97,9 @@ def wrap(
     for operand in operands:
         if result is operand:
             return result
+    if place != CPU and result.layout in sparse.LAYOUTS:
+        with torch_internals.redispatching(None):
+            return result.to(place)
     if not is_ordinary(result):
         if result.is_cpu and not result.is_quantized:  # it may hold on to an operand's memory
             for operand in operands:

@@ -8,8 +8,9 @@ from typing import Any
 
 from eagerbackend._core import torch_internals
 from eagerbackend._core.torch_internals import Op
+from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import composed, dispatch, fallback, handlers, matcher, named
+from eagerbackend._frontend import composed, dispatch, fallback, handlers, matcher, named, sparse
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
 from eagerbackend._frontend.call import AtenCall, Handler
 from eagerbackend._frontend.composed import (
@@ -77,6 +78,8 @@ def _route_for(op: Op) -> dispatch.Route:
         if matcher.is_undecided:
             matcher.consider()
         call = AtenCall(schema, args, kwargs, default)
+        if registry.torch_devices and not is_composite and sparse.is_involved(call):
+            return sparse.handle(call)
         if not is_composite and call.is_named():
             return named.gather(handler, call)
         return handler(call)

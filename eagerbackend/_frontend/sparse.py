@@ -1,0 +1,143 @@
+"""Sparse tensors on named devices. They are torch's own, with backend tensors as their parts.
+
+Torch's code that only handles the parts runs as it is. What an optimizer does between a gradient
+and a whole table is composed, so that the table stays where it is. The rest runs on the host.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagerbackend._core import options, timeline, torch_internals
+from eagerbackend._core.errors import DeviceError, UnsupportedOpError
+from eagerbackend._core.stats import count_fallback
+from eagerbackend._core.torch_internals import CPU
+from eagerbackend._frontend import dispatch, placement
+from eagerbackend._frontend.call import AtenCall
+from eagerbackend._frontend.schema import map_tensors
+
+REASON = "a tensor is sparse"
+_COMPRESSED = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
+LAYOUTS = torch.sparse_coo, *_COMPRESSED
+# Torch's sparse kernels for these never touch memory themselves.
+_ON_PARTS = set(
+    """_coalesced _dimI _dimV _indices _nnz _sparse_coo_tensor_with_dims _values ccol_indices clone
+    _sparse_coo_tensor_with_dims_and_tensors col_indices copy copy_sparse_to_sparse crow_indices
+    dense_dim empty empty_like indices is_coalesced resize resize_as_sparse row_indices sparse_dim
+    sparse_resize sparse_resize_and_clear values zero zeros permute unsqueeze _sparse_broadcast_to
+    neg""".split()
+)
+# The same, for a tensor of coordinates and a number.
+_SCALINGS = "mul", "div", "pow"
+
+
+def register(kernels: torch.library.Library, key: str) -> None:
+    """For calls whose tensors are all sparse, and so none is of our class."""
+    for kind in ("Sparse", "SparseCsr"):
+        for op in torch_internals.ops_with_kernels(f"{kind}CPU"):
+            kernels.impl(op, functools.partial(dispatch.below_python, op), kind + key)
+
+
+def _is_sparse_and_named(t: Tensor) -> bool:
+    return t.layout is not torch.strided and placement.is_name(t.device)
+
+
+def is_involved(call: AtenCall) -> bool:
+    if call.kwargs.get("layout") in LAYOUTS and placement.is_name(call.kwargs.get("device")):
+        return True
+    return any(_is_sparse_and_named(t) for _, t in call.tensors())
+
+
+def handle(call: AtenCall) -> Any:
+    places = [call.kwargs.get("device"), *(t.device for _, t in call.tensors())]
+    place = next(filter(placement.is_name, places))
+    current = placement.thread.index
+    if place.index is not None:  # torch makes a new tensor's parts on the current device
+        placement.thread.index = place.index
+    try:
+        with torch_internals.redispatching(None):
+            kernel = _kernel_for(call)
+            return kernel(*call.args, **call.kwargs) if kernel else _on_host(call, place)
+    finally:
+        placement.thread.index = current
+
+
+def _kernel_for(call: AtenCall) -> Callable[..., Any] | None:
+    schema = call.schema
+    layouts = [call.kwargs.get("layout"), *(t.layout for _, t in call.tensors())]
+    is_compressed = any(layout in _COMPRESSED for layout in layouts)
+    kernel = torch_internals.kernel_at(schema.op, "SparseCsrCPU" if is_compressed else "SparseCPU")
+    if kernel is None:
+        return torch_internals.kernel_at(schema.op, "CompositeExplicitAutograd")
+    if schema.name in _WITH_TABLES and _is_table_and_entries(*call.args):
+        return _WITH_TABLES[schema.name]
+    return kernel if schema.base in _ON_PARTS or _is_scaling(call) else None
+
+
+def _is_scaling(call: AtenCall) -> bool:
+    if call.schema.base not in _SCALINGS or call.schema.outs:
+        return False
+    x, factor = call.args
+    return isinstance(x, Tensor) and x.is_sparse and not isinstance(factor, Tensor)
+
+
+def _is_table_and_entries(table: Tensor, entries: Any) -> bool:
+    if table.layout is not torch.strided or not isinstance(entries, Tensor):
+        return False
+    is_alike = all(getattr(table, x) == getattr(entries, x) for x in ("shape", "dtype", "device"))
+    return is_alike and entries.is_sparse and entries.sparse_dim() > 0
+
+
+def _add_entries(table: Tensor, entries: Tensor, alpha: Any = 1) -> Tensor:
+    indices, values = torch_internals.sparse_parts(entries)
+    if len(indices) == 1:
+        return table.index_add_(0, indices[0], values, alpha=alpha)
+    return table.index_put_(tuple(indices), values * alpha, accumulate=True)
+
+
+def _read_entries(table: Tensor, mask: Tensor) -> Tensor:
+    indices = torch_internals.sparse_parts(mask)[0].clone()
+    flags: Any = {"is_coalesced": mask.is_coalesced(), "check_invariants": False}
+    return torch.sparse_coo_tensor(indices, table[tuple(indices)], table.shape, **flags)
+
+
+_WITH_TABLES: dict[str, Callable[..., Tensor]] = {
+    "aten.add_.Tensor": _add_entries,
+    "aten.add.Tensor": lambda table, *rest, **alpha: _add_entries(table.clone(), *rest, **alpha),
+    "aten.sparse_mask.default": _read_entries,
+}
+
+
+def _on_host(call: AtenCall, place: torch.device) -> Any:
+    schema, operands = call.schema, call.tensors()
+    for _, operand in operands:
+        if placement.is_name(operand.device) and operand.device.index != placement.thread.index:
+            raise DeviceError(f"{schema.name} got operands on {place} and on {operand.device}")
+    with timeline.span(timeline.FALLBACKS, schema.name, REASON):
+        copies = {id(t): t.cpu() for _, t in operands}
+        if placement.is_name(call.kwargs.get("device")):
+            call = call._replace(kwargs=call.kwargs | {"device": CPU})
+        results = call.run_on(copies, _natively)
+        if options.current.strict:
+            raise UnsupportedOpError._for_op(schema.name, REASON)
+        for name, target in operands:
+            if name in schema.written and copies[id(target)] is not target:
+                _write_back(target, copies[id(target)])
+        count_fallback(schema.name, REASON)
+        return map_tensors(lambda t: t if id(t) in copies else t.to(place), results)
+
+
+def _natively(call: AtenCall) -> Any:
+    with torch_internals.native():
+        return call.run()
+
+
+def _write_back(target: Tensor, values: Tensor) -> None:
+    if target.layout is torch.strided:
+        target.resize_(values.shape)
+    elif not target.is_sparse:
+        target.resize_as_sparse_(values.to(target.device))
+    target.copy_(values)
