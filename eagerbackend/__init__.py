@@ -2,10 +2,11 @@
 
 from eagerbackend import parallel
 from eagerbackend._api.backend import backend, get_backend, set_backend
-from eagerbackend._api.backend import follow_environment as _follow_environment
+from eagerbackend._api.backend import follow_environment as _take_backend_variable
 from eagerbackend._api.memory import empty_cache, memory_info, reset_peak_memory
 from eagerbackend._api.moving import to, to_torch
 from eagerbackend._api.pending import explain, synchronize
+from eagerbackend._api.torch_devices import follow_environment as _take_cuda_variable
 from eagerbackend._api.torch_devices import register_torch_devices
 from eagerbackend._core.errors import DeviceError, ParityError, UnsupportedOpError
 from eagerbackend._core.options import configure
@@ -39,4 +40,5 @@ __all__ = [
     "to_torch",
 ]
 
-_follow_environment()
+_take_cuda_variable()
+_take_backend_variable()

@@ -57,7 +57,7 @@ def set_backend(device: DeviceLike | None, *, process_wide: bool = False) -> Non
         check_outside_other_modes()
     if process_wide:
         inheritance.offer_to_threads(mode.device if mode else None)
-        inheritance.offer_to_children(mode.device if mode else None)
+        inheritance.offer_to_children(options.DEVICE_VARIABLE, mode.device if mode else None)
         if mode is not None:
             mode = inheritance.shared_mode
             reports.report_at_exit()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import eagerbackend as eb
+from eagerbackend._api import torch_devices
 from eagerbackend._cli import check, compare, script, warmup
 from eagerbackend._compiler import disk_cache, extension, kernel_cache
 from eagerbackend._compiler.workers import CompileError
@@ -24,11 +25,17 @@ class _Refusal(Exception):
     """Bad input to the command itself, as opposed to a failure of the user's script."""
 
 
+def _default_device() -> str:
+    return os.environ.get(options.DEVICE_VARIABLE) or "cpu"
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="eagerbackend", description=eb.__doc__)
     commands = parser.add_subparsers(required=True)
 
     run = commands.add_parser("run", help="run an unmodified script on the backend")
+    run.add_argument("--as-cuda", action="store_true", help="give the script the GPUs as 'cuda'")
+    run.add_argument("--device", help="default: cpu; with --as-cuda a list, default: every GPU")
     run.add_argument("--bundle", help="take kernels from this file")
     run.add_argument("--stats", action="store_true", help="print the statistics at the end")
     run.add_argument("--strict", action="store_true", help="raise in place of any fallback")
@@ -48,8 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     prepare = commands.add_parser("warmup", help="build the matcher and the common kernels")
     prepare.set_defaults(command=_warmup)
 
-    for command in (run, both, prepare):
-        command.add_argument("--device", default=os.environ.get(options.DEVICE_VARIABLE) or "cpu")
+    for command in (both, prepare):
+        command.add_argument("--device", default=_default_device())
     for command in (run, both):
         policies = ", ".join(options.COMPILE_POLICIES)
         command.add_argument("--compile", metavar="POLICY", help=f"when to wait: {policies}")
@@ -95,7 +102,11 @@ def _set_options(given: argparse.Namespace, *names: str) -> None:
 def _run(given: argparse.Namespace) -> None:
     page = given.report_file and _writable(given.report_file)
     _set_options(given, "bundle", "strict", "verify", "compile")
-    _or_refusal(eb.set_backend, given.device, process_wide=True)
+    if given.as_cuda:
+        choice = given.device or os.environ.get(options.CUDA_VARIABLE) or torch_devices.ALL_GPUS
+        _or_refusal(torch_devices.run_as_cuda, choice)
+    else:
+        _or_refusal(eb.set_backend, given.device or _default_device(), process_wide=True)
     if given.report or page:
         atexit.register(_end_report, eb.report().__enter__(), os.getpid(), page)
     # At exit, since Python first waits for the threads and processes that the script left running.

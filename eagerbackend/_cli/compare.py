@@ -44,7 +44,7 @@ def compare(script: str, arguments: Sequence[str], *, is_module: bool, device: s
     runner = sys.executable, "-P", str(Path(__file__).with_name("script.py"))
     work = "module" if is_module else "file", script, *arguments
     command = *runner, "true", *work
-    inheritance.offer_to_children(None)
+    inheritance.offer_to_children(DEVICE_VARIABLE, None)
     native = _run("on native torch", command, {})
     folder = reports.start_collecting()
     try:

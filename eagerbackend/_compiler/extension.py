@@ -1,4 +1,5 @@
-"""Builds the matcher, once for each version of it, of torch and of Python.
+"""Builds a *part*, a folder of `csrc` that links with torch, once for each version of it, of torch
+and of Python.
 
 `torch.utils.cpp_extension` is not used: it cannot build in the background, and its lock outlives a
 killed process.
@@ -27,8 +28,7 @@ from eagerbackend._compiler.process_group import ProcessGroup
 from eagerbackend._core import cpp
 from eagerbackend._core.exiting import at_last
 
-_NAME = "eagerbackend_matcher"
-_SOURCES = cpp.SOURCES / "matcher"
+_MATCHER = "matcher"
 _BACKGROUND_NICENESS = 5
 # A program that ends sooner gains nothing from a build, which takes a core from its compilers.
 _DELAY_SECONDS = 10
@@ -41,18 +41,20 @@ class BuildError(Exception):
 
 
 @functools.cache
-def binary_path() -> Path:
+def binary_path(part: str = _MATCHER) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_extensions")
-    folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache, _NAME).expanduser()
+    folder = Path(
+        os.environ.get("TORCH_EXTENSIONS_DIR") or cache, f"eagerbackend_{part}"
+    ).expanduser()
     identity = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode())
-    for source in sorted([*_SOURCES.glob("*.[hc]*"), *cpp.SOURCES.glob("shared/*.h")]):
+    for source in sorted([*cpp.SOURCES.glob(f"{part}/*.[hc]*"), *cpp.SOURCES.glob("shared/*.h")]):
         identity.update(source.read_bytes())
     return folder / f"{identity.hexdigest()[:16]}{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
-def is_built() -> bool:
+def is_built(part: str = _MATCHER) -> bool:
     try:
-        with binary_path().open("rb") as file:
+        with binary_path(part).open("rb") as file:
             is_ours, content = os.fstat(file.fileno()).st_uid == os.geteuid(), file.read()
     except OSError:
         return False
@@ -60,16 +62,16 @@ def is_built() -> bool:
 
 
 @contextlib.contextmanager
-def building() -> Iterator[None]:
+def building(part: str = _MATCHER) -> Iterator[None]:
     """A block during which the module is built, if need be. Its end waits for that."""
-    build = None if is_built() else Build(in_background=False)
+    build = None if is_built(part) else Build(part, in_background=False)
     yield
     if build is not None:
         build.wait()
 
 
 def load() -> ModuleType:
-    spec = importlib.util.spec_from_file_location(_NAME, binary_path())
+    spec = importlib.util.spec_from_file_location(f"eagerbackend_{_MATCHER}", binary_path())
     assert spec is not None and spec.loader is not None
     try:
         module = importlib.util.module_from_spec(spec)
@@ -84,8 +86,8 @@ class Build(ProcessGroup):
     reading torch's headers takes longer than a short script. So a few runs cut it short, and then
     one waits for it at its exit."""
 
-    def __init__(self, *, in_background: bool) -> None:
-        root, binary = Path(torch.__file__).parent, binary_path()
+    def __init__(self, part: str = _MATCHER, *, in_background: bool) -> None:
+        self._part, root, binary = part, Path(torch.__file__).parent, binary_path(part)
         scratch = binary.with_name(f"scratch-{uuid.uuid4().hex}")
         command = [
             *(sys.executable, "-P", str(Path(__file__).with_name("build_main.py"))),
@@ -93,7 +95,7 @@ class Build(ProcessGroup):
             *shlex.split(os.environ.get("CXX", "c++")),
             *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"),
             *("-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")),
-            *(str(_SOURCES / "module.cpp"), f"-L{root / 'lib'}"),
+            *(str(cpp.SOURCES / part / "module.cpp"), f"-L{root / 'lib'}"),
             *("-lc10", "-ltorch_cpu", "-ltorch_python"),
         ]
         try:
@@ -108,7 +110,7 @@ class Build(ProcessGroup):
         self._see_it_through()
         printed = self._output.read().decode(errors="replace")
         self.close()
-        if not is_built():
+        if not is_built(self._part):
             raise BuildError(printed.strip() or "the build was stopped")
 
     def is_done(self) -> bool:
@@ -130,14 +132,14 @@ class Build(ProcessGroup):
         """A wait that was in vain, or was skipped, puts the next one much further off."""
         if not self.alive or self._is_behind_another():
             return False
-        tally = binary_path().with_suffix(".cut-short")
+        tally = binary_path(self._part).with_suffix(".cut-short")
         with tally.open("ab") as file:
             file.write(b".")
             return file.tell() in _RUNS_THAT_WAIT
 
     def _is_behind_another(self) -> bool:
         """Another program's build, such as a parent's, goes on after this one's end."""
-        with binary_path().with_name("lock").open("a") as lock:
+        with binary_path(self._part).with_name("lock").open("a") as lock:
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):

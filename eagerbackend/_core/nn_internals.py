@@ -1,5 +1,6 @@
 """Torch's private APIs for modules, optimizers, autograd's engine and device registration."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -65,10 +66,47 @@ def spare_device_type_owner() -> str | None:
     return None if name == "privateuseone" else str(name)
 
 
-def claim_spare_device_type(name: str, device_module: Any) -> None:
-    Private("torch.utils.backend_registration")._setup_privateuseone_for_python_backend(
-        name, device_module
-    )
+def name_spare_device_type(name: str, *, with_stand_ins: bool) -> None:
+    """The stand-ins are a guard and hooks in Python, which know of one device and no events."""
+    torch.utils.rename_privateuse1_backend(name)
+    torch.utils.generate_methods_for_privateuse1_backend()
+    if with_stand_ins:
+        source = Private("torch.utils.backend_registration")
+        _C._acc.register_python_privateuseone_hook(source._DummyPrivateUse1Hook())
+        _C._acc.register_python_privateuseone_device_guard(source._DummyDeviceGuard())
+
+
+def register_device_module(name: str, module: Any) -> None:
+    Private("torch")._register_device_module(name, module)
+
+
+def private_device_functions(init: Function, exchange: Function) -> dict[str, Any]:
+    """What torch's own code looks for in a device's module."""
+    return {
+        "_lazy_init": init,
+        "_is_in_bad_fork": lambda: False,
+        "_exchange_device": exchange,
+        "_maybe_exchange_device": exchange,
+    }
+
+
+def serve_copies_between_devices(**calls: Function) -> None:
+    for name, call in calls.items():
+        setattr(torch._C, f"_{name}", call)
+
+
+def replica_runner() -> tuple[Any, str]:
+    """What `nn.DataParallel` gives its replicas to."""
+    return sys.modules["torch.nn.parallel.data_parallel"], "parallel_apply"
+
+
+def process_group_maker() -> tuple[Any, str]:
+    """Its fourth argument is the transport."""
+    return torch.distributed.distributed_c10d, "_new_process_group_helper"
+
+
+def keep_torchscript_from_gpu_compilers() -> None:
+    _C._jit_override_can_fuse_on_gpu(False)
 
 
 def wrap_module_conversion(wrap: Callable[[Any], Any]) -> None:
@@ -134,9 +172,11 @@ def serve_accelerator_calls(calls: dict[str, Callable[..., Any]]) -> None:
         setattr(torch._C, f"_accelerator_{name}", call)
 
 
-def stream_on(device: torch.device) -> torch.Stream:
-    spare = int(_C._autograd.DeviceType.PrivateUse1)
-    return torch.Stream(stream_id=0, device_index=device.index, device_type=spare)
+def stream_fields(index: int, stream_id: int) -> dict[str, int]:
+    """What makes a `torch.Stream` of torch's accelerator."""
+    kinds = _C._autograd.DeviceType
+    kind = kinds.CUDA if spare_device_type_owner() is None else kinds.PrivateUse1
+    return {"stream_id": stream_id, "device_index": index, "device_type": int(kind)}
 
 
 # Tracers call `untyped_storage` and `data_ptr` to find aliases, and keep neither.

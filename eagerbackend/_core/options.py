@@ -9,8 +9,8 @@ from typing import Any
 
 from eagerbackend._core.bundle import Bundle
 
-# The process-wide backend. It is no option, as setting it does more than note a value.
-DEVICE_VARIABLE = "EAGERBACKEND_DEVICE"
+# The process-wide backend, and the devices to name "cuda". Unlike options, they change torch.
+DEVICE_VARIABLE, CUDA_VARIABLE = "EAGERBACKEND_DEVICE", "EAGERBACKEND_AS_CUDA"
 COMPILE_POLICIES = ("auto", "wait", "background")
 
 _SWITCHES = {"1": True, "true": True, "on": True, "yes": True}

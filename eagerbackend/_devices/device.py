@@ -24,6 +24,9 @@ class Device(ABC):
 
     has_gpu = False  # whether any device so far is one: until then, some checks are spared
     name: str
+    total_memory: int
+    shortages = 0  # how often it has been out of memory
+    shortage_heading = ""  # words that programs look for in that error
     is_hardware = False
     collected: dict[Kernel, str] | None = None  # if it only collects kernels, and their labels
 
@@ -75,10 +78,17 @@ class Device(ABC):
         try:
             return self.stream.arena.allocate(nbytes)
         except (MemoryError, OverflowError):
-            raise torch.OutOfMemoryError(
-                f"{self} is out of memory: tried to allocate {nbytes:,} bytes, "
-                f"with {self.usage().allocated:,} in use"
-            ) from None
+            raise self.shortage(nbytes) from None
+
+    def shortage(self, nbytes: int) -> torch.OutOfMemoryError:
+        self.shortages += 1
+        return torch.OutOfMemoryError(
+            f"{self.shortage_heading}{self} is out of memory: tried to allocate {nbytes:,} bytes, "
+            f"with {self.usage().allocated:,} in use"
+        )
+
+    def limit_memory(self, nbytes: int) -> None:
+        self.stream.arena.limit, self.state.credit = nbytes, 0
 
     def adopt(self, storage: Any) -> Buffer:
         """A buffer for host memory that torch allocated: counted as ours, but not kept."""

@@ -11,6 +11,7 @@ from eagerbackend._devices.device import Device
 class GpuDevice(Device):
     def __init__(self, kind: str, index: int, target: Target, memory: int) -> None:
         super().__init__(kind, index, target)
+        self.total_memory = memory
         self._capacity = memory - memory // 16  # the driver and a display take some
         at_last(self._finish)
 

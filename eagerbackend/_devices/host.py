@@ -14,11 +14,12 @@ from eagerbackend._devices.device import Device
 # space, a failure comes before anyone could be asked to make room, so only a small share is.
 KEPT_BYTES = 144 << 20
 SHARE_OF_A_LIMIT = 64
-_MOST_IDLE_BYTES = min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 8, 4 << 30)
+_TOTAL_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_MOST_IDLE_BYTES = min(_TOTAL_BYTES // 8, 4 << 30)
 
 
 class HostDevice(Device):
-    name = "host processor"
+    name, total_memory = "host processor", _TOTAL_BYTES
 
     def __init__(self, kind: str, index: int, target: Target) -> None:
         super().__init__(kind, index, target)

@@ -31,24 +31,34 @@ torch_type = "iree"  # what torch calls the named devices
 torch_devices: list[Device] = []  # those that torch knows by that type, in order
 
 
+def _parse(name: DeviceLike) -> re.Match[str] | None:
+    return re.fullmatch(r"([a-z]+)(?::([0-9]+))?", str(name).strip().lower())
+
+
 def resolve(device: DeviceLike) -> Device:
+    """Where torch's name for a device and the backend's are both ``cuda``, torch's is meant."""
+    if not isinstance(device, Device) and (parsed := _parse(device)) and parsed[1] == torch_type:
+        return named(int(parsed[2] or 0))
+    return resolve_own(device)
+
+
+def resolve_own(device: DeviceLike) -> Device:
+    """By the backend's name for it."""
     if isinstance(device, Device):
         return device
-    parsed = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", str(device).strip().lower())
-    if parsed and parsed[1] == torch_type:
-        return _torch_device(int(parsed[2] or 0))
+    parsed = _parse(device)
     if not parsed or parsed[1] not in (*_KINDS, "gpu"):
         kinds = ", ".join([*_KINDS, "gpu"])
         raise DeviceError(f"unknown device {device!r}: choose from {kinds}. {_usable()}")
     kind, index = parsed[1], int(parsed[2] or 0)
     try:
-        return _hardware_gpu(index) if kind == "gpu" else _open(kind, index)
+        return hardware_gpus(index + 1)[index] if kind == "gpu" else _open(kind, index)
     except DeviceError as error:
         raise DeviceError(f"device {parsed[0]!r} is not available: {error}. {_usable()}") from None
 
 
-def _torch_device(index: int) -> Device:
-    if index >= len(torch_devices):
+def named(index: int) -> Device:
+    if not 0 <= index < len(torch_devices):
         known = ", ".join(f"{torch_type}:{i} is {d}" for i, d in enumerate(torch_devices))
         raise DeviceError(
             f"{torch_type}:{index} is not registered ({known or 'no device is'}). "
@@ -90,12 +100,13 @@ def survey_gpus() -> tuple[list[Device], list[str]]:
     return found, problems
 
 
-def _hardware_gpu(index: int) -> Device:
+def hardware_gpus(least: int = 1) -> list[Device]:
+    """Those of the preferred driver, since one card may have two."""
     found, problems = survey_gpus()
     hardware = [device for device in found if device.is_hardware]
     hardware = [device for device in hardware if device.type == hardware[0].type]
-    if index < len(hardware):
-        return hardware[index]
+    if len(hardware) >= least:
+        return hardware
     problems += [f"{d} ({d.name}) is a software renderer" for d in found if not d.is_hardware]
     raise DeviceError("; ".join([f"{len(hardware)} hardware GPU(s) found", *problems]))
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from eagerbackend._core.lock import lock
 from eagerbackend._core.torch_internals import CPU, native, storage_of
+from eagerbackend._devices import registry
 from eagerbackend._devices.cuda import CudaDevice
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import subclasses
@@ -87,7 +88,7 @@ def copy_to(t: torch.Tensor, device: Device | None, place: torch.device = CPU) -
 
 def is_on_same_gpu(device: Device | None, place: torch.device) -> bool:
     """Then copies between the backend's tensors and torch's CUDA tensors never leave it."""
-    if not isinstance(device, CudaDevice) or place.type != "cuda":
+    if not isinstance(device, CudaDevice) or place.type != "cuda" or registry.torch_type == "cuda":
         return False
     return device.index == (torch.cuda.current_device() if place.index is None else place.index)
 

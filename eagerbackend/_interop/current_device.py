@@ -1,4 +1,4 @@
-"""Each thread's current ``iree`` device, which is what ``"iree"`` without an index means."""
+"""Each thread's current named device, which is what a name without an index means."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from eagerbackend._core import torch_internals
 from eagerbackend._devices import registry
 from eagerbackend._frontend import placement
+from eagerbackend._interop import device_type
 
 
 def index() -> int:
@@ -18,9 +19,12 @@ def exchange(new: int) -> int:
     """Returns the index before. As on CUDA, a negative one changes nothing."""
     old = index()
     if new >= 0 and new != old:
-        registry.resolve(f"{registry.torch_type}:{new}")
+        registry.named(new)
         placement.thread.index = new
-        torch_internals.put_function_mode(_INDEXING, on=new != 0)
+        if device_type.library is None:
+            torch_internals.put_function_mode(_INDEXING, on=new != 0)
+        else:
+            device_type.library.set_current(new)
     return old
 
 
@@ -31,7 +35,7 @@ def with_index(place: Any) -> Any:
 
 
 class _Indexing(TorchFunctionMode):
-    """Torch fills in a missing index from C++, where it is always 0."""
+    """Torch fills in a missing index from its guard, and its stand-in for one always says 0."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from eagerbackend._core import nn_internals, torch_internals
-from eagerbackend._core.options import DEVICE_VARIABLE
+from eagerbackend._core.options import CUDA_VARIABLE, DEVICE_VARIABLE
 from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend.dispatch import Mode
@@ -34,14 +34,15 @@ def keep_from_threads(mode: Mode | None) -> None:
     native_threads.watch_those_started_under(mode)
 
 
-def offer_to_children(device: Device | None) -> None:
+def offer_to_children(variable: str, choice: Device | str | None) -> None:
     """Through the environment, which reaches any Python that this process starts."""
     path = [part for part in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if part != _STARTUP]
     path = path if any(path) else []
-    if device is None:
-        os.environ.pop(DEVICE_VARIABLE, None)
+    if choice is None:
+        os.environ.pop(variable, None)
     else:
-        os.environ[DEVICE_VARIABLE] = str(device)
+        os.environ[variable] = str(choice)
+    if DEVICE_VARIABLE in os.environ or CUDA_VARIABLE in os.environ:
         path.insert(0, _STARTUP)
     if path:
         os.environ["PYTHONPATH"] = os.pathsep.join(path)
@@ -91,7 +92,7 @@ def _starting_workers(start: Function, /, *args: Any, **kwargs: Any) -> None:
 def _as_worker(loop: Function, /, *args: Any, **kwargs: Any) -> None:
     """A spawned worker has run the script's top level again, which may have set a backend."""
     switch_off()
-    offer_to_children(None)
+    offer_to_children(DEVICE_VARIABLE, None)
     loop(*args, **kwargs)
 
 

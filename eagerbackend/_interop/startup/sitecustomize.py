@@ -16,8 +16,8 @@ _FOLDER = os.path.dirname(__file__)
 def _switch_on(torch: object) -> None:
     if "eagerbackend" in sys.modules:  # it is what imports torch, and reads the variable itself
         return
-    # The child may belong to another environment.
-    if os.environ.get("EAGERBACKEND_DEVICE") and importlib.util.find_spec("eagerbackend"):
+    is_wanted = os.environ.get("EAGERBACKEND_DEVICE") or os.environ.get("EAGERBACKEND_AS_CUDA")
+    if is_wanted and importlib.util.find_spec("eagerbackend"):  # it may be in another environment
         importlib.import_module("eagerbackend")
 
 
