@@ -128,6 +128,8 @@ def _is_same_view(a: torch.Tensor, b: Any) -> bool:
 def convert(call: AtenCall) -> Any:
     (source,), kwargs = call.args, call.kwargs
     place: Any = kwargs.get("device")
+    if place is not None and place.type == "meta":  # no values are needed
+        return named.run_natively(call)
     if placement.is_name(place) and type(source) is not Tensor and is_ordinary(source):
         same_dtype = kwargs.get("dtype") in (None, source.dtype)
         same_order = kwargs.get("memory_format") in (None, torch.preserve_format)
