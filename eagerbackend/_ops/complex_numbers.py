@@ -16,7 +16,9 @@ from eagerbackend._ops.rule import RULES, Call, dims_of, require, rule
 # By the name of the op, which also has an ordinary rule with the traits of both.
 COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 # These are their ordinary rules, on each part. No other operand is a number to compute with.
-BY_PARTS = frozenset("sum tril triu cat stack flip roll repeat index index_select gather".split())
+BY_PARTS = frozenset(
+    "sum tril triu cat stack flip roll repeat index index_select gather gather_inside".split()
+)
 MIXED = "it mixes real and complex numbers"
 _VECTOR_PASS_BYTES = 64  # what torch's elementwise loops take at once
 

@@ -128,7 +128,9 @@ def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Value:
 
 @gpu_rule("index_select", beats_native=lambda _, *arguments: selects_many(*arguments))
 def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
-    require(x.rank, "its input is 0-d")
+    if not x.rank:
+        checked(call, index, 1)
+        return x
     dim %= x.rank
     index = checked(call, at_least_1d(index), x.shape[dim])
     return take_along(call, x, dim, index.along(dim, x.rank))

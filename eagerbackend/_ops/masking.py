@@ -1,4 +1,4 @@
-"""Moves elements between the true places of a flat mask and a dense vector."""
+"""Moves elements by places that need no check: a flat mask's true ones, or a sort's order."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -39,10 +39,14 @@ def _places(call: Call, mask: Value) -> Iterator[tuple[Rows, Value]]:
 
 
 @rule("take_masked")
-def _take_masked(call: Call, x: Value, mask: Value, size: Sequence[int]) -> Value:
+def _take_masked(
+    call: Call, x: Value, mask: Value, size: Sequence[int], filler: int | None = None
+) -> Value:
     """The other elements go to spare places: each row's has a cache line to itself."""
     (count,) = size
     taken = call.temporary(x.dtype, [count + LEAST_ROW * (1 + x.shape[0] // _BLOCK)])
+    if filler is not None:
+        call.write(taken, taken.like(filler))
     for rows, places in _places(call, mask):
         spare = call.positions((places.shape[0], 1), (LEAST_ROW, 0), count).to(places.dtype)
         shift = where(rows(mask), f.minimum(places, spare), spare).to(call.index_dtype)
@@ -51,9 +55,28 @@ def _take_masked(call: Call, x: Value, mask: Value, size: Sequence[int]) -> Valu
     return taken.narrow(0, 0, count)
 
 
+@rule("true_places")
+def _true_places(call: Call, mask: Value, size: Sequence[int]) -> Value:
+    return _take_masked(call, call.coordinate(mask.shape, 0), mask, size, filler=-1)
+
+
 @rule("spread_masked")
 def _spread_masked(call: Call, values: Value, mask: Value) -> Value:
     result = call.result(0, mask.shape)
     for rows, places in _places(call, mask):
         call.write(rows(result), take_along(call, values.unsqueeze(0), 1, places))
+    return result
+
+
+@rule("gather_inside", has_indices=True)
+def _gather_inside(call: Call, x: Value, dim: int, index: Value) -> Value:
+    return take_along(call, x, dim % x.rank, index)
+
+
+@rule("unpermute", has_indices=True)
+def _unpermute(call: Call, x: Value, order: Value) -> Value:
+    """No two writes collide, so each has its own thread."""
+    result = call.result(0, x.shape)
+    shift = f.clamp(order.to(call.index_dtype), 0, call.number(x.shape[0] - 1, call.index_dtype))
+    call.scatter(result.narrow(0, 0, 1).expand(x.shape), shift, x, [], accumulate=False)
     return result

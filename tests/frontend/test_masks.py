@@ -6,6 +6,7 @@ import torch
 import eagerbackend as eb
 from eagerbackend._core import options
 from tests.codegen.test_contractions import whole
+from tests.planning import kernels_of, on_each_gpu
 from tests.support import assert_identical, check_kernel
 
 SHAPE = 3, 1501
@@ -77,16 +78,83 @@ def test_gradients(gpu):
     assert eb.stats().compiled_ops and "aten.index.Tensor" not in eb.stats().fallback_ops
 
 
-def test_what_is_left_to_torch(gpu):
-    def program(x, mask):
-        x[mask] = x[0, :1] + 1
-        x.index_put_((mask,), x[mask], accumulate=True)
-        x.t()[mask.t()] = x[mask]
-        with pytest.raises(RuntimeError, match="shape mismatch"):
-            x[mask] = x[mask][1:]
-        with pytest.raises(RuntimeError, match="single memory location"):
-            x[mask] = x.view(-1)[: int(mask.sum())]
-        return x
+def by_rows(x, y, mask):
+    rows = mask[:, 0]
+    z = x.clone()
+    z[rows] = y[rows] * 2
+    return z, x[rows]
 
-    x, mask = whole(*SHAPE), whole(*SHAPE) > 0
-    assert_identical(program(eb.Tensor(x, gpu), eb.Tensor(mask, gpu)), program(x, mask))
+
+def by_inner_dimensions(x, y, mask):
+    z = x.permute(2, 0, 1) * 1
+    z[:, mask] = y[mask].t()
+    z[:, mask[:, 0]] += y[0, :, 0]
+    z[..., mask[0]] = 7
+    return z, y[:, mask[0]]
+
+
+def with_other_indices(x, y, mask):
+    rows = mask[:, 0]
+    columns = (x[rows, 0, 0] > 0).long()
+    z = x.clone()
+    z[rows, columns] = y[rows, columns]
+    return z, x[rows, :, columns]
+
+
+def accumulating(x, y, mask):
+    return (x.index_put((mask,), y[mask], accumulate=True),)
+
+
+def selecting_and_scattering(x, y, mask):
+    mask = mask[..., None]
+    picked = y.masked_select(mask)
+    return picked, x.masked_scatter(mask, picked * 2), x.masked_scatter(mask, y)
+
+
+FORMS = [by_rows, by_inner_dimensions, with_other_indices, accumulating, selecting_and_scattering]
+
+
+def with_gradients(form):
+    def program(x, y, mask):
+        results = form(x.requires_grad_(), y.requires_grad_(), mask)
+        return results, torch.autograd.grad(sum(t.square().sum() for t in results), (x, y))
+
+    return program
+
+
+@pytest.mark.parametrize("share", [0.0, 0.4, 1.0])
+@pytest.mark.parametrize("form", FORMS)
+def test_other_forms_with_their_gradients(gpu, form, share):
+    operands = *whole(2, 301, 7, 5), torch.rand(301, 7) < share
+    check_kernel(with_gradients(form), *operands, device=gpu, rtol=0, atol=0)
+
+
+@pytest.mark.quick
+@on_each_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_has_kernels(target, form, dtype):
+    operands = *whole(2, 301, 7, 5).to(dtype), torch.rand(301, 7) < 0.4
+    assert kernels_of(with_gradients(form), *operands, target=target)
+
+
+def test_only_a_count_is_read(gpu):
+    x, mask = eb.Tensor(whole(20_000, 16), gpu) + 1, eb.Tensor(whole(20_000), gpu) > 0
+    eb.synchronize()
+    eb.reset_stats()
+    x[mask] = x[mask] * 2
+    assert eb.stats().flush_reasons == {"read": 2} and eb.stats().bytes_to_host == 16
+
+
+def test_bad_calls_get_torchs_errors(gpu):
+    x, mask = (eb.Tensor(t, gpu) for t in (whole(*SHAPE), whole(*SHAPE) > 0))
+    with pytest.raises(RuntimeError, match="shape mismatch"):
+        x[mask] = x[mask][1:]
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[mask] = x.view(-1)[: int(mask.sum())]
+    with pytest.raises(IndexError, match="shape of the mask"):
+        x[mask[0]]
+    with pytest.raises(RuntimeError, match="Number of elements of source"):
+        x.masked_scatter(mask, x[0, :9])
+    with pytest.raises(RuntimeError, match="expected BoolTensor"):
+        x.masked_select(mask.int())

@@ -7,17 +7,20 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from eagerbackend._core.errors import NoKernel
-from eagerbackend._core.torch_internals import CPU, native, storage_of
+from eagerbackend._core.torch_internals import CPU, composite_kernel, native, storage_of
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import fallback, handlers
 from eagerbackend._frontend.binding.stand_ins import miniatures
 from eagerbackend._frontend.call import AtenCall, Handler
 from eagerbackend._frontend.composed.composing import composed
-from eagerbackend._frontend.schema import Args, Schema, map_tensors, tensors_in
+from eagerbackend._frontend.schema import Args, Kwargs, Schema, map_tensors, tensors_in
 from eagerbackend._frontend.tensor import is_ordinary
 from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
+
+MISFIT = "its operands do not fit together"
+BAD_DATA = "its data did not pass the check for errors"
 
 
 class Decomposition(NamedTuple):
@@ -26,14 +29,14 @@ class Decomposition(NamedTuple):
     trial: torch's kernel first judges the call on miniature operands, which keep sizes up to 4 and
         the order of the others. This turns their positional arguments into the ones to try. With
         None, `compute` has to decline all that torch rejects.
-    applies: given the positional arguments, false for a call that takes the op's usual route.
+    applies: given the same arguments, false for a call that takes the op's usual route.
     on_host: a host tries it too, and takes the usual route if it declines.
     native_is_fast: on a host the op counts as a library call.
     """
 
     compute: Callable[..., Any]
     trial: Callable[..., Args] | None = lambda *args: args
-    applies: Callable[..., bool] = lambda *args: True
+    applies: Callable[..., bool] = lambda *args, **kwargs: True
     on_host: bool = False
     native_is_fast: bool = False
 
@@ -53,6 +56,17 @@ def decomposition(names: str, **traits: Any) -> Callable[[F], F]:
     return register
 
 
+def as_in_torch(names: str, **traits: Any) -> None:
+    """For ops that torch itself writes in other aten ops. Their code makes its own checks."""
+    for name in names.split():
+        base, _, only = name.partition(".")
+        packet = getattr(torch.ops.aten, base)
+        for overload in [only] if only else packet.overloads():
+            kernel = composite_kernel(op := getattr(packet, overload), implicit=False)
+            if kernel is not None and not Schema(op).outs:
+                _TABLE[f"{base}.{overload}"] = Decomposition(kernel, trial=None, **traits)
+
+
 def _entry(name: str, schema: Schema) -> Decomposition | None:
     return _TABLE.get(f"{name}.{schema.full_name[1] or 'default'}") or _TABLE.get(name)
 
@@ -67,7 +81,7 @@ def handle(entry: Decomposition, usual: Handler, call: AtenCall) -> Any:
     if not (Device.has_gpu or entry.on_host):
         return usual(call)
     args = tuple(call.schema.with_defaults(call.args))
-    if not entry.applies(*args):
+    if not (entry.applies(*args, **_inputs(call)) or _makes_into(call.schema)):
         return usual(call)
     is_host = call.device().target.is_host
     if is_host and not entry.on_host:
@@ -77,7 +91,7 @@ def handle(entry: Decomposition, usual: Handler, call: AtenCall) -> Any:
     except NoKernel as refusal:
         reason = str(refusal)
     except IndexError:  # so that it is raised in this op's words
-        reason = "its data did not pass the check for errors"
+        reason = BAD_DATA
     return usual(call) if is_host else fallback.run(call, reason)
 
 
@@ -95,8 +109,22 @@ def _computed(entry: Decomposition, call: AtenCall) -> Any:
         users = sum(storage_of(t) is storage_of(target) for t in operands)
         require(users == 1, "its target overlaps another operand")
         require(not overlaps_itself(storages.layout_of(target)), "its target overlaps itself")
+    compute = functools.partial(_into, targets, entry.compute)
+    return composed(compute, call._replace(kwargs=_inputs(call), default=call.device()))
+
+
+def _makes_into(schema: Schema) -> bool:
+    return bool(schema.outs) and schema.base in ("arange", "linspace", "logspace")
+
+
+def _inputs(call: AtenCall) -> Kwargs:
+    """Its keyword arguments. The out of a factory stands for those that say what to make."""
+    schema = call.schema
     inputs = {name: value for name, value in call.kwargs.items() if name not in schema.outs}
-    return composed(functools.partial(_into, targets, entry.compute), call._replace(kwargs=inputs))
+    if _makes_into(schema):
+        out = call.kwargs[schema.outs[0]]
+        inputs |= {"dtype": out.dtype, "device": out.device}
+    return inputs
 
 
 def _try(trial: Callable[..., Args], call: AtenCall, operands: list[torch.Tensor]) -> None:

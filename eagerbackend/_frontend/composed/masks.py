@@ -1,17 +1,26 @@
-"""``x[mask]`` and ``x[mask] = values`` as kernels, once the mask's count has been read."""
+"""Reading and writing through boolean masks, as kernels, once a mask's count has been read."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from eagerbackend._core.torch_internals import native, storage_of
+from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
 from eagerbackend._frontend.binding.lowering import DTYPES
-from eagerbackend._frontend.composed.decompositions import decomposition
+from eagerbackend._frontend.composed import places
+from eagerbackend._frontend.composed.decompositions import (
+    BAD_DATA,
+    MISFIT,
+    as_in_torch,
+    decomposition,
+)
 from eagerbackend._frontend.composed.own_ops import own_op
+from eagerbackend._frontend.schema import tensors_in
 from eagerbackend._frontend.tensor import device_of
-from eagerbackend._ops.indexing import MASK_INDEX, is_mask
+from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
 
@@ -22,37 +31,49 @@ SAMPLE_SIDE = 64  # so many runs of so many elements tell most sparse masks with
 
 
 @own_op("take_masked(Tensor x, Tensor mask, int[] size) -> Tensor")
-def _take_masked(x: torch.Tensor, mask: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+def _take_masked(x: Tensor, mask: Tensor, size: Sequence[int]) -> Tensor:
     return x[mask.nonzero_static(size=size[0], fill_value=0)[:, 0]]
 
 
 @own_op("spread_masked(Tensor values, Tensor mask) -> Tensor")
-def _spread_masked(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+def _spread_masked(values: Tensor, mask: Tensor) -> Tensor:
     return values[(mask.cumsum(0) - 1).clamp(0, len(values) - 1)]
 
 
-def _applies(x: torch.Tensor, indices: Sequence[Any], *put: Any) -> bool:
-    is_one_number = bool(put) and not put[0].dim()  # which needs no count
-    is_whole = is_mask(indices) and x.dim() > 0 and indices[0].shape == x.shape
-    if not is_whole or x.dtype not in DTYPES or is_one_number or not (device := device_of(x)):
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype is torch.bool
+
+
+def _is_on_gpu(*tensors: Any) -> bool:
+    return any(device.target.is_gpu for device in filter(None, map(device_of, tensors_in(tensors))))
+
+
+def _is_masked_on_gpu(x: Tensor, indices: Sequence[Any], *put: Any) -> bool:
+    """``x[mask] = number`` has a rule."""
+    is_number = put and not put[0].dim() and put[0].dtype == x.dtype and x.dtype in DTYPES
+    is_filled = is_number and len(indices) == 1 and not any(put[1:2])
+    return any(map(_is_mask, indices)) and not is_filled and _is_on_gpu(x, indices)
+
+
+def _applies(x: Tensor, indices: Sequence[Any], *put: Any) -> bool:
+    if not any(map(_is_mask, indices)) or _is_on_gpu(x, indices):
+        return _is_masked_on_gpu(x, indices, *put)
+    is_whole = len(indices) == 1 and indices[0].shape == x.shape and x.numel() >= FEWEST_TRUE
+    if put and not (put[0].dim() == 1 and x.is_contiguous() and not any(put[1:])):
         return False
-    return device.target.is_gpu or x.numel() >= FEWEST_TRUE
+    return is_whole and x.dtype in DTYPES and device_of(x) is not None
 
 
-def _is_on_gpu(x: torch.Tensor) -> bool:
-    return (device := device_of(x)) is not None and device.target.is_gpu
-
-
-def _count(x: torch.Tensor, mask: torch.Tensor) -> int | None:
-    if _is_on_gpu(x):
-        return int(mask.sum().item())
+def _count(x: Tensor, mask: Tensor) -> int:
+    if _is_on_gpu(x, mask):
+        return places.count_of(mask)
     plain, dense = storages.peek(mask), FEWEST_TRUE + x.numel() // SPARSEST
     with native():
         values = plain.numpy()
-    if _estimate(values.ravel("K")) < dense:
-        return None
+    require(_estimate(values.ravel("K")) >= dense, NATIVE_IS_FAST)
     count = int(np.count_nonzero(values))  # many times faster than torch's
-    return count if count >= dense else None
+    require(count >= dense, NATIVE_IS_FAST)
+    return count
 
 
 def _estimate(flat: np.ndarray) -> int:
@@ -62,26 +83,107 @@ def _estimate(flat: np.ndarray) -> int:
     return int(seen) * len(flat) // SAMPLE_SIDE**2
 
 
-@decomposition("index.Tensor", trial=None, applies=_applies, on_host=True)
-def _take(x: torch.Tensor, indices: Sequence[torch.Tensor]) -> torch.Tensor:
-    (mask,) = indices
-    require((count := _count(x, mask)) is not None, MASK_INDEX)
+def _by_dimension(x: Tensor, indices: Sequence[Any]) -> dict[int, Tensor]:
+    """Each index by the first dimension that it takes."""
+    found, dim = {}, 0
+    for index in indices:
+        taken = index.dim() if _is_mask(index) else 1
+        require(taken, "an operand is 0-d")
+        fits = not _is_mask(index) or index.shape == x.shape[dim : dim + taken]
+        require(fits and dim + taken <= x.dim(), MISFIT)
+        found |= {} if index is None else {dim: index}
+        dim += taken
+    return found
+
+
+def _without_masks(indices: Sequence[Any]) -> list[Any]:
+    expanded = []
+    for index in indices:
+        if _is_mask(index):
+            found = places.true_places(index, places.count_of(index))
+            expanded += places.coordinates(found, index.shape)
+        else:
+            expanded.append(index)
+    return expanded
+
+
+def _selected(x: Tensor, mask: Tensor, count: int) -> Tensor:
+    """For a mask of the shape of `x`."""
     if not count:
         return x.new_empty(0)
-    taken: torch.Tensor = _take_masked(x.reshape(-1), mask.reshape(-1), [count])
+    if x.is_complex():
+        return places.select_inside(x.reshape(-1), 0, places.true_places(mask, count))
+    taken: Tensor = _take_masked(x.reshape(-1), mask.reshape(-1), [count])
+    return taken
+
+
+def _spread(values: Tensor, dim: int, mask: Tensor) -> Tensor:
+    """Along `dim`, in turn at the true places of the flattened mask, and anyhow at the others."""
+    if values.dim() == 1 and not values.is_complex():
+        spread: Tensor = _spread_masked(values, mask.reshape(-1))
+        return spread
+    return places.select_inside(values, dim, mask.reshape(-1).cumsum(0) - 1)
+
+
+def _require_apart(x: Tensor, *others: Any) -> None:
+    is_apart = all(storage_of(x) is not storage_of(t) for t in tensors_in(others))
+    require(is_apart, "its target overlaps another operand")
+    require(not overlaps_itself(storages.layout_of(x)), "its target overlaps itself")
+
+
+@decomposition("index.Tensor", trial=None, applies=_applies, on_host=True)
+def _take(x: Tensor, indices: Sequence[Any]) -> Tensor:
+    (dim, mask), *others = _by_dimension(x, indices).items()
+    if not others and mask.dim() == x.dim():
+        return _selected(x, mask, _count(x, mask))
+    expanded = _without_masks(indices)
+    if not others and not len(expanded[dim]):
+        return x.new_empty(*x.shape[:dim], 0, *x.shape[dim + mask.dim() :])
+    taken: Tensor = torch.ops.aten.index(x, expanded)
     return taken
 
 
 @decomposition("index_put_ _index_put_impl_", trial=None, applies=_applies, on_host=True)
-def _put(
-    x: torch.Tensor, indices: Sequence[torch.Tensor], values: torch.Tensor, *flags: bool
-) -> torch.Tensor:
-    """Torch raises for values that do not fit or that overlap."""
-    (mask,) = indices
-    is_apart = storage_of(x) not in (storage_of(values), storage_of(mask))
-    is_plain = x.is_contiguous() and is_apart and not any(flags)
-    require(is_plain and values.dtype == x.dtype and values.shape == (_count(x, mask),), MASK_INDEX)
-    if not len(values):
+def _put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool, *_: bool) -> Tensor:
+    """One mask needs no scatter, since each element can tell which value is its own."""
+    (dim, mask), *others = _by_dimension(x, indices).items()
+    _require_apart(x, indices, values)
+    require(values.dtype == x.dtype, MISFIT)
+    if others:
+        torch.ops.aten.index_put_(x, _without_masks(indices), values, accumulate)
         return x
-    spread = _spread_masked(values, mask.reshape(-1))
-    return x.copy_(torch.where(mask, spread.view(x.shape), x))
+    before, after = x.shape[:dim], x.shape[dim + mask.dim() :]
+    rank = len(before) + 1 + len(after)
+    require(values.dim() <= rank, "its values have extra dimensions")
+    values = values[(None,) * (rank - values.dim())]
+    count = 1 if values.shape[dim] == 1 else _count(x, mask)
+    sizes = zip(values.shape, (*before, count, *after), strict=True)
+    require(all(size in (1, wanted) for size, wanted in sizes), MISFIT)
+    if not (count and x.numel()):
+        return x
+    if count == 1:
+        new = values.unflatten(dim, [1] * mask.dim())
+    else:
+        new = _spread(values, dim, mask).unflatten(dim, mask.shape)
+    return x.copy_(torch.where(mask[..., *[None] * len(after)], x + new if accumulate else new, x))
+
+
+@decomposition("masked_select")
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return _selected(x, mask, places.count_of(mask))
+
+
+@decomposition("masked_scatter_")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    _require_apart(x, mask, source)
+    mask = mask.expand(x.shape)
+    is_enough = source.numel() >= x.numel() or source.numel() >= places.count_of(mask)
+    require(is_enough, BAD_DATA)
+    if not (x.numel() and source.numel()):
+        return x
+    return x.copy_(torch.where(mask, _spread(source.reshape(-1), 0, mask).view(x.shape), x))
+
+
+as_in_torch("index_put.default", applies=_is_masked_on_gpu)
+as_in_torch("masked_scatter.default masked_scatter_backward")
