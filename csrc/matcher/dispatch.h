@@ -94,8 +94,7 @@ class Call {
     if (is_named && route_.kind == Kind::kConverted && !is_first_ours) return upload();
     if (route_.kind == Kind::kFresh) return is_first_ours || lift();
     if (route_.kind == Kind::kAllocation) return allocate();
-    if (route_.kind == Kind::kDrawn && flag(package.options, NAME("kernel_random")))
-      return !is_named && draw();
+    if (route_.kind == Kind::kDrawn && is_drawn_in_kernels()) return draw();
     if (route_.kind == Kind::kCounting && is_counter()) return fall_back(Py_None);
     if (!route_.reason_on_host.is_none() && (is_host || route_.kind == Kind::kDrawn))
       return fall_back(route_.reason_on_host);
@@ -198,14 +197,24 @@ class Call {
     return true;
   }
 
+  // As in `composed/drawing.py`.
+  bool is_drawn_in_kernels() const {
+    const py::object wanted = get(package.options, NAME("kernel_random"));
+    if (wanted.ptr() == Py_True) return true;
+    const auto is_generator = [](const c10::IValue& value) { return value.isGenerator(); };
+    return operands_.place.is_cuda() &&
+           (wanted.is_none() || std::ranges::any_of(arguments_, is_generator));
+  }
+
   bool draw() {
-    auto call = route_.keyed ? keyed_arguments(op_.schema(), arguments_) : std::nullopt;
-    if (!call) return false;
+    const Draw draw(op_.schema(), arguments_, operands_);
+    if (!route_.keyed || !draw.is_usual()) return false;
     c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set().included_,
                                           package.excluded_but_python);
-    route_.keyed->callBoxed(*call);
+    Stack call = draw.keyed_arguments();
+    route_.keyed->callBoxed(call);
     torch::jit::drop(*stack_, arguments_.size());
-    return stack_->push_back(std::move(call->back())), true;
+    return std::ranges::move(call, std::back_inserter(*stack_)), true;
   }
 
   // False only if `composed/masks.py` would leave the call to torch, having run the same ops.

@@ -42,7 +42,7 @@ void connect(py::dict given) {
   package = {
       KEEP(tensor_type), KEEP(mode_type), KEEP(binding_type), KEEP(slot_type), KEEP(options),
       KEEP(counters), KEEP(native_is_fast), KEEP(flush), KEEP(enforce_budgets), KEEP(wrap),
-      KEEP(count_fallback), KEEP(wait_for_turn), KEEP(listeners), KEEP(new_span),
+      KEEP(count_fallback), KEEP(wait_for_turn), KEEP(cuda_key), KEEP(listeners), KEEP(new_span),
       KEEP(has_room), KEEP(deferred), NUMBER(snapshot_bytes), NUMBER(small_bytes),
       NUMBER(fewest_true), NUMBER(sparsest), NUMBER(sample_side),
       KEYS(native_included), KEYS(native_excluded), KEYS(excluded_but_python),

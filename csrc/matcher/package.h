@@ -27,7 +27,7 @@ inline c10::ScalarType dtype_of(py::handle dtype) {
 // Set once by `connect`, and never released: ops may still arrive while Python shuts down.
 struct Package {
   py::handle tensor_type, mode_type, binding_type, slot_type, options, counters, native_is_fast;
-  py::handle flush, enforce_budgets, wrap, count_fallback, wait_for_turn;
+  py::handle flush, enforce_budgets, wrap, count_fallback, wait_for_turn, cuda_key;
   py::handle listeners, new_span, has_room, deferred;
   int64_t snapshot_bytes, small_bytes, fewest_true, sparsest, sample_side;
   c10::DispatchKeySet native_included, native_excluded, excluded_but_python;

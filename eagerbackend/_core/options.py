@@ -24,6 +24,10 @@ def _switch(value: object) -> bool:
         raise ValueError(f"choose one of {', '.join(_SWITCHES)}") from None
 
 
+def _switch_or_none(value: object) -> bool | None:
+    return None if value is None else _switch(value)
+
+
 def _compile_policy(value: object) -> str:
     policy = str(value).strip().lower()
     if policy not in COMPILE_POLICIES:
@@ -58,7 +62,7 @@ class Options:
     compile: str = "wait"
     verify: bool = False
     defer_checks: bool = False
-    kernel_random: bool = False
+    kernel_random: bool | None = None  # by default, only on devices named ``cuda``
     fast_path: bool = True
     cache_dir: Path = _cache_dir(None)  # noqa: RUF009 - a path is immutable
     bundle: Bundle | None = None
@@ -66,6 +70,7 @@ class Options:
 
 _PARSERS: dict[str, Callable[[object], Any]] = {field.name: _switch for field in fields(Options)}
 _PARSERS |= {"compile": _compile_policy, "cache_dir": _cache_dir, "bundle": _bundle}
+_PARSERS["kernel_random"] = _switch_or_none
 
 
 def _parse(name: str, value: object, source: str) -> Any:

@@ -16,7 +16,7 @@ from eagerbackend._core import cpp, options, random_order, runtime, timeline, to
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
 from eagerbackend._devices import registry
-from eagerbackend._frontend import fallback, placement
+from eagerbackend._frontend import fallback, placement, random_keys
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, Binding
 from eagerbackend._frontend.binding.template import Slot
 from eagerbackend._frontend.composed import accelerator_ops, masks
@@ -46,7 +46,7 @@ class Shortcut(NamedTuple):
     reason_on_host: str | None = None  # why host devices run it natively
     is_recorded: bool = False
     written: Collection[str] = ()  # arguments that a native or a composed kernel writes to
-    keyed: torch_internals.Op | None = None  # draws the same numbers, given a size and a key
+    keyed: torch_internals.Op | None = None  # draws the same numbers, given a tensor and a key
 
 
 is_undecided = True  # whether `consider` has anything left to do
@@ -113,7 +113,7 @@ def _load() -> None:
     callbacks: dict[str, Any] = {
         "flush": flush, "enforce_budgets": budgets.enforce, "wrap": fallback.wrap,
         "count_fallback": count_fallback, "wait_for_turn": random_order.wait_for_turn,
-        "has_room": room.is_enough,
+        "has_room": room.is_enough, "cuda_key": random_keys.for_cuda,
     }  # fmt: skip
     for callback in callbacks.values():
         torch_internals.hide_from_dynamo(callback)

@@ -19,6 +19,7 @@ from eagerbackend._frontend.composed import (
     composites,
     counter_random,
     decompositions,
+    drawing,
     joining,
     own_ops,
 )
@@ -49,7 +50,8 @@ _MAY_TAKE_MASKS = "aten.index.Tensor", "aten.index_put_.default", "aten._index_p
 _COMPOSED = set(
     """binary_cross_entropy_with_logits diagonal_backward select_backward slice_backward
     diag_embed select_scatter slice_scatter diagonal_scatter as_strided_scatter block_diag
-    _chunk_cat _unsafe_masked_index dist rot90 _trilinear _euclidean_dist""".split()
+    _chunk_cat _unsafe_masked_index dist rot90 _trilinear _euclidean_dist
+    rrelu_with_noise_backward""".split()
 )
 _COMPOSED |= {f"{view}_copy" for view in _VIEWS}
 
@@ -130,8 +132,9 @@ def _choose(schema: Schema) -> tuple[Handler, Shortcut | None]:
     if not schema.returns_tensors and not schema.written:
         return handlers.read, None
     if schema.is_random:
-        shortcut = _native_on_host(schema, composing.TORCH_DRAWS, Kind.DRAWN)
-        return composing.draw, shortcut._replace(keyed=counter_random.IN_FLOAT32.get(base))
+        shortcut = _native_on_host(schema, drawing.TORCH_DRAWS, Kind.DRAWN)
+        keyed = counter_random.FOR_MATCHER.get(schema.full_name[0])
+        return drawing.draw, shortcut._replace(keyed=keyed)
     no_rule = functools.partial(fallback.run, reason=_NO_RULE)
     if is_linear_algebra(base):
         return _on_gpu(schema, no_rule)

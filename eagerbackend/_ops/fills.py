@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerbackend._core.dtypes import FLOATS
-from eagerbackend._ir.step import contiguous_strides
-from eagerbackend._ir.value import Number, Operand, Value, apply, constant, where
+from eagerbackend._ir.value import Number, Operand, Value, constant, where
 from eagerbackend._ops.formulas import fma
 from eagerbackend._ops.rule import Call, require, require_dtype, rule
 
@@ -75,24 +74,3 @@ def _triangle(call: Call, x: Value, diagonal: int, sign: int) -> Value:
 
 rule("triu", pointwise=True)(lambda call, x, diagonal: _triangle(call, x, diagonal, 1))
 rule("tril", pointwise=True)(lambda call, x, diagonal: _triangle(call, x, diagonal, -1))
-
-
-@rule("random_words")
-def _random_words(call: Call, size: Sequence[int], *keys: Value) -> tuple[Value, ...]:
-    place = call.positions(size, contiguous_strides(size))
-    high = apply("shr", place, 32) if place.dtype == "i64" else place.like(0)
-    operands = [x.to("i32") for x in (place, high, *keys)]
-    return tuple(apply(f"threefry_{word}", *operands) for word in (0, 1))
-
-
-@rule("random_uniform")
-def _random_uniform(call: Call, size: Sequence[int], *keys: Value) -> Value:
-    return (_random_words(call, size, *keys)[0] & 2**24 - 1).to("f32") * 2.0**-24
-
-
-@rule("random_normal")
-def _random_normal(call: Call, size: Sequence[int], *keys: Value) -> Value:
-    first, second = _random_words(call, size, *keys)
-    share = ((first & 2**31 - 1).to("f32") + 0.5) * 2.0**-31
-    radius = apply("sqrt", apply("log", share) * -2.0)
-    return radius * apply("central_sin_pi", second.to("f32") * 2.0**-32)

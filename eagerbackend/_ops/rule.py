@@ -43,6 +43,7 @@ class Call(Trace):
         self.forbidden: list[Value] = []
         self.bounds: list[Bound] = []
         self.scalars_must_be_positive = False
+        self.takes_any_scalars = False
 
     @property
     def dtype(self) -> str:

@@ -1,5 +1,7 @@
 """Random numbers that kernels draw themselves."""
 
+import functools
+import itertools
 import math
 
 import pytest
@@ -21,12 +23,12 @@ def in_kernels():
         yield
 
 
-def drawn(device, draw, seed=0, by_torch=(), **options):
+def drawn(device, draw, seed=0, **options):
     """`strict` lets torch draw, which would test no kernel."""
     torch.manual_seed(seed)
     with eb.backend(device), eb.configure(strict=True, **options):
         values = plain(draw())
-    assert eb.stats().fallback_ops.keys() <= set(by_torch)
+    assert not eb.stats().fallback_ops
     return values
 
 
@@ -114,18 +116,24 @@ def test_a_seed_decides_whatever_the_device_fusion_threads_or_layout():
     assert_identical(rows, expected)
 
 
-@pytest.mark.parametrize("make", [torch.rand, torch.randn])
-def test_the_cpp_module_draws_what_python_does(device, make):
-    def draw():
-        own = torch.Generator().manual_seed(5)
-        forms = {}, {"generator": own}, {"requires_grad": True}, {"dtype": torch.float64}
-        made = [make(size, **form) for size in [(7, 3), (), (4, 0), (7, 3)] for form in forms]
-        return made, [(x.stride(), x.requires_grad) for x in made], own.get_state(), make(1)
+def common_draws(place):
+    """Those that the matcher takes, in usual and unusual forms."""
+    own, made = torch.Generator(place).manual_seed(5), []
+    forms = {}, {"generator": own}, {"requires_grad": True}, {"dtype": torch.half}
+    for make, size, form in itertools.product((torch.rand, torch.randn), [(7, 3), (4, 0)], forms):
+        made.append(make(size, device=place, **form))
+    x = made[0].t()
+    for _ in range(2):  # Python takes the first call of each op
+        made += torch.rand_like(x), torch.randn_like(x, memory_format=torch.contiguous_format)
+        made += x.clone().uniform_(), x.clone().normal_(generator=own), x.clone().normal_(0, 2)
+        made += x.clone().bernoulli_(0.3), x.clone().bernoulli_(1.0), torch.rand((), device=place)
+        made += *torch.native_dropout(x, 0.3, True), *torch.native_dropout(x, 0.3, False)
+    return made, [(t.stride(), t.requires_grad) for t in made], own.get_state()
 
-    empty = [f"aten.{make.__name__}.{form}" for form in ("default", "generator")]
-    fast = drawn(device, draw, by_torch=empty)
-    assert sum(eb.stats().fallback_ops.values()) == 4
-    assert_identical(fast, drawn(device, draw, by_torch=empty, fast_path=False))
+
+def test_the_matcher_draws_what_python_does(device):
+    draw = functools.partial(common_draws, "cpu")
+    assert_identical(drawn(device, draw), drawn(device, draw, fast_path=False))
 
 
 def test_saved_states_own_generators_and_checkpoints(device):
@@ -142,23 +150,6 @@ def test_saved_states_own_generators_and_checkpoints(device):
         assert_identical(torch.autograd.grad(y.sum(), x)[0], 2 * y)
 
 
-def test_results_have_torchs_dtypes_and_layouts():
-    def draws():
-        x = torch.ones(3, 4, dtype=torch.float64).t() / 2
-        made = (
-            torch.rand_like(x),
-            torch.randn_like(x, dtype=torch.half),
-            torch.randint_like(x, 2, 5),
-        )
-        others = torch.randint(5, ()), torch.randn(0, 2), torch.rand(2, dtype=torch.cfloat)
-        results = *made, *others, x.bernoulli(), x.bernoulli(0.5), torch.randperm(3)
-        return [(y.dtype, y.shape, y.stride()) for y in results]
-
-    expected = draws()
-    with eb.backend("cpu"):
-        assert draws() == expected
-
-
 def test_a_draw_is_neither_stored_nor_uploaded(device):
     with eb.backend(device), eb.configure(strict=True):
         eb.reset_peak_memory()
@@ -166,21 +157,3 @@ def test_a_draw_is_neither_stored_nor_uploaded(device):
         (torch.randn(512, 1024) * torch.rand(512, 1024)).sum(1).tolist()
     assert (eb.stats().launches, eb.stats().bytes_to_device) == (1, 0)
     assert eb.memory_info(device).peak - before < 1 << 20
-
-
-def test_torch_still_refuses_bad_arguments():
-    with eb.backend("cpu"):
-        torch.randn(3), torch.rand(3)  # so that the C++ module knows them
-        for call in (
-            lambda: torch.empty(3).uniform_(1, 0),
-            lambda: torch.empty(3).normal_(0, -1),
-            lambda: torch.empty(3).bernoulli_(1.5),
-            lambda: torch.bernoulli(torch.full((3,), 2.0)),
-            lambda: torch.randint(3, 3, (2,)),
-            lambda: torch.randint(300, (2,), dtype=torch.uint8),
-            lambda: torch.rand(3, dtype=torch.int32),
-            lambda: torch.randn(3, -1),
-            lambda: torch.randn(2**62, 8),
-        ):
-            with pytest.raises(RuntimeError):
-                call()

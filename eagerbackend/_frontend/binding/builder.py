@@ -249,6 +249,8 @@ class _Builder:
         low, high = finite_range(dtype)
         if call and call.scalars_must_be_positive:
             low = math.ulp(0.0) if dtype in FLOATS else 1
+        if call and call.takes_any_scalars:
+            low, high = -math.inf, math.inf
         returned = [self.operands.get(position) for position in range(len(self.probed))]
         bounds = call.bounds if call and len(call.bounds) == len(call.forbidden) else ()
         return Binding(

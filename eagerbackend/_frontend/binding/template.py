@@ -38,7 +38,9 @@ class _ComplexScalar(NamedTuple):
 
 
 _TENSOR, _INPUT, _SCALAR = range(3)
-_OWN_ARGUMENTS = ("copy", "fill", "zero", "polygamma")  # in place, these have no functional twin
+# In place, these have no functional twin.
+_OWN_ARGUMENTS = """copy fill zero polygamma random_bits random_uniform random_normal
+    random_bernoulli""".split()
 
 
 def _is_input(value: Any) -> bool:

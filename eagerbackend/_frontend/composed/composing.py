@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from eagerbackend._core import options, random_order, torch_internals
+from eagerbackend._core import torch_internals
 from eagerbackend._frontend import fallback, handlers, tensor
 from eagerbackend._frontend.call import AtenCall, Handler
-from eagerbackend._frontend.composed import accelerator_ops, counter_random
+from eagerbackend._frontend.composed import accelerator_ops
 from eagerbackend._frontend.dispatch import Mode
 from eagerbackend._frontend.schema import Schema, tensors_in
 from eagerbackend._frontend.tensor import Tensor
-
-TORCH_DRAWS = "random numbers are drawn by torch"
 
 
 def unversioned(schema: Schema) -> Collection[str]:
@@ -42,15 +40,6 @@ def off_the_cpu(handler: Handler, call: AtenCall) -> Any:
     if call.is_named() and applies(*call.args):
         return composed(kernel, call)
     return handler(call)
-
-
-def draw(call: AtenCall) -> Any:
-    random_order.wait_for_turn()
-    if options.current.kernel_random and not call.schema.outs:
-        in_kernel = functools.partial(counter_random.draw, call.schema)
-        if (result := composed(in_kernel, call._replace(default=call.device()))) is not None:
-            return result
-    return fallback.run(call, TORCH_DRAWS)
 
 
 def clone(call: AtenCall) -> Any:

@@ -1,0 +1,30 @@
+"""The generator that a draw uses, and the key that it gives to a kernel."""
+
+import threading
+
+import torch
+
+from eagerbackend._core import random_order, torch_internals
+
+default_generators: list[torch.Generator] = []  # of the devices named ``cuda``
+_advancing = threading.RLock()
+_SPREAD = 0x9E3779B97F4A7C15  # keeps the keys of nearby seeds far apart
+_OFFSET_STEP = 4  # CUDA's offsets are multiples of it
+
+
+def for_cuda(index: int, generator: torch.Generator | None) -> tuple[int, int]:
+    """The next key of a generator of ``cuda``, by default that of device `index`."""
+    generator = generator or default_generators[index]
+    random_order.wait_for_turn()
+    with _advancing:
+        offset = generator.get_offset()
+        generator.set_offset(offset + _OFFSET_STEP)
+    high, low = divmod((generator.initial_seed() * _SPREAD + offset) % 2**64, 2**32)
+    return low - 2**31, high - 2**31
+
+
+def for_cpu(generator: torch.Generator | None) -> tuple[int, int]:
+    with torch_internals.native():
+        words = torch.randint(-(2**31), 2**31, (2,), generator=generator, device="cpu")
+        key, other_key = words.tolist()
+    return key, other_key
