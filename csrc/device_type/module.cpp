@@ -8,6 +8,8 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "generator.h"
+
 namespace {
 
 c10::DeviceIndex device_count = 0;
@@ -66,13 +68,19 @@ void PinnedAllocator::release(void* data) {
 }
 
 template <class Interface>
-struct Hooks final : Interface {
+struct Hooks : Interface {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   bool isPinnedPtr(const void* data) const override { return pinned.owns(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
+};
+
+struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return at::make_generator<CudaGenerator>(index);
+  }
 };
 
 }  // namespace
@@ -86,9 +94,8 @@ void claim(bool is_cuda) {
   if (!is_cuda)
     return at::RegisterPrivateUse1HooksInterface(new Hooks<at::PrivateUse1HooksInterface>);
   // Torch reads its registry of hooks once, and may have done so. They have no state to lose.
-  static_assert(sizeof(Hooks<at::CUDAHooksInterface>) == sizeof(at::CUDAHooksInterface));
-  new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks()))
-      Hooks<at::CUDAHooksInterface>;
+  static_assert(sizeof(CudaHooks) == sizeof(at::CUDAHooksInterface));
+  new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) CudaHooks;
 }
 
 void set_count(int count) { device_count = static_cast<c10::DeviceIndex>(count); }

@@ -1,4 +1,4 @@
-// Turns the commonest draws into the ops of `composed/counter_random.py`, as `distributions.py` does.
+// Turns the commonest draws into ops of `composed/counter_random.py`, as `distributions.py` does.
 #pragma once
 
 #include <ATen/ops/randint.h>
@@ -26,14 +26,17 @@ class Draw {
       return false;
     }
     const c10::ScalarType type = dtype();
+    if (has("high")) return type == c10::kLong && has_elements() && has_usual_range();
     const bool is_narrow = type == c10::kFloat || type == c10::kHalf || type == c10::kBFloat16;
-    return is_narrow && has_elements() && has_usual_numbers();
+    const bool is_mask = type == c10::kBool && has("p") && !has("train");
+    return (is_narrow || is_mask) && has_elements() && has_usual_numbers();
   }
 
   // Those of the op that draws. This takes a key, and may record a fill.
   torch::jit::Stack keyed_arguments() const {
     const at::Tensor first = target();
     const auto [key, other_key] = next_key();
+    if (has("high")) return {first, key, other_key, low(), named("high").toInt() - low()};
     if (!has("p")) return {first, key, other_key};
     const double p = named("p").toDouble();
     if (!has("train")) return {first, key, other_key, p};
@@ -57,8 +60,19 @@ class Draw {
   bool has_elements() const {
     if (!has("size"))
       return operands_.all.size() == 1 && operands_.all[0].cell && operands_.all[0].tensor->numel();
+    const c10::IValue size = named("size");
     const auto is_positive = [](const c10::IValue& n) { return n.isInt() && n.toInt() > 0; };
-    return std::ranges::all_of(arguments_[0].toListRef(), is_positive);
+    return std::ranges::all_of(size.toListRef(), is_positive);
+  }
+
+  int64_t low() const { return has("low") ? named("low").toInt() : 0; }
+
+  bool has_usual_range() const {
+    const auto is_small = [](const c10::IValue& end) {
+      return end.isInt() && std::abs(end.toInt() / 2) < INT64_MAX / 4;
+    };
+    return is_small(named("high")) && (!has("low") || is_small(named("low"))) &&
+           low() < named("high").toInt();
   }
 
   // A probability between 0 and 1, or else the default bounds and moments.
@@ -75,7 +89,7 @@ class Draw {
   at::Tensor target() const {
     if (!has("dtype")) return arguments_[0].toTensor();
     const auto device = named("device").toOptional<c10::Device>();
-    if (has("size")) return at::zeros(arguments_[0].toIntVector(), dtype(), {}, device, {});
+    if (has("size")) return at::zeros(named("size").toIntVector(), dtype(), {}, device, {});
     return at::zeros_like(arguments_[0].toTensor(), dtype(), {}, device, {},
                           named("memory_format").toOptional<c10::MemoryFormat>());
   }
@@ -83,12 +97,12 @@ class Draw {
   // As in `_frontend/random_keys.py`.
   std::pair<int64_t, int64_t> next_key() const {
     const auto generator = named("generator").toOptional<at::Generator>();
+    package.wait_for_turn();
     if (operands_.place.is_cuda()) {
       const py::object given = generator ? own(THPGenerator_Wrap(*generator)) : py::none();
       return package.cuda_key(int(operands_.place.index()), given)
           .cast<std::pair<int64_t, int64_t>>();
     }
-    package.wait_for_turn();
     c10::impl::ForceDispatchKeyGuard native(package.native_included, package.native_excluded);
     const at::Tensor key = at::randint(INT32_MIN, int64_t{INT32_MAX} + 1, {2}, generator);
     return {key.const_data_ptr<int64_t>()[0], key.const_data_ptr<int64_t>()[1]};

@@ -23,6 +23,7 @@ from eagerbackend._frontend.tensor import is_named
 from eagerbackend._interop import (
     compiling,
     device_type,
+    generators,
     inheritance,
     lazy_modules,
     libraries,
@@ -66,8 +67,10 @@ def register_torch_devices(devices: Iterable[DeviceLike], name: str = "iree") ->
     _install(name)
     known[:] = chosen
     device_type.set_count(len(chosen))
-    for device in chosen if name == "cuda" else ():
-        device.shortage_heading = "CUDA out of memory. "
+    if name == "cuda":
+        generators.add_cuda_defaults(len(chosen))
+        for device in chosen:
+            device.shortage_heading = "CUDA out of memory. "
 
 
 def _resolve_all(devices: Iterable[DeviceLike]) -> list[Device]:

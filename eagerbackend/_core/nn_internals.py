@@ -90,6 +90,15 @@ def private_device_functions(init: Function, exchange: Function) -> dict[str, An
     }
 
 
+CUDA_IN_USE = {"_initialized": True}  # or a checkpoint would not save the devices' generators
+
+
+def postponed_cuda_seeds() -> list[Function]:
+    """The calls of `torch.cuda.manual_seed` and its kin that wait for a device, in order."""
+    waiting = Private("torch.cuda")._lazy_seed_tracker.get_calls()
+    return [call for call, _ in filter(None, waiting)]
+
+
 def serve_copies_between_devices(**calls: Function) -> None:
     for name, call in calls.items():
         setattr(torch._C, f"_{name}", call)

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from eagerbackend._core import random_order, torch_internals
+from eagerbackend._core import torch_internals
 
 default_generators: list[torch.Generator] = []  # of the devices named ``cuda``
 _advancing = threading.RLock()
@@ -15,7 +15,6 @@ _OFFSET_STEP = 4  # CUDA's offsets are multiples of it
 def for_cuda(index: int, generator: torch.Generator | None) -> tuple[int, int]:
     """The next key of a generator of ``cuda``, by default that of device `index`."""
     generator = generator or default_generators[index]
-    random_order.wait_for_turn()
     with _advancing:
         offset = generator.get_offset()
         generator.set_offset(offset + _OFFSET_STEP)

@@ -1,13 +1,14 @@
-"""Torch's random generators: their state in a backend tensor, and ``Generator("iree")``."""
+"""Torch's random generators: those of named devices, and a state in a backend tensor."""
 
 from typing import Any
 
 import torch
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.nn_internals import map_nested_tensors
 from eagerbackend._core.wrapping import Function
 from eagerbackend._devices import registry
+from eagerbackend._frontend import random_keys
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import current_device
 from eagerbackend._runtime import storage as storages
@@ -16,13 +17,26 @@ _Native: Any = torch.Generator
 
 
 def module_functions() -> dict[str, Any]:
-    """What the named devices' module, such as ``torch.iree``, has for seeds and states."""
+    """What the named devices' module needs for seeds and states. ``torch.cuda`` has the functions
+    already, and ``iree`` draws from the CPU's generator."""
+    if registry.torch_type == "cuda":
+        return {"default_generators": random_keys.default_generators, **nn_internals.CUDA_IN_USE}
     return {
         "manual_seed": lambda seed: torch.default_generator.manual_seed(seed),
         "manual_seed_all": lambda seed: None,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     }
+
+
+def add_cuda_defaults(count: int) -> None:
+    """Give each new device a generator, seeded as if it had been there from the start."""
+    defaults = random_keys.default_generators
+    is_first = not defaults
+    for index in range(len(defaults), count):
+        defaults.append(_Native(f"cuda:{index}").manual_seed(torch.initial_seed()))
+    for seed in nn_internals.postponed_cuda_seeds() if is_first else ():
+        seed()
 
 
 def accept_backend_states() -> None:

@@ -3,6 +3,7 @@
 from eagerbackend._core.dtypes import widened
 from eagerbackend._ir.step import contiguous_strides
 from eagerbackend._ir.value import Value, apply
+from eagerbackend._ops.formulas import remainder
 from eagerbackend._ops.rule import Call, rule
 
 _DIGITS = {"f16": 11, "bf16": 8, "f32": 24}
@@ -24,6 +25,13 @@ def _share(word: Value) -> Value:
 def _bits(call: Call, x: Value, *keys: Value) -> Value:
     high, low = (word.to("i64") for word in _words(call, x, *keys))
     return apply("shl", high, 32) | low & 2**32 - 1
+
+
+@rule("random_integers")
+def _integers(
+    call: Call, x: Value, key: Value, other_key: Value, low: Value, count: Value
+) -> Value:
+    return remainder(_bits(call, x, key, other_key), count.to("i64")) + low.to("i64")
 
 
 @rule("random_uniform")

@@ -127,6 +127,7 @@ def common_draws(place):
         made += torch.rand_like(x), torch.randn_like(x, memory_format=torch.contiguous_format)
         made += x.clone().uniform_(), x.clone().normal_(generator=own), x.clone().normal_(0, 2)
         made += x.clone().bernoulli_(0.3), x.clone().bernoulli_(1.0), torch.rand((), device=place)
+        made += torch.randint(9, (5,), device=place), torch.randint(-3, 4, (5,), device=place)
         made += *torch.native_dropout(x, 0.3, True), *torch.native_dropout(x, 0.3, False)
     return made, [(t.stride(), t.requires_grad) for t in made], own.get_state()
 

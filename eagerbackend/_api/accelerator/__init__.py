@@ -33,6 +33,7 @@ def install() -> None:
         module = types.ModuleType(f"torch.{registry.torch_type}")
         vars(module).update(functions)
         nn_internals.register_device_module(registry.torch_type, module)
+        vars(torch).update(Generator=generators.Generator)
     nn_internals.serve_accelerator_calls(
         {
             "getDeviceIndex": current_device.index,
@@ -52,8 +53,7 @@ def install() -> None:
             "resetPeakStats": memory.reset_peak_memory_stats,
         }
     )
-    vars(torch).update(Generator=generators.Generator, Stream=streams.Stream)
-    vars(torch).update(Event=streams.AnyEvent)
+    vars(torch).update(Stream=streams.Stream, Event=streams.AnyEvent)
     data_parallel.install()
     distributed.install()
 

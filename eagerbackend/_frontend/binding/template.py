@@ -40,7 +40,7 @@ class _ComplexScalar(NamedTuple):
 _TENSOR, _INPUT, _SCALAR = range(3)
 # In place, these have no functional twin.
 _OWN_ARGUMENTS = """copy fill zero polygamma random_bits random_uniform random_normal
-    random_bernoulli""".split()
+    random_integers random_bernoulli""".split()
 
 
 def _is_input(value: Any) -> bool:

@@ -14,6 +14,7 @@ _aten = torch.ops.aten
 ATTENTION = _aten.scaled_dot_product_attention.default
 _choose_attention = torch_internals.cpu_kernel(_aten._fused_sdp_choice.default)
 _plain_attention: Any = torch_internals.composite_kernel(ATTENTION, implicit=True)
+_plain_dropout: Any = torch_internals.composite_kernel(_aten.dropout_.default, implicit=True)
 
 
 def _wide(t: Tensor) -> Tensor:
@@ -123,9 +124,18 @@ def _attention(
     return fused(query, key, value, dropout, is_causal, attn_mask=mask, scale=scale)[0]
 
 
+def _dropout_in_place(x: Tensor, p: float, train: bool) -> Tensor:
+    """Torch's own would keep a mask of `x`'s dtype for the gradient."""
+    if not (train and 0 < p < 1 and x.is_floating_point()) or torch.is_inference_mode_enabled():
+        return _plain_dropout(x, p, train)  # type: ignore[no-any-return]
+    mask = x.new_zeros(x.shape, dtype=torch.bool).bernoulli_(1 - p)
+    return x.mul_(mask).mul_(1 / (1 - p))
+
+
 # Autograd follows the ops inside these.
 COMPOSITES: dict[Any, Callable[..., Any]] = {
     ATTENTION: _attention,
+    _aten.dropout_.default: _dropout_in_place,
     _aten._thnn_fused_lstm_cell.default: _lstm_cell,
     _aten._thnn_fused_gru_cell.default: _gru_cell,
     _aten.batch_norm_stats.default: _statistics,

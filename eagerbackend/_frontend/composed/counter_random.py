@@ -37,6 +37,11 @@ def bits_(x: Tensor, *key: int) -> Tensor:
     return x.copy_(high.long() << 32 | low.long() & 2**32 - 1)
 
 
+@own_op(f"random_integers_(Tensor(a!) self, {_KEY}, Scalar low, Scalar count) -> Tensor(a!)")
+def integers_(x: Tensor, key: int, other_key: int, low: int, count: int) -> Tensor:
+    return x.copy_(bits_(torch.empty_like(x, dtype=torch.int64), key, other_key) % count + low)
+
+
 @own_op(f"random_uniform_(Tensor(a!) self, {_KEY}) -> Tensor(a!)")
 def uniform_(x: Tensor, *key: int) -> Tensor:
     """From 0 to below 1, for floats of up to 32 bits."""
@@ -67,6 +72,7 @@ def dropout(x: Tensor, key: int, other_key: int, kept: float, scale: float) -> A
 FOR_MATCHER = {
     **dict.fromkeys(("aten::rand", "aten::rand_like", "aten::uniform_"), uniform_),
     **dict.fromkeys(("aten::randn", "aten::randn_like", "aten::normal_"), normal_),
+    "aten::randint": integers_,
     "aten::bernoulli_": bernoulli_,
     "aten::native_dropout": dropout,
 }

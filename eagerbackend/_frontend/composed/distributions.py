@@ -102,9 +102,9 @@ def _random_(keys: Keys, x: torch.Tensor, *ends: Any) -> Drawn:
     high = held.stop if high is None else high
     if low not in held or high - 1 not in held:
         return None
-    bits, count = _bits(keys, x), high - low
-    if count < 2**63:
-        return x.copy_(bits % count + low)
+    if (count := high - low) < 2**63:
+        return counter_random.integers_(x, *keys(), low, count)  # type: ignore[no-any-return]
+    bits = _bits(keys, x)
     # No int64 holds that count. Taking it away once, with a wrap, gives the remainder.
     is_inside = (bits >= low) & (bits <= high - 1)
     return x.copy_(torch.where(is_inside, bits, bits - (count - 2**64)))
