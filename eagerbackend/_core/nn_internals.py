@@ -86,7 +86,7 @@ def private_device_functions(init: Function, exchange: Function) -> dict[str, An
         "_lazy_init": init,
         "_is_in_bad_fork": lambda: False,
         "_exchange_device": exchange,
-        "_maybe_exchange_device": exchange,
+        "_maybe_exchange_device": lambda index: exchange(index),  # dynamo refuses one for both
     }
 
 

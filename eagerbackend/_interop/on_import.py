@@ -3,6 +3,7 @@
 A child process loads this file by its path, before torch, so it uses only the standard library.
 """
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable
@@ -49,3 +50,13 @@ def when_imported(name: str, action: Callable[[Any], None]) -> None:
         action(importlib.import_module(name))  # waits for a thread that is still importing it
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+def adapt_when_imported(name: str, adapt: Callable[[Any], None]) -> None:
+    """For a library of any version. One that lacks the part to be adapted is left as it is."""
+
+    def attempt(module: Any) -> None:
+        with contextlib.suppress(AttributeError):
+            adapt(module)
+
+    when_imported(name, attempt)

@@ -28,7 +28,7 @@ def compiled_before_registering(x):
 
 @pytest.fixture(scope="module")
 def place():
-    eb.register_torch_devices(["cpu:1", "vulkan" if "vulkan" in DEVICES else "cpu:2"])
+    eb.register_torch_devices(["cpu:1", "vulkan" if "vulkan" in DEVICES else "cpu:2"], name=NAME)
     return torch.device(NAME, 1)
 
 

@@ -1,7 +1,5 @@
 """Has other libraries use the named devices. Most know ``cuda``, and none knows ``iree``."""
 
-import os
-
 import torch
 
 from eagerbackend._devices import registry
@@ -9,10 +7,11 @@ from eagerbackend._interop.libraries import lightning, safetensors, transformers
 
 
 def install() -> None:
-    # Or transformers would replace layers with downloaded binaries for the device's type.
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    if registry.torch_type != "cuda":
+    is_cuda = registry.torch_type == "cuda"
+    if not is_cuda:
         safetensors.install()
-    if not torch.cuda.is_available():  # these take a CUDA device first
-        transformers.install()
+        if torch.cuda.is_available():  # a card of torch's own, which the libraries take first
+            return
+        transformers.choose_named_devices()
         lightning.install()
+    transformers.use_plain_ops()

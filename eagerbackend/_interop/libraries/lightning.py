@@ -10,7 +10,7 @@ from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices import registry
 from eagerbackend._interop import current_device
-from eagerbackend._interop.on_import import when_imported
+from eagerbackend._interop.on_import import adapt_when_imported
 
 # Each is published under two names. For each, the module and the class that choose the hardware,
 # and the name of the registry.
@@ -74,7 +74,7 @@ class _Accelerator:
 
 def install() -> None:
     for package, (module, *names) in _PACKAGES.items():
-        when_imported(f"{package}.{module}", functools.partial(_adapt, package, *names))
+        adapt_when_imported(f"{package}.{module}", functools.partial(_adapt, package, *names))
 
 
 def _adapt(package: str, connector_name: str, registry_name: str, module: Any) -> None:

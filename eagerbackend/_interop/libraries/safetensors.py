@@ -7,11 +7,11 @@ import torch
 
 from eagerbackend._core.wrapping import Function, around
 from eagerbackend._devices import registry
-from eagerbackend._interop.on_import import when_imported
+from eagerbackend._interop.on_import import adapt_when_imported
 
 
 def install() -> None:
-    when_imported("safetensors", _replace_opener)
+    adapt_when_imported("safetensors", _replace_opener)
 
 
 def _replace_opener(package: Any) -> None:
