@@ -74,6 +74,15 @@ def check_kernel(function, *operands, device="cpu", **tolerances):
     return actual
 
 
+def check_error(function, *operands, device):
+    """`function` raises native torch's error."""
+    with pytest.raises(Exception) as expected:
+        function(*(t.clone() for t in operands))
+    with pytest.raises(expected.type) as actual:
+        function(*(eb.Tensor(t, device) for t in operands))
+    assert str(actual.value) == str(expected.value)
+
+
 # Why an op may run natively in a program that does nothing unusual.
 _BY_DESIGN = {
     "there is no rule for it",

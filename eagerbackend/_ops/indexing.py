@@ -5,8 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from eagerbackend._core.dtypes import HALVES
-from eagerbackend._core.kernel import Accumulation
 from eagerbackend._core.sizes import larger
 from eagerbackend._ir.value import Value, broadcast_map, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
@@ -17,7 +15,6 @@ from eagerbackend._ops.rule import Bound, Call, gpu_rule, require, rule
 FEWEST_MOVED = 1 << 17
 LEAST_ROW = 16  # that fills a vector
 MASK_INDEX = "its index is a mask"
-NO_ACCUMULATION = "there is no kernel that accumulates in this dtype"
 
 
 def _is_index(index: Any) -> bool:
@@ -61,13 +58,13 @@ def checked(
     return index
 
 
-def _shift(call: Call, x: Value, dim: int, index: Value) -> Value:
+def shift_along(call: Call, x: Value, dim: int, index: Value) -> Value:
     """How far `index` moves along `dim` of the operand `x`; never out of it, whatever its data."""
     inside = f.clamp(index.to(call.index_dtype), 0, call.number(x.shape[dim] - 1, call.index_dtype))
     return inside * call.number(x.attr.strides[dim], call.index_dtype)
 
 
-def _moved(origin: Value, shift: Value) -> Value:
+def moved(origin: Value, shift: Value) -> Value:
     shape = broadcast_shapes(origin.shape, shift.shape)
     return Value("load", origin.dtype, shape, (shift,), broadcast_map(origin, shape))
 
@@ -78,34 +75,10 @@ def take_along(call: Call, x: Value, dim: int, index: Value) -> Value:
 
 def take_at(call: Call, x: Value, indices: Mapping[int, Value]) -> Value:
     """Each index has the rank of the operand `x`, and broadcasts with its other dimensions."""
-    shifts = [_shift(call, x, dim, index) for dim, index in indices.items()]
+    shifts = [shift_along(call, x, dim, index) for dim, index in indices.items()]
     for dim in indices:
         x = x.narrow(dim, 0, 1)
-    return _moved(x, functools.reduce(Value.__add__, shifts)) if shifts else x
-
-
-def put_along(
-    call: Call, target: Value, dim: int, index: Value, value: Value, *, accumulate: Accumulation
-) -> None:
-    origin = target.narrow(dim, 0, 1)
-    put_shifted(call, origin, _shift(call, target, dim, index), value, [dim], accumulate)
-
-
-def put_shifted(
-    call: Call,
-    origin: Value,
-    shift: Value,
-    value: Value,
-    serial: Sequence[int],
-    accumulate: Accumulation,
-    *,
-    rounds_each_term: bool = False,
-) -> None:
-    """Halves accumulate only on a GPU, and only for an op in which torch `rounds_each_term`."""
-    addable = (rounds_each_term or origin.dtype not in HALVES) and origin.dtype != "bool"
-    require(addable or not accumulate, NO_ACCUMULATION)
-    shape = broadcast_shapes(origin.shape, shift.shape, value.shape)
-    call.scatter(origin.expand(shape), shift, value.to(origin.dtype), serial, accumulate=accumulate)
+    return moved(x, functools.reduce(Value.__add__, shifts)) if shifts else x
 
 
 def at_least_1d(x: Value) -> Value:
@@ -141,20 +114,6 @@ def _embedding(call: Call, table: Value, index: Value, *_: Any) -> Value:
     return _index(call, table, [index], wraps=False)
 
 
-@gpu_rule("embedding_dense_backward", exact_probe=True)
-def _embedding_backward(
-    call: Call, grad: Value, index: Value, rows: int, padding: int, by_frequency: bool
-) -> Value:
-    require(not by_frequency, "it scales by frequency")
-    require(grad.shape[:-1] == index.shape, "its gradient is reshaped")
-    result = call.result(0, (rows, grad.shape[-1]))
-    call.write(result, result.like(0))
-    grad = where(index.eq(call.number(padding, index.dtype)).unsqueeze(-1), 0, grad)
-    origin, shift, serial = advanced(call, result, {0: index})
-    put_shifted(call, origin, shift, grad, serial, accumulate=True, rounds_each_term=True)
-    return result
-
-
 def advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, Value, list[int]]:
     """For numpy-style indexing: each point's origin and shift, and the index dimensions."""
     dims = sorted(indices)
@@ -163,7 +122,7 @@ def advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, Va
     inserted = list(range(first, first + len(block)))
     origin = x.squeeze(dims).unsqueeze(*inserted)
     others = [dim for dim in range(origin.rank) if dim not in inserted]
-    shifts = (_shift(call, x, dim, index) for dim, index in indices.items())
+    shifts = (shift_along(call, x, dim, index) for dim, index in indices.items())
     shift = functools.reduce(Value.__add__, shifts).expand(block).unsqueeze(*others)
     return origin, shift, inserted
 
@@ -171,7 +130,7 @@ def advanced(call: Call, x: Value, indices: dict[int, Value]) -> tuple[Value, Va
 def pick(call: Call, x: Value, indices: Sequence[Value]) -> Value:
     """``x[..., *indices]``, each clamped to its dimension."""
     x = x if x.op == "load" and not x.args else call.materialize(x)
-    return _moved(*advanced(call, x, dict(enumerate(indices, x.rank - len(indices))))[:2])
+    return moved(*advanced(call, x, dict(enumerate(indices, x.rank - len(indices))))[:2])
 
 
 def checked_by_dim(
@@ -186,7 +145,7 @@ def _index(call: Call, x: Value, indices: Sequence[Value | None], wraps: bool = 
     origin, shift, _ = advanced(call, x, given := checked_by_dim(call, x, indices, wraps))
     if call.target.is_host and len(given) > 1 and 1 < math.prod(origin.shape) < LEAST_ROW:
         shift = call.materialize(shift)  # or each element of a row would work it out anew
-    return _moved(origin, shift)
+    return moved(origin, shift)
 
 
 def _class_terms(

@@ -1,6 +1,7 @@
 """Interpolation on a GPU. Positions are rounded as in torch's CPU kernels."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eagerbackend._core.dtypes import FLOATS, widened
-from eagerbackend._ir.value import Value
+from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
-from eagerbackend._ops.indexing import pick, put_along
+from eagerbackend._ops.collisions import put_along, put_shifted
+from eagerbackend._ops.indexing import pick, shift_along, take_along
 from eagerbackend._ops.rule import Call, gpu_rule, require, require_dtype
-from eagerbackend._ops.shapes import UPSAMPLING
+from eagerbackend._ops.shapes import ANTIALIASED, UPSAMPLING
 
-_SHARPNESS = -0.75  # of the cubic kernel
+_SHARPNESS, _ANTIALIASED_SHARPNESS = -0.75, -0.5  # of the cubic kernel
 
 Taps = list[tuple[Value, Value | None]]  # for each output: an input's position, and its weight
 
@@ -61,16 +63,35 @@ def _linear(call: Call, side: _Side) -> Taps:
     return [(before, 1 - beyond), (before + call.number(int(not is_same), before.dtype), beyond)]
 
 
-def _cubic(call: Call, side: _Side) -> Taps:
+def _near(x: Value, sharpness: float) -> Value:
+    return ((sharpness + 2) * x - (sharpness + 3)) * x * x + 1
+
+
+def _far(x: Value, sharpness: float) -> Value:
+    return ((sharpness * x - 5 * sharpness) * x + 8 * sharpness) * x - 4 * sharpness
+
+
+def cubic_weights(beyond: Value) -> list[Value]:
+    """Of the four inputs around a position that lies so far `beyond` the second."""
+    distances = (_far, beyond + 1), (_near, beyond), (_near, 1 - beyond), (_far, 1 - beyond + 1)
+    return [piece(x, _SHARPNESS) for piece, x in distances]
+
+
+def cubic_slopes(beyond: Value) -> list[Value]:
+    """The derivatives of those."""
+
     def near(x: Value) -> Value:
-        return ((_SHARPNESS + 2) * x - (_SHARPNESS + 3)) * x * x + 1
+        return (3 * (_SHARPNESS + 2) * x - 2 * (_SHARPNESS + 3)) * x
 
     def far(x: Value) -> Value:
-        return ((_SHARPNESS * x - 5 * _SHARPNESS) * x + 8 * _SHARPNESS) * x - 4 * _SHARPNESS
+        return (3 * _SHARPNESS * x - 10 * _SHARPNESS) * x + 8 * _SHARPNESS
 
+    return [far(beyond + 1), near(beyond), -near(1 - beyond), -far(2 - beyond)]
+
+
+def _cubic(call: Call, side: _Side) -> Taps:
     before, beyond = _between(call, side, None)
-    weights = far(beyond + 1), near(beyond), near(1 - beyond), far(1 - beyond + 1)
-    return [(before + shift, weight) for shift, weight in enumerate(weights, -1)]
+    return [(before + shift, weight) for shift, weight in enumerate(cubic_weights(beyond), -1)]
 
 
 def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
@@ -121,3 +142,63 @@ _KINDS: dict[str, Callable[[Call, _Side], Taps]] = {
 }
 for _name in UPSAMPLING:
     _register(_name, next(taps for kind, taps in _KINDS.items() if kind in _name))
+
+
+def _window(call: Call, side: _Side, is_cubic: bool, dim: int) -> tuple[Value, Value, Value]:
+    """For each output along `dim` and its taps along the next: the input, its weight, and whether
+    it counts. Shrinking widens the filter."""
+    require_dtype(call.dtype, FLOATS)
+    work, stretch = widened(call.dtype), max(side.step, 1.0)
+    shape = side.outputs, min(2 * math.ceil(stretch * (1 + is_cubic)) + 1, side.inputs)
+    centre = (call.coordinate(shape, 0).to(work) + 0.5) * call.number(side.step, work)
+    width = call.number(stretch, work)
+    reach = width * (1 + is_cubic)
+    place = f.maximum(f.trunc(centre - reach + 0.5), 0) + call.coordinate(shape, 1).to(work)
+    counts = place < f.minimum(f.trunc(centre + reach + 0.5), call.number(side.inputs, work))
+    x = abs((place - centre + 0.5) * (1 / width))
+    if is_cubic:
+        outer = where(x < 2, _far(x, _ANTIALIASED_SHARPNESS), 0)
+        weight = where(counts, where(x < 1, _near(x, _ANTIALIASED_SHARPNESS), outer), 0)
+    else:
+        weight = where(counts & (x < 1), 1 - x, 0)
+    total = call.sum(weight, [1])
+    weight = call.materialize(where(total.eq(0), weight, weight / total))
+    others = [d for d in range(5) if d not in (dim, dim + 1)]
+    place = place.to(call.index_dtype)
+    return place.unsqueeze(*others), weight.unsqueeze(*others), counts.unsqueeze(*others)
+
+
+def _register_antialiased(name: str) -> None:
+    scales, is_cubic = dict.fromkeys(("scales_h", "scales_w")), "cubic" in name
+    register = functools.partial(gpu_rule, exact_probe=True, constants=scales)
+
+    @register(name)
+    def forward(call: Call, x: Value, _: Any, aligns_corners: bool, *scales: Any) -> Value:
+        for dim in (d for d in (3, 2) if x.shape[d] != call.shapes[0][d]):
+            side = _Side(
+                int(x.shape[dim]), int(call.shapes[0][dim]), aligns_corners, scales[dim - 2]
+            )
+            place, weight, counts = _window(call, side, is_cubic, dim)
+            x = x if x.op == "load" else call.materialize(x)
+            terms = take_along(call, x.unsqueeze(dim), dim + 1, place).widened() * weight
+            x = call.sum(where(counts, terms, 0), [dim + 1]).squeeze([dim + 1])
+        return x
+
+    @register(f"{name}_backward")
+    def backward(call: Call, grad: Value, _: Any, shape: Sequence[int], *rest: Any) -> Value:
+        grad = grad.widened()
+        for dim in 2, 3:
+            side = _Side(int(shape[dim]), int(grad.shape[dim]), rest[0], rest[dim - 1])
+            place, weight, counts = _window(call, side, is_cubic, dim)
+            total = call.materialize(
+                grad.like(0).expand((*shape[: dim + 1], *grad.shape[dim + 1 :]))
+            )
+            origin, shift = total.narrow(dim, 0, 1), shift_along(call, total, dim, place)
+            shares = where(counts, grad.unsqueeze(dim + 1) * weight, 0)
+            put_shifted(call, origin.unsqueeze(dim), shift, shares, [dim, dim + 1], accumulate=True)
+            grad = total
+        return grad
+
+
+for _name in ANTIALIASED:
+    _register_antialiased(_name)

@@ -6,7 +6,7 @@ from typing import Any
 
 from eagerbackend._core.sizes import smaller
 from eagerbackend._core.target import Target
-from eagerbackend._ir.value import Operand, Value, where
+from eagerbackend._ir.value import Operand, Value, constant, where
 from eagerbackend._ops import gpu_products, tiled
 from eagerbackend._ops.rule import Call, gpu_rule, require_dtype, rule
 
@@ -14,6 +14,8 @@ _SMALL_PRODUCT = 400  # multiplications; torch has a loop of its own for batches
 _MANY = 64
 _LARGE = 512
 _BLAS_TYPES = ("f32", "f64")
+_EXACT_TERMS = 1024  # so many products of signed bytes have an exact sum in float32
+_MOST_EXACT_SUMS = 32
 
 
 def _beats_native(target: Target, *operands: Any) -> bool:
@@ -50,6 +52,21 @@ def matmul(call: Call, a: Value, b: Value, only: Value | None = None) -> Value:
 @_product("mv dot vdot")
 def _times_vector(call: Call, a: Value, b: Value) -> Value:
     return contract(call, a, b, [a.rank - 1])
+
+
+@gpu_rule("_int_mm")
+def _int_mm(call: Call, a: Value, b: Value) -> Value:
+    """Only floats have tiles, so those take the sum in stretches that they get right."""
+    depth, most = a.shape[1], _EXACT_TERMS // 2 if "u8" in (a.dtype, b.dtype) else _EXACT_TERMS
+    if not 0 < depth <= most * _MOST_EXACT_SUMS:
+        return matmul(call, a.promoted(), b.promoted())
+    start, total = 0, constant(0, "i32")
+    while start < depth:
+        length = smaller(depth - start, most)
+        left, right = a.narrow(1, start, length), b.narrow(0, start, length)
+        total = call.materialize(total + matmul(call, left.to("f32"), right.to("f32")).to("i32"))
+        start += most
+    return total
 
 
 def transposed(x: Value) -> Value:

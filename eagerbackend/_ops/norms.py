@@ -1,4 +1,4 @@
-"""Layer, group and batch normalisation, forward and backward."""
+"""Layer, group, batch and weight normalisation, forward and backward."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from eagerbackend._ir.step import contiguous_strides
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.reductions import centred_squares, count, mean, wide_moments
-from eagerbackend._ops.rule import Call, require, rule
+from eagerbackend._ops.rule import Call, gpu_rule, require, rule
 
 Optional = Value | None
 Gradients = tuple[Optional, Optional, Optional]
@@ -194,3 +194,26 @@ def _batch_norm_backward(call: Call, grad: Value, x: Value, *arguments: Any) -> 
         unscaled = _input_gradient(call, grad, normalised, rstd, dims) if training else grad * rstd
         to_input = f.affine(unscaled, weight)
     return to_input, *_parameter_gradients(call, grad, normalised, dims)
+
+
+def _across(v: Value, dim: int, *statistics: Value) -> list[int]:
+    """The dimensions that weight normalisation sums over."""
+    shape = tuple(size if d == dim else 1 for d, size in enumerate(v.shape))
+    require(all(x.shape == shape for x in statistics), "its statistics are reshaped")
+    return [d for d in range(v.rank) if d != dim]
+
+
+@gpu_rule("_weight_norm_interface")
+def _weight_norm(call: Call, v: Value, g: Value, dim: int) -> tuple[Value, Value]:
+    v = v.widened()
+    norm = f.sqrt(call.sum(v * v, _across(v, dim, g)))
+    return v * (g.widened() / norm), norm
+
+
+@gpu_rule("_weight_norm_interface_backward")
+def _weight_norm_backward(
+    call: Call, grad: Value, v: Value, g: Value, norm: Value, dim: int
+) -> tuple[Value, Value]:
+    grad, v, g, norm = (x.widened() for x in (grad, v, g, norm))
+    to_g = call.sum(grad * v, _across(v, dim, g, norm)) / norm
+    return g / norm * grad - g / norm * to_g / norm * v, to_g

@@ -1,4 +1,4 @@
-"""Max and average pooling, their adaptive forms, and windows as columns."""
+"""Max and average pooling, their adaptive forms, unpooling, and windows as columns."""
 
 import functools
 import math
@@ -11,7 +11,8 @@ from eagerbackend._ir.step import contiguous_strides
 from eagerbackend._ir.value import Value, apply, constant, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import windows
-from eagerbackend._ops.indexing import pick, take_along
+from eagerbackend._ops.collisions import put_shifted
+from eagerbackend._ops.indexing import checked, pick, take_along
 from eagerbackend._ops.rule import Call, gpu_rule, require, require_dtype, rule
 from eagerbackend._ops.windows import Slide
 
@@ -171,16 +172,42 @@ def _adaptive_max_pool(count: int, call: Call, x: Value, _: Any) -> tuple[Value,
     return _first_maximum(call, taps, count, position, constant(True, "bool"))
 
 
+def _blocks(image: Sequence[int], *settings: Sequence[int]) -> list[Slide]:
+    taps, dilation, padding, stride = settings
+    along = windows.slides(image[-2:], (0, 0), taps, stride, padding, dilation)
+    return [s._replace(outputs=(s.inputs + 2 * s.padding - s.span) // s.stride + 1) for s in along]
+
+
 @rule("im2col", exact_probe=True)
 def _unfold(call: Call, x: Value, *settings: Sequence[int]) -> Value:
-    (taps, dilation, padding, stride), result = settings, call.result(0, call.shapes[0])
-    along = windows.slides(x.shape[-2:], (0, 0), taps, stride, padding, dilation)
-    along = [s._replace(outputs=(s.inputs + 2 * s.padding - s.span) // s.stride + 1) for s in along]
+    along, result = _blocks(x.shape, *settings), call.result(0, call.shapes[0])
     batch = result.rank - 2
     blocks = result.unflatten(batch + 1, [s.outputs for s in along])
     blocks = blocks.unflatten(batch, [x.shape[-3], *(s.taps for s in along)])
     order = (*range(batch), *(batch + dim for dim in (0, 3, 1, 4, 2)))
     call.write(blocks.permute(*order), windows.taps_of_outputs(call, x, along))
+    return result
+
+
+@gpu_rule("col2im", exact_probe=True)
+def _fold(call: Call, x: Value, _: Any, *settings: Sequence[int]) -> Value:
+    along, batch = _blocks(call.shapes[0], *settings), x.rank - 2
+    x = x.unflatten(batch + 1, [s.outputs for s in along])
+    x = x.unflatten(batch, [call.shapes[0][batch], *(s.taps for s in along)])
+    outputs, taps, exists = windows.readers(call, along)
+    terms = where(exists, pick(call, x, [*taps, *outputs]), 0).promoted()
+    return call.sum(terms, dims := windows.tap_dims(terms.rank, 2)).squeeze(dims)
+
+
+def _unpool(count: int, call: Call, x: Value, index: Value, *_: Any) -> Value:
+    """In either of torch's layouts, the places of an image are evenly spaced."""
+    result, serial = call.result(0, call.shapes[0]), range(x.rank - count, x.rank)
+    places = math.prod(result.shape[-count:])
+    step = next((result.attr.strides[d] for d in reversed(serial) if result.shape[d] > 1), 0)
+    place = checked(call, index, places).to(call.index_dtype)
+    shift = f.clamp(place, 0, call.number(places - 1, place.dtype)) * call.number(step, place.dtype)
+    call.write(result, result.like(0))
+    put_shifted(call, result.squeeze(serial).unsqueeze(*serial), shift, x, serial, False)
     return result
 
 
@@ -193,5 +220,6 @@ for _count in (2, 3):
     _pool(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
     _pool(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
     _pool(f"_adaptive_avg_pool{_count}d_backward")(_adaptive_pool_backward)
+    _pool(f"max_unpool{_count}d")(functools.partial(_unpool, _count))
     _adaptive = rule(f"adaptive_max_pool{_count}d", exact_probe=True)
     _adaptive(functools.partial(_adaptive_max_pool, _count))

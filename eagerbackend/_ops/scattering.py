@@ -1,4 +1,4 @@
-"""Writes at positions that data decides. Those that collide are made in torch's order."""
+"""Writes at positions that data decides."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,17 +6,16 @@ from typing import Any
 
 from eagerbackend._core.kernel import Accumulation, identity_of, kind_of
 from eagerbackend._core.target import Target
-from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
 from eagerbackend._ir.value import Value, constant, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import indexing
-from eagerbackend._ops.indexing import at_least_1d, checked, cropped, is_mask, put_along
+from eagerbackend._ops.collisions import put_along, put_shifted
+from eagerbackend._ops.indexing import at_least_1d, checked, cropped, is_mask
 from eagerbackend._ops.rule import Call, gpu_rule, require
 
 _MOST_SCATTERED = 64  # in a row; torch shares longer ones among its threads
-_FEWEST_GPU_THREADS = 32
 _ACCUMULATIONS: dict[str, Accumulation] = {"amax": "max", "amin": "min"}
-_ACCUMULATIONS |= {"sum": True, "mean": True, "prod": "prod"}
+_ACCUMULATIONS |= {"sum": True, "mean": True, "prod": "prod", "add": True, "multiply": "prod"}
 
 # Given a target of the result's shape, it writes a value at each of the op's places.
 Put = Callable[[Value, Value, Accumulation], None]
@@ -61,7 +60,8 @@ def _by_elements(call: Call, x: Value, dim: int, index: Value) -> Put:
     places = checked(call, index, x.shape[dim])
 
     def put(target: Value, source: Value, accumulate: Accumulation) -> None:
-        source = cropped(source, index.shape) if source.rank else source.to(x.dtype)
+        source = source.to(x.dtype) if source.op == "argument" else source
+        source = cropped(source, index.shape) if source.rank else source
         target = cropped(at_least_1d(target), index.shape, dim)
         put_along(call, target, dim, places, source, accumulate=accumulate)
 
@@ -81,70 +81,75 @@ def _by_slices(call: Call, x: Value, dim: int, index: Value, source: Value) -> P
     return put
 
 
-def _written(call: Call, x: Value, put: Put, source: Value, accumulate: Accumulation) -> Value:
-    put(result := _starting_as(call, x), source, accumulate)
+def _written(call: Call, x: Value, put: Put, source: Value) -> Value:
+    put(result := _starting_as(call, x), source, False)
     return result
 
 
 def _reduced(
-    call: Call, x: Value, put: Put, source: Value, kind: str, include_self: bool = True
+    call: Call,
+    x: Value,
+    put: Put,
+    source: Value,
+    kind: str,
+    include_self: bool = True,
+    *,
+    rounds_each_term: bool = False,
 ) -> Value:
-    require(kind == "sum" or _has_wide_type(x), indexing.NO_ACCUMULATION)
-    result, accumulate = _starting_as(call, x), _ACCUMULATIONS[kind]
+    """Narrow types are joined in a wider copy, but for floats of which torch `rounds_each_term`."""
+    accumulate, wide = _ACCUMULATIONS[kind], x.promoted()
+    is_in_place = wide.dtype == x.dtype or (rounds_each_term and x.is_float)
+    result = _starting_as(call, x) if is_in_place else call.materialize(wide)
     if not include_self:
-        unit = identity_of(kind_of(accumulate), x.dtype)
-        put(result, constant(unit, x.dtype), False)
+        put(result, constant(identity_of(kind_of(accumulate), wide.dtype), wide.dtype), False)
     put(result, source, accumulate)
     if kind == "mean":
-        counts = call.materialize(constant(int(include_self), x.dtype).expand(x.shape))
-        put(counts, constant(1, x.dtype), True)
-        divisor = f.maximum(counts, 1)
-        call.write(result, result / divisor if x.is_float else f.floor_divide(result, divisor))
+        counts = call.materialize(result.like(int(include_self)).expand(x.shape))
+        put(counts, result.like(1), True)
+        total, divisor = result.to(x.dtype), f.maximum(counts.to(x.dtype), 1)
+        call.write(result, total / divisor if x.is_float else f.floor_divide(total, divisor))
     return result
 
 
-def _require_threads(call: Call, places: Value, dim: int) -> None:
-    """A GPU is quicker to send the operands to the host than to take them one by one."""
-    length = places.shape[dim] if places.rank else 1
-    is_shared = math.prod(places.shape) >= length * _FEWEST_GPU_THREADS
-    is_quick = call.target.is_host or length <= GPU_SERIAL_LIMIT or is_shared
-    require(is_quick, "few threads would make all its writes")
-
-
 @gpu_rule("scatter")
-def _scatter(call: Call, x: Value, dim: int, index: Value, source: Value, **reduce: str) -> Value:
-    require(not reduce, "it reduces")
-    return _written(call, x, _by_elements(call, x, dim, index), source, False)
+def _scatter(
+    call: Call, x: Value, dim: int, index: Value, source: Value, reduce: str = ""
+) -> Value:
+    put = _by_elements(call, x, dim, index)
+    return _reduced(call, x, put, source, reduce) if reduce else _written(call, x, put, source)
 
 
 @gpu_rule("scatter_add", beats_native=_adds_many_elements)
 def _scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _written(call, x, _by_elements(call, x, dim, index), source, True)
+    return _reduced(call, x, _by_elements(call, x, dim, index), source, "sum")
 
 
 @gpu_rule("scatter_reduce", beats_native=_adds_many_elements)
 def _scatter_reduce(call: Call, x: Value, dim: int, index: Value, *rest: Any, **how: Any) -> Value:
-    _require_threads(call, index, dim)
     return _reduced(call, x, _by_elements(call, x, dim, index), *rest, **how)
 
 
 @gpu_rule("index_reduce", beats_native=_adds_many_rows)
 def _index_reduce(call: Call, x: Value, dim: int, index: Value, *rest: Any, **how: Any) -> Value:
-    _require_threads(call, source := rest[0], dim)
-    return _reduced(call, x, _by_slices(call, x, dim, index, source), *rest, **how)
+    put = _by_slices(call, x, dim, index, rest[0])
+    return _reduced(call, x, put, *rest, **how, rounds_each_term=True)
 
 
 @gpu_rule("index_add", beats_native=_adds_many_rows)
 def _index_add(
     call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = None
 ) -> Value:
+    """Torch hands some calls to `scatter_add`, and adds the slices of the others one by one."""
     scaled = source if alpha is None else source * alpha.to(source.dtype)
-    return _written(call, x, _by_slices(call, x, dim, index, source), scaled, True)
+    is_plain = x.rank > 1 and alpha is None and index.dtype == "i64"
+    is_scatter = is_plain and dim % x.rank in (0, x.rank - 1)
+    put = _by_slices(call, x, dim, index, source)
+    return _reduced(call, x, put, scaled, "sum", rounds_each_term=not is_scatter)
 
 
 @gpu_rule("index_copy")
 def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _written(call, x, _by_slices(call, x, dim, index, source), source, False)
+    return _written(call, x, _by_slices(call, x, dim, index, source), source)
 
 
 def _fills_mask(
@@ -173,5 +178,5 @@ def _index_put(
     result, given = _starting_as(call, x), indexing.checked_by_dim(call, x, indices, wraps=True)
     origin, shift, serial = indexing.advanced(call, result, given)
     require(values.rank <= origin.rank, "its values have extra dimensions")
-    indexing.put_shifted(call, origin, shift, values, serial, accumulate)
+    put_shifted(call, origin, shift, values, serial, accumulate)
     return result

@@ -33,6 +33,7 @@ UPSAMPLING = [
     *(f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
     *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
 ]
+ANTIALIASED = ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
 
 
 def _shapes(
@@ -188,6 +189,16 @@ def _embedding_backward(probed: Any, grad: Layout, index: Layout, rows: int, *_:
     return [(rows, grad.shape[-1])] if grad.shape[:-1] == index.shape else None
 
 
+@_shapes("grid_sampler_2d grid_sampler_3d", kept=lambda x, grid, *_: grid.shape[-1:])
+def _sampled(probed: Any, x: Layout, grid: Layout, *_: Any) -> Shapes:
+    return [(*x.shape[:2], *grid.shape[1:-1])] if grid.shape[-1] == len(x.shape) - 2 else None
+
+
+@_shapes("grid_sampler_2d_backward grid_sampler_3d_backward", kept=lambda *args: args[2].shape[-1:])
+def _sampled_backward(probed: Any, grad: Layout, x: Layout, grid: Layout, *_: Any) -> Shapes:
+    return [x.shape, grid.shape] if _sampled(probed, x, grid) == [grad.shape] else None
+
+
 def _convolved(groups: int, *tensors: Layout) -> list[int]:
     """Their places and taps, and the channels if those are grouped."""
     channels = [tensors[-1].shape[0], *(x.shape[1] for x in tensors)] if groups > 1 else []
@@ -263,7 +274,8 @@ def _register_resampled(name: str, count: int) -> None:
     _register_spatial(name, count)
 
 
-_register_spatial("pixel_shuffle pixel_unshuffle im2col", 3)
+_register_spatial("pixel_shuffle pixel_unshuffle im2col max_unpool3d", 3)
+_register_spatial("col2im max_unpool2d", 2)
 for _n in (1, 2, 3):
     _windowed = f"""max_pool{_n}d_with_indices avg_pool{_n}d _adaptive_avg_pool{_n}d
         reflection_pad{_n}d replication_pad{_n}d""".split()
@@ -272,3 +284,5 @@ for _n in (1, 2, 3):
     _register_spatial(f"adaptive_max_pool{_n}d", _n)
 for _name in UPSAMPLING:
     _register_resampled(_name, int(_name[-2]))
+for _name in ANTIALIASED:
+    _register_resampled(_name, 2)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
-from eagerbackend._ops.indexing import put_along, take_at
+from eagerbackend._ops.collisions import put_along
+from eagerbackend._ops.indexing import take_at
 from eagerbackend._ops.rule import Call, gpu_rule, require, rule
 
 _rearranging = functools.partial(gpu_rule, exact_probe=True)

@@ -46,7 +46,9 @@ def _sources(call: Call, keys: Value, dim: int, run: int, merged: int, count: in
     return where(from_left, left + low, right + rank - low)
 
 
-def _first(call: Call, x: Value, dim: int, wanted: int, descending: bool) -> tuple[Value, Value]:
+def first_in_order(
+    call: Call, x: Value, dim: int, wanted: int, descending: bool
+) -> tuple[Value, Value]:
     keys, run = call.materialize(_keys(x, descending)), 1
     order = call.materialize(call.coordinate(x.shape, dim))
     while run < keys.shape[dim]:
@@ -61,10 +63,10 @@ def _first(call: Call, x: Value, dim: int, wanted: int, descending: bool) -> tup
 @gpu_rule("sort.default sort.stable sort.values sort.values_stable")
 def _sort(call: Call, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> Any:
     require(x.rank, "its input is 0-d")
-    return _first(call, x, dim % x.rank, x.shape[dim], descending)
+    return first_in_order(call, x, dim % x.rank, x.shape[dim], descending)
 
 
 @gpu_rule("topk", exact_probe=True)
 def _topk(call: Call, x: Value, k: int, dim: int, largest: bool, is_sorted: bool) -> Any:
     require(x.rank, "its input is 0-d")
-    return _first(call, x, dim % x.rank, k, largest)
+    return first_in_order(call, x, dim % x.rank, k, largest)

@@ -1,5 +1,6 @@
 """Scatters keep torch's order, and on the CPU take in the light work that feeds them."""
 
+import contextlib
 import math
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import eagerbackend as eb
 from tests.codegen.test_contractions import whole
 from tests.ops.test_cpu_indexing import MANY, exactly
+from tests.planning import kernels_of
 from tests.support import assert_identical, check_kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
@@ -96,12 +98,63 @@ def test_reductions_in_narrow_types(device, kind):
             )
 
 
-def test_a_long_thin_reduction_leaves_a_gpu(gpu):
-    operands = whole(9), torch.randint(9, (5000,)), whole(5000)
-    x, index, source = (eb.Tensor(t, gpu) for t in operands)
-    expected = operands[0].scatter_reduce(0, *operands[1:], "amin")
-    assert_identical(x.scatter_reduce(0, index, source, "amin"), expected)
-    assert [*eb.stats().fallback_reasons.values()] == ["few threads would make all its writes"]
+@pytest.mark.parametrize("kind", ["prod", "amin", "mean", "sum", "amax"])
+def test_long_thin_reductions_on_a_gpu(gpu, kind):
+    """A third of the places are one, whose run crosses blocks on each level."""
+    index, source = torch.randint(3000, (40_001,)), whole(40_001, 3)
+    index[::3], source = 7, source.sign() if kind == "prod" else source
+    check_kernel(reductions(kind), whole(3001, 3), index, with_extremes(source), device=gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.bfloat16])
+def test_long_scatters_whose_columns_have_their_own_places(gpu, dtype):
+    def program(x, index, source):
+        written = x.scatter(1, index, source), x.scatter(1, index, 5)
+        return *written, x.scatter_add(1, index, source), x[0].index_put((index,), source)
+
+    operands = (
+        whole(2, 900, dtype=dtype),
+        torch.randint(899, (2, 5003)),
+        whole(2, 5003, dtype=dtype),
+    )
+    with one_thread():  # or torch's last write is any thread's
+        check_kernel(program, *operands, device=gpu, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.quick
+def test_ten_times_the_places_need_few_more_kernels():
+    def kernels(count):
+        operands = whole(99), torch.randint(99, (count,)), whole(count)
+        return set(kernels_of(lambda x, i, s: x.index_add(0, i, s), *operands, target="vulkan"))
+
+    assert len(kernels(900_000) - kernels(90_000)) <= 3
+
+
+@pytest.mark.filterwarnings("ignore:The reduce argument")
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.float16])
+def test_narrow_types_round_as_torchs_do_on_a_gpu(gpu, dtype):
+    def program(x, index, source):
+        each = index.unsqueeze(1).expand_as(source).contiguous()
+        kinds = ["sum", "amax", "amin"] + ["mean"] * (dtype != torch.bool)
+        return (
+            [x.scatter_reduce(0, each, source, kind, include_self=False) for kind in kinds],
+            [x.scatter(0, each, source, reduce="add"), x.scatter(0, each, -1, reduce="multiply")],
+            [x.index_add(0, index, source), x[:, 0].index_add(0, index, source[:, 0])],
+            x.index_put((index,), source, True) if dtype != torch.bool else x,
+        )
+
+    x, source = (torch.randn(n, 3).mul(9).to(dtype) for n in (5, 90))
+    check_kernel(program, x, torch.randint(4, (90,)), source, device=gpu)
 
 
 @pytest.mark.parametrize("row", [16, 23, 48])

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from eagerbackend._core import torch_internals
+from eagerbackend._frontend.tensor import device_of
 
 _aten = torch.ops.aten
 ATTENTION = _aten.scaled_dot_product_attention.default
@@ -156,6 +157,12 @@ def _packed(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tens
     return values.to(x.device), sizes.cpu()
 
 
+def _are_integers_on_a_host(x: Tensor, *bins: Any) -> bool:
+    """A GPU counts them as they are, since it may lack float64."""
+    device = device_of(x)
+    return not x.is_floating_point() and device is not None and device.target.is_host
+
+
 def _histogram(x: Tensor, *bins: Any) -> Tensor:
     return torch.histc(x.double(), *bins).to(x.dtype)
 
@@ -170,7 +177,12 @@ def _always(*args: Any) -> bool:
 
 # For each op, which of its calls the CPU's kernel would refuse, and what computes those.
 SUBSTITUTES: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    _aten.histc.default: (lambda x, *bins: not x.is_floating_point(), _histogram),
+    _aten.histc.default: (_are_integers_on_a_host, _histogram),
+    **{
+        op: (_always, lambda *args: False)
+        for packet in (_aten._use_cudnn_ctc_loss, _aten._use_miopen_ctc_loss)
+        for op in (packet.default, packet.Tensor)
+    },
     _aten._softmax.default: _widening(_aten._softmax),
     _aten._log_softmax.default: _widening(_aten._log_softmax),
     _aten._efficientzerotensor.default: (_always, torch.zeros),

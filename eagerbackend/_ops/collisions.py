@@ -1,0 +1,138 @@
+"""Writes whose places may collide. One thread takes them in torch's order, for each column.
+
+Where that would leave a GPU a few threads and a long loop, the places are sorted, and each run of
+equal ones is joined in blocks. That needs no atomics, so every launch gives the same bits.
+"""
+
+import math
+from collections.abc import Sequence
+
+from eagerbackend._core.dtypes import HALVES
+from eagerbackend._core.kernel import Accumulation, identity_of, kind_of
+from eagerbackend._ir.step import IndexMap
+from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
+from eagerbackend._ir.value import Value, broadcast_shapes, where
+from eagerbackend._ops import formulas as f
+from eagerbackend._ops import gpu_scans
+from eagerbackend._ops.indexing import moved, shift_along, take_along
+from eagerbackend._ops.rule import Call, require
+from eagerbackend._ops.sorting import first_in_order
+
+NO_ACCUMULATION = "there is no kernel that accumulates in this dtype"
+_BLOCK = 32
+_THIN = 32  # with so many places for each column, sorting them is quicker
+_JOINS = {"sum": Value.__add__, "prod": Value.__mul__, "max": f.maximum, "min": f.minimum}
+
+
+def put_along(
+    call: Call, target: Value, dim: int, index: Value, value: Value, *, accumulate: Accumulation
+) -> None:
+    origin = target.narrow(dim, 0, 1)
+    put_shifted(call, origin, shift_along(call, target, dim, index), value, [dim], accumulate)
+
+
+def put_shifted(
+    call: Call,
+    origin: Value,
+    shift: Value,
+    value: Value,
+    serial: Sequence[int],
+    accumulate: Accumulation,
+) -> None:
+    """Points collide only along the `serial` dimensions, which are neighbours."""
+    is_addable = origin.dtype != "bool" and (call.target.is_gpu or origin.dtype not in HALVES)
+    require(is_addable or not accumulate, NO_ACCUMULATION)
+    shape = broadcast_shapes(origin.shape, shift.shape, value.shape)
+    origin, value = origin.expand(shape), value.to(origin.dtype)
+    if call.target.is_gpu and 0 not in shape:
+        places = math.prod(shape[dim] for dim in serial)
+        if not accumulate and _changing(value.expand(shape)).isdisjoint(serial):
+            serial = []  # whichever write wins, it is the same
+        elif places > GPU_SERIAL_LIMIT and places > _THIN * (math.prod(shape) // places):
+            shift, value = shift.expand(shape), value.expand(shape)
+            value = _outcome(call, origin, shift, value, serial, accumulate).to(origin.dtype)
+            serial, accumulate = [], False
+    call.scatter(origin, shift, value, serial, accumulate=accumulate)
+
+
+def _changing(x: Value) -> set[int]:
+    """The dimensions along which it may change."""
+    found: set[int] = set()
+
+    def note(access: IndexMap) -> IndexMap:
+        found.update(dim for dim, stride in enumerate(access.strides) if stride)
+        return access
+
+    x.viewed(x.shape, note)
+    return found
+
+
+def _outcome(
+    call: Call,
+    origin: Value,
+    shift: Value,
+    value: Value,
+    serial: Sequence[int],
+    accumulate: Accumulation,
+) -> Value:
+    """For each point, what its place holds after all the writes."""
+    dim, sizes = serial[0], [origin.shape[d] for d in serial]
+    count = math.prod(sizes)
+
+    def flat(x: Value) -> Value:
+        shape = *x.shape[:dim], count, *x.shape[dim + len(sizes) :]
+        stored = call.temporary(x.dtype, shape)
+        call.write(stored.unflatten(dim, sizes), x)
+        return stored
+
+    def backwards(x: Value) -> Value:
+        return x.narrow(dim, count - 1, count, -1)
+
+    keys = shift
+    for shared in sorted(set(range(shift.rank)) - _changing(shift) - set(serial)):
+        keys = keys.narrow(shared, 0, 1)  # so that columns share one sort
+    if not accumulate:  # the last write wins
+        *_, leaders = _runs(call, backwards(flat(keys)), dim)
+        last = call.number(count - 1, leaders.dtype) - backwards(leaders)
+        return take_along(call, flat(value), dim, last).unflatten(dim, sizes)
+    order, starts, leaders = _runs(call, flat(keys), dim)
+    leads = leaders.eq(call.coordinate(leaders.shape, dim)).unflatten(dim, sizes)
+    joined = _JOINS[kind_of(accumulate)](moved(origin, shift).promoted(), value.promoted())
+    totals = flat(where(leads, joined, value.promoted()))
+    _join_runs(call, totals, dim, order, starts, accumulate)
+    return take_along(call, totals, dim, leaders).unflatten(dim, sizes)
+
+
+def _runs(call: Call, keys: Value, dim: int) -> tuple[Value, Value, Value]:
+    """The order that sorts the keys; in that order, where the run of each starts; and for each
+    key as it is given, the first that is equal to it."""
+    ranked, order = first_in_order(call, keys, dim, keys.shape[dim], descending=False)
+    rank = call.coordinate(keys.shape, dim)
+    is_new = ranked.ne(take_along(call, keys, dim, take_along(call, order, dim, rank - 1)))
+    heads = call.materialize(where(is_new, rank, 0))
+    starts = gpu_scans.running(call, "max", heads, dim, lambda x: x)
+    leaders = call.temporary(order.dtype, keys.shape)
+    origin, firsts = leaders.narrow(dim, 0, 1), take_along(call, order, dim, starts)
+    put_shifted(call, origin, shift_along(call, leaders, dim, order), firsts, [], False)
+    return order, starts, leaders
+
+
+def _join_runs(
+    call: Call, totals: Value, dim: int, order: Value, starts: Value, accumulate: Accumulation
+) -> None:
+    """Leaves the total of each run in its first term. A thread takes a block, and gathers each run
+    in the first term that the block has of it. The blocks' first terms are the next level's."""
+    count, step, unit = totals.shape[dim], 1, identity_of(kind_of(accumulate), totals.dtype)
+    totals, order, starts = (x.unsqueeze(dim) for x in (totals, order, starts))
+    others = [d for d in range(totals.rank) if d not in (dim, dim + 1)]
+    while step < count:
+        shape = (count - 1) // (step * _BLOCK) + 1, _BLOCK
+        first, own = (
+            call.positions(shape, (step * _BLOCK, inner)).unsqueeze(*others) for inner in (0, step)
+        )
+        gathering = f.maximum(take_along(call, starts, dim + 1, own), first)
+        is_moved = (gathering < own) & (own < call.number(count, own.dtype))
+        source, target = (take_along(call, order, dim + 1, x) for x in (own, gathering))
+        term = where(is_moved, take_along(call, totals, dim + 1, source), unit)
+        put_along(call, totals, dim + 1, target, term, accumulate=accumulate)
+        step *= _BLOCK
