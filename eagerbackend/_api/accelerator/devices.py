@@ -109,6 +109,9 @@ class DeviceProperties:
     shared_memory_per_multiprocessor: int = 1 << 15
     warp_size: int = 32
     L2_cache_size: int = 0
+    clock_rate: int = 0
+    memory_clock_rate: int = 0
+    memory_bus_width: int = 0
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
 
