@@ -14,7 +14,7 @@ struct CellStorage final : c10::StorageImpl {
         cell(std::move(own)) {
     if (!cell->attached) set_throw_on_mutable_data_ptr();
   }
-  ~CellStorage() override { cell->is_alive = false; }
+  ~CellStorage() override { cell->die(); }
   const Ref<Cell> cell;
 };
 

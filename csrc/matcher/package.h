@@ -40,6 +40,7 @@ inline struct {
   c10::DeviceType type = c10::kCPU;
   c10::DispatchKey key = c10::DispatchKey::CPU;
   py::handle devices, thread;
+  int64_t large_elements = 0;
 } named;
 
 // Python may be halfway through a change while it holds its lock.

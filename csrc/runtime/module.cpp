@@ -82,6 +82,7 @@ void define_devices(py::module_& module) {
       }))
       .def_property_readonly("capsule", [](Device& self) { return py::capsule(&self); })
       .def_readwrite("stream", &Device::stream)
+      .def_property_readonly("live", [](Device& self) { return self.live.load(); })
       .def_readonly("promised", &Device::promised)
       .def_readwrite("credit", &Device::credit);
 }
@@ -96,7 +97,7 @@ Ref<Cell> give_cell(py::handle storage, py::handle device) {
   Ref<Cell> cell(runtime->new_cell(device_of(device), nbytes, true));
   const py::object owner = own(PyCapsule_New(cell.get(), nullptr, [](PyObject* dying) {
     const Ref<Cell> last(static_cast<Cell*>(PyCapsule_GetPointer(dying, nullptr)));
-    last->is_alive = false, --last->references;
+    last->die(), --last->references;
   }));
   ++cell->references;
   return py::setattr(storage, NAME("_cell").text, owner), cell;
@@ -182,6 +183,7 @@ void define_queue(py::module_& module) {
            })
       .def("append", &append)
       .def("is_over_budget", &Queue::is_over_budget)
+      .def_readwrite_static("runs_discarded", &runs_discarded)
       .def("join_own", &Queue::join_own)
       .def("drop_unwanted", &Queue::drop_unwanted)
       .def("dead_cells", &Queue::dead_cells);

@@ -31,6 +31,9 @@ struct Recipe {
   mutable std::unique_ptr<LibraryCall> library_call;  // from the matcher
 };
 
+// For a program that times its work: an op runs even if nothing can see its result.
+inline bool runs_discarded = false;
+
 // Nothing joins one that `is_running`. Until it is retired, its first ops stay as they are.
 //
 // Its `wiring` has the serial number of each op's recipe, and the slots of its cells. It is
@@ -67,6 +70,7 @@ struct Segment : std::enable_shared_from_this<Segment> {
         if (slot < flags.size()) flags[slot] = true;
       }
     }
+    if (runs_discarded) keep_discarded(count, flags);
     return flags;
   }
 
@@ -88,6 +92,19 @@ struct Segment : std::enable_shared_from_this<Segment> {
   std::list<std::shared_ptr<Segment>>::iterator place;
 
  private:
+  void keep_discarded(size_t count, std::vector<int64_t>& flags) const {
+    std::vector<int64_t> used = flags;
+    for (size_t op = count; op-- > 0;) {
+      const auto slots = slots_of(op);
+      SmallVector<int64_t, 16> written;
+      for (int64_t operand : ops[op].recipe->mutated) written.push_back(slots[operand]);
+      written.append(slots.last(ops[op].recipe->created));
+      const auto is_used = [&](int64_t slot) { return used[slot]; };
+      if (!written.empty() && std::ranges::none_of(written, is_used)) flags[written[0]] = true;
+      for (int64_t slot : slots) used[slot] = true;
+    }
+  }
+
   template <typename T, size_t kRoom>
   std::span<const T> part(const SmallVector<T, kRoom>& all, size_t op, uint32_t Op::* end) const {
     return {all.data() + (op ? ops[op - 1].*end : 0), all.data() + ops[op].*end};
@@ -155,7 +172,7 @@ class Queue {
       const auto is_wanted = [&](auto& cell) {
         return cell->is_alive && cell->writer.segment == &segment;
       };
-      if (segment.is_running ||
+      if (segment.is_running || runs_discarded ||
           std::any_of(segment.cells.rbegin(), segment.cells.rend(), is_wanted)) {
         --place;
       } else {
@@ -175,6 +192,9 @@ class Queue {
     }
     return found;
   }
+
+  // No memory has more, and sums of many must not overflow.
+  static int64_t counted_bytes(const Cell& cell) { return std::min(cell.nbytes, int64_t{1} << 46); }
 
   bool is_full(int share = 1) const {
     return op_count > package.total_ops / share || std::ssize(segments) > package.segments / share;
@@ -196,9 +216,6 @@ class Queue {
 
  private:
   static constexpr size_t kMostSpares = 16, kMostReaders = 1024;
-
-  // No memory has more, and sums of many must not overflow.
-  static int64_t counted_bytes(const Cell& cell) { return std::min(cell.nbytes, int64_t{1} << 46); }
 
   static Segment* another_reader(const Cell& cell, const Segment* segment) {
     for (const Use& use : cell.readers) {

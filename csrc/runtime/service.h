@@ -27,6 +27,7 @@ class Service final : public Runtime {
 
   void end(Cell* cell) noexcept override {
     release_anywhere(cell->loans), release_anywhere(cell->error);
+    cell->die();
     delete cell;
   }
 
@@ -57,7 +58,9 @@ class Service final : public Runtime {
   void connect(Matcher* matcher) noexcept override { package.matcher = matcher; }
 
   Cell* new_cell(Device* device, int64_t nbytes, bool is_alive) noexcept override {
-    return new Cell{device, nbytes, is_alive};
+    Cell* cell = new Cell{device, nbytes, is_alive};
+    cell->first_device = device, cell->first_bytes = is_alive ? Queue::counted_bytes(*cell) : 0;
+    return device->live += cell->first_bytes, cell;
   }
 
   bool is_running(const Segment& segment) noexcept override { return segment.is_running; }

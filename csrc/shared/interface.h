@@ -58,6 +58,7 @@ struct Device {
   // The bytes of all results of its pending ops, and how many more bytes may come into use before
   // `_runtime/room.py` has to look at its memory again.
   int64_t promised = 0, credit = 0;
+  std::atomic<int64_t> live = 0;  // the bytes of all its tensors, whether they have memory or not
 };
 
 // A segment that uses a cell, and the cell's number there.
@@ -80,6 +81,12 @@ struct Cell {
   SmallVector<Use, 1> readers;
   PyObject* loans = nullptr;  // a list of who else may touch the host's data at any moment
   PyObject* error = nullptr;  // see `_runtime/failures.py`
+  Device* first_device = nullptr;
+  int64_t first_bytes = 0;  // its part of that device's `live`
+
+  void die() {
+    if (is_alive.exchange(false)) first_device->live -= first_bytes;
+  }
 };
 
 // A scalar argument. A bool is an integer, as in Python.

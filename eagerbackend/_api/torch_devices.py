@@ -13,7 +13,6 @@ from eagerbackend._api import accelerator
 from eagerbackend._api.accelerator import autocast, visibility
 from eagerbackend._core import nn_internals, options, torch_internals
 from eagerbackend._core.errors import DeviceError
-from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._devices.registry import DeviceLike
@@ -114,7 +113,6 @@ def _install(name: str) -> object:
         kept = _register_kernels(torch_internals.dispatch_key_of(name))
     matcher.name_devices(_ops(_BELOW_PYTHON))
     sharing.install_for_named(functools.partial(register_torch_devices, name=name))
-    torch.serialization.register_package(0, lambda storage: None, _restore_storage)
     nn_internals.wrap_module_conversion(_keeping_parameters)
     nn_internals.wrap_backward_engine(_on_this_thread)
     compiling.install()
@@ -142,14 +140,6 @@ def _on_this_thread(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Torch's threads for devices would record a backward pass in an order that timing decides."""
     with torch.autograd.set_multithreading_enabled(False):
         return run(*args, **kwargs)
-
-
-def _restore_storage(storage: Any, location: str) -> Any:
-    """For ``torch.load(..., map_location="iree:N")``."""
-    if location.partition(":")[0] != registry.torch_type:
-        return None
-    values = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    return storage_of(values.to(location))
 
 
 def _keeping_parameters(

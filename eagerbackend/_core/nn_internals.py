@@ -109,9 +109,11 @@ def replica_runner() -> tuple[Any, str]:
     return sys.modules["torch.nn.parallel.data_parallel"], "parallel_apply"
 
 
-def process_group_maker() -> tuple[Any, str]:
-    """Its fourth argument is the transport."""
-    return torch.distributed.distributed_c10d, "_new_process_group_helper"
+def process_group_parts() -> list[tuple[Any, str]]:
+    """What makes a group, what chooses its timeout, and what logs the times of DDP's steps."""
+    dist: Any = torch.distributed
+    names = "_new_process_group_helper", "_get_default_timeout"
+    return [*((dist.distributed_c10d, n) for n in names), (dist.Logger, "set_runtime_stats_and_log")]
 
 
 def keep_torchscript_from_gpu_compilers() -> None:
@@ -140,6 +142,11 @@ def wrap_backward_engine(body: Function) -> None:
 def checkpoint_readers() -> list[tuple[Any, str]]:
     """What `torch.load` calls for each format, however it was itself imported."""
     return [(torch.serialization, "_load"), (torch.serialization, "_legacy_load")]
+
+
+def zip_checkpoint_parts() -> list[tuple[Any, str]]:
+    """What writes an open archive, what reads one, and what makes the reader's placing function."""
+    return [(torch.serialization, name) for name in ("_save", "_load", "_get_restore_location")]
 
 
 def watch_restored_storages(notice: Callable[[Any], None]) -> None:

@@ -87,6 +87,11 @@ class Device(ABC):
             f"with {self.usage().allocated:,} in use"
         )
 
+    def capacity(self) -> int:
+        return (
+            min(self.total_memory, self._stream.arena.limit) if self._stream else self.total_memory
+        )
+
     def limit_memory(self, nbytes: int) -> None:
         self.stream.arena.limit, self.state.credit = nbytes, 0
 

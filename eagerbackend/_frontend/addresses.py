@@ -29,6 +29,13 @@ def hand_out_storage(storage: Any) -> Any:
     return storage
 
 
+def with_address(storage: Any) -> Any:
+    """For code that only compares addresses. A storage points nowhere while it is detached."""
+    alive = weakref.ref(storage)
+    storage.data_ptr = lambda: storages.fix_address(alive())
+    return storage
+
+
 def hand_out(storage: Any, method: str, depth: int = 2) -> int:
     """For that method of a tensor or storage to call. Returns the address, if asked for it."""
     frame = sys._getframe(depth)
@@ -42,8 +49,7 @@ def hand_out(storage: Any, method: str, depth: int = 2) -> int:
     elif not escapes.may_be_used(frame, method):
         if is_address:
             return storages.fix_address(storage)
-        alive = weakref.ref(storage)  # it points nowhere while it is detached
-        storage.data_ptr = lambda: storages.fix_address(alive())
+        with_address(storage)
         return 0
     elif _module_of(frame).startswith(_SAVERS):
         while frame.f_back is not None and _module_of(frame.f_back).startswith(_SAVERS):

@@ -90,6 +90,8 @@ def lift_fresh(call: AtenCall) -> Any:
 def set_(call: AtenCall) -> Any:
     target, *args = call.args
     device = tensor.device_of(target)
+    if tensor.is_named(target) and args and _views_in_place(target, *args):
+        return target
     for source in filter(tensor.device_of, tensors_in(args)):
         if device is None:
             storages.share(source, resizable=True)
@@ -103,6 +105,18 @@ def set_(call: AtenCall) -> Any:
     if device is not None:
         storages.take_in(target, device)
     return result
+
+
+def _views_in_place(target: torch.Tensor, source: Any, *layout: Any) -> bool:
+    """Make `target` a view of a storage that is on its device and is large enough, as it lies."""
+    if not (torch.is_storage(source) and source.device == target.device):
+        return False
+    with native():
+        stand_in = torch.UntypedStorage(source.nbytes(), device="meta")
+        model = torch.empty(0, dtype=target.dtype, device="meta").set_(stand_in, *layout)
+    if fits := stand_in.nbytes() == source.nbytes():
+        torch_internals.set_layout(target, source, model)
+    return bool(fits)
 
 
 def copy(call: AtenCall) -> Any:

@@ -16,7 +16,7 @@ from eagerbackend._core import cpp, options, random_order, runtime, timeline, to
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
 from eagerbackend._devices import registry
-from eagerbackend._frontend import fallback, placement, random_keys
+from eagerbackend._frontend import fallback, named, placement, random_keys
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST, Binding
 from eagerbackend._frontend.binding.template import Slot
 from eagerbackend._frontend.composed import accelerator_ops, masks
@@ -75,7 +75,14 @@ def name_devices(ops: Iterable[torch_internals.Op]) -> None:
     """Have it take calls on named devices, also from their own kernels for `ops`."""
     place = torch.device(registry.torch_type)
     schemas = [*map(Schema, ops)], Schema(accelerator_ops.ATTENTION)
-    _tell("name_devices", place, registry.torch_devices, placement.thread, *schemas)
+    _tell(
+        "name_devices",
+        place,
+        registry.torch_devices,
+        placement.thread,
+        named.LARGE_ELEMENTS,
+        *schemas,
+    )
 
 
 def consider() -> None:

@@ -1,6 +1,7 @@
 """What calls on named devices need before they take the routes of any backend tensor: operands
 from other devices, and for torch's CPU kernels aliases of their memory."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,17 @@ from eagerbackend._frontend.call import AtenCall, Handler
 from eagerbackend._frontend.tensor import Tensor, device_of, is_named
 from eagerbackend._runtime import storage as storages
 
+LARGE_ELEMENTS = 1 << 18
+
+
+def check_room(call: AtenCall) -> None:
+    """As on a GPU of torch's own, a large tensor that is made from nothing has to fit at once."""
+    size = call.args[0] if call.args and not call.tensors() else None
+    if isinstance(size, list | tuple) and (count := math.prod(size)) >= LARGE_ELEMENTS:
+        device, dtype = call.device(), call.kwargs.get("dtype") or torch.get_default_dtype()
+        if device.state.live + count * dtype.itemsize > device.capacity():
+            raise device.shortage(count * dtype.itemsize)
+
 
 def gather(handler: Handler, call: AtenCall) -> Any:
     """Have `handler` take the call, with plain tensors for the operands that are elsewhere."""
@@ -21,6 +33,7 @@ def gather(handler: Handler, call: AtenCall) -> Any:
     if asked is not None and placement.is_name(asked):
         call = call._replace(default=placement.resolve(asked))
         device = call.default
+        check_room(call)
     else:  # to torch, other backend tensors are on the CPU, so they follow as plain ones do
         device = next(device_of(t) for _, t in operands if is_named(t))
         operands = [(name, t) for name, t in operands if not is_named(t)]

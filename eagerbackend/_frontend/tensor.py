@@ -4,7 +4,7 @@ import copy
 import functools
 import gc
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -70,6 +70,8 @@ def _scalar(name: str) -> Callable[..., Any]:
 
 def _lending(name: str) -> Callable[..., Any]:
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_cpu and name == "__dlpack__":
+            raise BufferError(f"DLPack cannot describe {self.device}. Export `tensor.cpu()`.")
         if not self.is_cpu and name != "numpy":  # as on any device but the CPU, torch refuses
             return getattr(torch.Tensor, name)(self, *args, **kwargs)
         plain = _plain_like(self, storages.lend(self))
@@ -135,6 +137,10 @@ class Tensor(torch.Tensor):
     numpy, __dlpack__ = _lending("numpy"), _lending("__dlpack__")
     apply_, map_, map2_ = map(_lending, ("apply_", "map_", "map2_"))
     data_ptr, const_data_ptr = map(_address, ("data_ptr", "const_data_ptr"))
+
+    @property
+    def __cuda_array_interface__(self) -> NoReturn:
+        raise AttributeError("a backend tensor has no address that NVIDIA's software could use")
 
     def untyped_storage(self) -> Any:
         return addresses.hand_out_storage(storage_of(self))

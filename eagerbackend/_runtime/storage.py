@@ -99,6 +99,12 @@ def named_for(memory: Any, place: torch.device) -> Any:
     return memory if storage is None else storage
 
 
+def owner_of(memory: Any) -> Any:
+    """The storage that a CPU storage is the alias or a loan of, or else that one itself."""
+    lender = getattr(memory, "_keep_alive", None)
+    return lender if torch.is_storage(lender) and has_cell(lender) else named_for(memory, CPU)
+
+
 def _borrowing(owner: Any, address: int, nbytes: int) -> Any:
     memory = borrowed_storage(address, nbytes)
     memory._keep_alive = owner

@@ -1,13 +1,23 @@
-"""Backend devices as torch's own: `iree:N`, and the serving example."""
+"""Backend devices as torch's own: `iree:N` and `cuda:N`, and the serving example."""
 
 import pytest
 
 from tests.support import ROOT, require_device, run_python
 
 
+def run_cases(*names, **environment):
+    files = (ROOT / f"tests/api/{name}_cases.py" for name in names)
+    run_python("-m", "pytest", *files, "--tb=short", timeout=900, **environment)
+
+
 @pytest.mark.long
-def test_registered_devices():
-    run_python("-m", "pytest", ROOT / "tests/api/torch_device_cases.py", "--tb=short", timeout=900)
+@pytest.mark.parametrize("name", ["iree", "cuda"])
+def test_registered_devices(name):
+    run_cases("device_module", "torch_device", TEST_DEVICE_TYPE=name, EAGERBACKEND_KERNEL_RANDOM=0)
+
+
+def test_the_device_module_without_any_cpp():
+    run_cases("device_module", EAGERBACKEND_FAST_PATH=0)
 
 
 @pytest.mark.long

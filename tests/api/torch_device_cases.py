@@ -1,4 +1,4 @@
-"""Run by `test_torch_devices` in a new process, since registering changes torch for good."""
+"""Tensors and modules on named devices. See `named_devices`."""
 
 import copy
 import io
@@ -17,27 +17,11 @@ from torch.utils.checkpoint import checkpoint
 
 import eagerbackend as eb
 from eagerbackend._core import cpp
+from tests.api.named_devices import NAMES, TYPE, assert_on, place, register  # noqa: F401
 from tests.frontend import test_addresses
 from tests.frontend.test_matcher import python_calls
 from tests.frontend.test_subclasses import quantized
-from tests.support import DEVICES, assert_identical, assert_same, require_device
-
-NAMES = ["cpu:0", "cpu:1", "cpu:2", *(f"{name}:0" for name in DEVICES if name != "cpu")]
-
-
-@pytest.fixture(params=range(1, len(NAMES), 2))
-def place(request):
-    require_device(NAMES[request.param].partition(":")[0])
-    eb.register_torch_devices(NAMES[: max(request.param + 1, registered())])
-    return torch.device("iree", request.param)
-
-
-def registered():
-    return torch.iree.device_count() if hasattr(torch, "iree") else 3
-
-
-def assert_on(place, *tensors):
-    assert {(t.device, str(eb.device_of(t))) for t in tensors} == {(place, NAMES[place.index])}
+from tests.support import assert_identical, assert_same
 
 
 @pytest.mark.parametrize("mode", [None, "cpu:2"])
@@ -63,8 +47,8 @@ def test_moves_between_devices(place):
     x = torch.arange(3.0, requires_grad=True)
     there = x.to(place)
     assert there.to(place) is there and isinstance(there, eb.Tensor)
-    elsewhere = there.to("iree:0") * 2
-    assert_on(torch.device("iree:0"), elsewhere)
+    elsewhere = there.to(f"{TYPE}:0") * 2
+    assert_on(torch.device(f"{TYPE}:0"), elsewhere)
     back = elsewhere.cpu()
     assert type(back) is torch.Tensor and back.is_cpu and type(eb.to_torch(there)) is torch.Tensor
     (back.sum() + eb.to_torch(eb.to(there, "cpu:2").sum())).backward()
@@ -73,8 +57,8 @@ def test_moves_between_devices(place):
     assert there.elem.to_host().tolist() == there.detach().numpy().tolist() == [0, 1, 2]
     with pytest.raises(eb.DeviceError, match="cpu:0"):
         there + elsewhere
-    with pytest.raises(eb.DeviceError, match="iree:9 is not registered"):
-        x.to("iree:9")
+    with pytest.raises(eb.DeviceError, match=f"{TYPE}:9 is not registered"):
+        x.to(f"{TYPE}:9")
 
 
 def test_ops_fuse_and_views_alias(place):
@@ -122,7 +106,7 @@ def test_training_keeps_ties_on_any_thread(place):
     (model,) = trained
     assert_on(place, *model.state_dict().values(), model[0].weight.grad)
     assert_same(model.state_dict(), train("cpu").state_dict())
-    for where in ("iree:0", "cpu"):
+    for where in (f"{TYPE}:0", "cpu"):
         twin = copy.deepcopy(model).to(where).double()
         assert twin[3].weight is twin[0].weight and twin[0].weight.device == torch.device(where)
         assert_same(twin[0].weight, model[0].weight.double())
@@ -153,7 +137,7 @@ def test_saving_and_scripting(place):
 
 def test_autocast_and_pinned_loaders_still_work(place):
     data = torch.utils.data.DataLoader(torch.arange(4.0), batch_size=2, pin_memory=True)
-    with torch.autocast("iree"):
+    with torch.autocast(TYPE):
         assert [batch.to(place, non_blocking=True).sum().item() for batch in data] == [1, 5]
 
 
@@ -164,7 +148,7 @@ def test_autocast_has_products_in_halves_and_losses_in_float32(place, half):
     expected = F.mse_loss(model(x), target)
     slopes = torch.autograd.grad(expected, model.parameters())
     model, x, target = model.to(place), x.to(place), target.to(place)
-    with torch.autocast("iree", half):
+    with torch.autocast(TYPE, half):
         hidden, y = model[:2](x), model(x)
         loss, mixed = F.mse_loss(y, target), hidden @ y.mT
         kinds = (
@@ -185,54 +169,15 @@ def test_autocast_has_products_in_halves_and_losses_in_float32(place, half):
 
 def test_registering_again(place):
     with pytest.raises(eb.DeviceError, match="already registered"):
-        eb.register_torch_devices(["cpu:5"])
+        eb.register_torch_devices(["cpu:5"], TYPE)
     with pytest.raises(ValueError, match="twice"):
-        eb.register_torch_devices(["cpu", "cpu:0"])
+        eb.register_torch_devices(["cpu", "cpu:0"], TYPE)
     assert eb.parallel.get_device(place) is eb.parallel.get_device(NAMES[place.index])
-
-
-def test_accelerator_memory_calls(place):
-    accelerator = torch.accelerator
-    accelerator.reset_peak_memory_stats(place)
-    before = accelerator.memory_allocated(place)
-    x = torch.ones(1 << 20, device=place) + 1
-    eb.reset_stats()
-    accelerator.synchronize(place)
-    assert eb.stats().launches > 0
-    assert accelerator.memory_reserved(place) >= accelerator.memory_allocated(place)
-    assert torch.iree.memory_allocated(device=place) >= before + x.nbytes
-    del x
-    accelerator.empty_cache()
-    assert accelerator.memory_allocated(place) <= before < accelerator.max_memory_allocated(place)
-    free, total = accelerator.get_memory_info(place)
-    assert 0 < free <= total
-    with pytest.raises(eb.DeviceError, match="iree:99"):
-        accelerator.synchronize(99)
-
-
-def test_the_current_device_and_its_stream(place):
-    accelerator = torch.accelerator
-    with accelerator.device_index(place.index):
-        assert accelerator.current_device_index() == torch.iree.current_device() == place.index
-        made = torch.ones(2, device="iree"), torch.tensor([1], device="iree")
-        moved = torch.ones(2).to(accelerator.current_accelerator()), nn.Linear(2, 2).to("iree").bias
-        assert_on(place, *made, *moved)
-        stream = accelerator.current_stream()
-    assert stream.device == place and torch.ones(1).to("iree").device.index == 0
-    start, end = (torch.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    with torch.Stream():
-        y = made[0] * 2
-    y.record_stream(stream)
-    stream.synchronize()
-    assert eb.explain(y).startswith("Nothing is pending")
-    end.record()
-    assert start.elapsed_time(end) > 0
 
 
 def test_generators(place):
     generator, native = torch.Generator(place).manual_seed(1), torch.Generator().manual_seed(1)
-    assert generator.device == place and torch.Generator(device="iree").device.type == "iree"
+    assert generator.device == place and torch.Generator(device=TYPE).device.type == TYPE
     assert all(isinstance(g, torch.Generator) for g in (generator, native, torch.default_generator))
     twins = copy.deepcopy(generator), generator.clone_state(), generator
     expected = torch.rand(3, generator=native), torch.randperm(5, generator=native)
@@ -298,12 +243,12 @@ def test_recurrent_layers(place, kind):
 
 @pytest.mark.parametrize("kind", ["projected", "gru_cell"])
 def test_recurrent_layers_under_autocast(kind):
-    eb.register_torch_devices(NAMES[: registered()])
+    register()
     module, x = RECURRENT[kind](), torch.rand(2, 4) if "cell" in kind else torch.rand(2, 2, 4)
     call = nn.Module.__call__ if "cell" in kind else packed
     expected = outputs_and_gradients(copy.deepcopy(module), x, call)
-    with torch.autocast("iree", torch.float16):
-        actual = outputs_and_gradients(module.to("iree:1"), x.to("iree:1"), call)
+    with torch.autocast(TYPE, torch.float16):
+        actual = outputs_and_gradients(module.to(f"{TYPE}:1"), x.to(f"{TYPE}:1"), call)
     assert_same([t.float() for t in actual], expected, atol=1e-2, rtol=1e-2)
     assert actual[0].dtype is torch.float16 and eb.stats().compiled_ops
 
@@ -326,10 +271,10 @@ def test_calls_that_only_accelerators_get(place):
 
 def test_synchronized_batch_norm(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    eb.register_torch_devices(NAMES[: registered()])
+    register()
     norm, x = nn.BatchNorm1d(3), torch.rand(4, 3, 2) * 5
     nn.init.uniform_(norm.weight)
-    there, ramp = copy.deepcopy(norm).to("iree:1"), torch.rand(4, 3, 2)
+    there, ramp = copy.deepcopy(norm).to(f"{TYPE}:1"), torch.rand(4, 3, 2)
 
     def synchronized(m, x):
         state = m.weight, m.bias, m.running_mean, m.running_var, m.eps, m.momentum
@@ -337,7 +282,7 @@ def test_synchronized_batch_norm(tmp_path, monkeypatch):
 
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        actual = outputs_and_gradients(there, x.to("iree:1"), synchronized)
+        actual = outputs_and_gradients(there, x.to(f"{TYPE}:1"), synchronized)
     finally:
         dist.destroy_process_group()
     assert_same(actual, outputs_and_gradients(norm, x, lambda m, x: m(x) + ramp))
@@ -348,7 +293,7 @@ def test_synchronized_batch_norm(tmp_path, monkeypatch):
 def test_a_mixture_of_experts():
     from transformers import MixtralConfig, MixtralForCausalLM
 
-    eb.register_torch_devices(NAMES[: registered()])
+    register()
     sizes = dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size"], 16)
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     model = MixtralForCausalLM(MixtralConfig(num_hidden_layers=1, **sizes, **heads))
@@ -358,7 +303,7 @@ def test_a_mixture_of_experts():
         (loss := model(ids, labels=ids).loss).backward()
         return [loss, *(p.grad for p in model.parameters())]
 
-    assert_same(step(copy.deepcopy(model).to("iree:1"), ids.to("iree:1")), step(model, ids))
+    assert_same(step(copy.deepcopy(model).to(f"{TYPE}:1"), ids.to(f"{TYPE}:1")), step(model, ids))
     assert eb.stats().compiled_ops
 
 

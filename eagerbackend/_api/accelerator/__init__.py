@@ -6,14 +6,17 @@ from typing import Any
 import torch
 
 from eagerbackend._api.accelerator import (
+    checkpoints,
     cuda,
     data_parallel,
     devices,
     distributed,
     memory,
+    storages,
     streams,
 )
 from eagerbackend._core import nn_internals
+from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices import registry
 from eagerbackend._interop import current_device, generators
 
@@ -54,10 +57,18 @@ def install() -> None:
         }
     )
     vars(torch).update(Stream=streams.Stream, Event=streams.AnyEvent)
-    data_parallel.install()
-    distributed.install()
+    for part in (checkpoints, data_parallel, distributed, storages):
+        part.install()
+    patch(torch.autograd.profiler.profile, "__init__", _on_the_host)
 
 
 def _capability(index: int) -> dict[str, Any]:
     devices.resolve(index)
     return {"supported_dtypes": {getattr(torch, name) for name in _DTYPES}}
+
+
+def _on_the_host(start: Function, /, *args: Any, **kwargs: Any) -> None:
+    """Torch's profiler cannot trace these devices. It lists launches among the CPU's events."""
+    if kwargs.pop("use_cuda", False) or kwargs.get("use_device") == registry.torch_type:
+        kwargs |= {"use_device": None, "use_cpu": True}
+    start(*args, **kwargs)

@@ -11,34 +11,35 @@ from eagerbackend._core import nn_internals
 from eagerbackend._core.errors import DeviceError
 
 # These only tune, mark or tidy up for NVIDIA's software, so a program is right without them.
-_HINTS = {
-    torch.cuda: "ipc_collect set_sync_debug_mode caching_allocator_enable",
-    torch.cuda.nvtx: "range_push range_pop range_start range_end mark",
-    torch.cuda.profiler: "start stop",
-}
+_HINTS = """ipc_collect set_sync_debug_mode caching_allocator_enable _sleep nvtx.range_push
+    nvtx.range_pop nvtx.range_start nvtx.range_end nvtx.mark profiler.start profiler.stop"""
 _REFUSED = {
-    "CUDA graphs are not needed, since a repeated step is replayed by itself": (
-        "CUDAGraph graph graph_pool_handle"
-    ),
-    "there is no CUDA runtime for code that is compiled for NVIDIA": (
-        "cudart current_blas_handle current_solver_handle ExternalStream get_stream_from_external"
-    ),
+    "CUDA graphs are not needed, since a repeated step is replayed by itself": """CUDAGraph graph
+        graph_pool_handle""",
+    "there is no CUDA runtime for code that is compiled for NVIDIA": """cudart current_blas_handle
+        current_solver_handle ExternalStream get_stream_from_external nccl.version""",
     "the backend has an allocator of its own": """CUDAPluggableAllocator MemPool use_mem_pool
-        caching_allocator_alloc caching_allocator_delete change_current_allocator
-        memory_snapshot""",
-    "it asks NVIDIA's management library": (
-        "clock_rate list_gpu_processes memory_usage power_draw temperature utilization"
-    ),
+        caching_allocator_alloc caching_allocator_delete change_current_allocator host_memory_stats
+        memory_snapshot memory._record_memory_history memory._snapshot memory._dump_snapshot""",
+    "it asks NVIDIA's management library": """clock_rate list_gpu_processes memory_usage power_draw
+        temperature utilization""",
 }
 
 
-def _refusing(name: str, reason: str, original: Any) -> Any:
+def _find(name: str) -> tuple[Any, str]:
+    """The module of ``torch.cuda`` that has a name such as ``nvtx.mark``, and the name there."""
+    part, _, last = name.rpartition(".")
+    return getattr(torch.cuda, part) if part else torch.cuda, last
+
+
+def _refusing(name: str, reason: str) -> Any:
     """A class stays one, since libraries name it in annotations and subclass it."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise DeviceError(f"torch.cuda.{name} does not work on eagerbackend's devices: {reason}")
 
-    return type(name, (), {"__init__": refuse}) if isinstance(original, type) else refuse
+    is_class = isinstance(getattr(*_find(name), None), type)
+    return type(name, (), {"__init__": refuse}) if is_class else refuse
 
 
 def _as_they_are(callables: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,15 +57,14 @@ def install(shared: dict[str, Any]) -> None:
         "get_sync_debug_mode": _answering(0),
         "make_graphed_callables": _as_they_are,
     }
+    own |= dict.fromkeys(_HINTS.split(), _answering(None)) | {
+        "nccl.is_available": _answering(False)
+    }
     for reason, names in _REFUSED.items():
-        for name in filter(vars(torch.cuda).__contains__, names.split()):
-            own[name] = _refusing(name, reason, getattr(torch.cuda, name))
-    for module, names in _HINTS.items():
-        vars(module).update(dict.fromkeys(names.split(), _answering(None)))
+        own |= {name: _refusing(name, reason) for name in names.split()}
     _replace(shared | own)
     legacy_types.install()
     torch.backends.cuda.is_built = _answering(True)
-    torch.cuda.nccl.is_available = _answering(False)
     vars(torch.backends.cudnn.m).update(  # type: ignore[attr-defined]
         is_acceptable=_answering(False), is_available=_answering(False), version=_answering(None)
     )
@@ -75,7 +75,8 @@ def _replace(functions: dict[str, Any]) -> None:
     """Also in the submodules, such as ``torch.cuda.memory``, that define or import them."""
     parts = [vars(m) for name, m in sys.modules.copy().items() if name.startswith("torch.cuda.")]
     for name, function in functions.items():
-        original = getattr(torch.cuda, name, function)
+        module, name = _find(name)
+        original = getattr(module, name, function)
         for part in (part for part in parts if part.get(name) is original):
             part[name] = function
-        setattr(torch.cuda, name, function)
+        setattr(module, name, function)

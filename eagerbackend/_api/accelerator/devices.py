@@ -12,6 +12,7 @@ from eagerbackend._core.errors import DeviceError
 from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._interop import current_device as current
+from eagerbackend._runtime import queue
 
 __all__ = [
     "can_device_access_peer", "current_device", "device", "device_count", "device_of",
@@ -88,8 +89,10 @@ class device_of(device):
 
 
 def synchronize(device: Any = None) -> None:
+    """Programs call it to time their work, and a timed loop often discards its results."""
     resolve(device)
     pending.synchronize()
+    queue.pending.runs_discarded = True
 
 
 @dataclasses.dataclass(frozen=True)

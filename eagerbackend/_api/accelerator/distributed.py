@@ -10,16 +10,26 @@ from eagerbackend._devices import registry
 
 
 def install() -> None:
-    if dist.is_available():
-        dist.Backend.default_device_backend_map[registry.torch_type] = dist.Backend.GLOO
-        patch(*nn_internals.process_group_maker(), _with_gloo)
+    if not dist.is_available():
+        return
+    maker, timeout, statistics = nn_internals.process_group_parts()
+    dist.Backend.default_device_backend_map[registry.torch_type] = dist.Backend.GLOO
+    patch(*maker, _with_gloo)
+    patch(*timeout, lambda choose, transport: choose(_served_by(transport)))
+    if registry.torch_type == "cuda":  # they need a timer that only NVIDIA's events give
+        setattr(*statistics, lambda logger: None)
 
 
-def _with_gloo(
-    make: Function, /, size: int, rank: int, ranks: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Collectives get host memory, so no device is bound to the group."""
-    transport, *rest = args
-    if "nccl" in transport or transport == dist.Backend.UNDEFINED:
-        transport, kwargs = dist.Backend(dist.Backend.GLOO), kwargs | {"backend_options": None}
-    return make(size, rank, ranks, transport, *rest, **kwargs | {"device_id": None})
+def _served_by(transport: str) -> str:
+    is_ours = registry.torch_type == "cuda" and "nccl" in transport
+    return dist.Backend.GLOO if is_ours or transport == dist.Backend.UNDEFINED else transport
+
+
+def _with_gloo(make: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Collectives get host memory, so a group is bound to none of the named devices."""
+    size, rank, ranks, asked, *rest = args
+    if (transport := _served_by(asked)) != asked:
+        kwargs["backend_options"] = None
+    if transport == dist.Backend.GLOO:
+        kwargs["device_id"] = None
+    return make(size, rank, ranks, transport, *rest, **kwargs)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from eagerbackend._api import memory
 from eagerbackend._api.accelerator import devices
 from eagerbackend._api.memory import empty_cache
 from eagerbackend._devices.device import Device
@@ -23,11 +22,11 @@ __all__ = [
 ]  # fmt: skip
 
 OutOfMemoryError = torch.OutOfMemoryError
-_most_reserved: dict[Device, int] = {}  # whenever it was asked for
+# The most that was allocated, and reserved, whenever a program asked.
+_peaks: dict[Device, tuple[int, int]] = {}
 
 
 def _settled(place: Any) -> Device:
-    """Callers expect a tensor to have its memory from the moment that it is made."""
     device = devices.resolve(place)
     run_all("synchronize")
     drop_unwanted()
@@ -35,12 +34,18 @@ def _settled(place: Any) -> Device:
 
 
 def memory_stats_as_nested_dict(device: Any = None) -> dict[str, Any]:
-    allocated, peak, cached = (chosen := _settled(device)).usage()
-    most = _most_reserved[chosen] = max(_most_reserved.get(chosen, 0), allocated + cached, peak)
-    used = {"all": {"current": allocated, "peak": peak}}
+    """Callers expect a tensor to have its memory from the moment that it is made."""
+    usage = (chosen := _settled(device)).usage()
+    allocated = max(usage.allocated, chosen.state.live)
+    reserved = max(usage.allocated + usage.cached, allocated)
+    most, most_reserved = _peaks.get(chosen, (0, 0))
+    most = max(most, allocated, usage.peak)
+    most_reserved = max(most_reserved, reserved, most)
+    _peaks[chosen] = most, most_reserved
+    used = {"all": {"current": allocated, "peak": most}}
     return {
         **dict.fromkeys(["active_bytes", "allocated_bytes", "requested_bytes"], used),
-        "reserved_bytes": {"all": {"current": allocated + cached, "peak": most}},
+        "reserved_bytes": {"all": {"current": reserved, "peak": most_reserved}},
         "num_alloc_retries": 0,
         "num_ooms": chosen.shortages,
     }
@@ -51,11 +56,11 @@ def memory_stats(device: Any = None) -> collections.OrderedDict[str, Any]:
 
 
 def memory_allocated(device: Any = None) -> int:
-    return _settled(device).usage().allocated
+    return int(memory_stats(device)["allocated_bytes.all.current"])
 
 
 def max_memory_allocated(device: Any = None) -> int:
-    return _settled(device).usage().peak
+    return int(memory_stats(device)["allocated_bytes.all.peak"])
 
 
 def memory_reserved(device: Any = None) -> int:
@@ -68,7 +73,7 @@ def max_memory_reserved(device: Any = None) -> int:
 
 def reset_peak_memory_stats(device: Any = None) -> None:
     (chosen := _settled(device)).reset_peak()
-    _most_reserved.pop(chosen, None)
+    _peaks.pop(chosen, None)
 
 
 def reset_accumulated_memory_stats(device: Any = None) -> None:
@@ -89,8 +94,7 @@ def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
 
 
 def device_memory_used(device: Any = None) -> int:
-    info = memory.memory_info(_settled(device))
-    return max(info.allocated + info.cached, info.driver_used or 0)
+    return max(memory_reserved(device), devices.resolve(device).driver_memory()[0] or 0)
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
@@ -107,4 +111,4 @@ def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None
 
 def get_per_process_memory_fraction(device: Any = None) -> float:
     chosen = devices.resolve(device)
-    return min(round(chosen.stream.arena.limit / chosen.total_memory, 8), 1.0)
+    return round(chosen.capacity() / chosen.total_memory, 8)

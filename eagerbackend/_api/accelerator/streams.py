@@ -144,7 +144,7 @@ class AnyEvent(_TorchEvent):
     def record(self, stream: Stream | None = None) -> None:
         self.device = (stream or current_stream()).device
         if self._is_timing:
-            pending.synchronize()
+            devices.synchronize()
             self._seconds = time.perf_counter()
 
     def wait(self, stream: Stream | None = None) -> None:
