@@ -113,7 +113,10 @@ def process_group_parts() -> list[tuple[Any, str]]:
     """What makes a group, what chooses its timeout, and what logs the times of DDP's steps."""
     dist: Any = torch.distributed
     names = "_new_process_group_helper", "_get_default_timeout"
-    return [*((dist.distributed_c10d, n) for n in names), (dist.Logger, "set_runtime_stats_and_log")]
+    return [
+        *((dist.distributed_c10d, n) for n in names),
+        (dist.Logger, "set_runtime_stats_and_log"),
+    ]
 
 
 def keep_torchscript_from_gpu_compilers() -> None:
