@@ -171,3 +171,25 @@ def test_replicas_and_loaders_follow_the_seed():
         return [net(batch.cuda()).tolist() for batch in batches]
 
     assert run() == run()
+
+
+@pytest.mark.long
+def test_a_trainer_resumes_with_the_same_dropout(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    transformers = pytest.importorskip("transformers")
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            return {"loss": F.dropout(super().forward(x)).square().mean()}
+
+    def train(resumed):
+        torch.manual_seed(0)
+        settings = transformers.TrainingArguments(
+            tmp_path, max_steps=4, save_steps=2, learning_rate=0.1, report_to=[]
+        )
+        net, data = Net(6, 6), [{"x": x} for x in torch.randn(64, 6)]
+        transformers.Trainer(net, settings, train_dataset=data).train(resumed)
+        return net.weight.device.type, net.weight.tolist()
+
+    assert train(None) == train(str(tmp_path / "checkpoint-2"))
+    assert "cuda" in torch.load(tmp_path / "checkpoint-2/rng_state.pth", weights_only=False)

@@ -163,6 +163,7 @@ def test_results_have_torchs_dtypes_and_layouts():
             x.multinomial(2), x[0].multinomial(5, True), x[:0].multinomial(1),
             torch.multinomial(x, 1, out=torch.zeros(0).long()), F.rrelu(x), F.rrelu_(x.clone()),
             F.dropout1d(x), F.alpha_dropout(x, training=True), torch.ops.aten.exponential(x),
+            torch.ones(3, device="meta").multinomial(1),
         )  # fmt: skip
         return [(y.dtype, y.shape, y.stride()) for y in results]
 

@@ -128,7 +128,7 @@ def _attention(
 def _dropout_in_place(x: Tensor, p: float, train: bool) -> Tensor:
     """Torch's own would keep a mask of `x`'s dtype for the gradient."""
     if not (train and 0 < p < 1 and x.is_floating_point()) or torch.is_inference_mode_enabled():
-        return _plain_dropout(x, p, train)  # type: ignore[no-any-return]
+        return _plain_dropout(x, p, train)
     mask = x.new_zeros(x.shape, dtype=torch.bool).bernoulli_(1 - p)
     return x.mul_(mask).mul_(1 / (1 - p))
 

@@ -65,7 +65,7 @@ def _uniform_(keys: Keys, x: torch.Tensor, low: float = 0, high: float = 1) -> D
         _uniform_(keys, torch.view_as_real(x), low, high)
         return x
     if (low, high) == (0, 1) and DIGITS.get(x.dtype, math.inf) <= 24:
-        return counter_random.uniform_(x, *keys())  # type: ignore[no-any-return]
+        return counter_random.uniform_(x, *keys())
     drawn = (_unit_uniform(keys, x, _wide(x.dtype)) * (high - low) + low).to(x.dtype)
     return x.copy_(drawn.masked_fill(drawn == high, low))  # rounding may reach it
 
@@ -75,13 +75,13 @@ def _normal_(keys: Keys, x: torch.Tensor, mean: float = 0, std: float = 1) -> Dr
         _normal_(keys, torch.view_as_real(x), mean, std / math.sqrt(2))
         return x
     if (mean, std) == (0, 1) and DIGITS.get(x.dtype, math.inf) <= 24:
-        return counter_random.normal_(x, *keys())  # type: ignore[no-any-return]
+        return counter_random.normal_(x, *keys())
     return x.copy_(_unit_normal(keys, x) * std + mean)
 
 
 def _bernoulli_(keys: Keys, x: torch.Tensor, p: Any = 0.5) -> Drawn:
     if not isinstance(p, torch.Tensor):
-        return counter_random.bernoulli_(x, *keys(), p)  # type: ignore[no-any-return]
+        return counter_random.bernoulli_(x, *keys(), p)
     if not (p.is_floating_point() and ((p >= 0) & (p <= 1)).all()):
         return None
     return x.copy_(_unit_uniform(keys, x, _wide(p.dtype)) < p.expand(x.shape))
@@ -103,7 +103,7 @@ def _random_(keys: Keys, x: torch.Tensor, *ends: Any) -> Drawn:
     if low not in held or high - 1 not in held:
         return None
     if (count := high - low) < 2**63:
-        return counter_random.integers_(x, *keys(), low, count)  # type: ignore[no-any-return]
+        return counter_random.integers_(x, *keys(), low, count)
     bits = _bits(keys, x)
     # No int64 holds that count. Taking it away once, with a wrap, gives the remainder.
     is_inside = (bits >= low) & (bits <= high - 1)
@@ -164,8 +164,8 @@ def _normal(keys: Keys, mean: Any, std: Any = 1.0, *, out: Drawn = None) -> Draw
         return None
     if not ((std >= 0).all() if std is given[-1] else std >= 0):
         return None
-    shape = torch.broadcast_tensors(*given)[0].shape
-    drawn = _fill("normal", keys, (given[0] if out is None else out).new_zeros(shape))
+    shape, place = torch.broadcast_tensors(*given)[0].shape, max(given, key=torch.Tensor.dim).device
+    drawn = _fill("normal", keys, (given[0] if out is None else out).new_zeros(shape, device=place))
     return None if drawn is None else drawn.mul_(std).add_(mean)
 
 
@@ -188,13 +188,13 @@ def _multinomial(
         return torch.searchsorted(totals, shares * totals[..., -1:], right=True)
     # Of exponential waits with these rates, each is the shortest in proportion to its rate.
     speeds = weights / _unit_exponential(keys, weights)
-    return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices  # type: ignore[no-any-return]
+    return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
 
 
 def _randperm(keys: Keys, count: int, *, out: torch.Tensor) -> Drawn:
     if count < 0 or out.dtype is torch.bool or count - 1 not in _whole_numbers(out.dtype):
         return None
-    return _bits(keys, out.new_zeros(count)).argsort(stable=True)  # type: ignore[no-any-return]
+    return _bits(keys, out.new_zeros(count)).argsort(stable=True)
 
 
 def _native_dropout(keys: Keys, x: torch.Tensor, p: float, train: bool | None) -> Any:

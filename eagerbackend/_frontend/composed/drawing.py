@@ -11,6 +11,7 @@ from eagerbackend._frontend import fallback, random_keys
 from eagerbackend._frontend.call import AtenCall
 from eagerbackend._frontend.composed import distributions
 from eagerbackend._frontend.composed.composing import composed
+from eagerbackend._frontend.tensor import is_ordinary
 
 TORCH_DRAWS = "random numbers are drawn by torch"
 
@@ -19,10 +20,10 @@ def draw(call: AtenCall) -> Any:
     random_order.wait_for_turn()
     wanted = options.current.kernel_random
     is_cuda = registry.torch_type == "cuda" and call.is_named()
-    if not (wanted or is_cuda):
+    if not ((wanted or is_cuda) and all(is_ordinary(tensor) for _, tensor in call.tensors())):
         return fallback.run(call, TORCH_DRAWS)
 
-    call = call._replace(default=call.device())
+    call = call._replace(default=(device := call.device()))
     generator, bare = _without_generator(call)
     has_own = generator is not None and generator.device.type == "cuda"
     if wanted is False and not has_own:
@@ -31,7 +32,7 @@ def draw(call: AtenCall) -> Any:
         found = generator.device.type
         raise RuntimeError(f"Expected a 'cuda' device type for generator but found '{found}'")
     if is_cuda:
-        index = registry.torch_devices.index(call.default)
+        index = registry.torch_devices.index(device)
         keys = functools.partial(random_keys.for_cuda, index, generator)
     else:
         keys = functools.partial(random_keys.for_cpu, generator)
