@@ -46,6 +46,13 @@ def uncounted(call: AtenCall) -> Any:
     return fallback.run(call, None)
 
 
+def resize(call: AtenCall) -> Any:
+    """Torch's ``out=`` forms ask for the shape that a tensor has, which needs no transfer."""
+    x, size = call.args
+    is_unchanged = list(x.shape) == size and call.kwargs.get("memory_format") is None
+    return x if is_unchanged else uncounted(call)
+
+
 def allocate(call: AtenCall) -> Any:
     """Only the operand's layout matters, and the result has no values to send anywhere."""
     device, result = call.device(), named.run_natively(call)

@@ -110,6 +110,8 @@ def _choose(schema: Schema) -> tuple[Handler, Shortcut | None]:
         return handlers.lift_fresh, Shortcut(Kind.FRESH)
     if base in _ALLOCATIONS and not schema.outs:
         return handlers.allocate, Shortcut(Kind.ALLOCATION)
+    if schema.name == "aten.resize_.default":
+        return handlers.resize, None
     if base in ("resize", "resize_as", *_ALLOCATIONS):
         return handlers.uncounted, None
     if base == "ldexp" and (composite := torch_internals.composite_kernel(op, implicit=False)):

@@ -56,5 +56,6 @@ def _bernoulli(call: Call, x: Value, key: Value, other_key: Value, p: Value) -> 
 def _dropout(
     call: Call, x: Value, key: Value, other_key: Value, kept: Value, scale: Value
 ) -> tuple[Value, Value]:
-    mask, work = _bernoulli(call, x, key, other_key, kept), widened(x.dtype)
+    mask, work = call.result(1, x.shape), widened(x.dtype)
+    call.write(mask, _bernoulli(call, x, key, other_key, kept))  # so that it is drawn once
     return x.to(work) * mask.to(work) * scale.to(work), mask

@@ -187,6 +187,7 @@ def test_a_trainer_resumes_with_the_same_dropout(tmp_path, monkeypatch):
         settings = transformers.TrainingArguments(
             tmp_path, max_steps=4, save_steps=2, learning_rate=0.1, report_to=[]
         )
+        settings._n_gpu = 1  # it saves the state of the current device alone
         net, data = Net(6, 6), [{"x": x} for x in torch.randn(64, 6)]
         transformers.Trainer(net, settings, train_dataset=data).train(resumed)
         return net.weight.device.type, net.weight.tolist()

@@ -150,6 +150,8 @@ def test_fused_dropout_and_its_gradient(device, dtype):
 
 
 def test_results_have_torchs_dtypes_and_layouts():
+    shape_only = torch.ones(3, device="meta")
+
     def draws():
         x = torch.ones(3, 4, dtype=torch.float64).t() / 2
         results = (
@@ -163,7 +165,7 @@ def test_results_have_torchs_dtypes_and_layouts():
             x.multinomial(2), x[0].multinomial(5, True), x[:0].multinomial(1),
             torch.multinomial(x, 1, out=torch.zeros(0).long()), F.rrelu(x), F.rrelu_(x.clone()),
             F.dropout1d(x), F.alpha_dropout(x, training=True), torch.ops.aten.exponential(x),
-            torch.ones(3, device="meta").multinomial(1),
+            shape_only.multinomial(1),
         )  # fmt: skip
         return [(y.dtype, y.shape, y.stride()) for y in results]
 
