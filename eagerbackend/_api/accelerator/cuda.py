@@ -9,6 +9,7 @@ import torch
 from eagerbackend._api.accelerator import devices, legacy_types
 from eagerbackend._core import nn_internals
 from eagerbackend._core.errors import DeviceError
+from eagerbackend._core.wrapping import around
 
 # These only tune, mark or tidy up for NVIDIA's software, so a program is right without them.
 _HINTS = """ipc_collect set_sync_debug_mode caching_allocator_enable _sleep nvtx.range_push
@@ -38,8 +39,9 @@ def _refusing(name: str, reason: str) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise DeviceError(f"torch.cuda.{name} does not work on eagerbackend's devices: {reason}")
 
-    is_class = isinstance(getattr(*_find(name), None), type)
-    return type(name, (), {"__init__": refuse}) if is_class else refuse
+    if isinstance(original := getattr(*_find(name), refuse), type):
+        return type(name, (), {"__init__": refuse})
+    return around(original, refuse)
 
 
 def _as_they_are(callables: Any, *args: Any, **kwargs: Any) -> Any:
