@@ -104,6 +104,12 @@ class _Kernel:
     def do_shr(self, suffixes, *operands):
         return self._shift(">>", *suffixes, *operands)
 
+    def do_shf(self, suffixes, *operands):
+        target, low, high, count = (self.value(x, "u32") for x in operands)
+        count = f"({count} & 31)" if "wrap" in suffixes else f"({count} < 32 ? {count} : 32)"
+        shift = f"<< {count} >> 32" if "l" in suffixes else f">> {count}"
+        return f"{target} = ({low} | (uint64_t){high} << 32) {shift}"
+
     def do_bfe(self, suffixes, target, source, start, count):
         (kind,), spare = suffixes, int(suffixes[0][1:]) - int(count)
         result = self.value(target, kind)

@@ -28,6 +28,14 @@ def test_on_the_simulator(name, tmp_path):
 
 
 @pytest.mark.long
+def test_draws_on_the_simulator(tmp_path):
+    chosen = ROOT / "tests/frontend/test_distributions.py", "-k", "dropout or ends6 or exponential"
+    driver = cuda_simulator.build(tmp_path, runs_kernels=True) | {"TEST_DEVICES": "cuda"}
+    done = run_python("-m", "pytest", "-rs", "-p", "no:cacheprovider", *chosen, **driver)
+    assert "SKIPPED" not in done.stdout, done.stdout
+
+
+@pytest.mark.long
 def test_matrix_units_that_are_wrong_are_dropped(tmp_path):
     driver = cuda_simulator.build(tmp_path, runs_kernels=True)
     code = """
