@@ -23,7 +23,7 @@ from benchmarks.programs import programs_in
 from benchmarks.provenance import ROOT
 
 PROGRAMS = programs_in(narrow_models)
-WAYS = "set_backend", "iree:0"
+WAYS = "set_backend", "iree:0", "cuda:0"
 _LIBRARY = "card.so"
 
 
@@ -66,21 +66,21 @@ def contestants(name, way):
             "native": native,
             "fused": Contestant(set_up("vulkan", "cpu"), "vulkan", reads=True),
         }
-    eb.register_torch_devices(["vulkan"])
+    eb.register_torch_devices(["vulkan"], name=way.partition(":")[0])
     return {"native": native, "fused": OnTorchDevice(set_up(None, way), "vulkan", reads=True)}
 
 
-def check_results():
-    """Returns how many ops the kernels of a step compute."""
+def check_results(way):
+    """Returns how many ops the kernels of a step compute. It needs a process of its own."""
 
-    def check(name, way):
+    def check(name):
         runners = contestants(name, way)
         warm_up(runners, tolerance=1e-3, steps=2)
         eb.reset_stats()
         warm_up(runners, tolerance=1e-3, steps=1)
         return eb.stats().compiled_ops
 
-    return {way: {name: check(name, way) for name in PROGRAMS} for way in WAYS}
+    return {name: check(name) for name in PROGRAMS}
 
 
 def time_the_host(way, name, ops, steps=50):
@@ -99,7 +99,7 @@ def time_the_host(way, name, ops, steps=50):
 
 def host_cost():
     with installed() as variables:
-        ops = fresh.call(check_results, environment=variables)
+        ops = {way: fresh.call(check_results, way, environment=variables) for way in WAYS}
         idle = {"environment": variables | {"NO_WORK": "1"}, "allocator": "keeping"}
         timed = functools.partial(fresh.call, time_the_host, **idle)
         return {way: {name: timed(way, name, ops[way][name]) for name in PROGRAMS} for way in WAYS}

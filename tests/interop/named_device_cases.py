@@ -1,4 +1,4 @@
-"""Sparse tensors, `torch.compile` and safetensors on a named device. `test_named_devices` runs
+"""Sparse tensors, `torch.compile` and safetensors on a named device. `test_libraries` runs
 these in a process for each name, since registering changes torch for good."""
 
 import copy
