@@ -25,8 +25,8 @@ def recorded(call: AtenCall) -> Any:
         resize_out(call.tensors()[refusal.operand][1], refusal.layout)
         return recorded(call)
     except NoKernel as refusal:
-        reason = str(refusal) or None
-    return fallback.run(call, reason)
+        reason = str(refusal)
+    return fallback.run(call, reason) if reason else packing.without_values(uncounted, call)
 
 
 def resize_out(out: torch.Tensor, layout: Layout) -> None:

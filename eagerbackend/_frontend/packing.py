@@ -45,6 +45,19 @@ def natively(run: Handler, call: AtenCall) -> Any:
     return _on_copies(run, call, small, _packed_on_device, _copy_on_device)
 
 
+def without_values(run: Handler, call: AtenCall) -> Any:
+    """`run` a call whose results are empty. Of its operands, only indices can make it fail."""
+    operands = [t for _, t in call.tensors()] if Device.has_gpu else []
+    if call.schema.written or all(t.numel() for t in operands):
+        return run(call)
+    unread = (t for t in operands if t.is_floating_point() and _is_on_gpu_alone(t))
+    device = call.device()
+    blanks: dict[int, torch.Tensor] = {
+        id(t): pending(device, t.device, t.dtype, t.shape, t.stride()) for t in unread
+    }
+    return call.run_on(blanks, run)
+
+
 def _is_thin_and_foreign(tensor: torch.Tensor) -> bool:
     is_dense = not is_ordinary(tensor) or tensor.is_contiguous()
     return not is_dense and foreign.is_foreign(tensor) and thin_views.is_thin(tensor)
