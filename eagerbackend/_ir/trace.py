@@ -12,6 +12,7 @@ from eagerbackend._ir.value import Number, Shape, Value, broadcast_map, broadcas
 
 # Lavapipe silently ends a shader's loops after 65,535 passes, and real GPUs have watchdogs.
 GPU_SERIAL_LIMIT = 4096
+GPU_HIGHEST_DEGREE = 512  # of a polynomial, whose recurrence is a loop
 # A GPU counts the points of a reduction in 32 bits, and its last stride goes past their end.
 GPU_MOST_REDUCED = 1 << 30
 _FIRST_TEMPORARY = NO_BUFFER - 1
@@ -67,6 +68,12 @@ class Trace:
     def write(self, out: Value, value: Value) -> None:
         if 0 not in out.shape:
             step = _step(out.shape, (), [(out, value.to(out.dtype).expand(out.shape))])
+            self.steps.append(step.reordered(step.writes[0].index_map.memory_order))
+
+    def write_together(self, writes: Sequence[tuple[Value, Value]]) -> None:
+        """`write` for places of one shape, in one step, so that their values share their work."""
+        if 0 not in (shape := writes[0][0].shape):
+            step = _step(shape, (), writes)
             self.steps.append(step.reordered(step.writes[0].index_map.memory_order))
 
     def scatter(

@@ -84,6 +84,11 @@ def _abs(z: Complex) -> Value:
     return where(f.isinf(x) | f.isinf(y), math.inf, f.sqrt(x * x + y * y)).to("f32")
 
 
+def _direction(z: Complex) -> Complex:
+    size = f.hypot(*z.parts)
+    return Complex(z.real / size, z.imag / size).unless(size.eq(0), Complex.of(0, size.dtype))
+
+
 def _exp(z: Complex) -> Complex:
     x, y = z.parts
     is_large = x > (88 if x.dtype == "f32" else 709)
@@ -167,6 +172,7 @@ _pointwise("div", operator.truediv)
 _pointwise("reciprocal", _inverse)
 _pointwise("abs", _abs)
 _pointwise("angle", lambda z: f.atan2(z.imag, z.real))
+_pointwise("sgn", _direction)
 _pointwise("exp", _exp)
 _pointwise("log", _log)
 _pointwise("sqrt", _sqrt)
@@ -193,6 +199,10 @@ COMPLEX_RULES |= {
     "zero": lambda call, x: _filled(call, x.shape, 0),
     "zeros": lambda call, size, **_: _filled(call, size, 0),
     "ones": lambda call, size, **_: _filled(call, size, 1),
+    "new_zeros": lambda call, x, size, **_: _filled(call, size, 0),
+    "new_ones": lambda call, x, size, **_: _filled(call, size, 1),
+    "full": lambda call, size, value, **_: _filled(call, size, value),
+    "scalar_tensor": lambda call, value, **_: _filled(call, (), value),
     "zeros_like": lambda call, x, **_: _filled(call, x.shape, 0),
     "ones_like": lambda call, x, **_: _filled(call, x.shape, 1),
 }
