@@ -37,7 +37,8 @@ ALL_GPUS = "all"
 # What torch calls where no subclass is at hand, or with subclasses switched off.
 _BELOW_PYTHON = """empty.memory_format empty_strided full zeros ones scalar_tensor eye eye.m arange
     arange.start arange.start_step rand randn randint randint.low randperm tril_indices triu_indices
-    _efficientzerotensor _to_copy _copy_from _local_scalar_dense"""
+    _efficientzerotensor _to_copy _copy_from _local_scalar_dense kaiser_window
+    kaiser_window.periodic kaiser_window.beta"""
 # What torch makes its other views of.
 _VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to"
 

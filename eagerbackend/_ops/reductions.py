@@ -12,7 +12,7 @@ from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call, dims_of, gpu_rule, require, require_dtype, rule
 
 Dims = int | Sequence[int] | None
-_FEW_TESTS = 16
+FEW_TESTS = 16
 _NOISE = {"f32": 2.0**-20, "f64": 2.0**-40}  # a share of a sum that its roundings can make up
 
 
@@ -140,9 +140,9 @@ rule("any _is_any_true")(_any)
 rule("all _is_all_true")(lambda call, x, *args: ~_any(call, x.eq(0), *args))
 
 
-@gpu_rule("isin.Tensor_Tensor", beats_native=lambda _, x, y: 0 < math.prod(y.shape) <= _FEW_TESTS)
+@gpu_rule("isin.Tensor_Tensor", beats_native=lambda _, x, y: 0 < math.prod(y.shape) <= FEW_TESTS)
 def _isin(call: Call, x: Value, tests: Value, invert: bool = False, **_: Any) -> Value:
-    require(0 < math.prod(tests.shape) <= _FEW_TESTS, "it looks among many values")
+    require(0 < math.prod(tests.shape) <= FEW_TESTS, "it looks among many values")
     x, tests = x.to(call.common), tests.to(call.common)
     dims = list(range(x.rank, x.rank + tests.rank))
     found = _any(call, x.unsqueeze(*dims).eq(tests), dims)

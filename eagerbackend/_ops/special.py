@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from eagerbackend._core.dtypes import FLOATS, HALVES
+from eagerbackend._ir.trace import GPU_HIGHEST_DEGREE
 from eagerbackend._ir.value import Value, apply, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call, pointwise, require, require_dtype, rule
@@ -101,9 +102,8 @@ def _legendre(x: Value, n: Value) -> Value:
 
 def _polynomial(name: str, formula: Callable[[Value, Value], Value]) -> None:
     def lower(call: Call, x: Value, n: Value) -> Value:
-        require(
-            call.target.is_host, "its loop is as long as its degree, which a GPU may not survive"
-        )
+        if call.target.is_gpu:  # with `x`, so that a degree that is a number is checked too
+            call.forbid((n > GPU_HIGHEST_DEGREE) & x.eq(x))
         return formula(x, n.to("i64"))
 
     pointwise(f"special_{name}", _WIDE, lower, with_call=True)

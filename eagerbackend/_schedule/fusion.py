@@ -10,6 +10,7 @@ from eagerbackend._core.kernel import CUDA_MOST_WORDS, MOST_PRODUCTS, cost_of
 from eagerbackend._core.sizes import hint, hints
 from eagerbackend._core.target import Target
 from eagerbackend._ir.step import Axis, IndexMap, Step, cut_axes, divide_each_other
+from eagerbackend._ir.trace import GPU_HIGHEST_DEGREE
 from eagerbackend._schedule.tasks import Slots, precedents
 
 _MOST_REDUCTIONS = 8
@@ -21,6 +22,10 @@ _SHARING = ("dots", "stream", "panels")  # the forms of product that can share a
 # Lavapipe silently ends all loops of a thread once they have made 65,535 passes between them.
 # These ops are loops, which make at most so many passes in 32 bits and in 64.
 _PASSES = {"fmod": (280, 2100), "gcd": (50, 96), "integer_pow": (34, 66), "zeta": (36, 36)}
+_PASSES |= {
+    f"recur_{name}": (GPU_HIGHEST_DEGREE,) * 2
+    for name in ("chebyshev", "hermite_h", "hermite_he", "laguerre", "legendre")
+}
 _MOST_PASSES = 1 << 15
 
 Footprint = dict[int, set[IndexMap | None]]

@@ -129,13 +129,21 @@ class _StableOrder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = op(*args, **(kwargs := kwargs or {}))
-        if op.overloadpacket in (torch.ops.aten.sort, torch.ops.aten.topk) and args[0].dim():
-            given = {a.name: a.default_value for a in op._schema.arguments}
-            given |= dict(zip(given, args, strict=False)) | kwargs
-            dim, down = given["dim"], given.get("largest", given.get("descending"))
-            stable = args[0].sort(stable=True, dim=dim, descending=down)
-            for result, own in zip(results, stable, strict=True):
+        name = op.overloadpacket.__name__
+        if name not in ("sort", "topk", "kthvalue", "mode") or not args[0].dim():
+            return results
+        given = {a.name: a.default_value for a in op._schema.arguments}
+        given |= dict(zip(given, args, strict=False)) | kwargs
+        dim, down = given["dim"], given.get("largest", given.get("descending", False))
+        values, order = args[0].sort(stable=True, dim=dim, descending=down)
+        if name in ("sort", "topk"):
+            for result, own in zip(results, (values, order), strict=True):
                 result.copy_(own.narrow(dim, 0, result.shape[dim]))
+        elif name == "kthvalue":
+            results[1].copy_(order.select(dim, given["k"] - 1).view(results[1].shape))
+        else:
+            mode = results[0] if given["keepdim"] else results[0].unsqueeze(dim)
+            results[1].copy_(order.where(values == mode, 0).amax(dim, given["keepdim"]))
         return results
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import eagerbackend as eb
+from tests.codegen.test_contractions import whole
 from tests.support import assert_identical, check_kernel
 
 EXACTLY = {"rtol": 0, "atol": 0}
@@ -61,3 +62,33 @@ def test_changing_counts_stop_compiling(gpu):
                 (ours[rows], rows.nonzero()), (x[x[:, 0] > 0], (x[:, 0] > 0).nonzero())
             )
     assert not eb.stats().compiles
+
+
+def test_the_rarer_ways_to_index(gpu):
+    def program(x, index, source):
+        y = x.requires_grad_().t()
+        results = y.take(index), y.put(index, source, True), y.index_fill(1, index[0] % 9 - 4, 2)
+        return results, y.roll(77), torch.autograd.grad(sum(t.sum() for t in results), x)
+
+    x, source = whole(2, 30, 70)
+    check_kernel(program, x, torch.randint(-2100, 2100, (70, 30)), source, device=gpu, **EXACTLY)
+    with pytest.raises(IndexError, match="tensor of 2100 elements"):
+        eb.Tensor(x, gpu).take(torch.tensor([2100]))
+
+
+def test_triangles(gpu):
+    def make():
+        shapes = (27, 27, -1), (5, 900, 3), (900, 5, -700), (4, 4, 9), (0, 3, 0)
+        return [f(*shape) for f in (torch.tril_indices, torch.triu_indices) for shape in shapes]
+
+    with eb.backend(gpu), eb.configure(strict=True):
+        ours = make()
+    assert_identical(ours, make())
+
+
+def test_empty_results_and_comparisons_leave_their_operands_on_the_device(gpu):
+    x = eb.Tensor(torch.randn(3000, 64), gpu) + 1
+    (nowhere,) = torch.where(x[:, 0] > 99)
+    assert (x[nowhere] @ x.t()).shape == (0, 3000)
+    assert x.equal(x * 1) and x.allclose(x + 1e-9) and not (x.equal(x + 1) or x.allclose(x + 1))
+    assert eb.stats().bytes_to_host < 100 and not eb.stats().fallback_ops

@@ -13,7 +13,8 @@ RANGES = [(0, 100, 0.1), (-1e6, 1e6, 1000.1), (1, 1e-6, -1 / 70), (5.0, 9, 1), (
 def on(gpu, make):
     with eb.backend(gpu), eb.configure(strict=True):
         made = make()
-    assert eb.stats().compiled_ops or eb.synchronize() or eb.stats().compiled_ops
+        eb.synchronize()
+    assert eb.stats().compiled_ops
     return made
 
 
@@ -33,7 +34,8 @@ def test_other_sequences(gpu, dtype):
         spaces = [torch.linspace(*space, dtype=dtype) for space in SPACES]
         powers = torch.logspace(-30, 30, 999, dtype=dtype), torch.logspace(0, 9, 10, 2, dtype=dtype)
         into = torch.arange(0, 3, 0.25, out=torch.empty(0, dtype=dtype))
-        return ranges, spaces, powers, into, torch.hann_window(400, dtype=dtype)
+        windows = torch.hann_window(400, dtype=dtype), torch.kaiser_window(51, False, dtype=dtype)
+        return ranges, spaces, powers, into, windows
 
     ours, expected = on(gpu, make), make()
     assert_same(ours, expected)

@@ -163,7 +163,7 @@ def test_reading_a_column(read, matrix):
 def test_a_fallback_on_part_of_a_tensor(key, matrix):
     def program(x):
         torch.manual_seed(0)
-        found, part = x[key].kthvalue(5).values, x[key]
+        found, part = torch.linalg.svdvals(x[key][None]), x[key]
         assert part.normal_() is part
         return found, x
 
@@ -175,8 +175,8 @@ def test_a_fallback_on_part_of_a_tensor(key, matrix):
 
 def test_the_gradient_through_a_fallback_on_a_column(matrix):
     for x in matrix:
-        x.requires_grad_()[:, 3].kthvalue(5).values.backward()
-    assert_identical(matrix[1].grad, matrix[0].grad)
+        torch.linalg.svdvals(x.requires_grad_()[None, :, 3]).backward()
+    assert_same(matrix[1].grad, matrix[0].grad)
 
 
 def test_reading_a_conjugated_column(gpu):

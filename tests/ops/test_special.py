@@ -107,6 +107,15 @@ def test_polynomials(name, dtype):
     check_kernel(function, x[:, None], n, rtol=rounding, atol=rounding)
 
 
+def test_a_gpu_leaves_high_degrees_to_torch(gpu):
+    x, n = torch.rand(50) * 2 - 1, torch.arange(50.0)
+    check_kernel(special.legendre_polynomial_p, x, n, device=gpu, rtol=1e-4, atol=1e-4)
+    for degree in 100_000, n * 2000:
+        ours = special.legendre_polynomial_p(eb.Tensor(x, gpu), degree)
+        assert_same(ours, special.legendre_polynomial_p(x, degree))
+    assert sum(eb.stats().fallback_ops.values()) == 2
+
+
 def test_distributions_need_no_fallback(device):
     def fit(a, b, x):
         a, b, d = a.requires_grad_(), b.requires_grad_(), torch.distributions

@@ -124,7 +124,7 @@ def test_threads_on_shared_and_separate_tensors(device):
             own = torch.zeros(50)
             for _ in range(60):
                 shared[row].add_(1)
-                own = (own + 1).median().repeat(50)
+                own = torch.linalg.eigvalsh((own + 1)[:1, None]).repeat(50)
             totals.append(own.sum().item())
 
     threads = [threading.Thread(target=work, args=[row]) for row in range(4)]

@@ -67,6 +67,13 @@ def as_in_torch(names: str, **traits: Any) -> None:
                 _TABLE[f"{base}.{overload}"] = Decomposition(kernel, trial=None, **traits)
 
 
+def require_apart(x: torch.Tensor, *others: Any) -> None:
+    """Torch raises for most targets that are not."""
+    is_apart = all(storage_of(x) is not storage_of(t) for t in tensors_in(others))
+    require(is_apart, "its target overlaps another operand")
+    require(not overlaps_itself(storages.layout_of(x)), "its target overlaps itself")
+
+
 def _entry(name: str, schema: Schema) -> Decomposition | None:
     return _TABLE.get(f"{name}.{schema.full_name[1] or 'default'}") or _TABLE.get(name)
 
@@ -98,6 +105,8 @@ def handle(entry: Decomposition, usual: Handler, call: AtenCall) -> Any:
 def _computed(entry: Decomposition, call: AtenCall) -> Any:
     schema, operands = call.schema, [tensor for _, tensor in call.tensors()]
     require(all(map(is_ordinary, operands)), "an operand is not a dense CPU tensor")
+    require(call.kwargs.get("layout") in (None, torch.strided), "its result is not strided")
+    require(not call.kwargs.get("pin_memory"), "its result is pinned")
     if entry.trial is not None:
         _try(entry.trial, call, operands)
     targets = [call.kwargs[name] for name in schema.outs]
@@ -106,9 +115,9 @@ def _computed(entry: Decomposition, call: AtenCall) -> Any:
     if not targets:
         return composed(entry.compute, call)
     for target in targets:
-        users = sum(storage_of(t) is storage_of(target) for t in operands)
-        require(users == 1, "its target overlaps another operand")
-        require(not overlaps_itself(storages.layout_of(target)), "its target overlaps itself")
+        others = [*operands]
+        others.pop([t is target for t in operands].index(True))
+        require_apart(target, others)
     compute = functools.partial(_into, targets, entry.compute)
     return composed(compute, call._replace(kwargs=_inputs(call), default=call.device()))
 

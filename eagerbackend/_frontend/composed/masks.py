@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagerbackend._core.torch_internals import native, storage_of
+from eagerbackend._core.torch_internals import native
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
 from eagerbackend._frontend.binding.lowering import DTYPES
 from eagerbackend._frontend.composed import places
@@ -16,11 +16,11 @@ from eagerbackend._frontend.composed.decompositions import (
     MISFIT,
     as_in_torch,
     decomposition,
+    require_apart,
 )
 from eagerbackend._frontend.composed.own_ops import own_op
 from eagerbackend._frontend.schema import tensors_in
 from eagerbackend._frontend.tensor import device_of
-from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
 
@@ -85,7 +85,7 @@ def _estimate(flat: np.ndarray) -> int:
 
 def _by_dimension(x: Tensor, indices: Sequence[Any]) -> dict[int, Tensor]:
     """Each index by the first dimension that it takes."""
-    found, dim = {}, 0
+    found, dim = dict[int, Tensor](), 0
     for index in indices:
         taken = index.dim() if _is_mask(index) else 1
         require(taken, "an operand is 0-d")
@@ -125,12 +125,6 @@ def _spread(values: Tensor, dim: int, mask: Tensor) -> Tensor:
     return places.select_inside(values, dim, mask.reshape(-1).cumsum(0) - 1)
 
 
-def _require_apart(x: Tensor, *others: Any) -> None:
-    is_apart = all(storage_of(x) is not storage_of(t) for t in tensors_in(others))
-    require(is_apart, "its target overlaps another operand")
-    require(not overlaps_itself(storages.layout_of(x)), "its target overlaps itself")
-
-
 @decomposition("index.Tensor", trial=None, applies=_applies, on_host=True)
 def _take(x: Tensor, indices: Sequence[Any]) -> Tensor:
     (dim, mask), *others = _by_dimension(x, indices).items()
@@ -147,7 +141,7 @@ def _take(x: Tensor, indices: Sequence[Any]) -> Tensor:
 def _put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool, *_: bool) -> Tensor:
     """One mask needs no scatter, since each element can tell which value is its own."""
     (dim, mask), *others = _by_dimension(x, indices).items()
-    _require_apart(x, indices, values)
+    require_apart(x, indices, values)
     require(values.dtype == x.dtype, MISFIT)
     if others:
         torch.ops.aten.index_put_(x, _without_masks(indices), values, accumulate)
@@ -176,7 +170,7 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 @decomposition("masked_scatter_")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    _require_apart(x, mask, source)
+    require_apart(x, mask, source)
     mask = mask.expand(x.shape)
     is_enough = source.numel() >= x.numel() or source.numel() >= places.count_of(mask)
     require(is_enough, BAD_DATA)

@@ -4,7 +4,9 @@ Only a count is ever read: torch's indexing ops would wait for a check of their 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,6 +78,27 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
         return x.new_empty((size, x.dim()), dtype=torch.int64)
     places = true_places(x.bool(), size)
     return torch.stack([c.where(places >= 0, fill_value) for c in coordinates(places, x.shape)], 1)
+
+
+def _register_triangle(name: str, *, is_lower: bool) -> None:
+    @decomposition(f"{name}_indices.default", trial=None)
+    def indices(rows: int, columns: int, offset: int, **settings: Any) -> Tensor:
+        dtype = settings.get("dtype") or torch.int64
+        require(min(rows, columns) >= 0 and dtype in (torch.int32, torch.int64), MISFIT)
+        left = np.clip(np.arange(rows) + offset + is_lower, 0, columns)  # of the edge, in each row
+        lengths = left if is_lower else columns - left
+        if not (count := int(lengths.sum())):
+            return torch.empty((2, 0), dtype=dtype, device=settings.get("device"))
+        places, row = (torch.arange(n, device=settings.get("device")) for n in (count, rows))
+        edges = (row + (offset + is_lower)).clamp(0, columns)
+        ends = (edges if is_lower else columns - edges).cumsum(0)
+        row = torch.searchsorted(ends, places, right=True)
+        stop = gather_inside(edges, 0, row) if is_lower else columns
+        return torch.stack([row, places - gather_inside(ends, 0, row) + stop]).to(dtype)
+
+
+_register_triangle("tril", is_lower=True)
+_register_triangle("triu", is_lower=False)
 
 
 @decomposition("repeat_interleave.Tensor", trial=None)

@@ -31,7 +31,7 @@ def _has_other_bounds_than_integers(*bounds: Any, **_: Any) -> bool:
 
 def _places(count: int, settings: dict[str, Any]) -> Tensor:
     """0, 1, 2 and so on, in the widest float that the device has."""
-    places = torch.arange(count, **settings | {"dtype": torch.int64})
+    places = torch.arange(count, device=settings.get("device"))
     device = device_of(places)
     is_narrow = device is not None and "f64" not in device.target.features
     needs_wide = _dtype(settings) not in (torch.float32, torch.float16, torch.bfloat16)
@@ -110,3 +110,17 @@ def _logspace(start: Any, end: Any, steps: int, base: float, **settings: Any) ->
     (span,) = _rounded([end - start], dtype)
     places = _places(steps, settings | {"dtype": torch.float64})
     return torch.pow(base, _from_both_ends(start, end, span / max(steps - 1, 1), places)).to(dtype)
+
+
+@decomposition(
+    "kaiser_window.default kaiser_window.periodic kaiser_window.beta",
+    trial=lambda length, *rest: (min(length, 2), *rest),
+)
+def _kaiser_window(length: int, periodic: bool = True, beta: float = 12, **settings: Any) -> Tensor:
+    dtype = _dtype(settings)
+    if length < 2:
+        return torch.ones(length, **settings)
+    places = _places(length, settings).to(torch.promote_types(dtype, torch.float32))
+    middle = (length + periodic - 1) / 2
+    heights = (1 - ((places - middle) / middle).square()).abs().sqrt()
+    return ((beta * heights).i0() / places.new_full((), beta).i0()).to(dtype)
