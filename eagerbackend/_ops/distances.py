@@ -1,10 +1,12 @@
 """Distances between the rows of matrices."""
 
-from eagerbackend._ir.value import Value, apply
+import math
+
+from eagerbackend._ir.value import Value, apply, constant, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.indexing import take_along
 from eagerbackend._ops.reductions import vector_norm
-from eagerbackend._ops.rule import Call, require, rule
+from eagerbackend._ops.rule import Call, gpu_rule, require, rule
 
 
 @rule("_cdist_forward", constants={"p": None})
@@ -12,6 +14,21 @@ def _distances(call: Call, x: Value, y: Value, p: float, mode: int | None) -> Va
     """Between many points, torch's composite takes a matmul before it comes to this op."""
     gaps = x.unsqueeze(-2) - y.unsqueeze(-3)
     return vector_norm(call, gaps, p, [gaps.rank - 1], False)
+
+
+@gpu_rule("_cdist_backward", constants={"p": None})
+def _distances_backward(
+    call: Call, grad: Value, x: Value, y: Value, p: float, norms: Value
+) -> Value:
+    gaps, grad, norms = x.unsqueeze(-2) - y.unsqueeze(-3), grad.unsqueeze(-1), norms.unsqueeze(-1)
+    if p in (0, 1, math.inf):
+        counts = abs(gaps).eq(norms) if p > 1 else constant(p, "bool")
+        slopes = where(counts, f.sign(gaps), 0)
+    else:
+        power = call.number(p - 1, gaps.dtype)
+        ratios = gaps / norms if p == 2 else f.sign(gaps) * apply("pow", abs(gaps) / norms, power)
+        slopes = where(norms.eq(0) | gaps.eq(0), 0, ratios)
+    return call.sum(grad * slopes, [gaps.rank - 2]).squeeze([gaps.rank - 2])
 
 
 @rule("_pdist_forward", constants={"p": None}, exact_probe=True, native_on_host=True)

@@ -199,16 +199,29 @@ def _fold(call: Call, x: Value, _: Any, *settings: Sequence[int]) -> Value:
     return call.sum(terms, dims := windows.tap_dims(terms.rank, 2)).squeeze(dims)
 
 
-def _unpool(count: int, call: Call, x: Value, index: Value, *_: Any) -> Value:
-    """In either of torch's layouts, the places of an image are evenly spaced."""
+def _placed(call: Call, count: int, x: Value, place: Value, *, accumulate: bool) -> Value:
+    """Zeros, with `x` at flat places of each image. In either of torch's layouts, those are evenly
+    spaced."""
     result, serial = call.result(0, call.shapes[0]), range(x.rank - count, x.rank)
-    places = math.prod(result.shape[-count:])
     step = next((result.attr.strides[d] for d in reversed(serial) if result.shape[d] > 1), 0)
-    place = checked(call, index, places).to(call.index_dtype)
-    shift = f.clamp(place, 0, call.number(places - 1, place.dtype)) * call.number(step, place.dtype)
+    last, step = (call.number(n, call.index_dtype) for n in (_area(call, count) - 1, step))
+    shift = f.clamp(place.to(call.index_dtype), 0, last) * step
     call.write(result, result.like(0))
-    put_shifted(call, result.squeeze(serial).unsqueeze(*serial), shift, x, serial, False)
+    put_shifted(call, result.squeeze(serial).unsqueeze(*serial), shift, x, serial, accumulate)
     return result
+
+
+def _area(call: Call, count: int) -> int:
+    return math.prod(call.shapes[0][-count:])
+
+
+def _unpool(count: int, call: Call, x: Value, index: Value, *_: Any) -> Value:
+    return _placed(call, count, x, checked(call, index, _area(call, count)), accumulate=False)
+
+
+def _adaptive_max_pool_backward(count: int, call: Call, grad: Value, _: Any, index: Value) -> Value:
+    require(grad.shape == index.shape, "its gradient is reshaped")
+    return _placed(call, count, grad, index, accumulate=True)
 
 
 _pool = functools.partial(gpu_rule, exact_probe=True)
@@ -221,5 +234,7 @@ for _count in (2, 3):
     _pool(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
     _pool(f"_adaptive_avg_pool{_count}d_backward")(_adaptive_pool_backward)
     _pool(f"max_unpool{_count}d")(functools.partial(_unpool, _count))
+    _spreading = functools.partial(_adaptive_max_pool_backward, _count)
+    _pool(f"adaptive_max_pool{_count}d_backward")(_spreading)
     _adaptive = rule(f"adaptive_max_pool{_count}d", exact_probe=True)
     _adaptive(functools.partial(_adaptive_max_pool, _count))

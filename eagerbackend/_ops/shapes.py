@@ -281,7 +281,7 @@ for _n in (1, 2, 3):
         reflection_pad{_n}d replication_pad{_n}d""".split()
     for _name in _windowed:
         _register_spatial(f"{_name} {_name}_backward", _n)
-    _register_spatial(f"adaptive_max_pool{_n}d", _n)
+    _register_spatial(f"adaptive_max_pool{_n}d adaptive_max_pool{_n}d_backward", _n)
 for _name in UPSAMPLING:
     _register_resampled(_name, int(_name[-2]))
 for _name in ANTIALIASED:

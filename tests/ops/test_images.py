@@ -120,3 +120,16 @@ def test_errors_are_torchs(gpu):
     check_error(lambda x: F.fold(x.flatten(2), 9, 2), x, device=gpu)
     check_error(lambda x: F.max_unpool2d(x, x.long() * 324, 2), x, device=gpu)
     check_error(lambda x: F.affine_grid(x[0, :, :2, :3], (3, 1, 5, 5), False), x, device=gpu)
+
+
+@pytest.mark.parametrize("sides", [(7,), (7, 5), (4, 5, 3)])
+def test_the_gradient_of_adaptive_max_pooling(gpu, sides):
+    pool = gradients(lambda x: getattr(F, f"adaptive_max_pool{len(sides)}d")(x, 3))
+    check_kernel(pool, torch.randn(2, *sides, 3).movedim(-1, 1), device=gpu)
+
+
+@pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, math.inf])
+def test_the_gradient_of_distances(gpu, p):
+    x, y = torch.randn(2, 5, 3), torch.randn(7, 3)
+    y[0], y[1, 0] = x[0, 0], x[1, 1, 0]
+    check_kernel(gradients(lambda x, y: torch.cdist(x, y, p)), x, y, device=gpu)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import eagerbackend as eb
-from tests.codegen.test_contractions import whole
+from tests.codegen.test_contractions import gradients, whole
 from tests.ops.test_cpu_indexing import MANY, exactly
 from tests.planning import kernels_of
-from tests.support import assert_identical, check_kernel
+from tests.support import assert_identical, check_error, check_kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 KINDS = "sum", "prod", "mean", "amax", "amin"
@@ -190,3 +190,19 @@ def test_gradients_of_a_softmax_over_edges():
 
     check_kernel(gradient, torch.randn(MANY), torch.randint(999, (MANY,)))
     assert [*eb.stats().library_calls] == ["aten.scatter.value"]  # in the gradient of amax
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "max", "min", "prod"])
+def test_segments(gpu, kind):
+    def program(x, lengths, offsets):
+        def both(x):
+            whole_rows = torch.segment_reduce(x, kind, lengths=lengths, axis=1)
+            return whole_rows + torch.segment_reduce(x, kind, offsets=offsets, axis=1, initial=1)
+
+        return both(x) if kind == "prod" else gradients(both)(x)
+
+    lengths, offsets = torch.tensor([[3, 0, 6], [1, 7, 1]]), torch.tensor([[1, 4, 4, 8]] * 2)
+    check_kernel(program, with_extremes(whole(2, 9, 5)), lengths, offsets.int(), device=gpu)
+    check_error(
+        lambda x, n: torch.segment_reduce(x, kind, lengths=n), whole(8), lengths[0], device=gpu
+    )

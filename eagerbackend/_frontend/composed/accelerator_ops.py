@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from eagerbackend._core import torch_internals
+from eagerbackend._frontend.schema import map_tensors
 from eagerbackend._frontend.tensor import device_of
 
 _aten = torch.ops.aten
@@ -171,6 +172,30 @@ def _widening(softmax: Callable[..., Tensor]) -> tuple[Callable[..., Any], Calla
     return lambda x, dim, widens: widens, lambda x, dim, widens: softmax(x.float(), dim, False)
 
 
+def _narrowing(backward: Callable[..., Tensor]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """For the gradient of a softmax that widened its input."""
+    return (
+        lambda grad, y, dim, dtype: dtype != grad.dtype,
+        lambda grad, y, dim, dtype: backward(grad, y, dim, grad.dtype).to(dtype),
+    )
+
+
+def _in_float32(op: Callable[..., Tensor]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def has_halves(x: Tensor, *rest: Any) -> bool:
+        return x.dtype in (torch.float16, torch.bfloat16)
+
+    def compute(x: Tensor, *rest: Any) -> Tensor:
+        wide = map_tensors(lambda t: t.float() if t.dtype == x.dtype else t, (x, *rest))
+        return op(*wide).to(x.dtype)
+
+    return has_halves, compute
+
+
+_NO_HALVES_ON_THE_CPU = (
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa avg_pool3d multi_margin_loss"
+)
+
+
 def _always(*args: Any) -> bool:
     return True
 
@@ -185,6 +210,13 @@ SUBSTITUTES: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {
     },
     _aten._softmax.default: _widening(_aten._softmax),
     _aten._log_softmax.default: _widening(_aten._log_softmax),
+    _aten._softmax_backward_data.default: _narrowing(_aten._softmax_backward_data),
+    _aten._log_softmax_backward_data.default: _narrowing(_aten._log_softmax_backward_data),
+    **{
+        op: _in_float32(op)
+        for name in _NO_HALVES_ON_THE_CPU.split()
+        for op in (getattr(_aten, name).default, getattr(_aten, f"{name}_backward").default)
+    },
     _aten._efficientzerotensor.default: (_always, torch.zeros),
     _aten._pack_padded_sequence.default: (_always, _packed),
     _aten._copy_from.default: (_always, lambda source, target, *flags: target.copy_(source)),

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagerbackend._frontend.composed.decompositions import decomposition
+from eagerbackend._frontend.composed.decompositions import MISFIT, decomposition
 from eagerbackend._frontend.composed.own_ops import own_op
+from eagerbackend._frontend.composed.places import gather_inside
 from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
 
 _STEPS_AN_OP = 8
-_MISFIT = "its operands do not fit together"
 
 
 @own_op("ctc_steps(Tensor paths, Tensor emissions, Tensor may_skip) -> Tensor")
@@ -31,16 +31,10 @@ def _steps(paths: Tensor, emissions: Tensor, may_skip: Tensor) -> Tensor:
     return torch.stack(after)
 
 
-def _take(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """An index that was clamped just now needs no check."""
-    index = index.clamp(0, x.shape[dim] - 1)
-    return x.gather(dim, index.expand([-1 if d == dim else n for d, n in enumerate(x.shape)]))
-
-
 def _listed(lengths: Any) -> list[int]:
     if not isinstance(lengths, Tensor):
         return list(lengths)
-    require(not (lengths.is_floating_point() or lengths.dtype == torch.bool), _MISFIT)
+    require(not (lengths.is_floating_point() or lengths.dtype == torch.bool), MISFIT)
     storages.settle(lengths)  # so that the gradient does not wait for them again
     return lengths.reshape(-1).tolist()
 
@@ -50,7 +44,7 @@ class _Lattice:
 
     def __init__(self, scores: Tensor, targets: Tensor, *lengths: Any, blank: int) -> None:
         durations, counts = map(_listed, lengths)
-        require(_fit_together(scores, targets, durations, counts, blank), _MISFIT)
+        require(_fit_together(scores, targets, durations, counts, blank), MISFIT)
         device, longest = scores.device, max(counts)
         starts = [0, *itertools.accumulate(counts[:-1])]
         columns = torch.tensor([durations, counts, starts], device=device).unsqueeze(2)
@@ -60,15 +54,15 @@ class _Lattice:
         self.labels = columns.new_full((len(counts), 2 * longest + 1), blank)
         if longest and targets.dim() == 1:
             places = columns[2] + torch.arange(longest, device=device)
-            self.labels[:, 1::2] = _take(targets.to(device).expand(len(counts), -1), 1, places)
+            self.labels[:, 1::2] = gather_inside(targets.to(device).unsqueeze(0), 1, places)
         elif longest:
             self.labels[:, 1::2] = targets[:, :longest]
-        self.emissions = _take(scores, 2, self.labels.unsqueeze(0))
+        self.emissions = gather_inside(scores, 2, self.labels.unsqueeze(0))
 
     def paths(self, emissions: Tensor, labels: Tensor) -> Tensor:
         """The first row is that before any step."""
         emissions = emissions.masked_fill(self.states > self.last, -math.inf)
-        may_skip = (self.states > 1) & (labels != _take(labels, 1, self.states - 2))
+        may_skip = (self.states > 1) & (labels != gather_inside(labels, 1, self.states - 2))
         rows = [emissions.new_zeros(1, *labels.shape).masked_fill(self.states > 0, -math.inf)]
         for some in emissions.split(_STEPS_AN_OP):
             rows.append(_steps(rows[-1][-1], some, may_skip))
@@ -76,8 +70,8 @@ class _Lattice:
 
     def mirrored(self, x: Tensor) -> Tensor:
         """With each sample's times and states in reverse."""
-        x = _take(x, 0, self.durations - 1 - self.times)
-        return _take(x, 2, (self.last - self.states).unsqueeze(0))
+        x = gather_inside(x, 0, self.durations - 1 - self.times)
+        return gather_inside(x, 2, (self.last - self.states).unsqueeze(0))
 
 
 def _fit_together(
@@ -99,7 +93,7 @@ def _fit_together(
 def _loss(scores: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     lattice = _Lattice(scores, *arguments[:3], blank=arguments[3])
     paths = lattice.paths(lattice.emissions, lattice.labels)
-    ends = _take(paths, 0, lattice.durations.unsqueeze(0))[0]
+    ends = gather_inside(paths, 0, lattice.durations.unsqueeze(0))[0]
     ends = ends.masked_fill((lattice.states < lattice.last - 1), -math.inf)
     return -ends.logsumexp(1), paths[1:].transpose(0, 1).clone(
         memory_format=torch.contiguous_format
@@ -111,7 +105,7 @@ def _loss_backward(grad: Tensor, scores: Tensor, *arguments: Any) -> Tensor:
     """As in torch, this is the gradient by the logits, whose `log_softmax` the scores are."""
     *given, loss, forward, blank, zero_infinity = arguments
     lattice, loss = _Lattice(scores, *given, blank=blank), loss.unsqueeze(1)
-    labels = _take(lattice.labels, 1, lattice.last - lattice.states)
+    labels = gather_inside(lattice.labels, 1, lattice.last - lattice.states)
     backward = lattice.mirrored(lattice.paths(lattice.mirrored(lattice.emissions), labels)[1:])
     shares = (forward.transpose(0, 1) + backward + loss - lattice.emissions).exp()
     shares = shares.masked_fill(lattice.states > lattice.last, 0)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from eagerbackend._core.torch_internals import native
-from eagerbackend._frontend.composed.decompositions import decomposition
+from eagerbackend._frontend.composed.decompositions import BAD_DATA, decomposition
+from eagerbackend._frontend.composed.places import gather_inside, select_inside
 from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
 
@@ -18,18 +19,14 @@ def _wide(t: Tensor) -> Tensor:
     return t.to(torch.promote_types(t.dtype, torch.float32))
 
 
-def _known(index: Tensor, size: int) -> Tensor:
-    """An index that was clamped just now needs no check."""
-    return index.clamp(0, size - 1)
-
-
 def _bags_of(index: Tensor, offsets: Tensor) -> Tensor:
     places = torch.arange(len(index), dtype=offsets.dtype, device=offsets.device)
     return torch.searchsorted(offsets.contiguous(), places, right=True) - 1
 
 
 def _joined(terms: Tensor, bags: Tensor, count: int, kind: str, start: float) -> Tensor:
-    places = _known(bags, count).view(-1, *[1] * (terms.dim() - 1)).expand_as(terms)
+    # An index that was clamped just now needs no check.
+    places = bags.clamp(0, count - 1).view(-1, *[1] * (terms.dim() - 1)).expand_as(terms)
     return terms.new_full((count, *terms.shape[1:]), start).scatter_reduce_(0, places, terms, kind)
 
 
@@ -37,10 +34,10 @@ def _first_maxima(rows: Tensor, counts: Tensor, bags: Tensor, count: int) -> Ten
     """Their places. Torch keeps a NaN only if that comes first in its bag."""
     places, nowhere = torch.arange(len(rows), device=rows.device).unsqueeze(1), len(rows)
     firsts = _joined(places.where(counts, nowhere), bags, count, "amin", nowhere)
-    for_nan = torch.where(firsts[_known(bags, count)] == places, math.inf, -math.inf)
+    for_nan = torch.where(select_inside(firsts, 0, bags) == places, math.inf, -math.inf)
     keys = torch.where(rows.isnan(), for_nan, rows).where(counts, -math.inf)
     tops = _joined(keys, bags, count, "amax", -math.inf)
-    wins = counts & (keys == tops[_known(bags, count)])
+    wins = counts & (keys == select_inside(tops, 0, bags))
     return _joined(places.where(wins, nowhere), bags, count, "amin", nowhere)
 
 
@@ -64,9 +61,7 @@ def _embedding_bag(table: Tensor, index: Tensor, offsets: Tensor, *rest: Any) ->
     require(index.dim() == offsets.dim() == 1 and table.dim() == 2, "its input is reshaped")
     count = len(offsets) - has_end
     require(count > 0 and table.numel(), "its input is empty")
-    require(
-        _are_offsets(offsets, len(index), has_end), "its data did not pass the check for errors"
-    )
+    require(_are_offsets(offsets, len(index), has_end), BAD_DATA)
     rows, bags = _wide(torch.embedding(table, index)), _bags_of(index, offsets)
     counts = (index != padding).unsqueeze(1)
     sizes = offsets.new_zeros(count, dtype=torch.promote_types(index.dtype, offsets.dtype))
@@ -75,8 +70,10 @@ def _embedding_bag(table: Tensor, index: Tensor, offsets: Tensor, *rest: Any) ->
     winners = sizes.clone()
     if mode == _MAX and len(index):
         places, is_empty = _first_maxima(rows, counts, bags, count), (sizes == 0).unsqueeze(1)
-        result = rows.gather(0, _known(places, len(index))).masked_fill(is_empty, 0)
-        winners = index[_known(places, len(index))].masked_fill(is_empty, 0).to(sizes.dtype)
+        result = gather_inside(rows, 0, places).masked_fill(is_empty, 0)
+        winners = (
+            gather_inside(index.unsqueeze(1), 0, places).masked_fill(is_empty, 0).to(sizes.dtype)
+        )
     else:
         rows = rows if weights is None else rows * weights.unsqueeze(1)
         result = _joined(rows.where(counts, 0), bags, count, "sum", 0).to(table.dtype)
@@ -92,12 +89,12 @@ def _backward(grad: Tensor, index: Tensor, offsets: Tensor, _: Any, *rest: Any) 
     require(grad.numel() and length, "its gradient is empty")
     if mode == _MAX:
         shares = grad.masked_fill((sizes[: len(grad)] == 0).unsqueeze(1), 0)
-        places = _known(winners.long(), length)
+        places = winners.long().clamp(0, length - 1)
         return grad.new_zeros(length, grad.shape[1]).scatter_add_(0, places, shares)
     shares = _wide(grad)
     if mode == _MEAN:
         shares = shares * (1 / sizes[: len(grad)].clamp(min=1).to(shares.dtype)).unsqueeze(1)
-    shares = shares[_known(_bags_of(index, offsets), len(grad))]
+    shares = select_inside(shares, 0, _bags_of(index, offsets))
     shares = shares if weights is None else shares * weights.unsqueeze(1)
     dense = torch.ops.aten.embedding_dense_backward
     total: Tensor = dense(shares.to(grad.dtype), index, length, padding, False)
@@ -108,6 +105,6 @@ def _backward(grad: Tensor, index: Tensor, offsets: Tensor, _: Any, *rest: Any) 
 def _weights_backward(grad: Tensor, table: Tensor, index: Tensor, *rest: Any) -> Tensor:
     offsets, _, mode, padding = rest
     require(mode == _SUM and grad.numel() and table.numel(), "its gradient is empty")
-    shares = _wide(grad)[_known(_bags_of(index, offsets), len(grad))]
-    products = (shares * table[_known(index, len(table))]).sum(1)
+    shares = select_inside(_wide(grad), 0, _bags_of(index, offsets))
+    products = (shares * select_inside(table, 0, index.long())).sum(1)
     return products.masked_fill(index == padding, 0).to(grad.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagerbackend._frontend.composed.decompositions import decomposition
+from eagerbackend._frontend.composed.decompositions import MISFIT, decomposition
 from eagerbackend._frontend.composed.own_ops import own_op
 from eagerbackend._ops.rule import require
 
@@ -68,7 +68,7 @@ def _grouped_mm(a: Tensor, b: Tensor, ends: Any, bias: Any, dtype: torch.dtype |
     is_float = a.dtype in (torch.float32, torch.float16, torch.bfloat16)
     is_usual = is_float and a.dtype == b.dtype == (dtype or a.dtype) and bias is None
     fits = is_usual and _fit_together(a, b, ends) and _is_aligned(a) and _is_aligned(b)
-    require(fits, "its operands do not fit together")
+    require(fits, MISFIT)
     if ends is None:
         return _with_aligned_rows(a.bmm(b))
     is_empty = not (a.numel() and b.numel() and len(ends))

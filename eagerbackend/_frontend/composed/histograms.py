@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagerbackend._frontend.composed.decompositions import decomposition
+from eagerbackend._frontend.composed.decompositions import BAD_DATA, decomposition
 from eagerbackend._frontend.composed.own_ops import own_op
 from eagerbackend._ops.rule import require
-
-_BAD_DATA = "its data did not pass the check for errors"
 
 
 @own_op("tally(Tensor places, Tensor? weights, int[] size) -> Tensor")
@@ -53,7 +51,7 @@ def _histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
         require(x.itemsize > 2, "it has many terms, or rounds each")
     values, ends = (x, (low, high)) if x.is_floating_point() else (x.long(), (int(low), int(high)))
     low, high = _range(values, *ends)
-    require(math.isfinite(low) and math.isfinite(high), _BAD_DATA)
+    require(math.isfinite(low) and math.isfinite(high), BAD_DATA)
     return _histogram(values, bins, low, high).to(x.dtype) if x.numel() else x.new_zeros(bins)
 
 
@@ -62,7 +60,7 @@ def _bincount(x: Tensor, weights: Tensor | None, least: int) -> Tensor:
     if not x.numel():
         return x.new_zeros(least, dtype=torch.int64)
     low, high = _extremes(x)
-    require(low >= 0 and high < 2**31, _BAD_DATA)
+    require(low >= 0 and high < 2**31, BAD_DATA)
     if weights is not None and weights.dtype != torch.float32:
         weights = weights.double()
     counts: Tensor = _tally(x if x.itemsize >= 4 else x.int(), weights, [max(high + 1, least)])

@@ -17,7 +17,7 @@ from eagerbackend._ops.rule import require
 _LANES = 8  # of torch's vectors of float32, of which its loop takes two at a time
 _UNUSUAL = "its bounds or its dtype are unusual"
 
-as_in_torch("bartlett_window blackman_window hamming_window hann_window")
+as_in_torch("bartlett_window blackman_window hamming_window hann_window affine_grid_generator")
 
 
 def _without_bundle(*_: Any, **__: Any) -> bool:
