@@ -22,6 +22,7 @@ from eagerbackend._frontend.tensor import is_named
 from eagerbackend._interop import (
     compiling,
     device_type,
+    encoders,
     generators,
     inheritance,
     lazy_modules,
@@ -117,6 +118,7 @@ def _install(name: str) -> object:
     nn_internals.wrap_module_conversion(_keeping_parameters)
     nn_internals.wrap_backward_engine(_on_this_thread)
     compiling.install()
+    encoders.install()
     libraries.install()
     return kept
 

@@ -299,8 +299,16 @@ def untraced_compile_adapters(backends: tuple[str, ...]) -> dict[str, Callable[[
 
         module._callback_from_stance = callback_for
         module.set_fullgraph_compiled_frame_count = lambda count: -1  # `fullgraph` wants a frame
+        # `torch.compiler.reset` imports these wherever there is a CUDA device.
+        vars(torch._C).setdefault("_cuda_CUDAAllocator_AllocatorState", object)
+        vars(torch._C).setdefault("_set_cached_tensors_enabled", lambda enabled: None)
 
     def flex_attention(module: Any) -> None:
         module._WARNINGS_SHOWN.add("flex_attention_performance")  # its advice is to compile
 
     return {"torch._dynamo.eval_frame": frames, FLEX_ATTENTION_DEVICE_CHECK[0]: flex_attention}
+
+
+def trace_in_place_of(wrapper: Function, original: Function) -> None:
+    """Dynamo does not enter this package's code, and would end its graph there."""
+    vars(wrapper)["_torchdynamo_inline"] = original

@@ -42,7 +42,7 @@ def register(kernels: torch.library.Library, key: str) -> None:
 
 
 def _is_sparse_and_named(t: Tensor) -> bool:
-    return t.layout is not torch.strided and placement.is_name(t.device)
+    return t.layout in LAYOUTS and placement.is_name(t.device)
 
 
 def is_involved(call: AtenCall) -> bool:
@@ -125,7 +125,7 @@ def _on_host(call: AtenCall, place: torch.device) -> Any:
             raise UnsupportedOpError._for_op(schema.name, REASON)
         for name, target in operands:
             if name in schema.written and copies[id(target)] is not target:
-                _write_back(target, copies[id(target)])
+                _write_back(target, copies[id(target)], is_unary=len(operands) == 1)
         count_fallback(schema.name, REASON)
         return map_tensors(lambda t: t if id(t) in copies else t.to(place), results)
 
@@ -135,9 +135,15 @@ def _natively(call: AtenCall) -> Any:
         return call.run()
 
 
-def _write_back(target: Tensor, values: Tensor) -> None:
+def _values_of(t: Tensor) -> Tensor:
+    return torch_internals.sparse_parts(t)[1] if t.is_sparse else t.values()
+
+
+def _write_back(target: Tensor, new: Tensor, *, is_unary: bool) -> None:
     if target.layout is torch.strided:
-        target.resize_(values.shape)
+        target.resize_(new.shape)
+    elif is_unary and _values_of(target).shape == _values_of(new).shape:
+        target, new = _values_of(target), _values_of(new)  # so that views of them see it
     elif not target.is_sparse:
-        target.resize_as_sparse_(values.to(target.device))
-    target.copy_(values)
+        target.resize_as_sparse_(new.to(target.device))
+    target.copy_(new)

@@ -1,9 +1,10 @@
-"""Sparse tensors, `torch.compile` and safetensors on a named device. `test_libraries` runs
-these in a process for each name, since registering changes torch for good."""
+"""Sparse tensors, `torch.compile`, encoders and safetensors on a named device. `test_libraries`
+runs these in a process for each name, since registering changes torch for good."""
 
 import copy
 import io
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -83,9 +84,11 @@ def test_sparse_tensors(place, layout, mode):
         )
         product = torch.sparse.mm(a, x)
         product.square().sum().backward()
-        twin = a.clone().sqrt_().mul_(2)
+        twin = a.clone()
+        values = twin.values()
+        twin.sqrt_().mul_(2)
         assert "nnz=" in repr(a) and a.cpu().layout is layout
-        return [a, made, product, x.grad, a.to_dense(), a.t(), a * 3, twin, a.values(), a @ x]
+        return [a, made, product, x.grad, a.to_dense(), a.t(), a * 3, twin, values, a @ x]
 
     with eb.backend(mode):
         assert_agrees(place, program)
@@ -147,6 +150,8 @@ def test_compiled_models_train_on_kernels(place, way, strict):
         for rows in (2, 3):
             net(torch.rand(rows, 4).to(device)).sum().backward()
             step()
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.compiler.reset()
         return list(net.parameters())
 
     assert_agrees(place, train)
@@ -203,3 +208,24 @@ def test_safetensors_load_to_the_device(place, backend, tmp_path):
         return load_file(path, device=str(device), backend=backend), parts
 
     assert_agrees(place, load)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("padding", [[False, False, True], [True, False, False]])
+def test_an_encoder_infers_on_kernels_as_torchs_fast_path_does(place, padding, strict):
+    @torch.no_grad()
+    def infer(device):
+        layer, norm = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), nn.LayerNorm(8)
+        nn.init.uniform_(norm.bias)
+        encoder = nn.TransformerEncoder(layer, 1, norm).eval().to(device)
+        x, mask = (
+            torch.rand(2, 3, 8).to(device),
+            torch.tensor([padding, [False] * 3], device=device),
+        )
+        if device == place:
+            assert_same(torch.compile(encoder, backend="eager", fullgraph=True)(x), encoder(x))
+            return encoder(x, src_key_padding_mask=mask)
+        with mock.patch("torch.backends.mha.get_fastpath_enabled", lambda: True):
+            return encoder.forward(x, src_key_padding_mask=mask)
+
+    assert_agrees(place, infer)
