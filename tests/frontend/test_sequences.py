@@ -7,7 +7,7 @@ import eagerbackend as eb
 from tests.support import assert_identical, assert_same
 
 SPACES = [(0, 999, 50), (-3.3, 7.7, 1001), (0.03, 0.11, 100_003), (-4e3, 1e3, 7001), (2, 5, 1)]
-RANGES = [(0, 100, 0.1), (-1e6, 1e6, 1000.1), (1, 1e-6, -1 / 70), (5.0, 9, 1), (0.5, 0.5, 2)]
+RANGES = [(0, 100, 0.1), (-1e3, 1e3, 0.07), (1, 1e-6, -1 / 70), (5.0, 9, 1), (0.5, 0.5, 2)]
 
 
 def on(gpu, make):
@@ -40,6 +40,16 @@ def test_other_sequences(gpu, dtype):
     ours, expected = on(gpu, make), make()
     assert_same(ours, expected)
     assert_identical(*([x[[0, -1]] for x in made[1]] for made in (ours, expected)))
+
+
+def test_without_float64(gpu, monkeypatch):
+    def make():
+        return [torch.arange(*bounds) for bounds in RANGES], [torch.linspace(*s) for s in SPACES]
+
+    device = eb.parallel.get_device(gpu)
+    features = tuple(name for name in device.target.features if name != "f64")
+    monkeypatch.setattr(device, "target", device.target._replace(features=features))
+    assert_same(on(gpu, make), make())
 
 
 def test_whole_timesteps(gpu):

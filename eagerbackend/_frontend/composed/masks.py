@@ -59,7 +59,7 @@ def _applies(x: Tensor, indices: Sequence[Any], *put: Any) -> bool:
     if not any(map(_is_mask, indices)) or _is_on_gpu(x, indices):
         return _is_masked_on_gpu(x, indices, *put)
     is_whole = len(indices) == 1 and indices[0].shape == x.shape and x.numel() >= FEWEST_TRUE
-    if put and not (put[0].dim() == 1 and x.is_contiguous() and not any(put[1:])):
+    if put and not (put[0].numel() > 1 and x.is_contiguous() and not any(put[1:])):
         return False
     return is_whole and x.dtype in DTYPES and device_of(x) is not None
 

@@ -1,5 +1,6 @@
 """Evenly spaced numbers and the windows made of them, rounded as torch's CPU kernels round."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from eagerbackend._frontend.tensor import device_of
 from eagerbackend._ops.rule import require
 
 _LANES = 8  # of torch's vectors of float32, of which its loop takes two at a time
+_HALVES = torch.float16, torch.bfloat16
 _UNUSUAL = "its bounds or its dtype are unusual"
 
 as_in_torch("bartlett_window blackman_window hamming_window hann_window affine_grid_generator")
@@ -34,7 +36,7 @@ def _places(count: int, settings: dict[str, Any]) -> Tensor:
     places = torch.arange(count, device=settings.get("device"))
     device = device_of(places)
     is_narrow = device is not None and "f64" not in device.target.features
-    needs_wide = _dtype(settings) not in (torch.float32, torch.float16, torch.bfloat16)
+    needs_wide = count > 2**23 or _dtype(settings) not in (torch.float32, *_HALVES)
     return places.float() if is_narrow and not needs_wide else places.double()
 
 
@@ -53,9 +55,14 @@ def _rounded(numbers: Sequence[Any], dtype: torch.dtype) -> list[Any]:
         return torch.tensor(numbers, dtype=torch.float64, device="cpu").to(dtype).tolist()
 
 
-def _line(start: float, step: float, places: Tensor) -> Tensor:
-    """With one rounding, as torch's fused multiply-add."""
-    return places.new_full((), start).add(places, alpha=float(step))
+def _line(start: float, step: float, places: Tensor, *, crosses_zero: bool) -> Tensor:
+    """With one rounding, as torch's fused multiply-add. A driver need not fuse it, so in float32 it
+    goes from the number nearest to zero, and nothing cancels."""
+    if places.dtype is not torch.float32 or not (crosses_zero and step):
+        return places.new_full((), start).add(places, alpha=float(step))
+    centre = round(-start / step)
+    line = _line(start + step * centre, step, places - centre, crosses_zero=False)
+    return line.where(places != 0, start)
 
 
 @decomposition("arange", trial=None, applies=_has_other_bounds_than_integers)
@@ -68,16 +75,12 @@ def _arange(*bounds: Any, **settings: Any) -> Tensor:
         return torch.arange(int(start), int(end), int(step), **settings)
     require(dtype.is_floating_point, "its bounds are fractions")
     places = _places(count := math.ceil(steps), settings)
-    if places.dtype is torch.float32:  # from the number nearest to zero, so that nothing cancels
-        require(count <= 2**24, _UNUSUAL)
-        centre = max(min(round(-start / step), count), 0)
-        line = _line(start + step * centre, step, places - centre)
-        return line.where(places > 0, start).to(dtype)
-    if dtype is not torch.float32:
-        return _line(start, step, places).to(dtype)
+    line = functools.partial(_line, start, step, crosses_zero=0 < -start / step < 2 * count)
+    if (places.dtype, dtype) != (torch.float64, torch.float32):
+        return line(places).to(dtype)
     lanes = places - (places * (1 / _LANES)).floor() * _LANES
     lanes = lanes.where(places < count - count % (2 * _LANES), 0)
-    return (_line(start, step, places - lanes).to(dtype) + lanes * step).to(dtype)
+    return (line(places - lanes).to(dtype) + lanes * step).to(dtype)
 
 
 def _few_steps(start: Any, end: Any, steps: int, *base: float) -> tuple[Any, ...]:
@@ -86,7 +89,8 @@ def _few_steps(start: Any, end: Any, steps: int, *base: float) -> tuple[Any, ...
 
 def _from_both_ends(start: float, end: float, step: float, places: Tensor) -> Tensor:
     last, is_early = len(places) - 1, places < max(len(places) // 2, 1)
-    return _line(start, step, places).where(is_early, _line(end, step, places - last))
+    line = functools.partial(_line, step=step, crosses_zero=start * end < 0)
+    return line(start, places=places).where(is_early, line(end, places=places - last))
 
 
 @decomposition("linspace", trial=_few_steps, applies=_without_bundle)
@@ -95,8 +99,7 @@ def _linspace(start: Any, end: Any, steps: int, **settings: Any) -> Tensor:
     work = dtype if dtype.is_floating_point else torch.float64
     span, gaps = _rounded((end - start, max(steps - 1, 1)), work)
     (step,), places = _rounded([span / gaps], work), _places(steps, settings)
-    require(steps <= 2**24 or places.dtype is torch.float64, _UNUSUAL)
-    if dtype in (torch.float16, torch.bfloat16):  # each operation rounds
+    if dtype in _HALVES:  # each operation rounds
         early, late = places.to(dtype) * step + start, (places - (steps - 1)).to(dtype) * step + end
         return early.where(places < max(steps // 2, 1), late)
     return _from_both_ends(start, end, step, places).to(dtype)
