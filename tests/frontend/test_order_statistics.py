@@ -35,6 +35,7 @@ def test_each_nan_is_unique(gpu):
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((2, 5003), 1), ((70, 7), 0), ((2, 90, 3), -2)])
+@pytest.mark.long
 def test_unique_slices(gpu, shape, dim):
     def program(x):
         return x.unique(dim=dim, **ALL), x.unique_consecutive(dim=dim, **ALL)

@@ -30,6 +30,7 @@ def test_any_length(gpu, length):
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 1), (2, 48, 35), (1, 31, 22)])
+@pytest.mark.long
 def test_real_transforms_with_gradients_in_float64(gpu, shape):
     def program(x):
         spectrum = fft.rfft2(x.requires_grad_().transpose(1, 2), norm="forward")
