@@ -3,6 +3,7 @@
 
 #include <ATen/SDPBackend.h>
 #include <ATen/ops/_fused_sdp_choice_ops.h>
+#include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
@@ -24,17 +25,24 @@ inline void attend(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     return at::SDPBackend(at::_ops::_fused_sdp_choice::redispatch(
         cpu, query, key, value, mask, dropout, is_causal, scale, given[7].toBool()));
   };
-  const bool is_usual = query.dtype() == key.dtype() && query.dtype() == value.dtype() &&
-                        query.sym_numel() != 0 && key.sym_numel() != 0 &&
-                        (!mask || is_boolean || mask->dtype() == query.dtype());
-  if (!is_usual || choice() != at::SDPBackend::flash_attention)
+  bool is_usual = !mask || is_boolean || mask->dtype() == query.dtype();
+  bool is_valid = is_usual || mask->dtype() == c10::kFloat;
+  for (const at::Tensor* part : {&query, &key, &value}) {
+    is_valid = is_valid && part->dtype() == query.dtype() && part->dim() > 1 && !part->is_nested();
+    is_usual = is_usual && part->dim() == 4 && part->sym_numel() != 0;
+  }
+  if (!is_valid)
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  const bool is_fused = is_usual && choice() == at::SDPBackend::flash_attention;
   if (is_boolean) {
     const auto options = at::TensorOptions(query.dtype()).device(mask->device());
     mask = at::where(*mask, 0.0, at::scalar_tensor(-INFINITY, options));
   }
-  const at::Tensor result = std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(
-      query, key, value, dropout, is_causal, mask, scale));
+  const at::Tensor result = std::get<0>(
+      is_fused ? at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout,
+                                                                 is_causal, mask, scale)
+               : at::_scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal,
+                                                        {}, scale, given[7].toBool()));
   torch::jit::drop(*stack, given.size());
   stack->push_back(result);
 }

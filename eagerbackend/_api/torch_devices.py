@@ -125,12 +125,15 @@ def _install(name: str) -> object:
 
 def _register_kernels(key: str) -> object:
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    for op in torch_internals.ops_with_kernels(key):  # NVIDIA's, in a CUDA build of torch
+        if composite := torch_internals.composite_kernel(op, implicit=True):
+            kernels.impl(op, composite, f"Autograd{key}")
     for op in _ops(_BELOW_PYTHON):
         kernels.impl(op, functools.partial(dispatch.below_python, op), key)
     for op in _ops(_VIEWS):
         kernels.impl(op, torch_internals.cpu_kernel(op), key)
-    for op, composite in accelerator_ops.COMPOSITES.items():
-        kernels.impl(op, composite, f"Autograd{key}")
+    for op, kernel in accelerator_ops.COMPOSITES.items():
+        kernels.impl(op, kernel, f"Autograd{key}")
     sparse.register(kernels, key)
     if registry.torch_type != "cuda":  # for which every build of torch has autocast
         autocast.register(kernels, fallbacks, key)

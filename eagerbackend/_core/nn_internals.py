@@ -1,5 +1,6 @@
 """Torch's private APIs for modules, optimizers, autograd's engine and device registration."""
 
+import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -117,6 +118,23 @@ def process_group_parts() -> list[tuple[Any, str]]:
         *((dist.distributed_c10d, n) for n in names),
         (dist.Logger, "set_runtime_stats_and_log"),
     ]
+
+
+def share_attention_switches() -> None:
+    """Have the switches of all NVIDIA's fused kernels stand for the CPU's one. The unfused form
+    stays on, for the calls that they take and it does not."""
+    names = "flash", "mem_efficient", "cudnn", "math"
+    wanted = {name: getattr(_C, f"_get_{name}_sdp_enabled")() for name in names}
+    allow_fused = _C._set_sdp_use_flash
+
+    def switch(name: str, is_on: bool) -> None:
+        wanted[name] = is_on
+        allow_fused(any(wanted[fused] for fused in names[:-1]))
+
+    _C._set_sdp_use_math(True)
+    for name in names:
+        setattr(torch._C, f"_get_{name}_sdp_enabled", functools.partial(wanted.get, name))
+        setattr(torch._C, f"_set_sdp_use_{name}", functools.partial(switch, name))
 
 
 def keep_torchscript_from_gpu_compilers() -> None:

@@ -5,7 +5,9 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import eagerbackend as eb
 from tests.api.cuda_scripts import SCRIPTS
@@ -117,6 +119,26 @@ def test_torchscript_with_devices_inside():
     y = torch.jit.load(io.BytesIO(file.getvalue()), map_location="cuda:1")(x.cuda(1))
     assert y.get_device() == 1
     assert_same(y, net(x))
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"])
+def test_attention_under_a_choice_of_nvidias_kernels(backend):
+    x = torch.rand(1, 2, 4, 8, requires_grad=True)
+    there = x.cuda(1)
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        y = F.scaled_dot_product_attention(there, there, there)
+        assert F.scaled_dot_product_attention(there, there, there, dropout_p=0.5).is_cuda
+    assert ("Flash" in y.grad_fn.name()) == (backend != "MATH")
+    assert_same(y, F.scaled_dot_product_attention(x, x, x))
+
+
+def test_ops_that_a_cuda_build_of_torch_has_kernels_for():
+    def slope(x):
+        y = F.mish(F.silu(F.rms_norm(x.requires_grad_(), [4])))
+        return torch.autograd.grad(y.sum(), x)
+
+    x = torch.rand(2, 4)
+    assert_same(slope(x.cuda(1)), slope(x))
 
 
 def test_what_needs_nvidias_software_says_so():

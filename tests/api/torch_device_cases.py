@@ -398,3 +398,24 @@ def test_attention_is_the_cpus_fused_op(place):
     assert name == native_name
     assert_same(actual, expected)
     assert eb.stats().compiled_ops
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_attention_that_the_fused_op_does_not_take(place, fast_path):
+    def attend(x):
+        keep, empty = x[0, 0, :, :4] > 0.3, x[:, :, :0]
+        calls = [
+            (x[0], x[0], x[0], keep),
+            (x, x, x[..., :3], keep),
+            (empty, x, x),
+            (x, empty, empty),
+        ]
+        results = [F.scaled_dot_product_attention(*call) for call in calls]
+        with pytest.raises(RuntimeError, match="same dtype"):
+            F.scaled_dot_product_attention(x, x, x.double())
+        return results
+
+    x = torch.rand(1, 2, 4, 8)
+    with eb.configure(fast_path=fast_path):
+        assert_same(attend(x.to(place)), attend(x))
+    assert eb.stats().compiled_ops

@@ -70,6 +70,7 @@ def install(shared: dict[str, Any]) -> None:
     vars(torch.backends.cudnn.m).update(  # type: ignore[attr-defined]
         is_acceptable=_answering(False), is_available=_answering(False), version=_answering(None)
     )
+    nn_internals.share_attention_switches()
     nn_internals.keep_torchscript_from_gpu_compilers()
 
 

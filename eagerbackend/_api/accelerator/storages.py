@@ -13,9 +13,9 @@ from eagerbackend._runtime import storage as storages
 
 
 def install() -> None:
-    for name, body in {"__new__": _new, "copy_": _copy, "fill_": _fill, "resize_": _resize}.items():
+    bodies: dict[str, Function] = {"__new__": _new, "new": _another, "resize_": _resize}
+    for name, body in (bodies | {"copy_": _copy, "fill_": _fill}).items():
         patch(torch.UntypedStorage, name, body)
-    patch(torch.UntypedStorage, "new", _another)
 
 
 def _is_named(storage: Any) -> bool:

@@ -113,17 +113,22 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Any = None, dropout: float = 0.0,
     is_causal: bool = False, **options: Any,
 ) -> Tensor:  # fmt: skip
-    """Off the CPU, torch would store all the scores. This makes the CPU's choice of kernel."""
-    given = query, key, value, mask, dropout, is_causal
-    is_usual = query.dtype == key.dtype == value.dtype and query.numel() and key.numel()
-    is_usual = is_usual and (mask is None or mask.dtype in (torch.bool, query.dtype))
-    if not is_usual or _choose_attention(*given, **options) != SDPBackend.FLASH_ATTENTION.value:
+    """Makes the CPU's choice of kernel. Torch's own would store all the scores, or ask NVIDIA."""
+    given, parts = (query, key, value, mask, dropout, is_causal), (query, key, value)
+    masks = None, torch.bool, query.dtype
+    is_valid = all(t.dtype == query.dtype and t.dim() > 1 and not t.is_nested for t in parts)
+    if not is_valid or (kind := getattr(mask, "dtype", None)) not in (*masks, torch.float32):
         return _plain_attention(*given, **options)
-    if mask is not None and mask.dtype is torch.bool:
+    is_usual = kind in masks and all(t.dim() == 4 and t.numel() for t in parts)
+    is_fused = is_usual and _choose_attention(*given, **options) == SDPBackend.FLASH_ATTENTION.value
+    if kind is torch.bool:
         hidden = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=mask.device)
         mask = torch.where(mask, 0.0, hidden)
+    if not is_fused:
+        unfused = _aten._scaled_dot_product_attention_math
+        return unfused(*parts, mask, dropout, is_causal, **options)[0]
     fused, scale = _aten._scaled_dot_product_flash_attention_for_cpu, options.get("scale")
-    return fused(query, key, value, dropout, is_causal, attn_mask=mask, scale=scale)[0]
+    return fused(*parts, dropout, is_causal, attn_mask=mask, scale=scale)[0]
 
 
 def _dropout_in_place(x: Tensor, p: float, train: bool) -> Tensor:
