@@ -180,7 +180,10 @@ def test_generators(place):
     assert generator.device == place and torch.Generator(device=TYPE).device.type == TYPE
     assert all(isinstance(g, torch.Generator) for g in (generator, native, torch.default_generator))
     twins = copy.deepcopy(generator), generator.clone_state(), generator
-    expected = torch.rand(3, generator=native), torch.randperm(5, generator=native)
+    if TYPE == "cuda":  # which has a kind of generator of its own
+        native = torch.Generator(place).manual_seed(1)
+    options = {"device": native.device, "generator": native}
+    expected = torch.rand(3, **options), torch.randperm(5, **options)
     for twin in twins:
         assert twin.device == place
         options = {"device": place, "generator": twin}
