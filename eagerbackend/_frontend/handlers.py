@@ -165,10 +165,11 @@ def convert(call: AtenCall) -> Any:
 
 def sequence(call: AtenCall) -> Any:
     """Other bounds than integers are part of the signature. Such a sequence runs alone, and leaves
-    other ops their programs."""
+    other ops their programs. A bundle has no kernel for one, as the host can make it at once."""
     base, args = call.schema.base, call.args
     whole = base == "arange" and all(type(x) in (int, float) and x % 1 == 0 for x in args)
-    if not (whole or options.current.strict):
+    is_on_gpu = call.device().target.is_gpu and options.current.bundle is None
+    if not (whole or is_on_gpu or options.current.strict):
         return fallback.run(call, "torch's own rounding is kept")
     result = recorded(call)
     if not (whole and all(type(x) is int for x in args)):

@@ -1,13 +1,10 @@
 """Copies, casts, and tensors made from numbers."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._core.dtypes import FLOATS
-from eagerbackend._ir.value import Number, Operand, Value, constant, where
-from eagerbackend._ops.formulas import fma
-from eagerbackend._ops.rule import Call, require, require_dtype, rule
+from eagerbackend._ir.value import Operand, Value, constant, where
+from eagerbackend._ops.rule import Call, rule
 
 
 def _filled(call: Call, shape: Sequence[int], value: Operand) -> Value:
@@ -37,33 +34,6 @@ rule("copy", pointwise=True)(lambda call, x, source, _: source.expand(x.shape))
 def _eye(call: Call, rows: int, columns: int | None = None, **_: Any) -> Value:
     shape = rows, rows if columns is None else columns
     return where(call.positions(shape, (1, -1)).eq(0), constant(1, call.dtype), 0)
-
-
-_sequence = functools.partial(
-    rule, exact_probe=True, constants=dict.fromkeys(("start", "end", "step"))
-)
-
-
-@_sequence("arange")
-def _arange(call: Call, *bounds: Number, **_: Any) -> Value:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    work = call.accumulator(call.dtype) if call.dtype in FLOATS else "i64"
-    whole, reach = start % 1 == step % 1 == 0, abs(start) + abs(end)
-    require(work != "i64" or whole, "its bounds are fractions")
-    if work == "f32" and whole and reach < 2**62:  # torch rounds only the results
-        work = "i32" if reach < 2**31 else "i64"
-    start, step = (int(x) if type(x) is float and work not in FLOATS else x for x in (start, step))
-    count = call.coordinate(call.shapes[0], 0).to(work)
-    return count * call.number(step, work) + call.number(start, work)
-
-
-@_sequence("linspace.default linspace.out")
-def _linspace(call: Call, start: float, end: float, steps: int, **_: Any) -> Value:
-    require_dtype(call.dtype, ("f32", "f64"))
-    first, last, gaps = (call.number(float(x), call.dtype) for x in (start, end, max(steps - 1, 1)))
-    count, step = call.coordinate([steps], 0).to(call.dtype), (last - first) / gaps
-    early = count < call.number(float(max(steps // 2, 1)), call.dtype)
-    return where(early, fma(step, count, first), fma(step, count - gaps, last))
 
 
 def _triangle(call: Call, x: Value, diagonal: int, sign: int) -> Value:

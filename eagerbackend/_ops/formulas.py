@@ -81,6 +81,19 @@ def atan2(y: Value, x: Value) -> Value:
     return copysign(where(signbit(x), math.pi - atan(slope), atan(slope)), y)
 
 
+def sum_and_error(a: Value, b: Value) -> tuple[Value, Value]:
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def product_and_error(a: Value, b: Value) -> tuple[Value, Value]:
+    """Of float32, in halves whose products are exact: a driver need not fuse a multiply-add."""
+    a_head, b_head = ((x.bits() & -(1 << 12)).bitcast(x.dtype) for x in (a, b))
+    a_tail, b_tail, product = a - a_head, b - b_head, a * b
+    return product, a_head * b_head - product + a_head * b_tail + a_tail * b_head + a_tail * b_tail
+
+
 def _fraction_bits_and_bias(x: Value) -> tuple[int, int]:
     return (23, 127) if x.dtype == "f32" else (52, 1023)
 

@@ -81,19 +81,6 @@ def _totals(call: Call, x: Value, dim: int, term: Term, algebra: _Algebra) -> To
         blocks = tuple(part.narrow(dim, _BLOCK - 1, count, _BLOCK) for part in running)
 
 
-def _sum_and_error(a: Value, b: Value) -> tuple[Value, Value]:
-    total = a + b
-    part = total - a
-    return total, (a - (total - part)) + (b - part)
-
-
-def _product_and_error(a: Value, b: Value) -> tuple[Value, Value]:
-    """Of float32, in halves whose products are exact: a driver need not fuse a multiply-add."""
-    a_head, b_head = ((x.bits() & -(1 << 12)).bitcast(x.dtype) for x in (a, b))
-    a_tail, b_tail, product = a - a_head, b - b_head, a * b
-    return product, a_head * b_head - product + a_head * b_tail + a_tail * b_head + a_tail * b_tail
-
-
 def _first_exit(call: Call, dim: int, is_out: Value, is_low: Value) -> tuple[Value, Value]:
     """Torch's total stays out of range once it has left. For each element: whether the row's total
     has left by then, and whether that was at the low end."""
@@ -109,7 +96,7 @@ def _add_parts(a: Total, b: Total) -> Total:
 
 
 def _add_with_error(a: Total, b: Total) -> Total:
-    total, error = _sum_and_error(a[0], b[0])
+    total, error = f.sum_and_error(a[0], b[0])
     return total, a[1] + b[1], a[2] + (error + b[2])
 
 
@@ -137,7 +124,7 @@ def _multiply(a: Total, b: Total) -> Total:
 
 
 def _multiply_with_error(a: Total, b: Total) -> Total:
-    product, error = _product_and_error(a[0], b[0])
+    product, error = f.product_and_error(a[0], b[0])
     return product, a[1] + b[1], error + (a[0] * b[2] + a[2] * b[0])
 
 

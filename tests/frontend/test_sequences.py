@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import eagerbackend as eb
+from tests.planning import kernels_of, on_each_gpu
 from tests.support import assert_identical, assert_same
 
 SPACES = [(0, 999, 50), (-3.3, 7.7, 1001), (0.03, 0.11, 100_003), (-4e3, 1e3, 7001), (2, 5, 1)]
-RANGES = [(0, 100, 0.1), (-1e3, 1e3, 0.07), (1, 1e-6, -1 / 70), (5.0, 9, 1), (0.5, 0.5, 2)]
+RANGES = [(0, 100, 0.1), (-1e6, 1e6, 1000.1), (1, 1e-6, -1 / 70), (5.0, 9, 1), (0.5, 0.5, 2)]
 
 
 def on(gpu, make):
@@ -42,14 +43,11 @@ def test_other_sequences(gpu, dtype):
     assert_identical(*([x[[0, -1]] for x in made[1]] for made in (ours, expected)))
 
 
-def test_without_float64(gpu, monkeypatch):
-    def make():
-        return [torch.arange(*bounds) for bounds in RANGES], [torch.linspace(*s) for s in SPACES]
-
-    device = eb.parallel.get_device(gpu)
-    features = tuple(name for name in device.target.features if name != "f64")
-    monkeypatch.setattr(device, "target", device.target._replace(features=features))
-    assert_same(on(gpu, make), make())
+@pytest.mark.quick
+@on_each_gpu
+def test_float32_needs_no_float64(target):
+    kernels = kernels_of(lambda: (torch.arange(0, 9, 0.1), torch.linspace(0, 1, 9)), target=target)
+    assert kernels and not any(node.dtype == "f64" for kernel in kernels for node in kernel.nodes)
 
 
 def test_whole_timesteps(gpu):

@@ -195,13 +195,12 @@ MASKED = {
 
 
 @pytest.mark.parametrize("name", MASKED)
-def test_a_mask_is_named_as_the_reason(name, gpu):
+def test_the_gradient_through_a_mask(name, gpu):
     def gradient(x):
         return torch.autograd.grad(MASKED[name](x.requires_grad_()).square().sum(), x)
 
     x = torch.randn(30, 50)
-    assert_same(gradient(eb.Tensor(x, gpu)), gradient(x))
-    assert set(eb.stats().fallback_reasons.values()) == {"its index is a mask"}
+    check_kernel(gradient, x, device=gpu)
 
 
 def test_a_resized_out_is_named_as_the_reason():

@@ -88,7 +88,7 @@ def handle(entry: Decomposition, usual: Handler, call: AtenCall) -> Any:
     if not (Device.has_gpu or entry.on_host):
         return usual(call)
     args = tuple(call.schema.with_defaults(call.args))
-    if not (entry.applies(*args, **_inputs(call)) or _makes_into(call.schema)):
+    if not entry.applies(*args, **_inputs(call)):
         return usual(call)
     is_host = call.device().target.is_host
     if is_host and not entry.on_host:
@@ -122,15 +122,11 @@ def _computed(entry: Decomposition, call: AtenCall) -> Any:
     return composed(compute, call._replace(kwargs=_inputs(call), default=call.device()))
 
 
-def _makes_into(schema: Schema) -> bool:
-    return bool(schema.outs) and schema.base in ("arange", "linspace", "logspace")
-
-
 def _inputs(call: AtenCall) -> Kwargs:
     """Its keyword arguments. The out of a factory stands for those that say what to make."""
     schema = call.schema
     inputs = {name: value for name, value in call.kwargs.items() if name not in schema.outs}
-    if _makes_into(schema):
+    if schema.outs and schema.base in ("arange", "linspace", "logspace"):
         out = call.kwargs[schema.outs[0]]
         inputs |= {"dtype": out.dtype, "device": out.device}
     return inputs
