@@ -7,7 +7,7 @@ equal ones is joined in blocks. That needs no atomics, so every launch gives the
 import math
 from collections.abc import Sequence
 
-from eagerbackend._core.dtypes import HALVES
+from eagerbackend._core.dtypes import HALVES, ITEMSIZE
 from eagerbackend._core.kernel import Accumulation, identity_of, kind_of
 from eagerbackend._ir.step import IndexMap
 from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
@@ -45,14 +45,20 @@ def put_shifted(
     shape = broadcast_shapes(origin.shape, shift.shape, value.shape)
     origin, value = origin.expand(shape), value.to(origin.dtype)
     if call.target.is_gpu and 0 not in shape:
-        places = math.prod(shape[dim] for dim in serial)
         if not accumulate and _changing(value.expand(shape)).isdisjoint(serial):
             serial = []  # whichever write wins, it is the same
-        elif places > GPU_SERIAL_LIMIT and places > _THIN * (math.prod(shape) // places):
+        elif _is_worth_sorting(call, origin, serial):
             shift, value = shift.expand(shape), value.expand(shape)
             value = _outcome(call, origin, shift, value, serial, accumulate).to(origin.dtype)
             serial, accumulate = [], False
     call.scatter(origin, shift, value, serial, accumulate=accumulate)
+
+
+def _is_worth_sorting(call: Call, origin: Value, serial: Sequence[int]) -> bool:
+    """It takes a buffer with a total for each point."""
+    points, places = math.prod(origin.shape), math.prod(origin.shape[dim] for dim in serial)
+    is_thin = places > GPU_SERIAL_LIMIT and places > _THIN * (points // places)
+    return is_thin and points * ITEMSIZE[origin.promoted().dtype] <= call.target.largest_buffer
 
 
 def _changing(x: Value) -> set[int]:

@@ -15,7 +15,8 @@ SLICES = {
     "ops/test_fourier.py": "1009 or 400",
     "ops/test_gpu_training.py": "cuda",
     "ops/test_corners.py": "totals or long_norm",
-    "ops/test_scattering.py": "cuda-0-amax or cuda-0-mean or cuda-1-prod",
+    "ops/test_scattering.py": "cuda-0-amax or cuda-0-mean or cuda-1-prod or cuda-amin",
+    "ops/test_grouped_products.py": "lengths1 or lengths2-dtype1 or 2100",
 }
 
 

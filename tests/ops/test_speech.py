@@ -1,12 +1,15 @@
 """The CTC loss and weight normalisation on a GPU."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from eagerbackend._schedule import sizing
 from tests.codegen.test_contractions import gradients
+from tests.planning import kernels_of
 from tests.support import check_error, check_kernel
 
 DURATIONS, COUNTS = [19, 11, 2, 7, 0], [5, 0, 3, 1, 0]  # the third is too short for its labels
@@ -54,3 +57,18 @@ def test_weight_norm(gpu, shape, dim, dtype):
     v, g = torch.randn(5, 3, 7, dtype=dtype), torch.randn(shape, dtype=dtype)
     v.select(dim, 1).zero_()
     check_kernel(gradients(lambda v, g: torch._weight_norm(v, g, dim)), v, g, device=gpu)
+
+
+@pytest.mark.quick
+def test_a_longer_recording_needs_no_new_plan(monkeypatch):
+    def plan(steps):
+        def program(x, targets):
+            return gradients(lambda x: F.ctc_loss(x, targets, [steps] * 2, [3, 2], 0, "none"))(x)
+
+        operands = torch.randn(steps, 2, 4).double(), torch.tensor([[1, 2, 3]] * 2)
+        kernels_of(program, *operands, target="vulkan")
+
+    plan(37)
+    monkeypatch.setattr(sizing, "make_plan", planner := mock.Mock(wraps=sizing.make_plan))
+    plan(85)
+    assert not planner.called

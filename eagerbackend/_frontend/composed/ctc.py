@@ -17,7 +17,7 @@ from eagerbackend._frontend.composed.places import gather_inside
 from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
 
-_STEPS_AN_OP = 8
+_STEPS_AN_OP = 16
 
 
 @own_op("ctc_steps(Tensor paths, Tensor emissions, Tensor may_skip) -> Tensor")
@@ -63,10 +63,14 @@ class _Lattice:
         """The first row is that before any step."""
         emissions = emissions.masked_fill(self.states > self.last, -math.inf)
         may_skip = (self.states > 1) & (labels != gather_inside(labels, 1, self.states - 2))
-        rows = [emissions.new_zeros(1, *labels.shape).masked_fill(self.states > 0, -math.inf)]
-        for some in emissions.split(_STEPS_AN_OP):
-            rows.append(_steps(rows[-1][-1], some, may_skip))
-        return torch.cat(rows)
+        paths = emissions.new_empty(len(emissions) + 1, *labels.shape)
+        paths[0] = torch.where(self.states > 0, -math.inf, 0)
+        for start in range(0, len(emissions), _STEPS_AN_OP):
+            storages.compute(paths, "recurrence")  # or each length would be planned anew
+            some = emissions[start : start + _STEPS_AN_OP]
+            paths[start + 1 : start + 1 + len(some)] = _steps(paths[start], some, may_skip)
+        storages.compute(paths, "recurrence")
+        return paths
 
     def mirrored(self, x: Tensor) -> Tensor:
         """With each sample's times and states in reverse."""

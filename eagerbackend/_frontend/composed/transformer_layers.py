@@ -98,7 +98,7 @@ class _Padded(Tensor):
         return made
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         padding = next(t.padding for t in tensors_in(args) if isinstance(t, cls))
         args = [*map_tensors(lambda t: t.dense if isinstance(t, cls) else t, args)]
         if op is _aten.unbind.int:
