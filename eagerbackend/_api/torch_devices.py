@@ -27,11 +27,12 @@ from eagerbackend._interop import (
     inheritance,
     lazy_modules,
     libraries,
+    named_subclasses,
     patches,
     reports,
     sharing,
 )
-from eagerbackend._interop.identity import become
+from eagerbackend._interop.identity import become_with_gradient
 
 _NAMES = "iree", "cuda"
 ALL_GPUS = "all"
@@ -117,6 +118,7 @@ def _install(name: str) -> object:
     sharing.install_for_named(functools.partial(register_torch_devices, name=name))
     nn_internals.wrap_module_conversion(_keeping_parameters)
     nn_internals.wrap_backward_engine(_on_this_thread)
+    named_subclasses.install()
     compiling.install()
     encoders.install()
     libraries.install()
@@ -160,9 +162,7 @@ def _keeping_parameters(
         converted = convert(tensor)
         if not (is_named(tensor) != is_named(converted) and isinstance(tensor, nn.Parameter)):
             return converted
-        grad = None if tensor.grad is None else convert(tensor.grad)
-        become(tensor, converted)
-        tensor.grad = grad
+        become_with_gradient(tensor, converted)
         return tensor
 
     return convert_in_place

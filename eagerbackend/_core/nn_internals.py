@@ -165,6 +165,9 @@ def checkpoint_readers() -> list[tuple[Any, str]]:
     return [(torch.serialization, "_load"), (torch.serialization, "_legacy_load")]
 
 
+STORAGE_FILE_READER = "_set_from_file"
+
+
 def zip_checkpoint_parts() -> list[tuple[Any, str]]:
     """What writes an open archive, what reads one, and what makes the reader's placing function."""
     return [(torch.serialization, name) for name in ("_save", "_load", "_get_restore_location")]

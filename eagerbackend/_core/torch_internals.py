@@ -35,6 +35,7 @@ bump_versions: Callable[[Any], None] = _C._increment_version
 profiled: Callable[[str], Any] = _C._profiler._RecordFunctionFast
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 without_modes = _modes._disable_current_modes
+without_subclass_functions = _C.DisableTorchFunctionSubclass
 push_mode = _C._push_on_torch_dispatch_stack
 _stack_depth = _C._len_torch_dispatch_stack
 
@@ -197,6 +198,11 @@ def tensors_using(storage: Any) -> int:
 def is_only_handle(tensor: torch.Tensor) -> bool:
     """Whether no C++ code holds the tensor, beside its Python object."""
     return bool(TensorBase._use_count(tensor) == 1)
+
+
+def can_take_data(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether torch's own ``tensor.data = value`` accepts their devices."""
+    return bool(Private("torch")._has_compatible_shallow_copy_type(tensor, value))
 
 
 def copy_lazy_signs(source: torch.Tensor, target: torch.Tensor) -> None:

@@ -13,6 +13,7 @@ from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, count_library_call
 from eagerbackend._core.torch_internals import CPU, storage_of
+from eagerbackend._devices import registry
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import named, packing, placement, sparse
 from eagerbackend._frontend.binding.builder import NATIVE_IS_FAST
@@ -115,12 +116,21 @@ def wrap(
     return wrapped(result, storage)
 
 
+def _kernel_for_named_only(op: torch_internals.Op) -> Any:
+    """Of a custom op that has none for the CPU."""
+    key = torch_internals.dispatch_key_of(registry.torch_type)
+    return None if torch_internals.kernel_at(op, "CPU") else torch_internals.kernel_at(op, key)
+
+
 def run_outside_aten(call: AtenCall) -> Any:
     """Custom and collective ops may keep or use their operands later, so these are lent to them."""
     schema, tensors = call.schema, [tensor for _, tensor in call.tensors()]
     ours = [tensor for tensor in tensors if type(tensor) is Tensor]
     if not ours and (call.default is None or not tensors):
         return call.run()
+    if call.is_named() and (kernel := _kernel_for_named_only(schema.op)):
+        with torch_internals.redispatching(None):
+            return kernel(*call.args, **call.kwargs)
     reason = "it is not an aten op"
     if options.current.strict and schema.op.namespace != "c10d":
         raise UnsupportedOpError._for_op(schema.name, reason)

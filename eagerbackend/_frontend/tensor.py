@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -169,7 +170,8 @@ class Tensor(torch.Tensor):
         with native():
             text = repr(plain).removesuffix(")")
         if not self.is_cpu:
-            text += f", device='{self.device}'"
+            values, *rest = re.split(r"(?=,\s+(?:size|dtype)=)", text, maxsplit=1)
+            text = "".join([values, f", device='{self.device}'", *rest])
         if self.grad_fn is not None:
             text += f", grad_fn=<{type(self.grad_fn).__name__}>"
         elif self.requires_grad:

@@ -27,6 +27,14 @@ def become(t: torch.Tensor, new: torch.Tensor) -> None:
         new.register_hook(_refuse_stale_gradient)
 
 
+def become_with_gradient(t: torch.Tensor, new: torch.Tensor) -> None:
+    """Torch wants a gradient on the device and of the dtype of its tensor."""
+    grad = t.grad if t.is_leaf else None
+    become(t, new)
+    if grad is not None and grad.shape == t.shape:
+        t.grad = grad.to(t.device, t.dtype)
+
+
 def _refuse_stale_gradient(grad: torch.Tensor) -> None:
     raise RuntimeError("a module was moved between its forward pass and this backward pass")
 

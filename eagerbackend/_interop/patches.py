@@ -12,16 +12,20 @@ from eagerbackend._core import nn_internals, random_order, torch_internals
 from eagerbackend._core.exiting import at_last
 from eagerbackend._core.torch_internals import TensorBase, without_modes
 from eagerbackend._core.wrapping import Function, around, patch
+from eagerbackend._devices import registry
 from eagerbackend._frontend import tensor as tensors
 from eagerbackend._frontend.composed import composites
+from eagerbackend._frontend.subclasses import has_own_dispatch
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import (
     checkpoints,
     forking,
     generators,
+    identity,
     inheritance,
     lazy_modules,
     mapped_files,
+    named_subclasses,
     sharing,
     tracers,
     training,
@@ -76,7 +80,15 @@ def _put_off_removals() -> None:
 
 def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:
     """The setter does not dispatch, and would point a plain tensor at memory that is not there."""
-    device = tensors.device_of(self) if isinstance(self, Tensor) else None
+    is_ours = type(self) is Tensor
+    if isinstance(value, torch.Tensor) and tensors.is_named(self) != tensors.is_named(value):
+        if not (is_ours and torch_internals.can_take_data(self, value)):
+            return identity.become_with_gradient(self, value.detach())
+        device: Any = registry.resolve(
+            "cpu"
+        )  # a graph may hold it, so it cannot become a plain one
+    else:
+        device = tensors.device_of(self) if is_ours else None
     if type(value) is Tensor and value.is_cpu and device is None:
         storages.share(value, resizable=True)
     TensorBase.data.__set__(self, value)
@@ -90,6 +102,9 @@ def _make_subclass(
     """Torch cannot give a backend tensor another class, which lazy modules ask it to."""
     if tensors.is_named(data) and hasattr(cls, "materialize"):
         return lazy_modules.made_for(data.device, cls, data.dtype, requires_grad)
+    if tensors.is_named(data) and not has_own_dispatch(cls):
+        made = data.detach().requires_grad_(kwargs.get("require_grad", requires_grad))
+        return made if cls is torch.Tensor else named_subclasses.with_class(made, cls)
     if type(data) is Tensor and data.is_cpu and cls is not Tensor:
         storages.share(data, resizable=True)
         with torch_internals.native():

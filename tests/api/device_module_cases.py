@@ -144,9 +144,10 @@ def test_storages(place):
     assert program(place) == program("cpu")
 
 
-def test_map_location(place):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_map_location(place, is_zip):
     net, file = nn.Linear(300, 200).to(place), io.BytesIO()
-    torch.save(copy.deepcopy(net).state_dict(), file)
+    torch.save(copy.deepcopy(net).state_dict(), file, _use_new_zipfile_serialization=is_zip)
     first = torch.device(TYPE, 0)
     choices = {"cpu": "cpu", str(first): first, lambda one, _: one.to(device=first): first}
     for choice, expected in choices.items():

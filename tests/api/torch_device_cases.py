@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import threading
 
 import pytest
@@ -422,3 +423,54 @@ def test_attention_that_the_fused_op_does_not_take(place, fast_path):
     with eb.configure(fast_path=fast_path):
         assert_same(attend(x.to(place)), attend(x))
     assert eb.stats().compiled_ops
+
+
+def test_parameters_move_by_their_data(place):
+    def train(there):
+        torch.manual_seed(0)
+        net, seen = nn.Linear(2, 2), []
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        for where in ("cpu", there, "cpu", there):
+            for p in net.parameters():
+                p.data = p.data.to(where)
+                if p.grad is not None:
+                    p.grad.data = p.grad.data.to(where)
+            net(torch.ones(2, device=where)).tanh().sum().backward()
+            optimizer.step()
+            assert net.weight.device == net.weight.grad.device == torch.device(where)
+            seen.append(net.weight.detach().to("cpu", copy=True))
+        return seen
+
+    assert_same(train(place), train("cpu"))
+    assert eb.stats().compiled_ops
+
+
+class Labelled(torch.Tensor):
+    pass
+
+
+def test_a_subclass_keeps_its_class_on_the_device(place):
+    def program(where):
+        leaf = torch.arange(4.0, requires_grad=True)
+        x = leaf.as_subclass(Labelled).to(where)
+        (y := (x * 2).view(2, 2).t_().add_(torch.ones(2, device=where))).square().sum().backward()
+        made = torch.Tensor._make_subclass(Labelled, torch.ones(2, device=where))
+        made.label = "kept"
+        twins = copy.copy(made.to(where)), pickle.loads(pickle.dumps(made))
+        assert all(isinstance(t, Labelled) for t in (x, y, made, *twins))
+        assert {t.device for t in (x, y, made)} == {torch.device(where)}
+        assert type(y.cpu()) is Labelled and twins[1].label == "kept"
+        return y.tolist(), y.stride(), y[0, 1].item(), leaf.grad.tolist(), twins[1].tolist()
+
+    assert program(place) == program("cpu")
+    assert eb.stats().compiled_ops and not eb.stats().fallback_ops
+
+
+def test_a_custom_op_for_this_type_of_device_alone(place):
+    @torch.library.custom_op(f"cases::twice{place.index}", mutates_args=(), device_types=TYPE)
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    assert_on(place, y := twice(torch.ones(2, device=place)))
+    assert repr(y.half()) == f"tensor([2., 2.], device='{place}', dtype=torch.float16)"
+    assert eb.stats().compiled_ops and not eb.stats().fallback_ops

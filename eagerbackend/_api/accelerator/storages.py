@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from eagerbackend._core import nn_internals
 from eagerbackend._core.torch_internals import CPU, storage_of, without_modes
 from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._frontend import addresses, placement
@@ -14,7 +15,8 @@ from eagerbackend._runtime import storage as storages
 
 def install() -> None:
     bodies: dict[str, Function] = {"__new__": _new, "new": _another, "resize_": _resize}
-    for name, body in (bodies | {"copy_": _copy, "fill_": _fill}).items():
+    bodies |= {"copy_": _copy, "fill_": _fill, nn_internals.STORAGE_FILE_READER: _read}
+    for name, body in bodies.items():
         patch(torch.UntypedStorage, name, body)
 
 
@@ -59,6 +61,13 @@ def _fill(fill: Function, storage: Any, value: int) -> Any:
         return fill(storage, value)
     _bytes_of(storage).fill_(value)
     return storage
+
+
+def _read(read: Function, storage: Any, *source: Any) -> Any:
+    """In torch's old format, a storage is placed first and filled later."""
+    if not _is_named(storage):
+        return read(storage, *source)
+    return storage.copy_(read(torch.UntypedStorage(storage.nbytes(), device=CPU), *source))
 
 
 def _resize(resize: Function, storage: Any, nbytes: int) -> Any:
