@@ -9,7 +9,7 @@ from eagerbackend._core.torch_internals import native
 from eagerbackend._frontend.composed.decompositions import as_in_torch, decomposition
 from eagerbackend._ops.rule import require
 
-as_in_torch("""bartlett_window blackman_window hamming_window hann_window
+as_in_torch("""bartlett_window blackman_window hamming_window hann_window affine_grid_generator
     linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor""")
 
 # A rule is tried without its out, which here decides the dtype.
