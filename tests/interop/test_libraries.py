@@ -74,6 +74,19 @@ def test_transformers_on_iree():
 
 
 @pytest.mark.long
+def test_a_model_from_before_the_devices_were_named_fetches_no_kernels(tmp_path):
+    code = f"""
+        import transformers as t
+        sizes = dict(hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
+        t.LlamaModel(t.LlamaConfig(vocab_size=4, **sizes)).save_pretrained({str(tmp_path)!r})
+        model = t.AutoModel.from_pretrained({str(tmp_path)!r})
+        eb.register_torch_devices("cpu", name="cuda")
+        print(model.cuda().train().eval().device)
+    """
+    assert run_python(code=code, HF_HUB_OFFLINE=1).stdout == "cuda:0\n"
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["cuda", "iree"])
 def test_lightning(way):
     check(way, "lightning", "lightning lightning_fp16 fabric_bf16")

@@ -14,26 +14,27 @@ from eagerbackend._interop.on_import import adapt_when_imported
 def use_plain_ops() -> None:
     # Or it would replace layers with downloaded binaries for the device's type.
     os.environ["USE_HUB_KERNELS"] = "NO"
-    _wrap_model_method("set_use_kernels", _without_kernels)
-    _wrap_model_method("_check_and_adjust_attn_implementation", _without_flash_attention)
-    _affirm("transformers.integrations.moe", "_can_use_grouped_mm")  # it asks for a capability
-    _affirm("transformers.training_args", "is_torch_tf32_available")  # which only allows rounding
-    _affirm("transformers.training_args", "is_torch_bf16_gpu_available")
+    models, settings = "transformers.modeling_utils", "transformers.training_args"
+    _wrap(models, "PreTrainedModel.set_use_kernels", _never)  # for one that is loaded already
+    _wrap(models, "PreTrainedModel._check_and_adjust_attn_implementation", _without_flash_attention)
+    _wrap("transformers.integrations.moe", "_can_use_grouped_mm", _yes)  # it wants capability 8
+    _wrap(settings, "is_torch_tf32_available", _yes)  # which only allows coarser rounding
+    _wrap(settings, "is_torch_bf16_gpu_available", _yes)
 
 
-def _affirm(name: str, question: str) -> None:
-    adapt_when_imported(name, lambda module: patch(module, question, lambda *given: True))
-
-
-def _wrap_model_method(name: str, body: Function) -> None:
+def _wrap(module_name: str, path: str, body: Function) -> None:
+    *owners, name = path.split(".")
     adapt_when_imported(
-        "transformers.modeling_utils", lambda module: patch(module.PreTrainedModel, name, body)
+        module_name, lambda module: patch(functools.reduce(getattr, owners, module), name, body)
     )
 
 
-def _without_kernels(choose: Function, /, model: Any, *args: Any, **kwargs: Any) -> None:
-    """A model that was loaded before the devices were named asks again in `train`."""
-    choose(model, False)
+def _never(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _yes(*args: Any) -> bool:
+    return True
 
 
 def _without_flash_attention(
@@ -47,7 +48,7 @@ def _without_flash_attention(
 def choose_named_devices() -> None:
     """`Trainer` and `pipeline` would take the CPU."""
     adapt_when_imported("transformers.training_args", _adapt_trainer)
-    adapt_when_imported("transformers.pipelines.base", _adapt_pipelines)
+    _wrap("transformers.pipelines.base", "Pipeline.__init__", _on_our_device)
 
 
 def _adapt_trainer(module: Any) -> None:
@@ -61,10 +62,6 @@ def _as_accelerate_chose(choose: Function, arguments: Any) -> torch.device:
     if state is None or state.device.type != registry.torch_type:
         return chosen
     return torch.device(registry.torch_type, state.device.index or 0)
-
-
-def _adapt_pipelines(module: Any) -> None:
-    patch(module.Pipeline, "__init__", _on_our_device)
 
 
 def _on_our_device(init: Function, /, pipeline: Any, model: Any, *args: Any, **given: Any) -> None:
