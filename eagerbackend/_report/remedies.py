@@ -20,6 +20,7 @@ _BY_REASON = {
         "random numbers": "Set kernel_random=True, if other numbers than torch's will do.",
         "no rule": "Move it out of the hot loop, or write it with ops that have kernels.",
         "not an aten op": "Write it with torch's own ops, or call it less often.",
+        "is sparse": "Use a dense tensor, or index_select and index_add with its indices.",
         "own rounding": "Compute it once, before the loop.",
         CANNOT_RUN: "Remove the cause. If a disk is full, free it or set TMPDIR to another.",
         "the compiler": "Report it, with the output of `eagerbackend info`.",
