@@ -22,7 +22,6 @@ from eagerbackend._frontend.tensor import is_named
 from eagerbackend._interop import (
     compiling,
     device_type,
-    encoders,
     generators,
     inheritance,
     lazy_modules,
@@ -120,7 +119,6 @@ def _install(name: str) -> object:
     nn_internals.wrap_backward_engine(_on_this_thread)
     named_subclasses.install()
     compiling.install()
-    encoders.install()
     libraries.install()
     return kept
 

@@ -328,8 +328,3 @@ def untraced_compile_adapters(backends: tuple[str, ...]) -> dict[str, Callable[[
         module._WARNINGS_SHOWN.add("flex_attention_performance")  # its advice is to compile
 
     return {"torch._dynamo.eval_frame": frames, FLEX_ATTENTION_DEVICE_CHECK[0]: flex_attention}
-
-
-def trace_in_place_of(wrapper: Function, original: Function) -> None:
-    """Dynamo does not enter this package's code, and would end its graph there."""
-    vars(wrapper)["_torchdynamo_inline"] = original

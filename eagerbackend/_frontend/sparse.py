@@ -6,7 +6,7 @@ and a whole table is composed, so that the table stays where it is. The rest run
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -39,21 +39,30 @@ def register(kernels: torch.library.Library, key: str) -> None:
     for kind in ("Sparse", "SparseCsr"):
         for op in torch_internals.ops_with_kernels(f"{kind}CPU"):
             kernels.impl(op, functools.partial(dispatch.below_python, op), kind + key)
+    for op in torch_internals.ops_with_kernels("NestedTensorCPU"):
+        kernels.impl(op, _refuse_nested, f"NestedTensor{key}")
 
 
-def _is_sparse_and_named(t: Tensor) -> bool:
-    return t.layout in LAYOUTS and placement.is_name(t.device)
+def _refuse_nested(*args: Any, **kwargs: Any) -> NoReturn:
+    """Its parts are not tensors, so they cannot be ours."""
+    raise DeviceError("a nested tensor on eagerbackend's devices needs layout=torch.jagged")
+
+
+def _layouts(call: AtenCall) -> list[Any]:
+    return [call.kwargs.get("layout"), *(t.layout for _, t in call.tensors())]
+
+
+def _named_places(call: AtenCall) -> list[Any]:
+    places = [call.kwargs.get("device"), *(t.device for _, t in call.tensors())]
+    return list(filter(placement.is_name, places))
 
 
 def is_involved(call: AtenCall) -> bool:
-    if call.kwargs.get("layout") in LAYOUTS and placement.is_name(call.kwargs.get("device")):
-        return True
-    return any(_is_sparse_and_named(t) for _, t in call.tensors())
+    return any(layout in LAYOUTS for layout in _layouts(call)) and bool(_named_places(call))
 
 
 def handle(call: AtenCall) -> Any:
-    places = [call.kwargs.get("device"), *(t.device for _, t in call.tensors())]
-    place = next(filter(placement.is_name, places))
+    place = _named_places(call)[0]
     current = placement.thread.index
     if place.index is not None:  # torch makes a new tensor's parts on the current device
         placement.thread.index = place.index
@@ -67,8 +76,7 @@ def handle(call: AtenCall) -> Any:
 
 def _kernel_for(call: AtenCall) -> Callable[..., Any] | None:
     schema = call.schema
-    layouts = [call.kwargs.get("layout"), *(t.layout for _, t in call.tensors())]
-    is_compressed = any(layout in _COMPRESSED for layout in layouts)
+    is_compressed = any(layout in _COMPRESSED for layout in _layouts(call))
     kernel = torch_internals.kernel_at(schema.op, "SparseCsrCPU" if is_compressed else "SparseCPU")
     if kernel is None:
         return torch_internals.kernel_at(schema.op, "CompositeExplicitAutograd")
@@ -113,11 +121,12 @@ _WITH_TABLES: dict[str, Callable[..., Tensor]] = {
 
 def _on_host(call: AtenCall, place: torch.device) -> Any:
     schema, operands = call.schema, call.tensors()
-    for _, operand in operands:
-        if placement.is_name(operand.device) and operand.device.index != placement.thread.index:
-            raise DeviceError(f"{schema.name} got operands on {place} and on {operand.device}")
+    for other in _named_places(call):
+        if other.index not in (None, placement.thread.index):
+            raise DeviceError(f"{schema.name} got operands on {place} and on {other}")
     with timeline.span(timeline.FALLBACKS, schema.name, REASON):
-        copies = {id(t): t.cpu() for _, t in operands}
+        # A kernel may look at `requires_grad`, to keep what its gradient needs.
+        copies = {id(t): t.cpu().requires_grad_(t.requires_grad) for _, t in operands}
         if placement.is_name(call.kwargs.get("device")):
             call = call._replace(kwargs=call.kwargs | {"device": CPU})
         results = call.run_on(copies, _natively)

@@ -4,7 +4,6 @@ runs these in a process for each name, since registering changes torch for good.
 import copy
 import io
 import os
-from unittest import mock
 
 import pytest
 import torch
@@ -113,6 +112,17 @@ def test_sparse_tensors_are_made_differentiated_and_saved(place):
     assert_agrees(place, program)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("is_moved", [True, False])
+def test_a_reducing_product_keeps_what_its_gradient_needs(place, is_moved):
+    def program(device):
+        a = torch.rand(3, 3).tril().to_sparse_csr().to(device if is_moved else "cpu")
+        x = torch.rand(3, 2).to(device).requires_grad_()
+        return torch.autograd.grad(torch.sparse.mm(a, x, "amax").sum(), x)
+
+    assert_agrees(place, program)
+
+
 def test_strict_refuses_a_sparse_product(place):
     a, x = torch.eye(2).to_sparse().to(place), torch.ones(2, 2, device=place)
     with eb.configure(strict=True), pytest.raises(eb.UnsupportedOpError, match="sparse"):
@@ -121,6 +131,17 @@ def test_strict_refuses_a_sparse_product(place):
         a @ x.to(f"{NAME}:0")
     with pytest.raises(RuntimeError, match="Expected"):
         a @ torch.ones(3, 3, device=place)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_nested_tensors_have_to_be_jagged(place):
+    def nest(device, layout=torch.jagged):
+        rows = [torch.rand(2, 3), torch.rand(1, 3)]
+        return (torch.nested.nested_tensor(rows, device=device, layout=layout) * 2).values()
+
+    assert_agrees(place, nest)
+    with pytest.raises(eb.DeviceError, match="jagged"):
+        nest(place, torch.strided)
 
 
 def in_place(net):
@@ -212,7 +233,7 @@ def test_safetensors_load_to_the_device(place, backend, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("padding", [[False, False, True], [True, False, False]])
-def test_an_encoder_infers_on_kernels_as_torchs_fast_path_does(place, padding, strict):
+def test_an_encoder_infers_on_kernels(place, padding, strict):
     @torch.no_grad()
     def infer(device):
         layer, norm = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), nn.LayerNorm(8)
@@ -222,10 +243,6 @@ def test_an_encoder_infers_on_kernels_as_torchs_fast_path_does(place, padding, s
             torch.rand(2, 3, 8).to(device),
             torch.tensor([padding, [False] * 3], device=device),
         )
-        if device == place:
-            assert_same(torch.compile(encoder, backend="eager", fullgraph=True)(x), encoder(x))
-            return encoder(x, src_key_padding_mask=mask)
-        with mock.patch("torch.backends.mha.get_fastpath_enabled", lambda: True):
-            return encoder.forward(x, src_key_padding_mask=mask)
+        return encoder(x, src_key_padding_mask=mask)
 
     assert_agrees(place, infer)
