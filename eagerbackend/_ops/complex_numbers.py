@@ -150,9 +150,12 @@ def _converted(call: Call, x: Numeric) -> Complex | Value:
     return x.real.ne(0) | x.imag.ne(0)
 
 
-def _filled(call: Call, shape: Any, value: Numeric) -> Complex:
-    number = call.number(value, call.dtype) if isinstance(value, int) else value
-    return Complex.of(number, call.dtype).expand(shape)
+def _filled(call: Call, shape: Any, value: Numeric) -> Complex | Value:
+    if isinstance(value, int):
+        value = call.number(value, call.dtype)
+        if not call.has_complex_result:  # only the operand that it takes after is complex
+            return value.expand(shape)
+    return Complex.of(value, call.dtype).expand(shape)
 
 
 def _where(call: Call, condition: Value, a: Numeric, b: Numeric) -> Complex:

@@ -36,6 +36,7 @@ def test_factories_and_moves(place, mode):
             torch.linspace(0, 1, 4, **where), torch.zeros_like(torch.ones(2), **where),
             torch.ones(2, 3).t().to(**where), torch.ones(2).to(dtype=torch.int8, **where),
             x[[0, 2]], x[x > 2], x[torch.tensor([1])], x.view(2, 3).t()[1:] * 2,
+            torch.kaiser_window(5, **where),
         ]  # fmt: skip
 
     with eb.backend(mode):
