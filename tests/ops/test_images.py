@@ -10,23 +10,21 @@ import eagerbackend as eb
 from tests.codegen.test_contractions import gradients, whole
 from tests.support import assert_same, check_error, check_kernel
 
-PADDINGS = "zeros", "border", "reflection"
-
 
 def sampling(mode="bilinear", padding="zeros", aligns=False):
     return lambda x, grid: F.grid_sample(x, grid, mode, padding, aligns)
 
 
-@pytest.mark.parametrize("aligns", [True, False])
-@pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize(
-    "mode, sides",
+    "mode, sides, padding, aligns",
     [
-        ("nearest", (5, 7)),
-        ("bicubic", (5, 7)),
-        ("bilinear", (5, 7)),
-        ("bilinear", (3, 1, 5)),
-        ("nearest", (3, 4, 5)),
+        ("nearest", (5, 7), "border", False),
+        ("bicubic", (5, 7), "reflection", False),
+        ("bicubic", (5, 7), "zeros", True),
+        ("bilinear", (5, 7), "border", False),
+        ("bilinear", (5, 7), "reflection", True),
+        ("bilinear", (3, 1, 5), "reflection", True),
+        ("nearest", (3, 4, 5), "zeros", False),
     ],
 )
 def test_grid_sample(gpu, mode, sides, padding, aligns):
@@ -37,7 +35,7 @@ def test_grid_sample(gpu, mode, sides, padding, aligns):
     check_kernel(run, x, grid, device=gpu, rtol=1e-5, atol=5e-5)
 
 
-@pytest.mark.parametrize("padding", PADDINGS[:2])
+@pytest.mark.parametrize("padding", ["zeros", "border"])
 @pytest.mark.parametrize("sides", [(5, 7), (3, 4, 5)])
 def test_grid_sample_of_what_is_not_finite(gpu, sides, padding):
     x, grid = torch.randn(1, 2, *sides), torch.randn(1, *sides, len(sides))

@@ -8,18 +8,19 @@ import torch
 import torch.nn.functional as F
 
 import eagerbackend as eb
+from tests.ops.test_transformer_layers import PADDING, encoder
 from tests.planning import stand_in
 from tests.programs import zoo
 from tests.support import assert_same
 
-REAL, PLANNED = "cuda:0", "cuda:1"
+REAL, PLANNED, HOST = "cuda:0", "cuda:1", "cuda:2"
 # To compile all of them takes many minutes.
 COMPILED = zoo.MAIN + zoo.OTHERS if os.environ.get("WHOLE_ZOO") else [zoo.mixtral, zoo.wav2vec2]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def devices():
-    eb.register_torch_devices(["vulkan", stand_in("vulkan")], name="cuda")
+    eb.register_torch_devices(["vulkan", stand_in("vulkan"), "cpu:1"], name="cuda")
 
 
 def planned(build, dtype=torch.float32):
@@ -91,3 +92,30 @@ def test_a_histogram_of_integers_agrees(settings):
     x = torch.randint(-5, 100, (999,), dtype=torch.int32)
     with eb.configure(strict=True):
         assert_same(x.to(REAL).histc(*settings), x.double().histc(*settings).int())
+
+
+@pytest.mark.parametrize("place", [REAL, HOST])
+@torch.inference_mode()
+def test_a_padded_encoder_agrees(place):
+    model, x = encoder().eval(), torch.randn(3, 5, 8)
+    expected = model(x, None, PADDING)
+    actual = model.to(place)(x.to(place), None, PADDING.to(place))
+    assert type(actual) is eb.Tensor and actual.device == torch.device(place)
+    assert_same(actual, expected)
+
+
+def test_a_skipped_step_agrees_and_reads_one_number():
+    def train(place):
+        weights = [torch.ones(n, device=place, requires_grad=True) for n in (3, 5)]
+        optimizer = torch.optim.AdamW(weights, fused=True)
+        scaler = torch.amp.GradScaler(torch.device(place).type)
+        for size in 1.0, torch.inf, 2.0:
+            eb.reset_stats()
+            optimizer.zero_grad()
+            scaler.scale(sum(x.square().sum() for x in weights) * size).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert eb.stats().bytes_to_host <= 4 and not eb.stats().fallback_ops
+        return weights, scaler.get_scale()
+
+    assert_same(train(REAL), train("cpu"))

@@ -10,6 +10,7 @@ from torch import Tensor
 from eagerbackend._core import torch_internals
 from eagerbackend._frontend.composed.decompositions import MISFIT, decomposition
 from eagerbackend._frontend.schema import map_tensors, tensors_in
+from eagerbackend._frontend.tensor import device_of
 from eagerbackend._ops.rule import require
 
 _aten = torch.ops.aten
@@ -75,7 +76,12 @@ def _is_left_aligned(x: Tensor, mask: Tensor) -> bool:
     return not (mask[:, 1:] > mask[:, :-1]).any().item()
 
 
-@decomposition("_nested_tensor_from_mask", trial=None)
+def _is_off_the_cpu(x: Tensor, *_: Any) -> bool:
+    device = device_of(x)
+    return not x.is_cpu or (device is not None and device.target.is_gpu)
+
+
+@decomposition("_nested_tensor_from_mask", trial=None, applies=_is_off_the_cpu, on_host=True)
 def _nested(x: Tensor, mask: Tensor, checks: bool) -> Tensor:
     require(_is_mask_of(x, mask) and not (checks and not _is_left_aligned(x, mask)), MISFIT)
     places = torch.arange(x.shape[1], device=x.device)
