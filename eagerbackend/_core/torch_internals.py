@@ -31,6 +31,8 @@ make_subclass: Callable[..., Any] = _tensor._make_subclass
 storage_of: Callable[[torch.Tensor], Any] = TensorBase.untyped_storage
 address_of: Callable[[torch.Tensor], int] = TensorBase.data_ptr
 forbid_data_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
+is_view: Callable[[torch.Tensor], bool] = _tensor._is_view
+exchange_implementations: Callable[[Any, Any], None] = _C._swap_tensor_impl
 bump_versions: Callable[[Any], None] = _C._increment_version
 profiled: Callable[[str], Any] = _C._profiler._RecordFunctionFast
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
@@ -214,7 +216,7 @@ def exchange_identities(a: Any, b: Any) -> None:
     """`torch.utils.swap_tensors`, which also takes tensors that a graph or a weakref refers to."""
     a.__class__, b.__class__ = b.__class__, a.__class__
     a.__dict__, b.__dict__ = b.__dict__, a.__dict__
-    _C._swap_tensor_impl(a, b)
+    exchange_implementations(a, b)
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(a, hooks) is not None:
             setattr(a, hooks, getattr(a, hooks))  # registers them with the new implementation

@@ -15,7 +15,7 @@ from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import CPU, make_wrapper, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
-from eagerbackend._frontend import addresses, dispatch, subclasses
+from eagerbackend._frontend import addresses, dispatch, reshaping, subclasses
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime import storage as storages
@@ -211,6 +211,9 @@ class Tensor(torch.Tensor):
         memo[id(self)] = twin.requires_grad_(self.requires_grad)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
+
+
+reshaping.add_methods(Tensor)
 
 
 def pending(

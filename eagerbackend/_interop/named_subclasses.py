@@ -12,6 +12,7 @@ from eagerbackend._core import torch_internals
 from eagerbackend._core.nn_internals import map_nested_tensors
 from eagerbackend._core.torch_internals import storage_of
 from eagerbackend._core.wrapping import Function, patch
+from eagerbackend._frontend import reshaping
 from eagerbackend._frontend.subclasses import has_own_dispatch
 from eagerbackend._frontend.tensor import Tensor, is_named, on_storage
 
@@ -48,7 +49,7 @@ class _Twin:
             if (twin := twins.get(id(result))) is None:
                 return result
             torch_internals.set_layout(twin, storage_of(result), result)  # the op may change that
-            return twin  # type: ignore[no-any-return]
+            return twin
 
         args, kwargs = map_nested_tensors(undress, (args, kwargs or {}))
         return map_nested_tensors(restore, func(*args, **kwargs))
@@ -64,13 +65,16 @@ class _Twin:
         return twin
 
 
+reshaping.add_methods(_Twin)
+
+
 @functools.cache
 def _twin_of(kind: Any) -> type:
     members = {"original": kind, "__module__": kind.__module__}
     twin: Any = type(kind)(kind.__name__, (_Twin, kind), members)
     # Torch switches the default one off for a class that has its own dispatch.
     twin.__torch_function__ = inspect.getattr_static(kind, "__torch_function__")
-    return twin  # type: ignore[no-any-return]
+    return twin
 
 
 def with_class(new: torch.Tensor, kind: type) -> torch.Tensor:

@@ -55,3 +55,27 @@ def test_public_methods(part, put):
             else:
                 assert a == b, name
     assert eb.stats().compiled_ops > len(calls) / 4
+
+
+RESHAPED_VIEWS = {
+    "t": lambda y: y.view(2, 2).t_().add_(1),
+    "transpose": lambda y: y.view(2, 2).transpose_(0, 1)[0].mul_(2),
+    "swapaxes": lambda y: (y.view(2, 2).swapaxes_(0, 1), y.mul_(2))[0],
+    "squeeze": lambda y: y.view(1, 4).squeeze_(0).mul_(2),
+    "unsqueeze": lambda y: y[1:].unsqueeze_(dim=1).mul_(y[:3, None] + 1),
+    "as_strided": lambda y: y[1:].as_strided_((2,), (2,), 1).mul_(3),
+    "later": lambda y: torch.zeros_like(y).view(2, 2).t_().add_(y.view(2, 2)),
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", RESHAPED_VIEWS)
+def test_gradients_through_a_view_that_is_reshaped_in_place(name):
+    def gradient(x):
+        y = RESHAPED_VIEWS[name](x.requires_grad_() * 2)
+        return y, y.stride(), torch.autograd.grad(y.square().sum(), x)
+
+    with eb.configure(strict=True):
+        assert_same(gradient(eb.Tensor(torch.arange(4.0))), gradient(torch.arange(4.0)))
+    with pytest.raises(RuntimeError, match="view of a leaf"):
+        eb.Tensor(torch.ones(2, 2)).requires_grad_()[1:].t_()
