@@ -36,6 +36,7 @@ env/bin/eagerbackend info
 env/bin/eagerbackend check
 env/bin/python demo.py
 env/bin/python installed.py with-compiler
+env/bin/eagerbackend run --as-cuda --device cpu cuda_script.py
 
 install transformers
 env/bin/eagerbackend run --report-file report.html fine_tune.py --steps 6

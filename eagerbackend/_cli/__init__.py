@@ -17,7 +17,7 @@ from eagerbackend._core import bundle, options
 from eagerbackend._devices import registry, targets
 from eagerbackend._devices.bundling import BundlingDevice
 from eagerbackend._devices.device import Device
-from eagerbackend._interop import inheritance, reports
+from eagerbackend._interop import device_type, inheritance, reports
 from eagerbackend._report.report import Report
 
 
@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("-o", "--output", type=Path, help="default: <script>.<target>.ebundle")
     record.set_defaults(command=_bundle)
 
-    prepare = commands.add_parser("warmup", help="build the matcher and the common kernels")
+    prepare = commands.add_parser("warmup", help="build the C++ modules and the common kernels")
     prepare.set_defaults(command=_warmup)
 
     for command in (both, prepare):
@@ -214,7 +214,11 @@ def _warmup(given: argparse.Namespace) -> None:
     device = _or_refusal(registry.resolve, given.device)
     folder = options.current.cache_dir
     try:
-        with extension.building(), eb.configure(fast_path=False):
+        with (
+            extension.building(),
+            extension.building(device_type.PART),
+            eb.configure(fast_path=False),
+        ):
             warmup.compile_common_kernels(device)
             kept = len(disk_cache.entries(folder))
             print(f"Kernels for {device}: {eb.stats().compiles} compiled, {kept} in {folder}")
