@@ -116,7 +116,10 @@ def set_(call: AtenCall) -> Any:
 
 def _views_in_place(target: torch.Tensor, source: Any, *layout: Any) -> bool:
     """Make `target` a view of a storage that is on its device and is large enough, as it lies."""
-    if not (torch.is_storage(source) and source.device == target.device):
+    if (
+        not (torch.is_storage(source) and storages.has_cell(source))
+        or source.device != target.device
+    ):
         return False
     with native():
         stand_in = torch.UntypedStorage(source.nbytes(), device="meta")

@@ -7,6 +7,7 @@ import eagerbackend as eb
 from tests.support import ROOT, require_device, run_python
 
 RUN = "-m", "eagerbackend", "run", "--as-cuda"
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2".split()
 
 WHERE = """
 import os, subprocess, sys, torch, eagerbackend as eb
@@ -79,13 +80,19 @@ def test_the_command_reaches_children_and_follows_visible_devices(tmp_path):
 def test_distributed_training_that_asks_for_nccl(tmp_path):
     require_device("vulkan")
     (script := tmp_path / "train.py").write_text(DISTRIBUTED)
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
-    done = run_python(
-        *(*RUN, "--device", "cpu:1,vulkan", "--stats", *torchrun, "--nproc-per-node", "2", script),
-        GLOO_SOCKET_IFNAME="lo",
-    )
+    options = "--device", "cpu:1,vulkan", "--stats"
+    done = run_python(*RUN, *options, *TORCHRUN, script, GLOO_SOCKET_IFNAME="lo")
     assert sorted(done.stdout.split(";")) == ["", "cuda:0", "cuda:1"]
     assert "no torch op was seen" not in done.stderr
+
+
+@pytest.mark.long
+def test_the_same_training_on_iree(tmp_path):
+    source = DISTRIBUTED.replace(".cuda()", ".to('iree')").replace("cuda", "iree")
+    start = "import eagerbackend; eagerbackend.register_torch_devices('cpu:1,cpu:2')"
+    (script := tmp_path / "train.py").write_text(start + source.replace("nccl", "gloo"))
+    done = run_python(*TORCHRUN, script, GLOO_SOCKET_IFNAME="lo")
+    assert sorted(done.stdout.split(";")) == ["", "iree:0", "iree:1"]
 
 
 def test_without_a_card_the_command_says_why():

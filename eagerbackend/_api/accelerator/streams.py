@@ -136,6 +136,8 @@ class AnyEvent(_TorchEvent):
     _seconds: float | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if _is_elsewhere(args[0] if args else kwargs.get("device")):
+            return _TorchEvent(*args, **kwargs)
         return super().__new__(cls, registry.torch_type)
 
     def __init__(self, device: Any = None, *, enable_timing: bool = False, **flags: bool) -> None:
