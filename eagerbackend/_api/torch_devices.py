@@ -87,7 +87,7 @@ def _resolve_all(devices: Iterable[DeviceLike]) -> list[Device]:
 def run_as_cuda(choice: str) -> None:
     """For the whole process and its children. `choice` is a list of devices, or `ALL_GPUS`."""
     try:
-        chosen = registry.hardware_gpus() if choice == ALL_GPUS else _resolve_all(choice)
+        chosen = registry.hardware_gpus() if choice.lower() == ALL_GPUS else _resolve_all(choice)
     except DeviceError as error:
         raise DeviceError(f"no device can be named 'cuda': {error}") from None
     register_torch_devices(chosen, "cuda")
@@ -96,8 +96,15 @@ def run_as_cuda(choice: str) -> None:
     reports.report_at_exit()
 
 
+def cuda_choice() -> str | None:
+    """The variable's list of devices. It may also be a switch."""
+    given = os.environ.get(options.CUDA_VARIABLE, "").strip().lower()
+    is_on = options.SWITCHES.get(given)
+    return given if is_on is None else ALL_GPUS if is_on else None
+
+
 def follow_environment() -> None:
-    if choice := os.environ.get(options.CUDA_VARIABLE, "").strip():
+    if choice := cuda_choice():
         try:
             run_as_cuda(choice)
         except (DeviceError, ValueError) as error:

@@ -103,7 +103,7 @@ def _run(given: argparse.Namespace) -> None:
     page = given.report_file and _writable(given.report_file)
     _set_options(given, "bundle", "strict", "verify", "compile")
     if given.as_cuda:
-        choice = given.device or os.environ.get(options.CUDA_VARIABLE) or torch_devices.ALL_GPUS
+        choice = given.device or torch_devices.cuda_choice() or torch_devices.ALL_GPUS
         _or_refusal(torch_devices.run_as_cuda, choice)
     else:
         _or_refusal(eb.set_backend, given.device or _default_device(), process_wide=True)

@@ -13,15 +13,15 @@ from eagerbackend._core.bundle import Bundle
 DEVICE_VARIABLE, CUDA_VARIABLE = "EAGERBACKEND_DEVICE", "EAGERBACKEND_AS_CUDA"
 COMPILE_POLICIES = ("auto", "wait", "background")
 
-_SWITCHES = {"1": True, "true": True, "on": True, "yes": True}
-_SWITCHES |= {"0": False, "false": False, "off": False, "no": False}
+SWITCHES = {"1": True, "true": True, "on": True, "yes": True}
+SWITCHES |= {"0": False, "false": False, "off": False, "no": False}
 
 
 def _switch(value: object) -> bool:
     try:
-        return _SWITCHES[str(value).strip().lower()]
+        return SWITCHES[str(value).strip().lower()]
     except KeyError:
-        raise ValueError(f"choose one of {', '.join(_SWITCHES)}") from None
+        raise ValueError(f"choose one of {', '.join(SWITCHES)}") from None
 
 
 def _switch_or_none(value: object) -> bool | None:

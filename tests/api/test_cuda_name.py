@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import eagerbackend as eb
+from eagerbackend._api import torch_devices
 from tests.support import ROOT, require_device, run_python
 
 RUN = "-m", "eagerbackend", "run", "--as-cuda"
@@ -101,6 +102,13 @@ def test_without_a_card_the_command_says_why():
     done = run_python(*RUN, __file__, check=False)
     assert done.returncode == 2
     assert "no device can be named 'cuda': 0 hardware GPU(s) found" in done.stderr
+
+
+@pytest.mark.quick
+def test_the_variable_is_a_list_or_a_switch(monkeypatch):
+    for given, choice in {" CPU:1,vulkan": "cpu:1,vulkan", "1": "all", "Off": None}.items():
+        monkeypatch.setenv("EAGERBACKEND_AS_CUDA", given)
+        assert torch_devices.cuda_choice() == choice
 
 
 def test_without_a_compiler_only_the_other_name_works(tmp_path):

@@ -16,6 +16,7 @@ def choose_from(devices: list[Device]) -> None:
     """NVIDIA's driver has hidden its own devices already."""
     if all(device.type != "cuda" for device in devices):
         _candidates[:] = devices
+        refresh()
 
 
 def refresh() -> None:
