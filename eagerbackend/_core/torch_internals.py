@@ -37,6 +37,7 @@ bump_versions: Callable[[Any], None] = _C._increment_version
 profiled: Callable[[str], Any] = _C._profiler._RecordFunctionFast
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 without_modes = _modes._disable_current_modes
+_without_functions = _C.DisableTorchFunction
 without_subclass_functions = _C.DisableTorchFunctionSubclass
 push_mode = _C._push_on_torch_dispatch_stack
 _stack_depth = _C._len_torch_dispatch_stack
@@ -131,6 +132,16 @@ def entry_point(op: Op) -> Callable[..., Any]:
     return op._op
 
 
+def _from_key(op: Op, key: Any) -> Callable[..., Any]:
+    """A function mode, such as a default device, would start the op again from the top."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with _without_functions():
+            return op._op_dk(key, *args, **kwargs)
+
+    return kernel
+
+
 @functools.cache
 def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
     """torch's own implementation of `op` in terms of other aten ops, if it has one."""
@@ -145,7 +156,7 @@ def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
         return None
     for key in keys:
         if _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
-            return lambda *args, key=key, **kwargs: op._op_dk(key, *args, **kwargs)
+            return _from_key(op, key)
     return None
 
 
@@ -159,7 +170,7 @@ def ops_with_kernels(key: str) -> list[Op]:
 def kernel_at(op: Op, key: str) -> Callable[..., Any] | None:
     if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
         return None
-    return functools.partial(op._op_dk, getattr(_Key, key))
+    return _from_key(op, getattr(_Key, key))
 
 
 def sparse_parts(coordinates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -253,7 +264,7 @@ def is_in_backward() -> bool:
 
 def cpu_kernel(op: Op) -> Callable[..., Any]:
     """For an op that touches no memory, this also serves tensors on other devices."""
-    return functools.partial(op._op_dk, _Key.CPU)
+    return _from_key(op, _Key.CPU)
 
 
 def set_layout(tensor: torch.Tensor, storage: Any, model: torch.Tensor) -> None:

@@ -190,5 +190,5 @@ def test_the_profiler_lists_launches(place, capfd):
     x = torch.ones(3, device=place)
     with torch.autograd.profiler.profile(use_device=TYPE) as profile:
         (x * 2).sum().item()
-    assert any("eagerbackend" in event.name for event in profile.function_events)
+    assert any(event.name.startswith("iree::") for event in profile.function_events)
     assert "Failed" not in capfd.readouterr().err

@@ -267,7 +267,7 @@ def test_public_signatures():
         "synchronize": "tensors",
         "to": "x device",
         "to_torch": "x",
-        "register_torch_devices": "devices",
+        "register_torch_devices": "devices name",
         "DataParallel": "module devices",
         "DeviceTransfer": "target_device device_ordinal non_blocking",
         "ModelParallel": "net devices splits",

@@ -475,3 +475,20 @@ def test_a_custom_op_for_this_type_of_device_alone(place):
     assert_on(place, y := twice(torch.ones(2, device=place)))
     assert repr(y.half()) == f"tensor([2., 2.], device='{place}', dtype=torch.float16)"
     assert eb.stats().compiled_ops and not eb.stats().fallback_ops
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_under_a_default_device(place, fast_path):
+    def program(where):
+        with torch.device(where):
+            x = copy.deepcopy(torch.arange(24.0).view(1, 2, 3, 4) / 9).requires_grad_()
+            F.scaled_dot_product_attention(x, x, x)[0, 1:].sum().backward()
+            torch.save(x.grad, file := io.BytesIO())
+            with torch.inference_mode():
+                y = F.linear(x, torch.ones(2, 4))
+            return y, torch.load(io.BytesIO(file.getvalue()), map_location=where)
+
+    with eb.configure(fast_path=fast_path):
+        assert_on(place, *(actual := program(place)))
+    assert_same(actual, program("cpu"))
+    assert eb.stats().compiled_ops

@@ -58,7 +58,6 @@ def install(shared: dict[str, Any]) -> None:
         "get_arch_list": lambda: ["sm_{}{}".format(*devices.get_device_capability())],
         "get_sync_debug_mode": _answering(0),
         "make_graphed_callables": _as_they_are,
-        "nccl.is_available": _answering(False),
     }
     own |= dict.fromkeys(_HINTS.split(), _answering(None))
     for reason, names in _REFUSED.items():

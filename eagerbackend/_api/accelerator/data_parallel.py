@@ -10,6 +10,7 @@ from torch import Tensor
 from eagerbackend._core import nn_internals, random_order
 from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices import registry
+from eagerbackend._frontend.tensor import is_named
 
 
 def _to(t: Tensor, index: int) -> Tensor:
@@ -50,8 +51,13 @@ def _drawing_in_turn(apply: Function, modules: Sequence[Any], *args: Any, **kwar
     return apply([*map(replica, range(len(modules)))], *args, **kwargs)
 
 
+def _not_for_named(has_nccl: Function, tensors: Sequence[Tensor]) -> bool:
+    return not any(map(is_named, tensors)) and has_nccl(tensors)
+
+
 def install() -> None:
     nn_internals.serve_copies_between_devices(
         broadcast=_broadcast, broadcast_coalesced=_broadcast_each, scatter=_scatter, gather=_gather
     )
     patch(*nn_internals.replica_runner(), _drawing_in_turn)
+    patch(torch.cuda.nccl, "is_available", _not_for_named)
