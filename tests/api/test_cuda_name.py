@@ -60,7 +60,7 @@ dist.all_reduce(mean, dist.ReduceOp.AVG)
 dist.broadcast_object_list(objects, 1)
 dist.barrier(device_ids=[rank])
 assert (mean.tolist(), ranks.tolist(), objects) == ([1.5, 1.5], [1, 2], [1])
-print(mean.device, end=";")
+os.write(1, f"{mean.device};".encode())  # in one piece, since both processes write
 dist.destroy_process_group()
 """
 
