@@ -45,8 +45,7 @@ _VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_
 
 
 def _ops(names: str) -> list[torch_internals.Op]:
-    parts = (f"{name}.default".split(".") for name in names.split())
-    return [getattr(getattr(torch.ops.aten, base), overload) for base, overload, *_ in parts]
+    return [*map(torch_internals.aten_op, names.split())]
 
 
 def register_torch_devices(devices: Iterable[DeviceLike], name: str = "iree") -> None:

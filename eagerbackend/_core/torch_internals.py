@@ -160,11 +160,17 @@ def composite_kernel(op: Op, *, implicit: bool) -> Callable[..., Any] | None:
     return None
 
 
+def aten_op(name: str) -> Op:
+    """By a name such as ``eye`` or ``eye.m``."""
+    base, _, overload = name.partition(".")
+    op: Op = getattr(getattr(torch.ops.aten, base), overload or "default")
+    return op
+
+
 def ops_with_kernels(key: str) -> list[Op]:
     """The aten ops that have a kernel of their own at a dispatch key."""
     names = _C._dispatch_get_registrations_for_dispatch_key(key)
-    parts = (f"{name[6:]}.default".split(".") for name in names if name.startswith("aten::"))
-    return [getattr(getattr(torch.ops.aten, base), overload) for base, overload, *_ in parts]
+    return [aten_op(name.removeprefix("aten::")) for name in names if name.startswith("aten::")]
 
 
 def kernel_at(op: Op, key: str) -> Callable[..., Any] | None:

@@ -16,6 +16,7 @@ from eagerbackend._core.stats import counters
 from eagerbackend._core.torch_internals import CPU, make_wrapper, native, storage_of, without_modes
 from eagerbackend._devices.device import Device
 from eagerbackend._frontend import addresses, dispatch, reshaping, subclasses
+from eagerbackend._frontend.schema import tensors_in
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._runtime import queue, transfer
 from eagerbackend._runtime import storage as storages
@@ -295,6 +296,10 @@ def device_of(t: torch.Tensor) -> Device | None:
         return next(filter(None, map(device_of, parts)), None)
     cell = storages.cell_of(t)
     return cell.device if cell else None
+
+
+def is_any_on_gpu(*nested: Any) -> bool:
+    return any(device.target.is_gpu for device in filter(None, map(device_of, tensors_in(nested))))
 
 
 class PlainAlias(torch.autograd.Function):

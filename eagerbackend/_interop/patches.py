@@ -84,9 +84,8 @@ def _set_data(self: torch.Tensor, value: torch.Tensor) -> None:
     if isinstance(value, torch.Tensor) and tensors.is_named(self) != tensors.is_named(value):
         if not (is_ours and torch_internals.can_take_data(self, value)):
             return identity.become_with_gradient(self, value.detach())
-        device: Any = registry.resolve(
-            "cpu"
-        )  # a graph may hold it, so it cannot become a plain one
+        # A graph may hold it, so it cannot become a plain tensor.
+        device: Any = registry.resolve("cpu")
     else:
         device = tensors.device_of(self) if is_ours else None
     if type(value) is Tensor and value.is_cpu and device is None:

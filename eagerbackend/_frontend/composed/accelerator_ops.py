@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from eagerbackend._core import torch_internals
+from eagerbackend._frontend.composed.widening import widened
 from eagerbackend._frontend.schema import map_tensors
 from eagerbackend._frontend.tensor import device_of
 
@@ -19,12 +20,8 @@ _plain_attention: Any = torch_internals.composite_kernel(ATTENTION, implicit=Tru
 _plain_dropout: Any = torch_internals.composite_kernel(_aten.dropout_.default, implicit=True)
 
 
-def _wide(t: Tensor) -> Tensor:
-    return t.to(torch.promote_types(t.dtype, torch.float32))
-
-
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
-    return _wide(gates) if bias is None else _wide(gates) + bias
+    return widened(gates) if bias is None else widened(gates) + bias
 
 
 def _lstm_cell(
@@ -50,7 +47,7 @@ def _gru_cell(
 def _product(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def with_dtype(*args: Any, **scales: Any) -> Tensor:
         *operands, dtype = args
-        if dtype not in (operands[-1].dtype, _wide(operands[-1]).dtype):
+        if dtype not in (operands[-1].dtype, widened(operands[-1]).dtype):
             raise RuntimeError(f"out_dtype is {dtype}, and must be the factors' dtype or float32")
         return multiply(*(t.to(dtype) for t in operands), **scales)
 
@@ -67,7 +64,7 @@ def _along_channels(x: Tensor, values: Tensor) -> Tensor:
 
 
 def _statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_wide(x), _but_channels(x), correction=0)
+    variance, mean = torch.var_mean(widened(x), _but_channels(x), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
@@ -75,7 +72,7 @@ def _joint_statistics(
     x: Tensor, means: Tensor, scales: Tensor, running_mean: Any, running_variance: Any, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     momentum, eps, counts = rest
-    total = _wide(counts).sum()
+    total = widened(counts).sum()
     shares = counts.view(-1, 1) / total
     mean = (means * shares).sum(0)
     variance = ((scales.pow(-2) - eps + (means - mean).square()) * shares).sum(0)
@@ -94,7 +91,7 @@ def _normalized(x: Tensor, weight: Any, bias: Any, mean: Tensor, scale: Tensor, 
 def _gradient_sums(
     grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *wanted: bool
 ) -> tuple[Tensor, ...]:
-    total = _wide(grad).sum(_but_channels(x))
+    total = widened(grad).sum(_but_channels(x))
     moment = (grad * (x - _along_channels(x, mean))).sum(_but_channels(x))
     dtype = x.dtype if weight is None else weight.dtype
     return total, moment, (moment * scale).to(dtype), total.to(dtype, copy=True)

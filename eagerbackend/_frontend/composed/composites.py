@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from eagerbackend._core import torch_internals
-from eagerbackend._frontend.schema import tensors_in
-from eagerbackend._frontend.tensor import Tensor, device_of
+from eagerbackend._frontend.tensor import Tensor, is_any_on_gpu
 from eagerbackend._runtime import storage as storages
 
 # These read the memory of the operand at this position directly.
@@ -55,11 +54,8 @@ def _lstm_layer(
 def _lstm(kernel: Callable[..., Any], *args: Any) -> Any:
     """Torch takes a GPU's tensors for the CPU's, and would hand each layer to oneDNN."""
     x, (hiddens, cells), weights, has_biases, layers, dropout, train, two_ways, batch_first = args
-    is_on_gpu = any(
-        device.target.is_gpu for device in filter(None, map(device_of, tensors_in(args)))
-    )
     has_projections = hiddens.shape != cells.shape  # which oneDNN lacks
-    if not (is_on_gpu and x.is_cpu and x.numel()) or has_projections:
+    if not (is_any_on_gpu(*args) and x.is_cpu and x.numel()) or has_projections:
         return kernel(*args)
     x, each, ends = x.transpose(0, 1) if batch_first else x, 4 if has_biases else 2, list[Any]()
     for layer in range(layers):

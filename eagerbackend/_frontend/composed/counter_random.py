@@ -9,6 +9,7 @@ from torch import Tensor
 
 from eagerbackend._core.threefry import threefry
 from eagerbackend._frontend.composed.own_ops import own_op
+from eagerbackend._frontend.composed.widening import widened
 
 DIGITS = {torch.float16: 11, torch.bfloat16: 8, torch.float32: 24, torch.float64: 53}
 _KEY = "Scalar key, Scalar other_key"
@@ -64,8 +65,7 @@ def bernoulli_(x: Tensor, key: int, other_key: int, p: float) -> Tensor:
 @own_op(f"random_dropout(Tensor input, {_KEY}, float kept, float scale) -> (Tensor, Tensor)")
 def dropout(x: Tensor, key: int, other_key: int, kept: float, scale: float) -> Any:
     mask = bernoulli_(torch.empty_like(x, dtype=torch.bool), key, other_key, kept)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return torch.empty_like(x).copy_(wide * mask * scale), mask
+    return torch.empty_like(x).copy_(widened(x) * mask * scale), mask
 
 
 # The commonest draws, which the matcher turns into these by itself: see `csrc/matcher/draws.h`.

@@ -9,14 +9,11 @@ from torch import Tensor
 from eagerbackend._core.torch_internals import native
 from eagerbackend._frontend.composed.decompositions import BAD_DATA, decomposition
 from eagerbackend._frontend.composed.places import gather_inside, select_inside
+from eagerbackend._frontend.composed.widening import widened
 from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
 
 _SUM, _MEAN, _MAX = range(3)
-
-
-def _wide(t: Tensor) -> Tensor:
-    return t.to(torch.promote_types(t.dtype, torch.float32))
 
 
 def _bags_of(index: Tensor, offsets: Tensor) -> Tensor:
@@ -62,7 +59,7 @@ def _embedding_bag(table: Tensor, index: Tensor, offsets: Tensor, *rest: Any) ->
     count = len(offsets) - has_end
     require(count > 0 and table.numel(), "its input is empty")
     require(_are_offsets(offsets, len(index), has_end), BAD_DATA)
-    rows, bags = _wide(torch.embedding(table, index)), _bags_of(index, offsets)
+    rows, bags = widened(torch.embedding(table, index)), _bags_of(index, offsets)
     counts = (index != padding).unsqueeze(1)
     sizes = offsets.new_zeros(count, dtype=torch.promote_types(index.dtype, offsets.dtype))
     if mode != _SUM:
@@ -91,7 +88,7 @@ def _backward(grad: Tensor, index: Tensor, offsets: Tensor, _: Any, *rest: Any) 
         shares = grad.masked_fill((sizes[: len(grad)] == 0).unsqueeze(1), 0)
         places = winners.long().clamp(0, length - 1)
         return grad.new_zeros(length, grad.shape[1]).scatter_add_(0, places, shares)
-    shares = _wide(grad)
+    shares = widened(grad)
     if mode == _MEAN:
         shares = shares * (1 / sizes[: len(grad)].clamp(min=1).to(shares.dtype)).unsqueeze(1)
     shares = select_inside(shares, 0, _bags_of(index, offsets))
@@ -105,6 +102,6 @@ def _backward(grad: Tensor, index: Tensor, offsets: Tensor, _: Any, *rest: Any) 
 def _weights_backward(grad: Tensor, table: Tensor, index: Tensor, *rest: Any) -> Tensor:
     offsets, _, mode, padding = rest
     require(mode == _SUM and grad.numel() and table.numel(), "its gradient is empty")
-    shares = select_inside(_wide(grad), 0, _bags_of(index, offsets))
+    shares = select_inside(widened(grad), 0, _bags_of(index, offsets))
     products = (shares * select_inside(table, 0, index.long())).sum(1)
     return products.masked_fill(index == padding, 0).to(grad.dtype)

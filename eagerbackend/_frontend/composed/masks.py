@@ -19,8 +19,7 @@ from eagerbackend._frontend.composed.decompositions import (
     require_apart,
 )
 from eagerbackend._frontend.composed.own_ops import own_op
-from eagerbackend._frontend.schema import tensors_in
-from eagerbackend._frontend.tensor import device_of
+from eagerbackend._frontend.tensor import device_of, is_any_on_gpu
 from eagerbackend._ops.rule import require
 from eagerbackend._runtime import storage as storages
 
@@ -44,19 +43,15 @@ def _is_mask(index: Any) -> bool:
     return index is not None and index.dtype is torch.bool
 
 
-def _is_on_gpu(*tensors: Any) -> bool:
-    return any(device.target.is_gpu for device in filter(None, map(device_of, tensors_in(tensors))))
-
-
 def _is_masked_on_gpu(x: Tensor, indices: Sequence[Any], *put: Any) -> bool:
     """``x[mask] = number`` has a rule."""
     is_number = put and not put[0].dim() and put[0].dtype == x.dtype and x.dtype in DTYPES
     is_filled = is_number and len(indices) == 1 and not any(put[1:2])
-    return any(map(_is_mask, indices)) and not is_filled and _is_on_gpu(x, indices)
+    return any(map(_is_mask, indices)) and not is_filled and is_any_on_gpu(x, indices)
 
 
 def _applies(x: Tensor, indices: Sequence[Any], *put: Any) -> bool:
-    if not any(map(_is_mask, indices)) or _is_on_gpu(x, indices):
+    if not any(map(_is_mask, indices)) or is_any_on_gpu(x, indices):
         return _is_masked_on_gpu(x, indices, *put)
     is_whole = len(indices) == 1 and indices[0].shape == x.shape and x.numel() >= FEWEST_TRUE
     if put and not (put[0].numel() > 1 and x.is_contiguous() and not any(put[1:])):
@@ -65,7 +60,7 @@ def _applies(x: Tensor, indices: Sequence[Any], *put: Any) -> bool:
 
 
 def _count(x: Tensor, mask: Tensor) -> int:
-    if _is_on_gpu(x, mask):
+    if is_any_on_gpu(x, mask):
         return places.count_of(mask)
     plain, dense = storages.peek(mask), FEWEST_TRUE + x.numel() // SPARSEST
     with native():

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from eagerbackend._frontend.composed.decompositions import decomposition
+from eagerbackend._frontend.composed.widening import widened
 from eagerbackend._runtime import storage as storages
 
 
@@ -18,10 +18,6 @@ def _number(x: Tensor | float) -> float:
     if isinstance(x, Tensor):
         storages.settle(x)
     return float(x)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _updates(
@@ -35,10 +31,10 @@ def _updates(
     if found_inf is not None and _number(found_inf) == 1:
         return
     for i, parameter, stored in zip(itertools.count(), parameters, grads):
-        grad = _widened(stored)
+        grad = widened(stored)
         if grad_scale is not None:
             stored.copy_(grad := grad / grad_scale.view(()))
-        yield i, _widened(parameter), -grad if maximize else grad
+        yield i, widened(parameter), -grad if maximize else grad
 
 
 def _adam(
@@ -59,10 +55,10 @@ def _adam(
             values = values * (1 - rate * weight_decay)
         elif weight_decay:
             grad = grad + values * weight_decay
-        means[i].copy_(mean := _widened(means[i]).lerp(grad, 1 - beta1))
-        squares[i].copy_(square := _widened(squares[i]) * beta2 + grad * (1 - beta2) * grad)
+        means[i].copy_(mean := widened(means[i]).lerp(grad, 1 - beta1))
+        squares[i].copy_(square := widened(squares[i]) * beta2 + grad * (1 - beta2) * grad)
         if amsgrad:
-            peaks[i].copy_(square := square.maximum(_widened(peaks[i])))
+            peaks[i].copy_(square := square.maximum(widened(peaks[i])))
         spread = square.sqrt() / math.sqrt(1 - beta2 ** counts[i]) + eps
         parameters[i].copy_(values - mean * (rate / (1 - beta1 ** counts[i])) / spread)
 
@@ -83,7 +79,7 @@ def _sgd(
             grad = grad + values * weight_decay
         if momentum:
             speed = (
-                grad if is_first_step else _widened(speeds[i]) * momentum + grad * (1 - dampening)
+                grad if is_first_step else widened(speeds[i]) * momentum + grad * (1 - dampening)
             )
             speeds[i].copy_(speed)
             grad = grad + speed * momentum if nesterov else speed
