@@ -64,6 +64,7 @@ def test_the_gradient_of_windows(gpu, size, step):
 def test_the_terms_that_are_real_have_torchs_angle(gpu):
     x = torch.randn(64, 22)
     assert_same(fft.rfft(eb.Tensor(x, gpu))[:, [0, 11]].angle(), fft.rfft(x)[:, [0, 11]].angle())
+    assert eb.stats().compiled_ops and not eb.stats().fallback_ops
 
 
 @pytest.mark.quick

@@ -102,6 +102,7 @@ def test_a_padded_encoder_agrees(place):
     actual = model.to(place)(x.to(place), None, PADDING.to(place))
     assert type(actual) is eb.Tensor and actual.device == torch.device(place)
     assert_same(actual, expected)
+    assert place == HOST or (eb.stats().compiled_ops and not eb.stats().fallback_ops)
 
 
 def test_a_skipped_step_agrees_and_reads_one_number():
