@@ -63,8 +63,8 @@ def explain(t: torch.Tensor) -> str:
 def _inner_loop(kernel: Kernel) -> str:
     if (node := kernel.contraction) is None:
         return ""
-    form = node.attr if node.op == "product" else node.attr[0]
-    return f", by tiles of {form}" if isinstance(form, int) else f", by {form}"
+    form = node.attr.form
+    return f", by tiles of {node.attr.side}" if form == "tiles" else f", by {form}"
 
 
 def _line(op: Op) -> str:

@@ -16,7 +16,8 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from eagerbackend._core.kernel import KEEPS_NAN, Kernel, launch_convention
+from eagerbackend._core.contraction import Attention, Product
+from eagerbackend._core.kernel import KEEPS_NAN, Kernel, Node, launch_convention
 from eagerbackend._core.target import Target
 
 FORMAT = 1
@@ -32,8 +33,17 @@ def _runtime_version() -> str:
     return ".".join(importlib.metadata.version("iree-base-runtime").split(".")[:2])
 
 
+def _spelled(node: Node) -> Node:
+    """The format writes a plain product as its form or its side, and no width of zero."""
+    own = node.attr
+    if isinstance(own, Product) and own == Product(own.form, own.side):
+        return node._replace(attr=own.side or own.form)
+    return node._replace(attr=own[:3]) if isinstance(own, Attention) and not own.width else node
+
+
 def _name_of(kernel: Kernel, target: Target) -> str:
     """A field that is younger than the format is named only if it differs from its default."""
+    kernel = kernel._replace(nodes=tuple(map(_spelled, kernel.nodes)))
     first, defaults = 10 if target.is_gpu else 7, kernel._field_defaults.items()
     younger = [field for field in [*kernel._asdict().items()][first:] if field not in defaults]
     convention = launch_convention(kernel, target)

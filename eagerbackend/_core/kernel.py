@@ -46,8 +46,8 @@ class Node(NamedTuple):
     The leaves are ``load`` and ``index`` (`attr` is an access; a load may have one argument that
     adds to its position), ``scalar`` (`attr` is a slot) and ``const`` (`attr` is the value's repr,
     which keeps -0.0 apart from 0.0). A ``reduce`` (`attr` is sum, prod, max or min) spans all
-    reduced dimensions. So does a ``product``, the sum of the products of two loads, where `attr`
-    names the inner loop. An attention node is a whole kernel's work, and all its stores name it.
+    reduced dimensions. So does a contraction, whose `attr` is a `Contraction`. An attention node is
+    a whole kernel's work, and all its stores name it.
     A ``scan``, which only a CPU has, is a reduce (or a logsum) of the points up to its own.
     """
 

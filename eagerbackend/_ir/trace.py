@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from eagerbackend._core.contraction import Product
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, widened
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import GPU_BUSY_THREADS, GPU_WORKGROUP, NO_BUFFER, Accumulation, Node
@@ -150,15 +151,15 @@ class Trace:
         operands: Sequence[Value],
         dims: list[int],
         order: list[int],
-        form: str | int,
+        product: Product,
         parts: int = 1,
     ) -> Value:
         """The sum over `dims`, which keep size 1, of the product of the first two `operands`. They
-        are as the inner loop of that `form` needs them, which on a GPU is the side of a tile. The
-        result is laid out in the `order` of the other dimensions."""
+        are as the `product` needs them. The result is laid out in the `order` of the other
+        dimensions."""
         shape, work = broadcast_shapes(*(x.shape for x in operands)), widened(operands[0].dtype)
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
-        total = Value("product", work, shape, tuple(operands), form)
+        total = Value("product", work, shape, tuple(operands), product)
         return self._stored([total], dims, kept, order + dims, parts)[0]
 
     def whole_kernel(self, node: Value, reduced: Sequence[int], outs: Sequence[Value]) -> None:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from eagerbackend._core.contraction import Attention, AttentionForm
 from eagerbackend._core.kernel import GPU_ATTENTION_TILE, MOST_CHANNELS, TORCH_KEY_BLOCK
 from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
@@ -48,7 +49,7 @@ class _Space:
     def __init__(
         self, call: Call, query: Value, key: Value, causal: bool, mask: Value | None
     ) -> None:
-        self._width = [int(_tiles(key.shape[3]))] if call.target.is_gpu else []
+        self._width = int(_tiles(key.shape[3])) if call.target.is_gpu else 0
         self._queries, self._heads, self._causal = query.shape[:3], key.shape[1], causal
         self._is_folded = query.shape[2] == 1 and not causal
         self.shape = (*self.by_query(query).shape[:_KEY], *key.shape[2:])
@@ -66,13 +67,13 @@ class _Space:
     def by_key(self, x: Value) -> Value:
         return x.unsqueeze(2, 3)
 
-    def form_on_cpu(self, key: Value, value: Value) -> str:
+    def form_on_cpu(self, key: Value, value: Value) -> AttentionForm:
         """The backward pass takes the same, so that it finds the very scores of the forward one."""
         is_whole = all(x.attr.strides[3] == 1 for x in (key, value)) and key.shape[3] >= 16
         return "dots" if is_whole and self.shape[3] <= tiled.FEW_ROWS else "panels"
 
-    def node(self, op: str, form: str, scale: Value, *operands: Value) -> Value:
-        settings = form, self._causal, bool(self._masks), *self._width
+    def node(self, op: str, form: AttentionForm, scale: Value, *operands: Value) -> Value:
+        settings = Attention(form, self._causal, bool(self._masks), self._width)
         return Value(op, scale.dtype, self.shape, (scale, *operands, *self._masks), settings)
 
 
@@ -81,7 +82,7 @@ def _whole(
 ) -> tuple[Value, Value]:
     space = _Space(call, query, key, causal, options.get("attn_mask"))
     results = call.result(0, query.shape), call.result(1, query.shape[:3])
-    form = "queries" if call.target.is_gpu else space.form_on_cpu(key, value)
+    form: AttentionForm = "queries" if call.target.is_gpu else space.form_on_cpu(key, value)
     operands = space.by_query(query), space.by_key(key), space.by_key(value)
     node = space.node("attention", form, _scale(call, query, options.get("scale")), *operands)
     call.whole_kernel(node, [_KEY], [*map(space.by_query, results)])
@@ -101,7 +102,7 @@ def _whole_backward(call: Call, *arguments: Any, **options: Any) -> tuple[Value,
     operands += map(space.by_query, (grad, logsumexp, level))
     scale = _scale(call, query, options.get("scale"))
     targets = [space.by_query(to_query), *map(space.by_key, results[1:])]
-    shares = {"queries": targets[:1], "keys": targets[1:]}
+    shares: dict[AttentionForm, list[Value]] = {"queries": targets[:1], "keys": targets[1:]}
     shares = shares if call.target.is_gpu else {space.form_on_cpu(key, value): targets}
     for form, own in shares.items():
         call.whole_kernel(space.node("attention_backward", form, scale, *operands), [_KEY], own)

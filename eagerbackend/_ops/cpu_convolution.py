@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from eagerbackend._core.contraction import Product
 from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import tiled, windows
@@ -119,7 +120,8 @@ class _Depthwise:
             x = x.windows(2 + side, moves[0], (s.outputs, s.taps), moves[1])
         operands = weight.unsqueeze(0, *self._places), x, *bounds
         taps, kept = [self._taps[side] for side in sides[::-1]], [0, 1, *self._places]
-        return call.product(operands, taps, [kept[dim] for dim in order], "window").squeeze(taps)
+        sums = call.product(operands, taps, [kept[dim] for dim in order], Product("window"))
+        return sums.squeeze(taps)
 
     def write_output(self, x: Value, bias: Value | None, target: Value) -> None:
         y = self._convolved(x, self._weight, self._along, target)

@@ -2,6 +2,7 @@
 
 import math
 
+from eagerbackend._core.contraction import Product
 from eagerbackend._core.dtypes import HALVES
 from eagerbackend._core.sizes import larger, smaller
 from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
@@ -48,4 +49,5 @@ def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None)
     for_parallelism = smaller(2 * _BUSY_WORKGROUPS * side**2 // outputs, depth // _LEAST_SHARE)
     parts = larger(for_parallelism, depth // (call.target.most_passes // _PASSES_A_TERM) + 1)
     factors = a.to(work), (b if only is None else where(only, b, 0)).to(work)
-    return call.product(factors if only is None else (*factors, only), dims, kept, side, parts)
+    operands = factors if only is None else (*factors, only)
+    return call.product(operands, dims, kept, Product("tiles", side), parts)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from eagerbackend._core.contraction import Product, ProductForm
 from eagerbackend._core.dtypes import widened
 from eagerbackend._core.sizes import hint, larger, smaller
 from eagerbackend._core.target import Target
@@ -56,7 +57,7 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
     a, b = (_as_matrices(call, x, shape, own, dims) for x, own in ((a, rows), (b, columns)))
     innermost = [dim for dim in dims if shape[dim] != 1][-1]
     height, width = (math.prod(shape[dim] for dim in run) for run in (rows, columns))
-    form = "panels"
+    form: ProductForm = "panels"
     if all(strides(x)[innermost] == 1 for x in (a, b)) and depth >= _LEAST_DOTTED_DEPTH:
         # Adding up the lanes of each result costs as much as some hundred elements of depth.
         most_rows = _MOST_DOTTED_ROWS_ON_INTEL if call.target.is_intel else _MOST_DOTTED_ROWS
@@ -64,7 +65,7 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
         form = "dots" if is_short or width <= _MOST_DOTTED_COLUMNS else form
     elif strides(b)[columns[-1]] == 1 and height <= FEW_ROWS:
         form = "stream"
-    return call.product((a, b), dims, kept, form)
+    return call.product((a, b), dims, kept, Product(form))
 
 
 def _last_run(dims: list[int], strides: Sequence[int]) -> list[int]:

@@ -17,7 +17,7 @@ _MOST_REDUCTIONS = 8
 _MOST_CHANNELS = 4
 _MOST_GPU_WORDS = CUDA_MOST_WORDS - 48  # of a parameter block, beside the schedule and the sizes
 _MOST_SCATTER_COST = 80  # a scatter has few threads, so it takes in only cheap work
-_SHARING = ("dots", "stream", "panels")  # the forms of product that can share a kernel
+
 
 # Lavapipe silently ends all loops of a thread once they have made 65,535 passes between them.
 # These ops are loops, which make at most so many passes in 32 bits and in 64.
@@ -37,7 +37,7 @@ class Group:
     def __init__(self, position: int, step: Step) -> None:
         self.steps = {position: step}
         self.sizes, self.reduced, self.parts = step.sizes, step.reduced, step.parts
-        self.products = [node.attr for node in step.contractions]  # their inner loops
+        self.products = [node.attr for node in step.contractions]
         self.stands_alone = any(node.op != "product" for node in step.contractions)
         self.scatters = step.is_irregular
         self.cost = sum(map(cost_of, step.nodes))
@@ -257,7 +257,7 @@ def _keeps_tiles(first: Group, second: Group, a: Group, b: Group) -> bool:
         return False
     if second.products:
         products = a.products + b.products
-        is_alike = len(set(products)) == 1 and products[0] in _SHARING and _sides(a) == _sides(b)
+        is_alike = len(set(products)) == 1 and products[0].shares_kernels and _sides(a) == _sides(b)
         return is_alike and len(products) <= MOST_PRODUCTS
     maps = (access for step in b.steps.values() for access in step.index_maps())
     is_epilogue = not b.reductions and math.prod(second.sizes) == math.prod(a.kept_sizes)

@@ -39,9 +39,10 @@ def workgroups(kernel: Kernel, geometry: Geometry) -> tuple[int, int, int]:
         groups, cost = -(-rows * per_row // GPU_WORKGROUP), 8 + sum(map(cost_of, kernel.nodes))
     elif node.op == "product":
         batch, rows, columns = (math.prod(sizes[d] for d in dims) for dims in sides_of(kernel))
-        groups, cost = geometry.parts * batch * -(-rows // node.attr) * -(-columns // node.attr), 2
+        side = node.attr.side
+        groups, cost = geometry.parts * batch * -(-rows // side) * -(-columns // side), 2
     else:
         batch, heads, members, queries, keys, _ = sizes
-        rows, repeats = (keys, 1) if node.attr[0] == "keys" else (queries, members)
+        rows, repeats = (keys, 1) if node.attr.form == "keys" else (queries, members)
         groups, cost = batch * heads * repeats * -(-rows // attention_rows(kernel)), 8
     return groups, per_row, larger(math.prod(sizes) * cost // groups, 1)

@@ -90,7 +90,7 @@ def for_matrix_units(kernel: Kernel, geometry: Geometry) -> Kernel:
 
 def _product_form(kernel: Kernel, node: Node, geometry: Geometry) -> str:
     casts = [kernel.nodes[arg] for arg in node.args[:2]]
-    if node.attr < 64 or any(cast.op != "cast" for cast in casts):
+    if node.attr.side < 64 or any(cast.op != "cast" for cast in casts):
         return ""
     factors = [cast.args[0] for cast in casts]
     if not _are_one_half(kernel.nodes[factor].dtype for factor in factors):

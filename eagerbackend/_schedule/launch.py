@@ -68,7 +68,9 @@ def _contraction_on_cpu(step: Step, label: str) -> Launch:
         step = step.reordered(sorted(range(len(step.sizes)), key=lambda d: not step.reduced[d]))
         axes = list(map(Axis, step.sizes, step.reduced, range(len(step.sizes))))
         depth, rights = sum(step.reduced), (step.nodes[node.args[1]].attr for node in products)
-        is_batch = products[0].attr != "window" and any(access.strides[-2] for access in rights)
+        is_batch = products[0].attr.form != "window" and any(
+            access.strides[-2] for access in rights
+        )
         if len(axes) == depth + 1 or is_batch:
             axes.insert(-1, Axis(1, False, None))
         if len(axes) == depth + 2:

@@ -28,7 +28,7 @@ def schedule(kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
     """A tile's height and width, tiles per group, tiles in all, and groups."""
     node = kernel.contraction
     tiling = _loops if node is None else _products if node.op == "product" else _attention
-    tiling = _windows if node and node.attr == "window" else tiling
+    tiling = _windows if node and node.attr.form == "window" else tiling
     height, width, tiles, groups = tiling(kernel, geometry, threads)
     per_group = _shares(tiles, larger(groups, 1))
     return [height, width, per_group, tiles, _shares(tiles, per_group)]
@@ -81,9 +81,9 @@ def _products(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, in
     work = matrices * columns * (depth * (rows + 4) * count // 2 + rows * _cost(kernel))
     useful = _useful_threads(work, threads)
     each = _shares(columns, larger(useful, 1))
-    if products[0].attr == "dots":
+    if products[0].attr.form == "dots":
         height, width = smaller(rows, 96), smaller(_rounded_up(each, 24), 96)
-    elif products[0].attr == "stream":
+    elif products[0].attr.form == "stream":
         widest = 8192 // count // ITEMSIZE[products[0].dtype]  # long rows stream best
         strips = _shares(each, widest)
         height, width = rows, _rounded_up(_shares(each, strips), 16)
@@ -112,7 +112,7 @@ def _attention(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, i
     useful = _useful_threads(work, threads)
     if kernel.contraction.op == "attention_backward":
         return 1, 1, batch * heads, 8 * useful
-    if kernel.contraction.attr[1]:  # a causal tile must not straddle torch's blocks of keys
+    if kernel.contraction.attr.is_causal:  # a causal tile must not straddle torch's blocks of keys
         height = MOST_QUERIES // 2 * smaller(_shares(queries, 512), 2)
     else:
         height = _rounded_up(_shares(queries, _shares(queries, MOST_QUERIES - 2)), TILE_ROWS)

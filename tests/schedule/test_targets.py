@@ -37,7 +37,7 @@ def kernels_for(target, function, *tensors):
 def test_a_product_is_planned_for_the_processor(target, dtype, forms):
     x, weight = torch.ones(40, 768, dtype=dtype), torch.ones(64, 768, dtype=dtype)
     kernels = kernels_for(target, F.linear, x, weight)
-    assert [kernel.contraction.attr for kernel in kernels if kernel.contraction] == forms
+    assert [kernel.contraction.attr.form for kernel in kernels if kernel.contraction] == forms
 
 
 @pytest.mark.parametrize("shapes", [(), ((16, 8, 16),), ((16, 16, 16),)])

@@ -21,4 +21,6 @@ def body_of(kernel: Kernel, code: CpuBuilder) -> str:
     if special is None:
         has_scans = any(node.op == "scan" for node in kernel.nodes)
         return (ScanNest if has_scans else CpuLoopNest)(kernel, code).write()
-    return (WindowNest if special.attr == "window" else _NESTS[special.op])(kernel, code).write()
+    return (WindowNest if special.attr.form == "window" else _NESTS[special.op])(
+        kernel, code
+    ).write()

@@ -89,9 +89,9 @@ class ProductNest(CpuLoopNest):
         left, right = (self.kernel.nodes[arg].attr for arg in node.args)
         a = self.matrix(left, tile.point, self.rows, _DEPTH).from_(tile.row)
         b = self.matrix(right, tile.point, _DEPTH, self.columns).from_(0, tile.column)
-        if node.attr == "dots":
+        if node.attr.form == "dots":
             tiles.dot_rows(a, b.transposed, sums, (tile.rows, tile.columns, self.sizes[_DEPTH]))
-        elif node.attr == "stream":
+        elif node.attr.form == "stream":
             self._by_streaming(a, b, sums, tile)
         else:
             self._by_panels(a, b, sums, tile)

@@ -1,6 +1,6 @@
 """Tiled products. The factors are any expressions, so a convolution is one too.
 
-A workgroup has a square tile of the result, whose side is the node's `attr`. It takes the depth in
+A workgroup has a square tile of the result. It takes the depth in
 slabs: while one is multiplied in workgroup memory, the next is on its way through registers.
 """
 
@@ -42,7 +42,7 @@ class ProductNest(GpuLoopNest):
         nodes = list(kernel.nodes)
         nodes[self._number] = Node("sum of a tile", self.product.dtype)
         super().__init__(kernel._replace(nodes=tuple(nodes)), code)
-        self.side: int = self.product.attr
+        self.side: int = self.product.attr.side
         self.lanes, self.vector_dim = 1, kernel.vector_dim  # only the epilogue has vectors
         self.is_turned = self.kept[-1] in self._dims[1]
 
