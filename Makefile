@@ -2,6 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 READY := .venv/.ready
+PEERS := .venv/.peers
 RUNTIME := build/.runtime
 
 .PHONY: runtime demo test-quick test test-without-matcher test-long lint
@@ -47,7 +48,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(RUNTIME)
+# Without the peers, their columns say that they are not installed.
+$(PEERS): $(READY)
+	$(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[bench]' && touch $@ || true
+
+bench: $(RUNTIME) $(PEERS)
 	-$(BIN)/eagerbackend warmup
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 

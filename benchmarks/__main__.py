@@ -18,6 +18,7 @@ from benchmarks import (
     programs,
     provenance,
     report,
+    serving,
     starts,
 )
 from benchmarks.measure import Unavailable
@@ -27,12 +28,15 @@ MANUAL = Path(__file__).parent.parent / "docs"
 RACES = {
     "models": programs.MODELS,
     "more_models": programs.MORE_MODELS,
+    "quantized": programs.QUANTIZED,
     "arrays": programs.ARRAYS,
     "programs": programs.MAIN,
     "variety": programs.VARIETY,
 }
 PROGRAMS_OF = RACES | {"flushes": programs.TRAINING}
 PROGRAMS_OF |= dict.fromkeys(("cold_starts", "first_steps"), programs.MODELS)
+PROGRAMS_OF |= dict.fromkeys(("inference", "inference_memory"), serving.MODELS)
+PROGRAMS = [*programs.ALL, *serving.MODELS]
 OVERHEADS = {
     name: getattr(overhead, name)
     for name in ("chains", "new_shapes", "threads", "per_op", "growth")
@@ -44,6 +48,7 @@ MEMORY = {
 }
 ON_THE_CARD = {"host_cost": card.host_cost, "card_memory": card.memory}
 WITH_SECOND_FIGURE = {*RACES, "kernel_random", "kernels", "chains", "new_shapes", "growth"}
+WITH_SECOND_FIGURE.remove("quantized")
 
 
 def parse_arguments():
@@ -56,7 +61,7 @@ def parse_arguments():
         )
 
     add_list("--sections", report.SECTIONS, "default: all, or those that time the --programs")
-    add_list("--programs", programs.ALL, "default: all")
+    add_list("--programs", PROGRAMS, "default: all")
     add_list("--sizes", kernels.SIDES, "of the kernel groups", list(kernels.SIDES))
     add_list(
         "--inductor",
@@ -82,7 +87,7 @@ def parse_arguments():
     )
     given = parser.parse_args()
     if given.sections is None and given.programs:
-        given.sections = [section for section in RACES if chosen_programs(section, given)]
+        given.sections = [name for name in (*RACES, "inference") if chosen_programs(name, given)]
     for section in given.sections or ():
         if section in PROGRAMS_OF and not chosen_programs(section, given):
             parser.error(f"{section} has only these programs: {', '.join(PROGRAMS_OF[section])}")
@@ -90,7 +95,7 @@ def parse_arguments():
 
 
 def chosen_programs(section, given):
-    return [name for name in PROGRAMS_OF[section] if name in (given.programs or programs.ALL)]
+    return [name for name in PROGRAMS_OF[section] if name in (given.programs or PROGRAMS)]
 
 
 def job(section, given, with_rivals):
@@ -102,6 +107,10 @@ def job(section, given, with_rivals):
         return programs.steady_states, given.device, names, inductor, unfused
     if section == "kernels":
         return kernels.run, given.device, given.sizes, inductor, with_rivals
+    if section == "inference":
+        return serving.beside_peers, given.device, chosen_programs(section, given)
+    if section == "generation":
+        return serving.generation, given.device
     if section == "linear":
         return linear.run, given.device
     if section == "optimizers":
@@ -116,6 +125,8 @@ def job(section, given, with_rivals):
 def measure(section, given):
     if section in MEMORY:
         return MEMORY[section](given.device)
+    if section == "inference_memory":
+        return serving.memory(given.device, chosen_programs(section, given))
     if section in ON_THE_CARD:
         return ON_THE_CARD[section]()
     if section == "cold_starts":
@@ -135,6 +146,7 @@ def extent(section, given):
     lacks = section in PROGRAMS_OF and chosen_programs(section, given) != [*PROGRAMS_OF[section]]
     lacks |= section == "kernels" and given.sizes != list(kernels.SIDES)
     has_own_allocator = section in (*MEMORY, *ON_THE_CARD, "cold_starts", "first_steps")
+    has_own_allocator |= section == "inference_memory"
     lacks |= given.allocator != "both" and not has_own_allocator
     return "part" if lacks else "whole"
 

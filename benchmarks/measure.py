@@ -68,13 +68,18 @@ def warm_up(contestants, tolerance, steps=3):
     return seconds
 
 
-def let_threads_rest():
-    time.sleep(0.02)  # the last contestant's threads stop spinning
+def let_threads_rest(pause=0.02, most_pauses=25):
+    """Waits until the last contestant's threads have stopped spinning."""
+    for _ in range(most_pauses):
+        before = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - before < pause / 2:
+            return
 
 
-def race(contestants, *, tolerance, rounds=7, seconds_a_turn=0.04):
+def race(contestants, *, tolerance, rounds=7, seconds_a_turn=0.04, least_steps=1):
     """Each contestant's median seconds a step, and its spread: the quartiles' gap over that."""
-    times = max(int(seconds_a_turn / warm_up(contestants, tolerance)) // 4, 1)
+    times = max(int(seconds_a_turn / warm_up(contestants, tolerance)) // 4, least_steps)
     samples = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, contestant in contestants.items():

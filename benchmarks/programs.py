@@ -6,7 +6,7 @@ import sys
 import torch
 
 import eagerbackend as eb
-from benchmarks import arrays, models, more_models, variety, workloads
+from benchmarks import arrays, models, more_models, quantized, variety, workloads
 from benchmarks.measure import Contestant, race, race_in_total, warm_up
 
 
@@ -15,8 +15,8 @@ def programs_in(module):
 
 
 MODELS, MORE_MODELS = programs_in(models), programs_in(more_models)
-ARRAYS, MAIN, VARIETY = map(programs_in, (arrays, workloads, variety))
-ALL = MODELS | MORE_MODELS | ARRAYS | MAIN | VARIETY
+ARRAYS, MAIN, VARIETY, QUANTIZED = map(programs_in, (arrays, workloads, variety, quantized))
+ALL = MODELS | MORE_MODELS | QUANTIZED | ARRAYS | MAIN | VARIETY
 TRAINING = [name for name in ALL if name.endswith(("_train", "_rollout"))]
 
 # Programs whose lengths or mask counts change. The first two stop before a length comes again.

@@ -36,6 +36,10 @@ def _digest(folders):
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
+def versions():
+    return {name: importlib.metadata.version(name) for name in _LIBRARIES}
+
+
 def setting(device, harness):
     """All that decides a result. `harness` is the folder of the code that measures."""
     device = registry.resolve(device)
@@ -45,7 +49,7 @@ def setting(device, harness):
         "code": _digest(["eagerbackend", "csrc", harness]),
         "machine": machine(),
         "device": [str(device), device.name],
-        "libraries": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "libraries": versions(),
         "options": options,
     }
 

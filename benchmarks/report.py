@@ -8,6 +8,8 @@ COLUMNS = {
     "inductor": "Inductor",
     "stock fused": "Ours, stock allocator",
 }
+PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+ABSENT = "not installed"
 LINEAR_RATES = ("rate", "peak"), ("reading", "bandwidth")
 _PANELS = {"models": "Models", "arrays": "Array programs", "programs": "Everyday programs"}
 PLOTTED = *_PANELS, "kernels"
@@ -104,6 +106,53 @@ def programs(results):
     if len(rows) > 1:
         rows.append(["**geometric mean**", *mean_cells(results.values(), columns)])
     return table(["Program", *race_header(columns)], rows)
+
+
+def over_faster_peer(times):
+    return min((speed_up(times, "fused", peer) for peer in PEERS if peer in times), default=None)
+
+
+def inference(results):
+    def ratios(times):
+        own = [speed_up(times, name) if name in times else None for name in ("fused", *PEERS)]
+        return [*own, over_faster_peer(times)]
+
+    figures = {name: ratios(times) for name, times in results.items()}
+    rows = [
+        [name, *race_cells(results[name], []), *(f"{x:.2f}x" if x else ABSENT for x in own)]
+        for name, own in figures.items()
+    ]
+    if len(rows) > 1:
+        columns = zip(*figures.values(), strict=True)
+        means = (f"**{statistics.geometric_mean(x):.2f}x**" if all(x) else "-" for x in columns)
+        rows.append(["**geometric mean**", "", "", *means])
+    header = "Model", *race_header(["fused"]), *PEERS.values(), "Ours, over the faster peer"
+    return table(header, rows)
+
+
+def generation(times):
+    titles = {"native": "Native, int8", "fused": "Ours, int8", "llama.cpp": "llama.cpp, Q8_0"}
+    rows = [
+        [
+            title,
+            duration(times[name]),
+            f"{1 / times[name]['seconds']:.0f}",
+            f"{speed_up(times, 'fused', name):.2f}x",
+        ]
+        if name in times
+        else [title, ABSENT, "-", "-"]
+        for name, title in titles.items()
+    ]
+    return table(["SmolLM2-135M", "A token", "Tokens a second", "Ours, over it"], rows)
+
+
+def inference_memory(results):
+    rows = []
+    for name, own in results.items():
+        native, weights = own["native"]["bytes"], own["native"]["weights"]
+        sizes = weights, native, own["ours"]["bytes"], native + weights
+        rows.append([name, *(f"{size / 1e6:.0f} MB" for size in sizes)])
+    return table(["Model", "Weights", "Native", "Ours", "Native, plus the weights"], rows)
 
 
 def flushes(results):
@@ -235,6 +284,9 @@ def growth(results):
 SECTIONS = {
     "models": programs,
     "more_models": programs,
+    "inference": inference,
+    "quantized": programs,
+    "generation": generation,
     "linear": linear,
     "arrays": programs,
     "programs": programs,
@@ -247,6 +299,7 @@ SECTIONS = {
     "optimizers": optimizers,
     "host_cost": host_cost,
     "card_memory": card_memory,
+    "inference_memory": inference_memory,
     "training_memory": memory("Growth of the peak, training with changing lengths", "MB", 1e6),
     "tensor_memory": memory("A live four-element tensor", "bytes", 1),
     "shape_memory": shape_memory,
@@ -262,7 +315,7 @@ def summary(results):
     """The headline figure of each section that has one."""
     rows = []
     for section, own in results.items():
-        if SECTIONS[section] is programs:
+        if SECTIONS[section] in (programs, inference):
             ratios = {name: speed_up(times, "fused") for name, times in own.items()}
             slowest = min(ratios, key=ratios.get)
             if len(ratios) > 1:
@@ -270,6 +323,12 @@ def summary(results):
                 rows.append([f"Speed: {section}, geometric mean of {len(ratios)}", f"{mean:.2f}x"])
             label = f"{section}, the slowest ({slowest})" if len(ratios) > 1 else slowest
             rows.append([f"Speed: {label}", f"{ratios[slowest]:.2f}x"])
+            if all(leads := [*map(over_faster_peer, own.values())]):
+                mean = statistics.geometric_mean(leads)
+                rows.append([f"Speed: {section}, over the faster peer", f"{mean:.2f}x"])
+        elif section == "generation" and "llama.cpp" in own:
+            lead = speed_up(own, "fused", "llama.cpp")
+            rows.append(["Speed: generation with int8 weights, over llama.cpp", f"{lead:.2f}x"])
         elif section == "threads":
             gain = speed_up(own["ours"], "at once", "in turn")
             rows.append(["Speed: two one-core threads, over the same work in turn", f"{gain:.2f}x"])
