@@ -70,8 +70,8 @@ def test_a_page_never_holds_two_machines_figures(tmp_path, page, setting, change
     assert page.read_text() == before
 
 
-@pytest.mark.quick
 def test_another_machine_may_fill_the_whole_page(tmp_path, page, setting, monkeypatch):
+    """It is not quick: matplotlib's first plot starts a process, to list the fonts."""
     monkeypatch.setattr(report, "SECTIONS", {"models": report.programs})
     keep(tmp_path, "models", setting := setting | {"machine": "a Xeon"})
     assert "now for a Xeon" in manual.write(tmp_path, setting, tmp_path)[-1]
