@@ -44,8 +44,9 @@ class Node(NamedTuple):
     """One value of a scalar expression graph. `args` are positions of earlier nodes.
 
     The leaves are ``load`` and ``index`` (`attr` is an access; a load may have one argument that
-    adds to its position), ``scalar`` (`attr` is a slot) and ``const`` (`attr` is the value's repr,
-    which keeps -0.0 apart from 0.0). A ``reduce`` (`attr` is sum, prod, max or min) spans all
+    adds to its position or, on a CPU, a bool without which nothing is read), ``scalar`` (`attr` is
+    a slot) and ``const`` (`attr` is the value's repr, which keeps -0.0 apart from 0.0).
+    A ``reduce`` (`attr` is sum, prod, max or min) spans all
     reduced dimensions. So does a contraction, whose `attr` is a `Contraction`. An attention node is
     a whole kernel's work, and all its stores name it.
     A ``scan``, which only a CPU has, is a reduce (or a logsum) of the points up to its own.

@@ -1,4 +1,4 @@
-"""Interpolation on a GPU. Positions are rounded as in torch's CPU kernels."""
+"""Interpolation. Positions are rounded as in torch's CPU kernels."""
 
 import functools
 import math
@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eagerbackend._core.dtypes import FLOATS, widened
+from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.collisions import put_along, put_shifted
-from eagerbackend._ops.indexing import pick, shift_along, take_along
+from eagerbackend._ops.cpu_pooling import over_taps
+from eagerbackend._ops.indexing import pick, shift_along, take_along, take_at
 from eagerbackend._ops.rule import Call, gpu_rule, require, require_dtype
 from eagerbackend._ops.shapes import ANTIALIASED, UPSAMPLING
 
@@ -94,8 +96,69 @@ def _cubic(call: Call, side: _Side) -> Taps:
     return [(before + shift, weight) for shift, weight in enumerate(cubic_weights(beyond), -1)]
 
 
+def _factors(inputs: Sequence[int], outputs: Sequence[int], scales: Any) -> list[int] | None:
+    """How often the nearest input is repeated along each side, if all are repeated alike."""
+    factors = [int(o) // int(i) for i, o in zip(inputs[2:], outputs[2:], strict=True)]
+    for n, i, o, scale in zip(factors, inputs[2:], outputs[2:], scales, strict=True):
+        # Only a power of two has a step that is not rounded.
+        if n * i != o or n & (n - 1) or scale not in (None, n) or o >= 2**23:
+            return None
+    return factors
+
+
+def _repeats(y: Value, factors: Sequence[int]) -> Value:
+    """The enlarged `y`, in the input's shape, with a last dimension for each side's repeats."""
+    for dim, n in enumerate(factors, 2):
+        y = y.unflatten(dim, (y.shape[dim] // n, n))
+        y = y.permute(*(d for d in range(y.rank) if d != dim + 1), dim + 1)
+    return y
+
+
+def _repeated(call: Call, x: Value, factors: Sequence[int]) -> Value:
+    result = call.result(0, call.shapes[0])
+    if (order := result.attr.memory_order)[-1] != x.attr.memory_order[-1]:
+        x = call.materialize(x, order)
+    places, x = _repeats(result, factors), x.unsqueeze(*range(x.rank, x.rank + len(factors)))
+    if order[-1] == result.rank - 1 and factors[-1] <= 4:  # so that vectors run along the width
+        columns = [places.narrow(places.rank - 1, i, 1) for i in range(factors[-1])]
+        call.write_together([(column, x) for column in columns])
+    else:
+        call.write(places, x)
+    return result
+
+
+def _side_by_side(call: Call, x: Value, along: list[Taps]) -> Value:
+    """For a CPU, whose vectors cannot gather: a side along which they run gets a pass of its own,
+    and so does one with many taps. The outer sides go first if that leaves less to gather."""
+    order, shape = x.attr.memory_order, call.shapes[0]
+    sides = [dim for dim in order if dim >= 2]
+    waiting: dict[int, Taps] = {}
+
+    def mixed(chosen: dict[int, Value]) -> Value:
+        dim = next((dim for dim in reversed(waiting) if dim not in chosen), None)
+        if dim is None:
+            return take_at(call, x, chosen)
+        terms = []
+        for position, weight in waiting[dim]:
+            term = mixed(chosen | {dim: position.along(dim, x.rank)})
+            terms.append(term if weight is None else term.widened() * weight.along(dim, x.rank))
+        return functools.reduce(operator.add, terms)
+
+    sides = sides if math.prod(shape) < math.prod(x.shape) else sides[::-1]
+    for dim, following in zip(sides, [*sides[1:], None], strict=True):
+        waiting[dim] = along[dim - 2]
+        is_full = math.prod(map(len, waiting.values())) >= 4
+        if is_full or following is None or order[-1] in (dim, following):
+            x, waiting = call.materialize(mixed({}), order), {}
+    return x
+
+
+def _is_worth_a_kernel(_: Target, x: Any, *rest: Any) -> bool:
+    return x.dtype.is_floating_point and 0 not in x.shape
+
+
 def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
-    count = int(name[-2])
+    count, is_nearest = int(name[-2]), "nearest" in name
     scales = dict.fromkeys(("scales", "scales_d", "scales_h", "scales_w"))
     register = functools.partial(gpu_rule, exact_probe=True, constants=scales)
 
@@ -104,9 +167,19 @@ def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
         sides = zip(inputs[2:], outputs[2:], rest[-count:], strict=True)
         return [taps_of(call, _Side(int(i), int(o), aligns_corners, s)) for i, o, s in sides]
 
-    @register(name)
+    def sums_repeats(_: Target, grad: Any, size: Any, shape: Sequence[int], *rest: Any) -> bool:
+        fits = grad.dtype.is_floating_point and 0 not in (*grad.shape, *shape)
+        fits = fits and is_nearest and len(shape) == len(grad.shape) == count + 2
+        return fits and _factors(shape, grad.shape, rest) is not None
+
+    @register(name, beats_native=_is_worth_a_kernel)
     def forward(call: Call, x: Value, _: Any, *rest: Any) -> Value:
+        is_host = call.target.is_host
+        if is_host and is_nearest and (factors := _factors(x.shape, call.shapes[0], rest)):
+            return _repeated(call, x, factors)
         along = taps(call, x.shape, call.shapes[0], rest)
+        if is_host:
+            return _side_by_side(call, x, along)
 
         def mixed(*chosen: Value) -> Value:
             if (dim := len(chosen)) == count:
@@ -119,8 +192,11 @@ def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
 
         return mixed()
 
-    @register(f"{name}_backward")
+    @register(f"{name}_backward", beats_native=sums_repeats if is_nearest else None)
     def backward(call: Call, grad: Value, _: Any, shape: Sequence[int], *rest: Any) -> Value:
+        if call.target.is_host and (factors := _factors(shape, grad.shape, rest)):
+            order, repeats = grad.attr.memory_order, _repeats(grad.widened(), factors)
+            return call.materialize(over_taps(call, "sum", repeats, order), order)
         if taps_of is _cubic and grad.shape == tuple(shape):  # whatever the scales are
             return grad
         grad = grad.widened()

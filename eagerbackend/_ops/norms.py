@@ -1,5 +1,6 @@
 """Layer, group, batch and weight normalisation, forward and backward."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,12 +79,60 @@ def _per_group_channel(parameter: Optional, x: Value) -> Optional:
     return None if parameter is None else parameter.along(1, x.rank - 1).grouped(x.shape[1])
 
 
+def _goes_by_channels(call: Call, x: Value) -> bool:
+    """Whether a CPU's vectors run along the channels, of which a group may have only a few."""
+    is_last = x.attr.strides[1] == 1 and math.prod(x.shape[2:]) > 1 and 0 not in x.shape
+    return call.target.is_host and x.dtype != "f64" and is_last
+
+
+def _for_each_channel(call: Call, x: Value, by_group: Value) -> Value:
+    """A value of each sample and group, laid out to broadcast with `x`."""
+    spread = call.temporary(by_group.dtype, x.shape[:2])
+    call.write(spread.grouped(by_group.shape[1]), by_group.unsqueeze(2))
+    return spread.unsqueeze(*range(2, x.rank))
+
+
+def _channel_sums(call: Call, terms: Value) -> Value:
+    return call.sum(terms, places := range(2, terms.rank)).squeeze(places)
+
+
+def _group_means(call: Call, x: Value, channel_sums: Value, groups: int) -> Value:
+    total = call.sum(channel_sums.grouped(groups), [2]).squeeze([2])
+    return total / call.number(math.prod(x.shape[1:]) // groups, total.dtype)
+
+
+def _group_norm_by_channels(
+    call: Call, x: Value, weight: Optional, bias: Optional, groups: int, eps: Value
+) -> tuple[Value, Value, Value]:
+    centre = _group_means(call, x, _channel_sums(call, x), groups)
+    deviation = x.to(centre.dtype) - _for_each_channel(call, x, centre)
+    variance = _group_means(call, x, _channel_sums(call, deviation * deviation), groups)
+    centre, rstd = centre.to(x.dtype), _inverse_deviation(variance.to(x.dtype), eps)
+    normalised = (x - _for_each_channel(call, x, centre)) * _for_each_channel(call, x, rstd)
+    return f.affine(normalised, *_per_channel(x, weight, bias)), centre, rstd
+
+
+def _group_gradients_by_channels(
+    call: Call, grad: Value, x: Value, centre: Value, rstd: Value, weight: Optional
+) -> Gradients:
+    groups, rstd = rstd.shape[1], _for_each_channel(call, x, rstd.widened())
+    normalised = (x - _for_each_channel(call, x, centre.widened())) * rstd
+    sums = [_channel_sums(call, terms) for terms in (normalised * grad, grad)]
+    means = (_group_means(call, x, f.affine(total, weight), groups) for total in sums)
+    slope, level = (_for_each_channel(call, x, mean.to(x.dtype)) for mean in means)
+    to_input = (f.affine(grad, *_per_channel(x, weight)) - level - normalised * slope) * rstd
+    to_weight, to_bias = (call.sum(total, [0]).squeeze([0]) for total in sums)
+    return to_input, to_weight, to_bias
+
+
 @rule("native_group_norm", exact_probe=True)
 def _group_norm(
     call: Call, x: Value, weight: Optional, bias: Optional, *sizes_and_eps: Any
 ) -> tuple[Value, Value, Value]:
     batch, channels, _, groups, eps = sizes_and_eps
     require(x.shape[:2] == (batch, channels), "its input is reshaped")
+    if _goes_by_channels(call, x):
+        return _group_norm_by_channels(call, x.widened(), weight, bias, groups, eps)
     result, x = call.result(0, x.shape), x.widened().grouped(groups)
     dims = range(2, x.rank)
     centre, variance = _moments(call, x, dims)
@@ -101,6 +150,8 @@ def _group_norm_backward(
 ) -> Gradients:
     batch, channels, _, groups, _ = sizes
     require(x.shape[:2] == (batch, channels) and 0 not in x.shape, "its input is reshaped or empty")
+    if _goes_by_channels(call, x):
+        return _group_gradients_by_channels(call, grad.widened(), x.widened(), centre, rstd, weight)
     shapes = x.shape, (channels,), (channels,)
     results = [None if d is None else call.result(i, shapes[i]) for i, d in enumerate(call.dtypes)]
     x, grad = x.widened().grouped(groups), grad.widened().grouped(groups)

@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._core.dtypes import FLOATS
+from eagerbackend._core.dtypes import FLOATS, widened
 from eagerbackend._core.target import Target
 from eagerbackend._ir.step import contiguous_strides
 from eagerbackend._ir.value import Value, apply, constant, where
+from eagerbackend._ops import cpu_pooling, windows
 from eagerbackend._ops import formulas as f
-from eagerbackend._ops import windows
 from eagerbackend._ops.collisions import put_shifted
 from eagerbackend._ops.indexing import checked, pick, take_along
 from eagerbackend._ops.rule import Call, gpu_rule, require, require_dtype, rule
@@ -42,23 +42,22 @@ def _input_position(call: Call, along: list[Slide]) -> tuple[Value, Value]:
 
 def _max_pool(count: int, call: Call, x: Value, *settings: Any) -> tuple[Value, Value]:
     along = _slides(count, x, call.shapes[0], *settings[:4])
+    if call.target.is_host:
+        by_dim = dict(enumerate(along, x.rank - count))
+        best = cpu_pooling.pooled(call, "max", x, by_dim)
+        return best, cpu_pooling.first_maxima(call, x, by_dim, best, *_input_position(call, along))
     taps = windows.taps_of_outputs(call, x, along, -math.inf).widened()
-    dims = windows.tap_dims(taps.rank, count)
-    kept = [dim for dim in range(taps.rank) if dim not in dims]
-    *outer, last = (kept[dim] for dim in x.attr.memory_order)
-    # A CPU's vectors run across windows.
-    loops = () if call.target.is_gpu else (math.prod(s.taps for s in along), [*outer, *dims, last])
-    return _first_maximum(call, taps, count, *_input_position(call, along), *loops)
+    return _first_maximum(call, taps, count, *_input_position(call, along))
 
 
 def _first_maximum(
-    call: Call, taps: Value, count: int, position: Value, counts: Value, *loops: Any
+    call: Call, taps: Value, count: int, position: Value, counts: Value
 ) -> tuple[Value, Value]:
     dims = windows.tap_dims(taps.rank, count)
-    best = call.reduce("max", taps, dims, *loops)
+    best = call.reduce("max", taps, dims)
     # Torch picks the first maximum, but the last NaN.
     rank = where(f.isnan(taps), -1 - position, where(taps.eq(best) & counts, position, 2**31 - 1))
-    winner = call.reduce("min", rank, dims, *loops)
+    winner = call.reduce("min", rank, dims)
     return best.squeeze(dims), where(winner < 0, -1 - winner, winner).squeeze(dims)
 
 
@@ -74,7 +73,7 @@ def _max_pool_backward(count: int, call: Call, grad: Value, x: Value, *settings:
 
 
 def _divisor(call: Call, along: list[Slide], padding_counts: bool, override: int | None) -> Value:
-    work = call.accumulator(call.dtype)
+    work = widened(call.dtype)
     divisor = call.number(override or 1, work)
     for i, s in enumerate(along if override is None else []):
         start = call.positions([s.outputs], [s.stride], -s.padding).along(i, len(along))
@@ -88,6 +87,9 @@ def _divisor(call: Call, along: list[Slide], padding_counts: bool, override: int
 
 def _average_pool(count: int, call: Call, x: Value, *settings: Any) -> Value:
     along = _slides(count, x, call.shapes[0], *settings[:3], [1])
+    if call.target.is_host:
+        total = cpu_pooling.pooled(call, "sum", x, dict(enumerate(along, x.rank - count)))
+        return call.materialize(total / _divisor(call, along, *settings[4:]), x.attr.memory_order)
     taps = windows.taps_of_outputs(call, x, along)
     dims = windows.tap_dims(taps.rank, count)
     return call.sum(taps, dims).squeeze(dims) / _divisor(call, along, *settings[4:])
@@ -121,15 +123,24 @@ def _run_places(call: Call, count: int, length: int, dim: int, rank: int) -> tup
 
 def _run_sums(call: Call, x: Value, shape: Sequence[int]) -> Value:
     """One dimension at a time, each result is the sum of its run of `x`."""
+    order = x.attr.memory_order if call.target.is_host else ()
     # Shrinking first keeps what lies in between no larger than the input or the result.
     for dim in sorted(range(x.rank), key=lambda dim: shape[dim] > x.shape[dim]):
         count, length = shape[dim], x.shape[dim]
         if count == length:
             continue
+        x = x if x.op == "load" else call.materialize(x, order)
+        if order and length % count == 0:
+            run = Slide(length, count, length // count, length // count, 0, 1)
+            x = cpu_pooling.pooled(call, "sum", x, {dim: run})
+            continue
         position, end = _run_places(call, count, length, dim, x.rank + 1)
-        x = x if x.op == "load" else call.materialize(x)
-        terms = take_along(call, x.unsqueeze(dim), dim + 1, position)
-        x = call.sum(where(position < end, terms, 0), [dim + 1]).squeeze([dim + 1])
+        terms = where(position < end, take_along(call, x.unsqueeze(dim), dim + 1, position), 0)
+        if order:
+            terms = terms.permute(*(d for d in range(terms.rank) if d != dim + 1), dim + 1)
+            x = cpu_pooling.over_taps(call, "sum", terms.widened(), order)
+        else:
+            x = call.sum(terms, [dim + 1]).squeeze([dim + 1])
     return x
 
 
@@ -154,9 +165,8 @@ def _adaptive_pool_backward(call: Call, grad: Value, x: Value) -> Value:
     return _run_sums(call, _over_run_lengths(call, grad, x.shape), x.shape)
 
 
-def _has_small_windows(_: Target, x: Any, taps: Sequence[int], *rest: Any) -> bool:
-    is_small = math.prod(x.shape[-2:]) < 2**30 and 1 < min(taps) <= max(taps) <= 3
-    return is_small and x.dtype.is_floating_point and 0 not in x.shape
+def _has_floats(_: Target, x: Any, *rest: Any) -> bool:
+    return x.dtype.is_floating_point and 0 not in x.shape and math.prod(x.shape[-3:]) < 2**30
 
 
 def _adaptive_max_pool(count: int, call: Call, x: Value, _: Any) -> tuple[Value, Value]:
@@ -225,13 +235,13 @@ def _adaptive_max_pool_backward(count: int, call: Call, grad: Value, _: Any, ind
 
 
 _pool = functools.partial(gpu_rule, exact_probe=True)
+_forward = functools.partial(_pool, beats_native=_has_floats)
 for _count in (2, 3):
-    _sliding = functools.partial(_pool, beats_native=_has_small_windows if _count == 2 else None)
-    _sliding(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
+    _forward(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
     _pool(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))
-    _pool(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
+    _forward(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
     _pool(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
-    _pool(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
+    _forward(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
     _pool(f"_adaptive_avg_pool{_count}d_backward")(_adaptive_pool_backward)
     _pool(f"max_unpool{_count}d")(functools.partial(_unpool, _count))
     _spreading = functools.partial(_adaptive_max_pool_backward, _count)

@@ -23,15 +23,18 @@ _rearranging = functools.partial(gpu_rule, exact_probe=True)
 # takes few pieces, and moves large tensors by the short distances that recur in a loop.
 FEWEST_ELEMENTS = 1 << 14
 _FEW = 8
+# A call of torch's kernel between two convolutions would fix their layouts.
+_IMAGE_RANK, _FEWEST_IN_IMAGES = 4, 1 << 10
 
 
 def _joins_few(_: Target, pieces: Sequence[Any], dim: int = 0) -> bool:
-    return len(pieces) <= _FEW
+    return len(pieces) <= _FEW or (dim == 1 and len(pieces[0].shape) >= _IMAGE_RANK)
 
 
 def _moves_little(_: Target, x: Any, distances: Sequence[int], *rest: Any) -> bool:
     is_short = len(distances) <= 6 and all(abs(distance) <= _FEW for distance in distances)
-    return is_short and math.prod(x.shape) >= FEWEST_ELEMENTS
+    fewest = _FEWEST_IN_IMAGES if len(x.shape) >= _IMAGE_RANK else FEWEST_ELEMENTS
+    return is_short and math.prod(x.shape) >= fewest
 
 
 class _Run(NamedTuple):
@@ -183,7 +186,8 @@ def _shuffled(call: Call, x: Value, side: int, *, to_space: bool) -> Value:
     deep = deep.unflatten(dim, (channels, side, side))
     deep = deep.permute(*range(dim), *(dim + i for i in (0, 3, 1, 4, 2)))
     wide = wide.unflatten(dim + 2, (width, side)).unflatten(dim + 1, (height, side))
-    if to_space and call.target.is_host and side <= _FEW:  # so that vectors run along the width
+    is_by_rows = result.attr.memory_order[-1] == result.rank - 1
+    if to_space and call.target.is_host and is_by_rows and side <= _FEW:  # vectors along the width
         for column in range(side):
             call.write(*(x.narrow(x.rank - 1, column, 1) for x in (wide, deep)))
     else:

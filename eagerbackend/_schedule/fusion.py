@@ -15,6 +15,7 @@ from eagerbackend._schedule.tasks import Slots, precedents
 
 _MOST_REDUCTIONS = 8
 _MOST_CHANNELS = 4
+_FEWEST_TURNED = 1 << 15
 _MOST_GPU_WORDS = CUDA_MOST_WORDS - 48  # of a parameter block, beside the schedule and the sizes
 _MOST_SCATTER_COST = 80  # a scatter has few threads, so it takes in only cheap work
 
@@ -124,6 +125,8 @@ class _Flow:
         stored = self.stored(a.written | b.written, a.steps.keys() | b.steps.keys())
         if (a.scatters or b.scatters) and not _only_feeds(a, b, stored, self._target):
             return False
+        if self._target.is_host and (_spoils_rows(a, b) or _spoils_rows(b, a)):
+            return False
         buffers = stored | a.inputs | (b.inputs - a.written)
         maps = sum(len(a.footprint.get(o, set()) | b.footprint.get(o, set())) for o in buffers)
         maps += len(a.unplaced_maps | b.unplaced_maps)
@@ -159,6 +162,15 @@ class _Flow:
             return False
         points = {math.prod(hints(self.steps[r].sizes)) for r in (position, *readers)}
         return len(points) == 1 and all(reader > position for reader in readers)
+
+
+def _spoils_rows(reducing: Group, other: Group) -> bool:
+    """Whether the other changes the layout of a large tensor. Alone, it does so tile by tile."""
+    if not reducing.reductions or other.reductions or len(other.sizes) < 2:
+        return False
+    loads = (load.strides for step in other.steps.values() for load in step.loads())
+    turns = any(strides[-1] not in (0, 1) and 1 in strides and all(strides) for strides in loads)
+    return turns and math.prod(other.sizes) >= _FEWEST_TURNED
 
 
 def _only_feeds(feeder: Group, scatter: Group, stored: set[int], target: Target) -> bool:

@@ -170,7 +170,8 @@ def _transposed_loads(step: Step) -> list[IndexMap]:
     across = (w for w in step.loads() if w.strides[-2] == 1 and w.strides[-1] not in (0, 1))
     gathered = step.gathered
     found = [load for load in across if load not in stored and load.operand not in gathered][:3]
-    return found if found and all(size >= 32 for size in step.sizes[-2:]) else []
+    rows, columns = step.sizes[-2:]
+    return found if found and rows >= 8 and columns >= 8 and rows * columns >= 1024 else []
 
 
 def _padded(step: Step, target: Target) -> Step:

@@ -154,6 +154,9 @@ class CpuLoopNest(LoopNest):
                 values[i] = self._index(node.attr, node.dtype, point)
                 continue
             address, shifts = self.address(node.attr, point), [point.values[a] for a in node.args]
+            if shifts and shifts[0].element == "i1":
+                values[i] = self._read_where(node.attr, shifts[0], point)
+                continue
             if shifts and shifts[0].lanes > 1:
                 offsets = self._lane_offsets(node.attr, shifts[0])
                 values[i] = address.gather(offsets, self.lanes_that_exist(point))
@@ -170,6 +173,18 @@ class CpuLoopNest(LoopNest):
         if vectors:
             values.update(zip(vectors, self._by_fullness(point, read_all), strict=True))
         return [values[i].ne(0) if self.kernel.nodes[i].dtype == "i1" else values[i] for i in nodes]
+
+    def _read_where(self, access: int, mask: Reg, point: Point) -> Reg:
+        """Where the mask is false the memory need not exist, and the value is arbitrary."""
+        position, step = self.position(access, point), self._step(access)
+        base = self.address(access, point) + -position
+        if mask.lanes == 1 and not self.kernel.accesses[access].strides[self._last]:
+            return (base + mask.pick(position, 0)).read()
+        count = self.lanes_that_exist(point)
+        if base.has_masked_moves and isinstance(step, int) and step in (1, 2):
+            mask = self.code.first_lanes(count, self.lanes) & mask
+            return (base + position).read_where(mask, step)
+        return base.gather(mask.pick(self._lane_offsets(access, position), 0), count)
 
     def store_all(self, stores: Sequence[Store], point: Point, shift: Reg | None) -> None:
         writes = []

@@ -94,7 +94,7 @@ class Pointer:
         code, element = self.code, self.element
         if count is None and (lanes == 1 or step == 1):
             return code.op("llvm.load", [self.address], element, lanes, _UNALIGNED)
-        if self._has_masked_moves and isinstance(step, int) and step in (1, 2):
+        if self.has_masked_moves and isinstance(step, int) and step in (1, 2):
             span = (code.count(count or lanes) - 1) * step + 1
             wide = self.read_where(code.first_lanes(span, lanes * step))
             return wide.shuffle(wide, range(0, lanes * step, step))
@@ -121,8 +121,11 @@ class Pointer:
             vector = self._inserted(vector, lane, code.lane(offsets, lane))
         return vector
 
-    def read_where(self, mask: Reg) -> Reg:
+    def read_where(self, mask: Reg, step: int = 1) -> Reg:
         """Other lanes are zero, and their memory need not exist."""
+        if step > 1:
+            wide = self.read_where(_spaced(mask, step))
+            return wide.shuffle(wide, range(0, wide.lanes, step))
         operands = [self.address, mask, self.code.const(0, self.element, mask.lanes)]
         return self.code.op(
             "llvm.intr.masked.load", operands, self.element, mask.lanes, self._alignment
@@ -141,9 +144,14 @@ class Pointer:
 
         if count is None and (value.lanes == 1 or step == 1):
             code.effect("llvm.store", [value, self.address], _UNALIGNED)
+        elif step == 2 and code.target.vector_bytes == 64:  # AVX2's masked stores are slow on AMD
+            mask = code.first_lanes(code.count(count or value.lanes) * 2, 2 * value.lanes)
+            mask &= code.const([True, False] * value.lanes, "i1", mask.lanes)
+            operands = [_spaced(value, 2), self.address, mask]
+            code.effect("llvm.intr.masked.store", operands, self._alignment)
         elif count is None:
             [*map(extract, range(value.lanes))]
-        elif self._has_masked_moves and step == 1:
+        elif self.has_masked_moves and step == 1:
             operands = [value, self.address, code.first_lanes(count, value.lanes)]
             code.effect("llvm.intr.masked.store", operands, self._alignment)
         else:
@@ -151,7 +159,7 @@ class Pointer:
                 extract(lane)
 
     @property
-    def _has_masked_moves(self) -> bool:
+    def has_masked_moves(self) -> bool:
         """Narrow types have none on AVX2, and LLVM's expansion of them is slow to compile."""
         return ITEMSIZE[self.dtype] >= 4 or self.code.target.vector_bytes == 64
 
@@ -178,6 +186,12 @@ class Pointer:
         """Into the first or the second cache. Any address is allowed."""
         props = f"rw = 0 : i32, hint = {4 - level} : i32, cache = 1 : i32"
         self.code.effect("llvm.intr.prefetch", [self.address], props)
+
+
+def _spaced(vector: Reg, step: int) -> Reg:
+    """With zeros after each lane."""
+    places = range(vector.lanes * step)
+    return vector.shuffle(vector.like(0), [vector.lanes if i % step else i // step for i in places])
 
 
 class Matrix(NamedTuple):

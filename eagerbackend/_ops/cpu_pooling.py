@@ -1,0 +1,86 @@
+"""Pooling on a CPU. Masks stand in for padding, and the loops follow the input's memory, so that
+vectors run along the width or along the channels."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+from eagerbackend._core.kernel import NO_BUFFER
+from eagerbackend._ir.step import IndexMap
+from eagerbackend._ir.value import Number, Value, broadcast_map, where
+from eagerbackend._ops import formulas as f
+from eagerbackend._ops.rule import Call
+from eagerbackend._ops.windows import Slide
+
+_MOST_UNROLLED = 9
+_JOINS = {"max": f.maximum, "min": f.minimum, "sum": Value.__add__}
+_FILLERS = {"max": -math.inf, "sum": 0.0}
+
+
+def _masked_taps(call: Call, x: Value, along: dict[int, Slide], filler: Number) -> Value:
+    """The memory `x`, with a last dimension for the taps along each of some others."""
+    masks, rank = [], x.rank
+    for dim, s in along.items():
+        x = x.windows(dim, -s.padding, (s.outputs, s.taps), (s.stride, s.dilation))
+        x = x.permute(*(d for d in range(x.rank) if d != dim + 1), dim + 1)
+    for tap_dim, (dim, s) in enumerate(along.items(), rank):
+        if s.padding or (s.outputs - 1) * s.stride + s.span > s.inputs:
+            strides = tuple({dim: s.stride, tap_dim: s.dilation}.get(d, 0) for d in range(x.rank))
+            place = Value(
+                "index", "i32", x.shape, attr=IndexMap(NO_BUFFER, "i32", -s.padding, strides)
+            )
+            masks.append((place >= 0) & (place < call.number(s.inputs, "i32")))
+    if not masks:
+        return x.widened()
+    inside = functools.reduce(operator.and_, masks)
+    read = Value("load", x.dtype, x.shape, (inside,), broadcast_map(x, x.shape))
+    return where(inside, read.widened(), filler)
+
+
+def _each_tap(taps: Value, rank: int) -> list[Value]:
+    """In torch's order."""
+    found = []
+    for place in itertools.product(*map(range, taps.shape[rank:])):
+        tap = taps
+        for dim, at in enumerate(place, rank):
+            tap = tap.narrow(dim, at, 1)
+        found.append(tap.squeeze(range(rank, taps.rank)))
+    return found
+
+
+def over_taps(call: Call, kind: str, taps: Value, order: Sequence[int]) -> Value:
+    """Reduces the last dimensions, with the others in this `order`."""
+    dims, count = range(len(order), taps.rank), math.prod(taps.shape[len(order) :])
+    if count <= _MOST_UNROLLED:
+        return functools.reduce(_JOINS[kind], _each_tap(taps, len(order)))
+    return call.reduce(kind, taps, dims, count, [*order[:-1], *dims, order[-1]]).squeeze(dims)
+
+
+def pooled(call: Call, kind: str, x: Value, along: dict[int, Slide]) -> Value:
+    """The max or the sum of each window. A large one is taken a dimension at a time."""
+    order, passes = x.attr.memory_order, [along]
+    if math.prod(s.taps for s in along.values()) > _MOST_UNROLLED:
+        passes = [{dim: along[dim]} for dim in order if dim in along]
+    for some in passes:
+        taps = _masked_taps(call, x, some, _FILLERS[kind])
+        x = call.materialize(over_taps(call, kind, taps, order), order)
+    return x
+
+
+def first_maxima(
+    call: Call, x: Value, along: dict[int, Slide], best: Value, position: Value, counts: Value
+) -> Value:
+    """Where each of the `best` lies. The last two are as the rule has them, by (output, tap, ...).
+    Torch picks the first maximum, but the last NaN."""
+    order, pairs = x.attr.memory_order, range(0, position.rank, 2)
+    taps = _masked_taps(call, x, along, -math.inf)
+    position, counts = (
+        y.expand(position.shape).permute(*pairs, *(dim + 1 for dim in pairs))
+        for y in (position, counts)
+    )
+    is_best = taps.eq(best.unsqueeze(*range(x.rank, taps.rank))) & counts
+    rank = where(f.isnan(taps), -1 - position, where(is_best, position, 2**31 - 1))
+    winner = over_taps(call, "min", rank, order)
+    return call.materialize(where(winner < 0, -1 - winner, winner), order)
