@@ -6,7 +6,7 @@ import sys
 import torch
 
 import eagerbackend as eb
-from benchmarks import arrays, models, more_models, quantized, variety, workloads
+from benchmarks import arrays, models, more_arrays, more_models, quantized, variety, workloads
 from benchmarks.measure import Contestant, race, race_in_total, warm_up
 
 
@@ -16,6 +16,7 @@ def programs_in(module):
 
 MODELS, MORE_MODELS = programs_in(models), programs_in(more_models)
 ARRAYS, MAIN, VARIETY, QUANTIZED = map(programs_in, (arrays, workloads, variety, quantized))
+ARRAYS |= programs_in(more_arrays)
 ALL = MODELS | MORE_MODELS | QUANTIZED | ARRAYS | MAIN | VARIETY
 TRAINING = [name for name in ALL if name.endswith(("_train", "_rollout"))]
 

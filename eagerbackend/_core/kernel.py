@@ -86,7 +86,7 @@ class Store(NamedTuple):
 
 
 class Access(NamedTuple):
-    """An index map of a buffer. Each stride is 0, 1, 2 or `DYNAMIC`."""
+    """An index map of a buffer. Each stride is a small number or `DYNAMIC`."""
 
     buffer: int
     strides: tuple[int, ...]
@@ -112,6 +112,8 @@ class Kernel(NamedTuple):
     lanes: int = 1
     # How halves reach a GPU's matrix units: "copied" in runs of 16 aligned bytes, or "staged".
     matrix_form: str = ""
+    # On a CPU, runs of accesses that have the same strides, and offsets that go up by one.
+    channels: tuple[tuple[int, ...], ...] = ()
 
     @property
     def contraction(self) -> Node | None:

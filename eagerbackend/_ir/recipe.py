@@ -68,7 +68,7 @@ class Recipe:
     library_call: LibraryCall | None = None
     is_aten_call: bool = True
     read: frozenset[int] = field(init=False)  # the operands whose values matter
-    is_heavy: bool = field(init=False)  # a library call or a contraction
+    is_heavy: bool = False  # a library call or a contraction, even one that is written out
     fingerprint: bytes = field(init=False)  # four bytes that stand for the name
     serial: int = field(default_factory=_serials.__next__)
     native: object = None  # the C++ module's form of this table
@@ -78,7 +78,7 @@ class Recipe:
         loaded = {load.operand for step in self.steps for load in step.loads()}
         loaded |= {w.operand for step in self.steps for w in step.writes if w.accumulate}
         self.read = frozenset(given if self.library_call else loaded.intersection(given))
-        self.is_heavy = self.is_library_call or any(step.contractions for step in self.steps)
+        self.is_heavy |= self.is_library_call or any(step.contractions for step in self.steps)
         self.fingerprint = zlib.crc32(self.name.encode()).to_bytes(4)
 
     @property

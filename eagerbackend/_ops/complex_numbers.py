@@ -1,5 +1,6 @@
 """The rules for calls that have a complex operand or result. `call.dtype` is that of the parts."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from eagerbackend._ops.rule import RULES, Call, dims_of, require, rule
 
 # By the name of the op, which also has an ordinary rule with the traits of both.
 COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
+# For those that a host leaves to torch, a `Rule.beats_native`.
+COMPLEX_BEATS_NATIVE: dict[str, Callable[..., bool]] = {}
 # These are their ordinary rules, on each part. No other operand is a number to compute with.
 BY_PARTS = frozenset(
     "sum tril triu cat stack flip roll repeat index index_select gather gather_inside".split()
@@ -78,10 +81,18 @@ def _inverse(z: Complex) -> Complex:
 
 
 def _abs(z: Complex) -> Value:
-    """It has to be torch's to the last bit: the gradient of a maximum norm looks for it."""
-    require(z.real.dtype == "f32", "torch's own rounding is kept")
+    """Rounded to the nearest, as torch's nearly always is."""
+    if z.real.dtype == "f64":
+        return f.nearest_hypot(*z.parts)
     x, y = (part.to("f64") for part in z.parts)
     return where(f.isinf(x) | f.isinf(y), math.inf, f.sqrt(x * x + y * y)).to("f32")
+
+
+def _norm(name: str, call: Call, z: Numeric, *args: Any, **kwargs: Any) -> Any:
+    """The gradient of a maximum norm looks for it among the values of `abs`."""
+    if not isinstance(z, Complex):
+        raise NoKernel(MIXED)
+    return RULES[name].lower(call, _abs(Complex.of(z, call.dtype)), *args, **kwargs)
 
 
 def _direction(z: Complex) -> Complex:
@@ -192,6 +203,8 @@ COMPLEX_RULES |= {
     "rsub": lambda call, a, b, alpha=1: _subtract(call, b, a, alpha),
     "neg": _negate,
     "mean": _mean,
+    "linalg_vector_norm": functools.partial(_norm, "linalg_vector_norm"),
+    "norm": functools.partial(_norm, "norm.ScalarOpt_dim"),
     "pow": _power,
     "where": _where,
     "masked_fill": lambda call, x, mask, value: _where(call, mask, value, x),

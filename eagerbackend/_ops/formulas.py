@@ -76,6 +76,22 @@ def hypot(a: Value, b: Value) -> Value:
     return where(isinf(a) | isinf(b), math.inf, sqrt(fma(x, x, y * y)) / scale)
 
 
+def nearest_hypot(a: Value, b: Value) -> Value:
+    """Of float64, with one step of Newton's method on the rounding errors of the squares."""
+    is_flat = abs(a) >= abs(b)
+    larger, lesser = abs(where(is_flat, a, b)), where(is_flat, b, a)
+    scale, back = (
+        where(larger > 2.0**400, 1 / factor, where(larger < 2.0**-400, a.like(factor), 1))
+        for factor in (2.0**700, 2.0**-700)
+    )
+    x, y = larger * scale, lesser * scale
+    root = sqrt(fma(y, y, xx := x * x))
+    square = root * root
+    missing = fma(y, y, xx - square) + (fma(x, x, -xx) - fma(root, root, -square))
+    nearest = where(root.eq(0), 0, root + missing / (root + root))
+    return where(isinf(a) | isinf(b), math.inf, nearest * back)
+
+
 def atan2(y: Value, x: Value) -> Value:
     slope = where(abs(y).eq(abs(x)), y.ne(0).to(y.dtype), abs(y) / abs(x))
     return copysign(where(signbit(x), math.pi - atan(slope), atan(slope)), y)

@@ -44,6 +44,7 @@ class Call(Trace):
         self.bounds: list[Bound] = []
         self.scalars_must_be_positive = False
         self.takes_any_scalars = False
+        self.is_heavy = False  # as a contraction is, so that a long chain is planned link by link
 
     @property
     def dtype(self) -> str:

@@ -14,6 +14,7 @@ from eagerbackend._ir.step import IndexMap, NodeList, Step, is_memory, renumbere
 from eagerbackend._schedule import fusion, launch, tasks
 from eagerbackend._schedule.double_buffering import alternate
 from eagerbackend._schedule.forwarding import Piece, forward_copies
+from eagerbackend._schedule.interleaving import unrolled
 from eagerbackend._schedule.launch import Launch
 from eagerbackend._schedule.vectorising import with_operands_in_rows
 
@@ -71,7 +72,7 @@ def _on_cpu(piece: Piece, label: str, flat: "_Flattened", target: Target) -> lis
         return [launch.describe_part(piece.step, label, target)]
     is_tiled = piece.step.contractions
     steps = [piece.step] if is_tiled else with_operands_in_rows(piece.step, flat.add_temporary)
-    return [launch.describe(step, label, target) for step in steps]
+    return [launch.describe(unrolled(step), label, target) for step in steps]
 
 
 class _Flattened:

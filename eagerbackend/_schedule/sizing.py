@@ -11,6 +11,7 @@ from eagerbackend._core.target import Target
 from eagerbackend._ir.recipe import Op
 from eagerbackend._schedule import gpu_tiling, tiling
 from eagerbackend._schedule.gpu_variants import for_matrix_units, needs_width, with_lanes
+from eagerbackend._schedule.interleaving import with_channels
 from eagerbackend._schedule.plan import make_plan
 
 
@@ -60,6 +61,8 @@ def sized_plan(
     for kernel, geometry, operands, scalars, label in plan.launches:
         if target.wide_from is not None and needs_width(kernel, geometry, target.wide_from):
             kernel = kernel._replace(is_wide=True)
+        if target.is_host:
+            kernel = with_channels(kernel, geometry)
         kernel = with_lanes(kernel, geometry, target)
         if MATRIX_SHAPE in target.matrix_shapes:
             kernel = for_matrix_units(kernel, geometry)

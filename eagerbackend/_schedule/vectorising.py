@@ -11,7 +11,7 @@ from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.sizes import hint
 from eagerbackend._ir.step import IndexMap, Step, contiguous_strides, copy_step, is_memory
 
-_SHORT_ROW = 4
+SHORT_ROW = 4
 _SHORT_REDUCTION = 32  # up to this, combining a vector's lanes costs more than filling them
 _VECTOR = 16
 _LONG = 256
@@ -39,19 +39,19 @@ def _vector_dimension(step: Step) -> int:
     if any(node.op == "scan" and node.attr == "logsum" for node in step.nodes):
         # Along its row, each costly term would wait for the one before.
         return next((d for d in reversed(dims) if not step.reduced[d] and sizes[d] > 3), dims[-1])
-    if step.reduced[-1] and sizes[-1] <= _SHORT_REDUCTION and step.parts == 1 and _is_large(step):
+    if step.reduced[-1] and sizes[-1] <= _SHORT_REDUCTION and step.parts == 1 and is_large(step):
         wide = (dim for dim in reversed(dims) if not step.reduced[dim] and sizes[dim] >= _VECTOR)
         costs = {dim: _cost_along(step, dim) for dim in wide}
         # A row that fills a vector is only worth leaving if little has to be read with a stride.
         if costs and (sizes[-1] < _VECTOR or min(costs.values()) < 0.5):
             return min(costs, key=costs.__getitem__)
-    if len(sizes) == 1 or sizes[-1] > _SHORT_ROW:
+    if len(sizes) == 1 or sizes[-1] > SHORT_ROW:
         return dims[-1]
     longest = max(dims, key=sizes.__getitem__)
     return longest if sizes[longest] >= _LONG else dims[-1]
 
 
-def _is_large(step: Step) -> bool:
+def is_large(step: Step) -> bool:
     return math.prod(step.sizes) >= _FEWEST_POINTS
 
 
@@ -78,7 +78,7 @@ def with_operands_in_rows(step: Step, temporary: Callable[[int], int]) -> list[S
     for access in step.loads():
         is_strided = access.strides[order[-1]] not in (0, 1)
         is_reused = is_strided and _uses(step, access) >= _FEWEST_USES
-        if is_reused and access.operand not in written | step.gathered and _is_large(step):
+        if is_reused and access.operand not in written | step.gathered and is_large(step):
             dims = [dim for dim in order if access.strides[dim]]
             sizes = tuple(step.sizes[dim] for dim in dims)
             operand = temporary(math.prod(sizes) * ITEMSIZE[access.dtype])

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import mpmath
 import pytest
 import torch
 
@@ -36,7 +37,7 @@ def test_functions_at_the_edges_and_between(name, dtype, device):
 
 
 @BOTH
-def test_magnitudes_are_torchs_own_so_that_a_maximum_norm_finds_them(dtype, device):
+def test_a_maximum_norm_finds_its_magnitude(dtype, device):
     def program(z):
         norms = torch.linalg.vector_norm(z.requires_grad_(), math.inf, 1)
         return torch.autograd.grad(norms.sum(), z)
@@ -44,7 +45,16 @@ def test_magnitudes_are_torchs_own_so_that_a_maximum_norm_finds_them(dtype, devi
     z = torch.randn(200, 3, dtype=dtype)
     assert_same(program(eb.Tensor(z, device)), program(z.clone()))
     edges = torch.tensor([complex(*pair) for pair in itertools.product(EDGES, EDGES)])
-    check_kernel(torch.abs, edges, device=device)
+    check_kernel(torch.abs, edges.to(dtype), device=device)
+    check_kernel(lambda z: (z.norm(), z.norm(1, 0), torch.linalg.norm(z, 3, 1)), z, device=device)
+
+
+def test_magnitudes_in_double_precision_are_the_nearest():
+    sizes = 10 ** torch.linspace(-305, 307, 3000, dtype=torch.float64)
+    z = torch.randn(3000, dtype=torch.complex128) * sizes
+    with mpmath.workprec(200):
+        exact = [float(mpmath.hypot(x.real, x.imag)) for x in z.tolist()]
+    assert check_kernel(torch.abs, z).tolist() == exact
 
 
 def test_conversions_and_parts(device):

@@ -7,9 +7,11 @@ arithmetic as the others, so a value does not depend on its position.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.cpu import channels
 from eagerbackend._codegen.cpu.pointers import POINTER, Count, CpuBuilder, Matrix, Pointer
 from eagerbackend._codegen.cpu.transposing import copy_transposed
 from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated, combine
@@ -33,8 +35,10 @@ class CpuLoopNest(LoopNest):
         self._last = len(kernel.reduced) - 1
         self._turned: dict[int, Callable[[Point], Pointer]] = {}
         wide = any(node.op == "load" and node.dtype in ("f64", "i64") for node in kernel.nodes)
-        # Two registers a value hide the latency of a chain of dependent ops.
-        self.lanes = 2 * code.target.vector_bytes // (8 if wide else 4)
+        # Two registers a value hide the latency of a chain of dependent ops, and so do channels.
+        # The order of a reduction along the lanes must not depend on those.
+        registers = 1 if kernel.channels and not kernel.reduced[-1] else 2
+        self.lanes = max(registers * code.target.vector_bytes // (8 if wide else 4), 2)
 
     def write(self) -> str:
         top = self.start()
@@ -147,28 +151,27 @@ class CpuLoopNest(LoopNest):
 
     def load_all(self, nodes: list[int], point: Point) -> list[Reg]:
         values: dict[int, Reg] = {}
-        vectors: dict[int, tuple[Pointer, Count]] = {}
+        vectors: dict[int, int] = {}  # the access of each node
         for i in nodes:
             node = self.kernel.nodes[i]
             if node.op == "index":
                 values[i] = self._index(node.attr, node.dtype, point)
-                continue
-            address, shifts = self.address(node.attr, point), [point.values[a] for a in node.args]
-            if shifts and shifts[0].element == "i1":
-                values[i] = self._read_where(node.attr, shifts[0], point)
-                continue
-            if shifts and shifts[0].lanes > 1:
-                offsets = self._lane_offsets(node.attr, shifts[0])
-                values[i] = address.gather(offsets, self.lanes_that_exist(point))
-                continue
-            address = address + shifts[0] if shifts else address
-            if self.kernel.accesses[node.attr].strides[self._last]:
-                vectors[i] = address, self._step(node.attr)
+            elif node.args and (mask := point.values[node.args[0]]).element == "i1":
+                values[i] = self._read_where(node.attr, mask, point)
+            elif node.args:
+                values[i] = self._gathered(node.attr, node.args[0], point)
+            elif self.kernel.accesses[node.attr].strides[self._last]:
+                vectors[i] = node.attr
             else:
-                values[i] = address.read()
+                values[i] = self.address(node.attr, point).read()
+        runs = self._in_runs(vectors.values())
 
         def read_all(count: Reg | None) -> list[Reg]:
-            return [address.read(self.lanes, step, count) for address, step in vectors.values()]
+            found: dict[int, Reg] = {}
+            for run in runs:
+                read = self._read(self.address(run[0], point), run, count)
+                found.update(zip(run, read, strict=True))
+            return [found[access] for access in vectors.values()]
 
         if vectors:
             values.update(zip(vectors, self._by_fullness(point, read_all), strict=True))
@@ -186,8 +189,35 @@ class CpuLoopNest(LoopNest):
             return (base + position).read_where(mask, step)
         return base.gather(mask.pick(self._lane_offsets(access, position), 0), count)
 
+    def _in_runs(self, accesses: Iterable[int]) -> list[list[int]]:
+        """Channels that are neighbours go together, and any other access alone."""
+        left, runs = dict.fromkeys(accesses), []
+        for run in self.kernel.channels:
+            runs += [[*own] for is_in, own in itertools.groupby(run, left.__contains__) if is_in]
+        return runs + [[access] for access in left if not any(access in run for run in runs)]
+
+    def _read(self, first: Pointer, run: Sequence[int], count: Reg | None) -> list[Reg]:
+        return channels.read(first, len(run), self.lanes, self._step(run[0]), count)
+
+    def _gathered(self, access: int, shift_node: int, point: Point) -> Reg:
+        """The channels that the same shift picks are read with it, and kept for their turn."""
+        shift, nodes = point.values[shift_node], self.kernel.nodes
+        is_along = self.kernel.accesses[access].strides[self._last]
+        if shift.lanes == 1:
+            place = self.address(access, point) + shift
+            if not is_along:
+                return place.read()
+            return self._by_fullness(point, functools.partial(self._read, place, [access]))[0]
+        alike = {n.attr: i for i, n in enumerate(nodes) if n.op == "load" and shift_node in n.args}
+        run = next(run for run in self._in_runs(alike) if access in run)
+        first, offsets = self.address(run[0], point), self._lane_offsets(access, shift)
+        found = channels.gather(first, len(run), offsets, self.lanes_that_exist(point))
+        for own, value in zip(run, found, strict=True):
+            point.values[alike[own]] = value.ne(0) if nodes[alike[own]].dtype == "i1" else value
+        return found[run.index(access)]
+
     def store_all(self, stores: Sequence[Store], point: Point, shift: Reg | None) -> None:
-        writes = []
+        writes: dict[int, tuple[Pointer, Reg]] = {}
         for store in stores:
             address = self.address(store.access, point)
             value = point.values[store.value].to(address.element)
@@ -197,11 +227,12 @@ class CpuLoopNest(LoopNest):
             elif point.lanes_left is None:
                 address.write(value)
             else:
-                writes.append((address, value.spread(self.lanes), self._step(store.access)))
+                writes[store.access] = address, value.spread(self.lanes)
 
         def write_all(count: Reg | None) -> list[Reg]:
-            for address, value, step in writes:
-                address.write(value, step, count)
+            for run in self._in_runs(writes):
+                values = [writes[access][1] for access in run]
+                channels.write(writes[run[0]][0], values, self._step(run[0]), count)
             return []
 
         if writes:

@@ -144,19 +144,21 @@ class Pointer:
 
         if count is None and (value.lanes == 1 or step == 1):
             code.effect("llvm.store", [value, self.address], _UNALIGNED)
-        elif step == 2 and code.target.vector_bytes == 64:  # AVX2's masked stores are slow on AMD
-            mask = code.first_lanes(code.count(count or value.lanes) * 2, 2 * value.lanes)
-            mask &= code.const([True, False] * value.lanes, "i1", mask.lanes)
-            operands = [_spaced(value, 2), self.address, mask]
-            code.effect("llvm.intr.masked.store", operands, self._alignment)
         elif count is None:
             [*map(extract, range(value.lanes))]
         elif self.has_masked_moves and step == 1:
-            operands = [value, self.address, code.first_lanes(count, value.lanes)]
-            code.effect("llvm.intr.masked.store", operands, self._alignment)
+            self.write_where(value, code.first_lanes(count, value.lanes))
         else:
             with code.each(0, count) as lane:
                 extract(lane)
+
+    def write_where(self, value: Reg, mask: Reg) -> None:
+        self.code.effect("llvm.intr.masked.store", [value, self.address, mask], self._alignment)
+
+    @property
+    def has_quick_masked_stores(self) -> bool:
+        """AMD's processors take those of AVX2 an element at a time."""
+        return self.code.target.vector_bytes == 64
 
     @property
     def has_masked_moves(self) -> bool:

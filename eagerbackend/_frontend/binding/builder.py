@@ -134,8 +134,7 @@ class _Builder:
         if rule is not None and not (is_host and rule.native_on_host):
             return False
         require(is_host, "there is no rule for it")
-        has_dtypes = all(layout.dtype in DTYPES for layout in self.layouts)
-        if rule and rule.beats_native and has_dtypes and rule.beats_native(self.target, *self.args):
+        if rule and lowering.beats_native(self.schema, self.target, self.layouts, self.args):
             return False
         require(self.schema.is_library_call, NATIVE_IS_FAST)
         return True
@@ -315,7 +314,7 @@ class _Builder:
             require(not overlaps_itself(self.layouts[operand]), "its target overlaps itself")
         return Recipe(
             self.schema.name, call.steps, self.layouts, mutated, self.created, call.temporaries,
-            call.sizes, self.template.run_natively,
+            call.sizes, self.template.run_natively, is_heavy=call.is_heavy,
         )  # fmt: skip
 
     def _data_check(self, call: Call) -> Recipe | None:

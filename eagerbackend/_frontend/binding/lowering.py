@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from eagerbackend._core.dtypes import TORCH_NAMES
+from eagerbackend._core.target import Target
 from eagerbackend._frontend.schema import Schema
 from eagerbackend._ir import trace
 from eagerbackend._ir.complex_value import Complex
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._ir.value import Value
-from eagerbackend._ops.complex_numbers import BY_PARTS, COMPLEX_RULES, MIXED
+from eagerbackend._ops.complex_numbers import BY_PARTS, COMPLEX_BEATS_NATIVE, COMPLEX_RULES, MIXED
 from eagerbackend._ops.rule import Call, require
 
 DTYPES = {getattr(torch, name): short for short, name in TORCH_NAMES.items()}
@@ -47,6 +48,8 @@ def lower_complex(schema: Schema, call: Call, args: Sequence[Any], kwargs: dict[
     value = COMPLEX_RULES[schema.base](call, *args, **kwargs)
     require(isinstance(value, Complex) == call.has_complex_result, MIXED)
     target: Any = call.result(0, value.shape)
+    if value is target:
+        return None
     if isinstance(value, Value):
         return call.write(target, value)
     parts = value.parts
@@ -67,6 +70,16 @@ def _lower_by_parts(
         call.result = lambda position, shape, part=part: whole(position, shape).parts[part]  # type: ignore[misc]
         own = [x.parts[part] for x in sources]
         lower_real(schema, call, [own if sources is args[0] else own[0], *args[1:]], kwargs)
+
+
+def beats_native(schema: Schema, target: Target, layouts: Sequence[Layout], args: Any) -> bool:
+    """Whether a host takes this call of a rule that it otherwise leaves to torch."""
+    assert schema.rule is not None
+    dtypes = {layout.dtype for layout in layouts}
+    judge = schema.rule.beats_native if dtypes <= DTYPES.keys() else None
+    if dtypes and dtypes <= _PARTS.keys():
+        judge = COMPLEX_BEATS_NATIVE.get(schema.base)
+    return judge is not None and judge(target, *args)
 
 
 def has_complex_rule(schema: Schema) -> bool:

@@ -1,0 +1,91 @@
+"""Products of complex matrices, as a simulator of quantum circuits makes them."""
+
+import math
+
+import pytest
+import torch
+
+import eagerbackend as eb
+from eagerbackend._devices import targets
+from tests.planning import CPU, kernels_of, on_each_target
+from tests.support import assert_identical, check_kernel
+
+needs_avx2 = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch takes them")
+
+
+def whole(*shape, dtype=torch.complex64):
+    """Their sums are exact in any order."""
+    return torch.view_as_complex(torch.randint(-2, 3, (*shape, 2)).to(dtype.to_real()))
+
+
+def exactly(program, *operands, device="cpu"):
+    check_kernel(program, *operands, device=device, rtol=0, atol=0)
+
+
+@needs_avx2
+@pytest.mark.parametrize(("side", "dtype"), [(2, torch.complex128), (4, torch.complex64)])
+def test_a_gate_on_any_qubits(side, dtype):
+    def program(gate, state):
+        return [gate @ state.view(-1, side, after) for after in (1, 2, 8, 40)]
+
+    exactly(program, whole(side, side, dtype=dtype), whole(320 * 211, dtype=dtype))
+    assert not eb.stats().library_calls
+
+
+@needs_avx2
+def test_spellings_of_a_gate(device):
+    def program(gate, state):
+        by_axes = torch.tensordot(gate, state, ([1], [1])).movedim(0, 1)
+        return by_axes, torch.einsum("ab,ibj->iaj", gate.conj(), state), state.mT @ gate.mH
+
+    exactly(program, whole(2, 2), whole(9, 2, 70), device=device)
+    assert not eb.stats().library_calls
+
+
+def test_dense_products_at_any_strides(device):
+    def program(a, b):
+        wide, shared = a[0, :5] @ b[0].repeat(1, 5), torch.bmm(a, b[:1].expand(2, -1, -1))
+        return a @ b, b[0].mH @ a[1].T, wide, shared, a[:, ::2, 1:] @ b[:, 1:]
+
+    exactly(program, whole(2, 53, 37), whole(2, 37, 45), device=device)
+
+
+def test_an_out_with_other_strides(device):
+    x, gate, out = whole(2, 700), whole(2, 2), whole(700, 2)
+    exactly(lambda x, g, out: torch.mm(g, x, out=out.T), x, gate, out, device=device)
+    a, b, out = whole(40, 30), whole(30, 50), whole(40, 100)
+    exactly(lambda a, b, out: (torch.mm(a, b, out=out[:, ::2]), out), a, b, out, device=device)
+
+
+def test_gradients(device):
+    def slopes(gate, state):
+        turned = gate.requires_grad_() @ state.requires_grad_()
+        return torch.autograd.grad(torch.view_as_real(turned).square().sum(), (gate, state))
+
+    gate, state = whole(2, 2), whole(2, 700)
+    assert_identical(slopes(eb.Tensor(gate, device), eb.Tensor(state, device)), slopes(gate, state))
+
+
+@pytest.mark.parametrize("depth", [2, 30])
+def test_a_nan_reaches_both_parts_of_its_column(depth):
+    a, b = whole(depth, depth), whole(depth, 600)
+    b[1, 7] = complex(1, math.nan)
+    exactly(lambda a, b: torch.view_as_real(a @ b), a, b)
+
+
+@pytest.mark.quick
+@on_each_target
+def test_a_dense_product_is_one_real_product(target):
+    kernels = kernels_of(torch.mm, whole(64, 48), whole(48, 80), target=target)
+    assert [kernel.contraction is not None for kernel in kernels] == [False, True]
+
+
+@pytest.mark.quick
+def test_a_circuit_needs_no_kernel_for_each_gate():
+    def circuit(gate, state):
+        for qubit in range(8):
+            state = gate @ state.view(2**qubit, 2, -1)
+        return state
+
+    kernels = kernels_of(circuit, whole(2, 2), whole(2**14), target=CPU)
+    assert len(kernels) <= 3 and all(kernel.channels for kernel in kernels)
