@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from eagerbackend._core.dtypes import FLOATS, HALVES
 from eagerbackend._core.sizes import Formula
 from eagerbackend._ir.step import Step
 
 _serials = itertools.count()
+_PACKED = "u8", "i8", "i16", "i32"  # what quantized weights are kept in
 
 
 class Layout(NamedTuple):
@@ -84,6 +86,33 @@ class Recipe:
     @property
     def is_library_call(self) -> bool:
         return self.library_call is not None
+
+    @property
+    def factors(self) -> set[int]:
+        """The operands that its products could decode as they read them: on a CPU, the second."""
+        return {
+            access.operand
+            for step in self.steps
+            for node in step.contractions
+            if node.op == "product"
+            for access in step.maps_under(*node.args[node.attr.form != "tiles" : 2])
+            if 0 <= access.operand < len(self.layouts)
+        }
+
+    @property
+    def is_elementwise(self) -> bool:
+        return not self.is_library_call and not any(any(step.reduced) for step in self.steps)
+
+    @property
+    def widens(self) -> bool:
+        """Whether it makes floats of integers, or of narrower floats."""
+        pairs = (
+            (x.dtype, w.index_map.dtype) for s in self.steps for x in s.loads() for w in s.writes
+        )
+        return any(
+            written in FLOATS and (read in _PACKED or (read in HALVES and written not in HALVES))
+            for read, written in pairs
+        )
 
     @property
     def written(self) -> tuple[int, ...]:

@@ -89,6 +89,14 @@ class Step(NamedTuple):
         read = [node.attr for node in self.nodes if node.op in ("load", "index")]
         return [write.index_map for write in self.writes] + read
 
+    def maps_under(self, *roots: int) -> list[IndexMap]:
+        """Those of the loads and indices that these nodes are computed from."""
+        needed = set(roots)
+        for position in reversed(range(len(self.nodes))):
+            if position in needed:
+                needed.update(self.nodes[position].args)
+        return [self.nodes[i].attr for i in sorted(needed) if type(self.nodes[i].attr) is IndexMap]
+
     def with_maps(self, change: Callable[[IndexMap], IndexMap]) -> "Step":
         # Planning spends much of its time here, and `_replace` is several times slower.
         nodes = [

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from eagerbackend._core.contraction import Product
-from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, widened
+from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import GPU_BUSY_THREADS, GPU_WORKGROUP, NO_BUFFER, Accumulation, Node
 from eagerbackend._core.target import Target
@@ -157,7 +157,7 @@ class Trace:
         """The sum over `dims`, which keep size 1, of the product of the first two `operands`. They
         are as the `product` needs them. The result is laid out in the `order` of the other
         dimensions."""
-        shape, work = broadcast_shapes(*(x.shape for x in operands)), widened(operands[0].dtype)
+        shape, work = broadcast_shapes(*(x.shape for x in operands)), operands[0].promoted().dtype
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
         total = Value("product", work, shape, tuple(operands), product)
         return self._stored([total], dims, kept, order + dims, parts)[0]

@@ -54,10 +54,24 @@ def _times_vector(call: Call, a: Value, b: Value) -> Value:
     return contract(call, a, b, [a.rank - 1])
 
 
-@gpu_rule("_int_mm")
-def _int_mm(call: Call, a: Value, b: Value) -> Value:
-    """Only floats have tiles, so those take the sum in stretches that they get right."""
+def _bytes_beat_native(target: Target, a: Any, b: Any) -> bool:
+    """With VNNI torch has tiles too, which suit short sums and a row-major weight better."""
+    if len(a.shape) != 2 or len(b.shape) != 2 or not tiled.takes_bytes(target, a.shape[1]):
+        return False
+    if "avx512_vnni" not in target.features:
+        return True
+    is_few, has_units = a.shape[0] <= _MANY, "amx_int8" in target.features
+    return bool(b.strides[0] == 1 and (is_few or (a.shape[1] >= _LARGE and not has_units)))
+
+
+@gpu_rule("_int_mm", beats_native=_bytes_beat_native)
+def byte_matmul(call: Call, a: Value, b: Value) -> Value:
+    """A GPU has tiles only for floats, so those take the sum in stretches that they get right."""
     depth, most = a.shape[1], _EXACT_TERMS // 2 if "u8" in (a.dtype, b.dtype) else _EXACT_TERMS
+    if call.target.is_host:
+        if b.dtype == "i8" and tiled.takes_bytes(call.target, depth):
+            return tiled.byte_product(call, a, transposed(b))
+        return call.sum(a.promoted().unsqueeze(2) * b.promoted(), [1]).squeeze([1])
     if not 0 < depth <= most * _MOST_EXACT_SUMS:
         return matmul(call, a.promoted(), b.promoted())
     start, total = 0, constant(0, "i32")

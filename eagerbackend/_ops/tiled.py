@@ -68,6 +68,20 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
     return call.product((a, b), dims, kept, Product(form))
 
 
+def takes_bytes(target: Target, depth: int) -> bool:
+    return "avx2" in target.features and depth >= _LEAST_DOTTED_DEPTH
+
+
+def byte_product(call: Call, a: Value, b: Value) -> Value:
+    """``a @ b.T`` in 32 bits, for signed bytes in `b`. Copies put each sum's terms side by side."""
+    a, b = (
+        x if x.op == "load" and x.attr.strides[-1] == 1 else call.materialize(x) for x in (a, b)
+    )
+    if b.shape[0] == 1 or not b.attr.strides[0]:  # it has no columns that differ
+        return call.sum(a.promoted().unsqueeze(1) * b.promoted(), [2]).squeeze([2])
+    return call.product((a.unsqueeze(1), b.unsqueeze(0)), [2], [0, 1], Product("dots")).squeeze([2])
+
+
 def _last_run(dims: list[int], strides: Sequence[int]) -> list[int]:
     """The last of the dimensions, as far back as the strides are zero."""
     return list(itertools.takewhile(lambda dim: not strides[dim], reversed(dims)))[::-1]

@@ -280,7 +280,8 @@ def _sides(group: Group) -> tuple[str, list[bool]]:
     """The type of its products, and along which dimensions their second operands change."""
     step = next(step for step in group.steps.values() if step.contractions)
     product = step.contractions[0]
-    return product.dtype, [*map(bool, step.nodes[product.args[1]].attr.strides)]
+    strides = (access.strides for access in step.maps_under(product.args[1]))
+    return product.dtype, [*map(any, zip(*strides, strict=True))]
 
 
 def _are_channels(maps: set[IndexMap | None]) -> bool:

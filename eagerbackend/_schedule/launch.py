@@ -67,10 +67,14 @@ def _contraction_on_cpu(step: Step, label: str) -> Launch:
     if products:
         step = step.reordered(sorted(range(len(step.sizes)), key=lambda d: not step.reduced[d]))
         axes = list(map(Axis, step.sizes, step.reduced, range(len(step.sizes))))
-        depth, rights = sum(step.reduced), (step.nodes[node.args[1]].attr for node in products)
-        is_batch = products[0].attr.form != "window" and any(
-            access.strides[-2] for access in rights
-        )
+        depth, rights = sum(step.reduced), step.maps_under(*(node.args[1] for node in products))
+        is_batch = products[0].attr.form != "window" and any(w.strides[-2] for w in rights)
+        if is_batch and any(step.nodes[node.args[1]].op != "load" for node in products):
+            # Packed elements have cut the columns, whose outer part becomes a batch.
+            kept = range(depth, len(axes) - 1)
+            if rows := [dim for dim in kept if not any(w.strides[dim] for w in rights)]:
+                axes.insert(-1, axes.pop(rows[-1]))
+                is_batch = False
         if len(axes) == depth + 1 or is_batch:
             axes.insert(-1, Axis(1, False, None))
         if len(axes) == depth + 2:
@@ -78,12 +82,14 @@ def _contraction_on_cpu(step: Step, label: str) -> Launch:
         step = step.on_axes(axes)
     rank = len(step.sizes)
     inner = (*range(sum(step.reduced)), rank - 2, rank - 1) if products else (4, 5)
-    operands = {step.nodes[arg].attr for node in step.contractions for arg in node.args}
+    arguments = [arg for node in step.contractions for arg in node.args]
+    operands = step.maps_under(*arguments)
+    decoded = step.maps_under(*(arg for arg in arguments if step.nodes[arg].args))
 
     def kinds(access: IndexMap) -> list[int]:
         known = inner if access in operands else (*inner[:-2], rank - 1)
-        strides = enumerate(access.strides)
-        return [int(s) if dim in known and s in (0, 1) else DYNAMIC for dim, s in strides]
+        strides, fixed = enumerate(access.strides), (0, 1, 2) if access in decoded else (0, 1)
+        return [int(s) if dim in known and s in fixed else DYNAMIC for dim, s in strides]
 
     return _numbered(step, label, kinds)
 

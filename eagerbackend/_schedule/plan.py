@@ -12,6 +12,7 @@ from eagerbackend._core.target import Target
 from eagerbackend._ir.recipe import Op
 from eagerbackend._ir.step import IndexMap, NodeList, Step, is_memory, renumbered
 from eagerbackend._schedule import fusion, launch, tasks
+from eagerbackend._schedule.decoding import decode_in_products
 from eagerbackend._schedule.double_buffering import alternate
 from eagerbackend._schedule.forwarding import Piece, forward_copies
 from eagerbackend._schedule.interleaving import unrolled
@@ -34,8 +35,9 @@ def make_plan(ops: Sequence[Op], wanted: Sequence[bool], target: Target) -> Plan
     flat = _Flattened(ops, len(wanted))
     outputs = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
     steps = list(_with_constants_inlined(flat.steps, flat.filled, outputs))
-    live = tasks.live_positions(*fusion.operands_of(steps), outputs)
-    steps, names = [steps[p] for p in live], [flat.names[p] for p in live]
+    decoded = list(decode_in_products(steps, outputs, target, flat.add_temporary))
+    live = tasks.live_positions(*fusion.operands_of([step for _, step in decoded]), outputs)
+    steps, names = [decoded[p][1] for p in live], [flat.names[decoded[p][0]] for p in live]
     if target.is_host:  # a GPU's extra launches would cost more than the passes that they save
         turned = list(alternate(steps, flat.add_temporary))
         steps, names = [step for _, step in turned], [names[position] for position, _ in turned]

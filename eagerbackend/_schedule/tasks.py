@@ -1,5 +1,5 @@
 """Divides a run of ops into tasks: library calls, and clusters of fusible ops. A contraction
-starts a cluster, and the ops on its result join that.
+starts a cluster, with the ops that decode its weight, and the ops on its result join that.
 
 Only the structure of the ops is looked at, so the result serves any sizes. The layers of a model
 give equal clusters, which are then planned once.
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from eagerbackend._ir.recipe import Op
 
 MOST_OPS_A_CLUSTER = 256
+MOST_DECODING_OPS = 32
 # A cluster that waits for more ops keeps its inputs in memory, so it waits only this long.
 _MOST_CALLS_WAITED = 4
 # A value with more readers would tie them all into one cluster, as a gradient's norm does.
@@ -43,7 +44,8 @@ def divide(ops: Sequence[Op], alive: Sequence[bool]) -> list[Task]:
     writes = [[op.slots[operand] for operand in op.recipe.written] for op in ops]
     outputs = {slot for slot, is_alive in enumerate(alive) if is_alive}
     live = live_positions(reads, writes, outputs)
-    groups = _grouped(ops, dict(precedents(live, reads, writes)), _late_pieces(live, reads, writes))
+    dependencies = dict(precedents(live, reads, writes))
+    groups = _grouped(ops, dependencies, _late_pieces(live, reads, writes), outputs)
     pieces = [piece for group in groups for piece in _within_limit(ops, group)]
 
     tasks, needed, seen = [], outputs, set(outputs)
@@ -142,12 +144,23 @@ class _Group:
         self.ops, self.calls_before, self.is_open = [position], calls_before, is_open
 
 
+def _decodes_for(ops: Sequence[Op], group: _Group, last: Op, product: Op, kept: set[int]) -> bool:
+    """Whether a group, which has the `last` op, does no more than widen a temporary factor."""
+    if len(group.ops) > MOST_DECODING_OPS:
+        return False
+    recipes = [ops[position].recipe for position in group.ops]
+    if not (all(one.is_elementwise for one in recipes) and any(one.widens for one in recipes)):
+        return False
+    factors = {product.slots[operand] for operand in product.recipe.factors} - kept
+    return any(last.slots[operand] in factors for operand in last.recipe.written)
+
+
 def _grouped(
-    ops: Sequence[Op], dependencies: dict[int, Earlier], late_pieces: set[int]
+    ops: Sequence[Op], dependencies: dict[int, Earlier], late_pieces: set[int], outputs: set[int]
 ) -> list[list[int]]:
     """An op joins the open groups that it depends on, and closes any that it does not join. So no
     other op needs an open group, and each group can run in the place of its last op.
-    A contraction joins only its siblings."""
+    A contraction joins only its siblings, and what decodes its weight."""
     readers = Counter(
         p for earlier in dependencies.values() for p, reads in earlier.items() if reads
     )
@@ -162,7 +175,15 @@ def _grouped(
         calls += recipe.is_heavy
         hubs = [groups[p] for p in earlier if has_calls and readers[p] > _MOST_READERS]
         joined = dict.fromkeys(groups[p] for p in earlier)
-        for group in joined:
+        own_inputs = (
+            p for p, reads in earlier.items() if recipe.is_heavy and reads and readers[p] == 1
+        )
+        decoders = [
+            groups[p]
+            for p in own_inputs
+            if _decodes_for(ops, groups[p], ops[p], ops[position], outputs)
+        ]
+        for group in joined.keys() - decoders:
             if recipe.is_heavy or group in hubs or calls - group.calls_before > _MOST_CALLS_WAITED:
                 group.is_open = False
         if position in late_pieces or position in breaks:  # it joins only what makes its own part
@@ -173,6 +194,7 @@ def _grouped(
             keys = [(recipe, slots[operand]) for operand in recipe.read]
             siblings = (groups[sharers[key]] for key in keys if key in sharers)
             joined = dict.fromkeys(g for g in siblings if calls - g.calls_before <= _MOST_APART)
+            joined.update(dict.fromkeys(decoders))
             sharers.update(dict.fromkeys(keys, position))
         for group in (group for group in joined if group.is_open):
             own, taken = (own, group) if len(own.ops) > len(group.ops) else (group, own)

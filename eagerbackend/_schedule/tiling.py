@@ -75,14 +75,16 @@ def _loops(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, 
 
 def _products(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
     """Each group packs its own operands, so there are no more groups than strips would be."""
-    depth, *outer, rows, columns = geometry.sizes
+    *outer, rows, columns = geometry.sizes[sum(kernel.reduced) :]
+    depth = math.prod(geometry.sizes[: sum(kernel.reduced)])
     products = [node for node in kernel.nodes if node.op == "product"]
     count, matrices = len(products), math.prod(outer)
     work = matrices * columns * (depth * (rows + 4) * count // 2 + rows * _cost(kernel))
     useful = _useful_threads(work, threads)
     each = _shares(columns, larger(useful, 1))
     if products[0].attr.form == "dots":
-        height, width = smaller(rows, 96), smaller(_rounded_up(each, 24), 96)
+        height = smaller(rows, _rounded_up(_shares(rows, _shares(rows, 96)), 12))
+        width = smaller(_rounded_up(each, 24), 96)
     elif products[0].attr.form == "stream":
         widest = 8192 // count // ITEMSIZE[products[0].dtype]  # long rows stream best
         strips = _shares(each, widest)

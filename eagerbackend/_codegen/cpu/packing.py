@@ -1,33 +1,38 @@
 """Copies a block of an operand to scratch memory, widened and laid out for `tiles.multiply`."""
 
 from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.cpu.factors import COLUMNS, DEPTH, Factor
 from eagerbackend._codegen.cpu.pointers import Matrix, outlined
 from eagerbackend._codegen.cpu.tiles import Panels
 from eagerbackend._codegen.cpu.transposing import transposed
 
 
 @outlined
-def pack(source: Matrix, target: Panels, rows: Reg, columns: Reg) -> None:
-    """The last vector of each row is filled up with zeros, or with copies of the last column."""
-    code, widened = source.start.code, source.start.widened
+def pack(source: Matrix | Factor, target: Panels, rows: Reg, columns: Reg) -> None:
+    """The last vector of each row is filled up with zeros, or with copies of the last column. An
+    expression gives what it makes of those."""
+    code, factor = target.start.code, Factor.of(source)
     lanes = code.lanes_of(target.start.dtype)
 
     def along_rows() -> None:
-        with code.each(0, rows) as row, code.each(0, columns, lanes) as column:
-            value = source.at(row, column).read_up_to(lanes, columns - column, source.column_stride)
-            target.at(row, column).write(value)
+        with code.each(0, rows) as row:
+            depth = factor.place(row, 0)[:-1]
+            with code.each(0, columns, lanes) as column:
+                (value,) = factor.read_across([[*depth, column]], lanes, columns - column)
+                target.at(row, column).write(value)
 
     def by_squares() -> None:
         with code.each(0, columns, lanes) as column:
-            starts = [source.at(0, (column + j).at_most(columns - 1)) for j in range(lanes)]
+            starts = [factor.from_(0, (column + j).at_most(columns - 1)) for j in range(lanes)]
             with code.each(0, rows, lanes) as row:
                 row = row.at_most(rows - lanes)  # the last overlaps the one before
-                corner = target.at(row, column)
-                lines = [widened((start + row).read(lanes)) for start in starts]
+                corner, place = target.at(row, column), factor.place(row, 0)
+                lines = [factor.widened(start.read(place, lanes, DEPTH)) for start in starts]
                 for i, line in enumerate(transposed(lines)):
                     (corner + i * target.row_stride).write(line)
 
-    if source.row_stride == 1 and source.column_stride != 1:
-        code.either(rows >= lanes, by_squares, along_rows)
+    if factor.strides[DEPTH] == 1 and factor.strides[COLUMNS] != 1:
+        has_squares = (factor.runs[-1] % lanes).eq(0) if factor.runs else rows >= lanes
+        code.either(has_squares, by_squares, along_rows)
     else:
         along_rows()

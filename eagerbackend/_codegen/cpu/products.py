@@ -1,7 +1,8 @@
 """The loop nest for matrix products, with the elementwise ops on their results as an epilogue.
 
-The iteration space is (depth, *outer, rows, columns). A tile's sums are gathered in scratch
-memory, and the epilogue reads them from there while they are in the cache.
+The iteration space is (*depth, *outer, rows, columns). A tile's sums are gathered in scratch
+memory, and the epilogue reads them from there while they are in the cache. The second factor may be
+an expression. The first is memory, in which the depth is as one dimension.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu import tiles
+from eagerbackend._codegen.cpu.factors import Factor, Leaf
 from eagerbackend._codegen.cpu.loops import CpuLoopNest
 from eagerbackend._codegen.cpu.packing import pack
 from eagerbackend._codegen.cpu.pointers import CpuBuilder, Matrix
@@ -22,7 +24,6 @@ _SUMS_BYTES = 384 << 10
 _PACKED_BYTES = MOST_PACKED_COLUMNS * tiles.DEPTH_BYTES
 _PACKED_ROWS = 8 * TILE_ROWS
 _STREAMED_BLOCK = 2048
-_DEPTH = 0
 
 
 class Tile(NamedTuple):
@@ -58,6 +59,8 @@ class ProductNest(CpuLoopNest):
         }
         self._packed = code.tile(self._work, _PACKED_BYTES // ITEMSIZE[self._work])
         most = code.count(room) // pitch // height
+        if next(iter(self._nodes.values())).attr.form == "dots":
+            most = code.count(1)  # its rows are read again for every few columns
         rows, columns = self.sizes[self.rows], self.sizes[self.columns]
         down, strips = (rows + height - 1) // height, (columns + width - 1) // width
         first, end = self.share()
@@ -86,19 +89,45 @@ class ProductNest(CpuLoopNest):
         self.compute_rows(tile.point, ranges, self.parts)
 
     def sum_tile(self, node: Node, sums: Matrix, tile: Tile) -> None:
-        left, right = (self.kernel.nodes[arg].attr for arg in node.args)
-        a = self.matrix(left, tile.point, self.rows, _DEPTH).from_(tile.row)
-        b = self.matrix(right, tile.point, _DEPTH, self.columns).from_(0, tile.column)
+        left = self.kernel.nodes[node.args[0]].attr
+        a = self.matrix(left, tile.point, self.rows, self.reduced[-1]).from_(tile.row)
+        b = self._factor(node.args[1], tile.point).from_(0, tile.column)
         if node.attr.form == "dots":
-            tiles.dot_rows(a, b.transposed, sums, (tile.rows, tile.columns, self.sizes[_DEPTH]))
+            tiles.dots(a, b, sums, (tile.rows, tile.columns, self.count(self.reduced)))
         elif node.attr.form == "stream":
             self._by_streaming(a, b, sums, tile)
         else:
             self._by_panels(a, b, sums, tile)
 
-    def _by_streaming(self, a: Matrix, b: Matrix, sums: Matrix, tile: Tile) -> None:
+    def _factor(self, root: int, point: Point) -> Factor:
+        nodes, dims = self.kernel.nodes, [*self.reduced, self.columns]
+        origin = Point(
+            dict.fromkeys(range(len(self.sizes)), self.parts.like(0)) | point.coordinates
+        )
+
+        def leaf(node: Node) -> Leaf:
+            if node.op == "scalar":
+                return Leaf(self.scalars[node.attr], (0,) * len(dims))
+            strides = tuple(self.strides[node.attr][dim] for dim in dims)
+            if node.op == "index":
+                return Leaf(self.position(node.attr, origin).to(node.dtype), strides)
+            return Leaf(self.address(node.attr, origin), strides)
+
+        needed = sorted(self._needed([root], {}))
+        leaves = [i for i in needed if nodes[i].op in ("load", "index", "scalar")]
+        leaves.sort(key=lambda i: (nodes[i].op != "load", -len(self.dims[i].intersection(dims))))
+        expression = tuple(
+            Node("scalar", nodes[i].dtype, attr=leaves.index(i))
+            if i in leaves
+            else nodes[i]._replace(args=tuple(map(needed.index, nodes[i].args)))
+            for i in needed
+        )
+        runs = tuple(self.sizes[dim] for dim in self.reduced[1:])
+        return Factor(tuple(leaf(nodes[i]) for i in leaves), expression * (len(needed) > 1), runs)
+
+    def _by_streaming(self, a: Matrix, b: Factor, sums: Matrix, tile: Tile) -> None:
         """Each later block is summed apart: one running sum would gather rounding errors."""
-        code, depth, part = self.code, self.sizes[_DEPTH], sums._replace(start=self._packed)
+        code, depth, part = self.code, self.count(self.reduced), sums._replace(start=self._packed)
         lanes, no = code.lanes_of(self._work), code.const(False, "i1")
 
         def stream(first: Reg, target: Matrix) -> None:
@@ -112,8 +141,8 @@ class ProductNest(CpuLoopNest):
                 place = sums.at(row, column)
                 place.write(place.read(lanes) + part.at(row, column).read(lanes))
 
-    def _by_panels(self, a: Matrix, b: Matrix, sums: Matrix, tile: Tile) -> None:
-        code, depth, width = self.code, self.sizes[_DEPTH], self.schedule[1]
+    def _by_panels(self, a: Matrix, b: Factor, sums: Matrix, tile: Tile) -> None:
+        code, depth, width = self.code, self.count(self.reduced), self.schedule[1]
         most = tiles.DEPTH_BYTES // ITEMSIZE[self._work]
         block = (depth - 1) // ((depth + (most - 1)) // most) // 16 * 16 + 16  # in even parts
         is_last = tile.row + tile.rows >= self.sizes[self.rows]
@@ -123,7 +152,7 @@ class ProductNest(CpuLoopNest):
             panels = Panels.dense(self._packed, count)
             pack(b.from_(first), panels, count, tile.columns)
             with self._over_rows(a.from_(0, first), tile.rows, count) as (left, row, rows):
-                sizes, upcoming = (rows, tile.columns, count), (b.from_(*following), row)
+                sizes, upcoming = (rows, tile.columns, count), (b.from_(*following).bulk(), row)
                 tiles.multiply(left, panels, sums.from_(row), sizes, first > 0, upcoming)
 
     @contextlib.contextmanager

@@ -4,11 +4,15 @@ All write whole vectors, so `c` needs `SPARE_COLUMNS`. A tile that reaches past 
 computes that row again.
 """
 
+import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.cpu.dot_products import DotProduct, fma, narrow_dot_product
+from eagerbackend._codegen.cpu.factors import DEPTH, Factor
 from eagerbackend._codegen.cpu.pointers import CACHE_LINE, Count, Matrix, Pointer, outlined
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import TILE_ROWS
@@ -45,10 +49,6 @@ class Panels(NamedTuple):
         width = _panel_width(self.start)
         panel, inside = column // width, column % width
         return self.start + (panel * self.panel_stride + row * self.row_stride + inside)
-
-
-def fma(a: Reg, b: Reg, c: Reg) -> Reg:
-    return a.code.map("llvm.intr.fmuladd", a, b, c)
 
 
 @outlined
@@ -120,75 +120,118 @@ def _finish(places: Sequence[Pointer], sums: Sequence[Reg], adds: Reg) -> None:
         place.write(x)
 
 
-@outlined
 def dot_rows(a: Matrix, b: Matrix, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> None:
     """`c` becomes ``a @ b.T``, straight from contiguous rows that are at least a vector long."""
+    dots(a, Factor.of(b.transposed), c, sizes)
+
+
+@outlined
+def dots(a: Matrix, b: Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> None:
+    """`c` becomes ``a @ b``, by vectors along the depth, which is at least one vector long. If it
+    has several dimensions, the last is whole vectors."""
     code, dtype, (rows, columns, depth) = c.start.code, c.start.dtype, sizes
-    lanes = code.lanes_of(dtype)
+    unit = narrow_dot_product(code, a.start.dtype, b.dtype)
+    unit = unit or DotProduct(1, a.start.widened, b.widened, fma)
+    zero = code.const(0, dtype, code.lanes_of(dtype))
+    lanes, layer = zero.lanes * unit.terms, math.prod(b.runs, start=code.count(1))
     most_rows, width = (4, 6) if code.target.vector_registers >= 32 else (3, 4)
-    block = _DOT_DEPTH_BYTES // ITEMSIZE[dtype]
+    block = (code.count(_DOT_DEPTH_BYTES // ITEMSIZE[dtype] * unit.terms) // layer).at_least(1)
+    extent = depth // layer  # of the outermost dimension, as `block` is
+    # Narrow rows are soon done, so they are fetched from further ahead.
+    distance = width * (2 if ITEMSIZE[b.bulk().start.dtype] == 1 else 1)
 
     def tile(row: Reg, column: Reg, first: Reg, height: int) -> None:
         own = [(row + i).at_most(rows - 1) for i in range(height)]
         lefts = [*map(a.at, own)]
-        rights = [b.at((column + j).at_most(columns - 1)) for j in range(width)]
-        end = (first + block).at_most(depth)
+        rights = [b.from_(0, (column + j).at_most(columns - 1)) for j in range(width)]
+        end = (first + block).at_most(extent)
         # The tiles of these columns share the fetching of the next ones.
         turn, turns = row // most_rows, (rows + most_rows - 1) // most_rows
 
-        def step(k: Reg, sums: list[Reg], is_new: Reg | None = None) -> list[Reg]:
-            def read(start: Pointer) -> Reg:
-                value = start.widened((start + k).read(lanes))
-                return value if is_new is None else is_new.pick(value, 0.0)
+        def step(place: Sequence[Reg], sums: list[Reg], is_new: Reg | None = None) -> list[Reg]:
+            def fresh(value: Reg) -> Reg:
+                return value if is_new is None else is_new.pick(value, 0)
 
-            left, updated = [*map(read, lefts)], list(sums)
-            for j, right in enumerate(map(read, rights)):
+            k = place[0]
+            for run, at in zip(b.runs, place[1:], strict=True):
+                k = k * run + at
+            left, updated = [unit.left(fresh((x + k).read(lanes))) for x in lefts], list(sums)
+            for j, source in enumerate(rights):
+                right = unit.right(fresh(source.read([*place, 0], lanes, DEPTH)))
                 for i in range(height):
-                    updated[i * width + j] = fma(left[i], right, sums[i * width + j])
+                    updated[i * width + j] = unit.add(left[i], right, sums[i * width + j])
             return updated
 
-        pace = (turns + (lanes - 1)) // turns
-        ahead = [
-            b.at(column + width + j, first + turn * (end - first) // turns) for j in range(width)
-        ]
-        rest = (end - first) % lanes
-        state = [code.const(0, dtype, lanes)] * (height * width) + [pace.like(0)]
-        with code.each(first, end - rest, lanes, state) as k:
-            for start in ahead:
-                (start + state[-1]).prefetch(level=2)
-            state[:] = *step(k, state[:-1]), state[-1] + pace
-        sums = state[:-1]
-        is_new = ~code.first_lanes(lanes - rest, lanes)  # of a vector that overlaps the one before
-        sums = code.branch(rest > 0, lambda: step(end - lanes, sums, is_new), lambda: sums)
+        sums = [zero] * (height * width)
+        if b.runs:
+            with contextlib.ExitStack() as loops:
+                bounds = [(first, end), *((code.count(0), run) for run in b.runs)]
+                steps = [*[1] * len(b.runs), lanes]
+                each = zip(bounds, steps, strict=True)
+                place = [loops.enter_context(code.each(*ends, n, sums)) for ends, n in each]
+                for j in range(width):
+                    b.address([*place, column + (distance + j)]).prefetch(level=2)
+                sums[:] = step(place, sums)
+        else:
+            pace, start = (turns + (lanes - 1)) // turns, first + turn * (end - first) // turns
+            ahead = [b.address([start, column + (distance + j)]) for j in range(width)]
+            rest = (end - first) % lanes
+            with code.each(first, end - rest, lanes, state := [*sums, pace.like(0)]) as k:
+                for line in ahead:
+                    (line + state[-1]).prefetch(level=2)
+                state[:] = *step([k], state[:-1]), state[-1] + pace
+            is_new = ~code.first_lanes(lanes - rest, lanes)  # the last overlaps the one before
+            last = functools.partial(step, [end - lanes], state[:-1], is_new)
+            sums = code.branch(rest > 0, last, lambda: state[:-1])
         totals = [_lane_sums(sums[i * width :][:width]) for i in range(height)]
         _finish([c.at(i, column) for i in own], totals, first > 0)
 
     with (
         code.each(0, columns, width) as column,
-        code.each(0, depth, block) as first,
+        code.each(0, extent, block) as first,
         code.each(0, rows, most_rows) as row,
     ):
         alone, many = (functools.partial(tile, row, column, first, n) for n in (1, most_rows))
         code.either(rows - row < 2, alone, many)
+    if unit.excess:
+        _take_off_excess(a, c, sizes, unit)
+
+
+def _take_off_excess(a: Matrix, c: Matrix, sizes: tuple[Reg, Reg, Reg], unit: DotProduct) -> None:
+    """It is what a column of zeros would have given."""
+    code, (rows, columns, depth) = c.start.code, sizes
+    zero = code.const(0, c.start.dtype, code.lanes_of(c.start.dtype))
+    lanes = zero.lanes * unit.terms
+    right = unit.right(code.const(0, a.start.element, lanes))
+    with code.each(0, rows) as row:
+        with code.each(0, depth, lanes, total := [zero]) as k:
+            total[0] = unit.add(a.at(row, k).read_up_to(lanes, depth - k), right, total[0])
+        excess = code.across(Reg.__add__, total[0])
+        with code.each(0, columns, zero.lanes) as column:
+            c.at(row, column).write(c.at(row, column).read(zero.lanes) - excess)
 
 
 @outlined
-def stream_rows(a: Matrix, b: Matrix, c: Matrix, sizes: tuple[Reg, Reg, Reg], adds: Reg) -> None:
+def stream_rows(
+    a: Matrix, b: Matrix | Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg], adds: Reg
+) -> None:
     """`c` becomes, or `adds`, ``a @ b``. For few rows: `b` is read once, several rows at a time."""
     code, dtype, (rows, columns, depth) = c.start.code, c.start.dtype, sizes
-    lanes = code.lanes_of(dtype)
+    lanes, b = code.lanes_of(dtype), Factor.of(b)
     whole = depth // _STREAMS * _STREAMS
     for start, stop, count in (code.count(0), whole, _STREAMS), (whole, depth, 1):
-        with code.each(start, stop, count) as first, code.each(0, columns, lanes) as column:
-            left = columns - column
-            rights = [b.at(first + k, column).read_up_to(lanes, left) for k in range(count)]
-            for k in range(count):
-                b.at(first + (count + k), column).prefetch(level=2)
-            with code.each(0, rows) as row:
-                total, place = rights[0].like(0), c.at(row, column)
-                for k, right in enumerate(rights):
-                    total = fma(a.start.widened(a.at(row, first + k).read()), right, total)
-                place.write((adds | (first > 0)).pick(place.read(lanes) + total, total))
+        with code.each(start, stop, count) as first:
+            places = [b.place(first + k, 0)[:-1] for k in range(2 * count)]
+            with code.each(0, columns, lanes) as column:
+                now = [[*place, column] for place in places[:count]]
+                rights = b.read_across(now, lanes, columns - column)
+                for place in places[count:]:
+                    b.address([*place, column]).prefetch(level=2)
+                with code.each(0, rows) as row:
+                    total, sums = rights[0].like(0), c.at(row, column)
+                    for k, right in enumerate(rights):
+                        total = fma(a.start.widened(a.at(row, first + k).read()), right, total)
+                    sums.write((adds | (first > 0)).pick(sums.read(lanes) + total, total))
 
 
 def _lane_sums(vectors: Sequence[Reg]) -> Reg:
