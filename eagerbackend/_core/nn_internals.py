@@ -328,3 +328,8 @@ def untraced_compile_adapters(backends: tuple[str, ...]) -> dict[str, Callable[[
         module._WARNINGS_SHOWN.add("flex_attention_performance")  # its advice is to compile
 
     return {"torch._dynamo.eval_frame": frames, FLEX_ATTENTION_DEVICE_CHECK[0]: flex_attention}
+
+
+def packed_weight(layer: Any) -> Any:
+    """The object that holds the weight and the bias of one of `torch.ao`'s linear layers."""
+    return layer._modules["_packed_params"]._packed_params

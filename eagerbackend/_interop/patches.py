@@ -19,6 +19,7 @@ from eagerbackend._frontend.subclasses import has_own_dispatch
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import (
     checkpoints,
+    dynamic_layers,
     forking,
     generators,
     identity,
@@ -63,6 +64,7 @@ def _install() -> object:
     checkpoints.install()
     mapped_files.install()
     lazy_modules.install()
+    dynamic_layers.install()
     training.install()
     generators.accept_backend_states()
     inheritance.keep_loader_workers_native()

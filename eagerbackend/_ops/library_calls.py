@@ -19,7 +19,7 @@ LIBRARY_CALLS = WITH_OUT | {
     *_WITH_BACKWARD,
     *(f"{name}_backward" for name in _WITH_BACKWARD),
     *"""dot roll constant_pad_nd embedding_dense_backward nll_loss_backward nll_loss2d_backward
-    _fft_c2c _fft_r2c _fft_c2r _int_mm""".split(),
+    _fft_c2c _fft_r2c _fft_c2r _int_mm _weight_int8pack_mm _weight_int4pack_mm_for_cpu""".split(),
 }
 
 _LAPACK = (

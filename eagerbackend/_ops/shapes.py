@@ -184,6 +184,21 @@ def _group_norm_backward(probed: Any, grad: Layout, x: Layout, mean: Layout, *re
     return None
 
 
+def _of_the_weight(x: Layout, *rest: Any) -> list[int]:
+    return [size for one in rest if isinstance(one, Layout) for size in one.shape] + [x.shape[1]]
+
+
+@_shapes("_weight_int8pack_mm _weight_int4pack_mm_for_cpu", kept=_of_the_weight)
+def _with_packed_weight(probed: Any, x: Layout, weight: Layout, *rest: Any) -> Shapes:
+    """Torch asks for multiples of all sizes but the rows, and takes some of that on trust."""
+    (columns, stored), depth, scales = map(int, weight.shape), int(x.shape[1]), rest[-1]
+    if len(rest) == 1:
+        fits = stored == depth and scales.shape == (columns,)
+    else:
+        fits = 2 * stored == depth and scales.shape == (depth // rest[0], columns, 2)
+    return [(x.shape[0], columns)] if fits else None
+
+
 @_shapes("embedding_dense_backward")
 def _embedding_backward(probed: Any, grad: Layout, index: Layout, rows: int, *_: Any) -> Shapes:
     return [(rows, grad.shape[-1])] if grad.shape[:-1] == index.shape else None

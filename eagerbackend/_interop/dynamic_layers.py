@@ -1,0 +1,83 @@
+"""Has `torch.ao`'s dynamic linear layers run as kernels.
+
+Their weight is packed in an object that only torch's engine can read, and that never changes. So it
+is unpacked once for each device, and the copy lives as long as the layer has that object.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from eagerbackend._core import nn_internals, torch_internals
+from eagerbackend._core.wrapping import Function
+from eagerbackend._devices.device import Device
+from eagerbackend._frontend.composed.dynamic_linear import dynamic_linear
+from eagerbackend._frontend.tensor import Tensor, device_of
+from eagerbackend._interop.on_import import adapt_when_imported
+
+
+class _Unpacked:
+    """Its `operands` are empty if torch's engine is not one that the kernels agree with."""
+
+    def __init__(self, layer: Any, packed: Any, forward: Function, device: Device) -> None:
+        self.packed, self.device = packed, device
+        with torch_internals.native():
+            weight, bias = layer.weight(), layer.bias()
+            self.bias = None if bias is None else bias.detach()  # which its owner may still change
+            self.operands = _operands(weight)
+            x = torch.arange(2.0 * weight.shape[1], device="cpu").float().cos().view(2, -1) + 0.25
+            if not (weight.numel() and torch.allclose(self(x), forward(layer, x), 1e-4, 1e-5)):
+                self.operands = []
+        self.operands = [t if t is None else Tensor(t, device) for t in self.operands]
+        self.depth = weight.shape[1]
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if len(self.operands) == 1:
+            y = F.linear(x, self.operands[0].float())
+        else:
+            y = _dynamic_linear(x, *self.operands)
+        return y if self.bias is None else y + self.bias
+
+
+_dynamic_linear = torch_internals.entry_point(dynamic_linear)
+_unpacked = weakref.WeakKeyDictionary[torch.nn.Module, _Unpacked]()
+
+
+def _operands(weight: torch.Tensor) -> list[Any]:
+    if not weight.is_quantized:
+        return [weight.half()]
+    if weight.qscheme() == torch.per_tensor_affine:
+        ones = torch.ones(len(weight), dtype=torch.float64, device="cpu")
+        scales, zeros = ones * weight.q_scale(), ones * weight.q_zero_point()
+    else:
+        scales, zeros = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
+    levels, zeros = weight.int_repr(), zeros.int()
+    sums = levels.sum(1, dtype=torch.int32) - zeros * weight.shape[1]
+    return [levels, scales.float(), sums, zeros if zeros.any() else None]
+
+
+def install() -> None:
+    adapt_when_imported("torch.ao.nn.quantized.dynamic.modules.linear", _adapt)
+
+
+def _adapt(module: Any) -> None:
+    original = module.Linear.forward
+
+    # TorchScript compiles the original's source, with the globals of this module.
+    @functools.wraps(original)
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+        is_ours = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and x.dim() > 1
+        if not is_ours or torch.compiler.is_compiling() or torch_internals.is_recording_reads():
+            return original(self, x)
+        known, packed, device = _unpacked.get(self), nn_internals.packed_weight(self), device_of(x)
+        if known is None or known.packed is not packed or known.device is not device:
+            assert device is not None
+            known = _unpacked[self] = _Unpacked(self, packed, original, device)
+        if known.operands and x.numel() and x.shape[-1] == known.depth and not x.requires_grad:
+            return known(x)
+        return original(self, x)
+
+    module.Linear.forward = forward
