@@ -178,6 +178,8 @@ def _only_feeds(feeder: Group, scatter: Group, stored: set[int], target: Target)
     if feeder.scatters or feeder.products or feeder.parts > 1:
         return False
     targets = {w.operand for s in scatter.steps.values() if s.is_irregular for w in s.writes}
+    if all(scatter.reduced) and any(step.gathered for step in feeder.steps.values()):
+        return False  # all threads can gather, and the scatter's one has the cache to itself
     return (
         feeder.cost + scatter.cost <= (0 if target.is_gpu else _MOST_SCATTER_COST)
         and targets.isdisjoint(feeder.footprint)

@@ -15,9 +15,21 @@ from eagerbackend._codegen.cpu import channels
 from eagerbackend._codegen.cpu.pointers import POINTER, Count, CpuBuilder, Matrix, Pointer
 from eagerbackend._codegen.cpu.transposing import copy_transposed
 from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated, combine
-from eagerbackend._core.kernel import TRANSPOSE_TILE, Kernel, Store
+from eagerbackend._core.kernel import TRANSPOSE_TILE, Kernel, Store, cost_of
 
 Ranges = Sequence[tuple[int, Reg, Reg]]  # each is a dimension, a start and a stop
+
+
+_MOST_SCALAR_COST = 20
+
+
+def _is_light_scatter(kernel: Kernel) -> bool:
+    """One whose lanes collide, and which would take longer to take its vectors apart than they
+    save."""
+    is_plain = all(store.shift is not None for store in kernel.stores) and not kernel.channels
+    has_rows = any(node.op in ("reduce", "scan") for node in kernel.nodes)
+    is_light = sum(map(cost_of, kernel.nodes)) <= _MOST_SCALAR_COST
+    return kernel.reduced[-1] and is_plain and is_light and not has_rows
 
 
 class CpuLoopNest(LoopNest):
@@ -39,6 +51,8 @@ class CpuLoopNest(LoopNest):
         # The order of a reduction along the lanes must not depend on those.
         registers = 1 if kernel.channels and not kernel.reduced[-1] else 2
         self.lanes = max(registers * code.target.vector_bytes // (8 if wide else 4), 2)
+        if _is_light_scatter(kernel):
+            self.lanes = 1
 
     def write(self) -> str:
         top = self.start()
@@ -255,6 +269,9 @@ class CpuLoopNest(LoopNest):
             place.write(total, step, count)
             return []
 
+        if self.lanes == 1:
+            put(address + shift, value)
+            return
         if shift.lanes == 1 and self._last in self.kept:
             self._by_fullness(point, functools.partial(put, address + shift, value))
             return
@@ -268,11 +285,13 @@ class CpuLoopNest(LoopNest):
         """`write` gets the number of lanes of a partial vector."""
         left = point.lanes_left
         assert left is not None
+        if self.lanes == 1:
+            return write(None)
         return self.code.branch(left >= self.lanes, lambda: write(None), lambda: write(left))
 
     def _index(self, access: int, element: str, point: Point) -> Reg:
         first = self.position(access, point).to(element)
-        if self.kernel.accesses[access].strides[self._last] == 0:
+        if self.lanes == 1 or self.kernel.accesses[access].strides[self._last] == 0:
             return first
         step = self.code.count(self._step(access)).to(element)
         return self.code.lane_numbers(element, self.lanes) * step + first
