@@ -2,9 +2,12 @@
 // is new or unusual goes on to `__torch_dispatch__`, as it would without this module.
 #pragma once
 
+#include <ATen/core/PythonFallbackKernel.h>
+
 #include "attention.h"
 #include "draws.h"
 #include "record.h"
+#include "views.h"
 
 namespace eagerbackend {
 
@@ -76,6 +79,18 @@ class Call {
   // False if Python has to take the call, which is then untouched.
   bool take() {
     return is_watched() ? in_a_span([this] { return follow_route(); }) : follow_route();
+  }
+
+  // The same, ahead of autograd's kernels, whose work it does for a call that they do not follow.
+  bool take_early() {
+    if (!keys_.has(c10::DispatchKey::ADInplaceOrView)) return take();
+    if (!op_.schema().arguments()[0].alias_info()) return false;
+    const at::Tensor self = arguments_[0].toTensor();
+    if (route_.kind != Kind::kView)
+      return take() && (self.unsafeGetTensorImpl()->bump_version(), true);
+    const Ancestry ancestry(self);
+    if (!is_ours(self) || !ancestry.is_simple() || !take()) return false;
+    return ancestry.give_to(stack_->back().toTensor()), true;
   }
 
  private:
@@ -389,6 +404,43 @@ inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
   Call(op, keys, stack).run();
 }
 
+// The first stop of a call that is bound for the Python key. Most have no business in between.
+inline void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet usual({Key::CPU, Key::BackendSelect, Key::Python, Key::AutogradCPU,
+                                       Key::ADInplaceOrView, Key::PythonTLSSnapshot});
+  bool is_direct = usual.isSupersetOf(keys) && has_usual_keys();
+  for_each_tensor(torch::jit::last(*stack, op.schema().arguments().size()),
+                  [&](const at::Tensor& tensor) { is_direct = is_direct && !is_followed(tensor); });
+  if (is_direct) {
+    Gil gil;
+    if (Call(op, keys, stack).take_early()) return;
+  }
+  const at::impl::MaybeSetTLSOnEntryGuard snapshot;  // as torch's own kernel for this key does
+  op.redispatchBoxed(keys & c10::DispatchKeySet(keys.FULL_AFTER, Key::PythonTLSSnapshot), stack);
+}
+
+// Whether autograd, where it follows no operand, only notes a write to the first one, or a view of
+// it that strides describe.
+inline bool can_enter_early(const c10::FunctionSchema& schema, Kind kind) {
+  const auto& formals = schema.arguments();
+  const auto is_aliased = [](const c10::Argument& formal) { return formal.alias_info(); };
+  const auto is_tensor = [](const c10::Argument& formal) {
+    return formal.type()->kind() == c10::TypeKind::TensorType;
+  };
+  if (formals.empty() || std::any_of(formals.begin() + 1, formals.end(), is_aliased)) return false;
+  if (is_aliased(formals[0]) && !is_tensor(formals[0])) return false;
+  if (kind == Kind::kView) {
+    constexpr std::string_view others[] = {"aten::detach", "aten::_conj", "aten::_neg_view",
+                                           "aten::view_as_real", "aten::view_as_complex"};
+    return is_tensor(schema.returns()[0]) && !schema.is_mutable() &&
+           schema.overload_name() != "dtype" && std::ranges::count(others, schema.name()) == 0;
+  }
+  const bool is_computed = kind == Kind::kComputed || kind == Kind::kCounting ||
+                           kind == Kind::kConverted || kind == Kind::kIndexed;
+  return is_computed && (!is_aliased(formals[0]) || formals[0].alias_info()->isWrite());
+}
+
 inline c10::OperatorHandle operator_of(py::handle schema) {
   const auto [name, overload] =
       schema.attr("full_name").cast<std::pair<std::string, std::string>>();
@@ -435,6 +487,8 @@ inline void take_over(py::object schema, int kind, py::object reason_on_host, py
   }
   routes[&op.schema()] = route;
   replace_kernel<&intercept>(op, c10::DispatchKey::Python);
+  if (can_enter_early(op.schema(), route->kind) && (route->roles || route->kind == Kind::kView))
+    replace_kernel<&enter>(op, c10::DispatchKey::PythonTLSSnapshot);
 }
 
 }  // namespace eagerbackend

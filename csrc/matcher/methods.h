@@ -1,4 +1,4 @@
-// The most frequent methods of a backend tensor: arithmetic and reads. Torch's way to an op
+// The most frequent methods of a backend tensor: arithmetic, views and reads. Torch's way to an op
 // parses arguments and lets go of the GIL, which the matcher would then take back.
 // Whatever is unusual goes to the method that Python would have found.
 #pragma once
@@ -14,9 +14,19 @@ void translate_exception_to_python(const std::exception_ptr& error);
 
 namespace eagerbackend::methods {
 
+struct Method;
+using Given = std::span<PyObject*>;  // `self` first
+
+// Each gives null for a call that it leaves to torch. A `keyword` names the last of `given`.
+using Taker = py::object(const Method& method, Given given, PyObject* keyword);
+inline Taker compute, read, convert;
+template <bool (View::*kFind)(View::Integers), bool kTakesList = false>
+py::object view(const Method& method, Given given, PyObject* keyword);
+
 struct Method {
   const char* name;
-  const char *op = nullptr, *overload = "Tensor";  // unless it is a read
+  Taker* take;
+  const char *op = nullptr, *overload = "Tensor";  // that it computes
   PyObject *text, *original, *torchs;
   std::optional<c10::OperatorHandle> handle;
   PyMethodDef definition;
@@ -25,11 +35,18 @@ struct Method {
 // A reflected operator follows its plain one.
 // clang-format off
 inline Method all[] = {
-    {"__add__", "add"}, {"__radd__", "add"}, {"__mul__", "mul"}, {"__rmul__", "mul"},
-    {"__sub__", "sub"}, {"__truediv__", "div"}, {"sqrt", "sqrt", ""},
-    {"__iadd__", "add_"}, {"add_", "add_"}, {"mul_", "mul_"}, {"lerp_", "lerp_", "Scalar"},
-    {"addcmul_", "addcmul_", ""}, {"addcdiv_", "addcdiv_", ""},
-    {"item"}, {"tolist"}, {"__bool__"}, {"__int__"}, {"__float__"}};
+    {"__add__", compute, "add"}, {"__radd__", compute, "add"},
+    {"__mul__", compute, "mul"}, {"__rmul__", compute, "mul"},
+    {"__sub__", compute, "sub"}, {"__truediv__", compute, "div"}, {"sqrt", compute, "sqrt", ""},
+    {"pow", compute, "pow", "Tensor_Scalar"},
+    {"__iadd__", compute, "add_"}, {"add_", compute, "add_"}, {"mul_", compute, "mul_"},
+    {"lerp_", compute, "lerp_", "Scalar"},
+    {"addcmul_", compute, "addcmul_", ""}, {"addcdiv_", compute, "addcdiv_", ""},
+    {"view", view<&View::reshape, true>}, {"reshape", view<&View::reshape, true>},
+    {"permute", view<&View::permute, true>}, {"transpose", view<&View::transpose>},
+    {"t", view<&View::t>}, {"unsqueeze", view<&View::unsqueeze>},
+    {"squeeze", view<&View::squeeze>}, {"flatten", view<&View::flatten>}, {"to", convert},
+    {"item", read}, {"tolist", read}, {"__bool__", read}, {"__int__", read}, {"__float__", read}};
 // clang-format on
 
 inline PyTypeObject* tensor_type() { return (PyTypeObject*)package.tensor_type.ptr(); }
@@ -53,14 +70,8 @@ inline c10::IValue as_argument(PyObject* object, const c10::Argument& formal) {
   return wrapped.unsafeGetTensorImpl()->set_wrapped_number(true), wrapped;
 }
 
-inline bool is_followed(const at::Tensor& tensor) {
-  if (tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr) return false;
-  return (c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
-}
-
-// The `keyword` names the last of `given`.
-inline py::object compute(const c10::OperatorHandle& op, std::span<PyObject*> given,
-                          PyObject* keyword) {
+inline py::object compute(const Method& method, Given given, PyObject* keyword) {
+  const c10::OperatorHandle& op = *method.handle;
   const std::vector<c10::Argument>& formals = op.schema().arguments();
   const size_t positional = formals.size() - formals.back().kwarg_only();
   if (given.size() != positional + (keyword != nullptr) || given.size() > formals.size()) return {};
@@ -84,8 +95,34 @@ inline py::object compute(const c10::OperatorHandle& op, std::span<PyObject*> gi
   return own(THPVariable_Wrap(stack[0].toTensor()));
 }
 
-inline py::object read(const Method& method, PyObject* self) {
-  const at::Tensor plain = peek(unpack(self));
+template <bool (View::*kFind)(View::Integers), bool kTakesList>
+py::object view(const Method&, Given given, PyObject* keyword) {
+  const at::Tensor& tensor = unpack(given[0]);
+  if (keyword || at::hasCallbacks() || !is_ordinary(tensor) || is_followed(tensor)) return {};
+  Given items = given.subspan(1);
+  if (PyObject* list = kTakesList && items.size() == 1 ? items[0] : nullptr) {
+    if (PyTuple_Check(list) || PyList_CheckExact(list))  // a `torch.Size` is a tuple
+      items = Given(PySequence_Fast_ITEMS(list), PySequence_Fast_GET_SIZE(list));
+  }
+  at::DimVector numbers;
+  for (PyObject* item : items) {
+    int overflowed = !PyLong_CheckExact(item);
+    if (!overflowed) numbers.push_back(PyLong_AsLongLongAndOverflow(item, &overflowed));
+    if (overflowed) return {};
+  }
+  View found(tensor);
+  return found.is_possible() && (found.*kFind)(numbers) ? found.make() : py::object();
+}
+
+// Libraries ask for the dtype that a tensor already has, several times in each layer.
+inline py::object convert(const Method&, Given given, PyObject* keyword) {
+  if (given.size() != 2 || !THPDtype_Check(given[1]) || at::hasCallbacks()) return {};
+  if (keyword && PyUnicode_CompareWithASCIIString(keyword, "dtype")) return {};
+  return unpack(given[0]).scalar_type() == dtype_of(given[1]) ? borrow(given[0]) : py::object();
+}
+
+inline py::object read(const Method& method, Given given, PyObject*) {
+  const at::Tensor plain = given.size() == 1 ? peek(unpack(given[0])) : at::Tensor();
   if (!plain.defined()) return {};
   c10::impl::ForceDispatchKeyGuard native(package.native_included, package.native_excluded);
   return own(PyObject_CallOneArg(method.torchs, own(THPVariable_Wrap(plain)).ptr()));
@@ -98,19 +135,15 @@ PyObject* call(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject
   SmallVector<PyObject*, 8> given;
   given.push_back(self), given.append({args, args + count + named});
   PyTypeObject* base = tensor_type()->tp_base;
-  if (std::string_view(method.name).starts_with("__r") && count == 1 && Py_TYPE(*args) == base) {
+  if (count == 1 && Py_TYPE(*args) == base && std::string_view(method.name).starts_with("__r")) {
     return PyObject_CallMethodOneArg(*args, (&method - 1)->text,
                                      self);  // Python asks a subclass first
   }
-  PyObject* other = method.op ? _PyType_Lookup(base, method.text) : method.original;
+  PyObject* other = method.take == read ? method.original : _PyType_Lookup(base, method.text);
+  const bool is_patched = method.take != read && other != method.torchs;
   py::object result;
-  if (Py_TYPE(self) == tensor_type() && named <= 1 && indexing::is_unobserved()) {
-    if (other == method.torchs && method.op) {  // or someone has patched it
-      result = compute(*method.handle, given, named ? PyTuple_GET_ITEM(keywords, 0) : nullptr);
-    } else if (!method.op && given.size() == 1) {
-      result = read(method, self);
-    }
-  }
+  if (Py_TYPE(self) == tensor_type() && named <= 1 && !is_patched && is_unobserved())
+    result = method.take(method, given, named ? PyTuple_GET_ITEM(keywords, 0) : nullptr);
   return result ? result.release().ptr()
                 : PyObject_Vectorcall(other, given.data(), count + 1, keywords);
 } catch (...) {
