@@ -5,16 +5,30 @@
 
 namespace eagerbackend {
 
-constexpr int64_t kMostIndicesSeen = 1 << 19;  // torch's threads are faster for more
+constexpr int64_t kMostIndicesSeen = 1 << 20;  // torch's threads are faster for more
 
 struct Bound {
+  static constexpr int kBlock = 128;
   int64_t start, stop, ignored;
 
   template <typename Index>
   bool holds(const void* memory, int64_t offset, int64_t count) const {
     const Index* first = static_cast<const Index*>(memory) + offset;
-    return std::all_of(first, first + count,
-                       [this](int64_t i) { return (start <= i && i < stop) || i == ignored; });
+    const auto is_valid = [this](int64_t i) { return (start <= i && i < stop) || i == ignored; };
+    for (; count >= kBlock; first += kBlock, count -= kBlock) {
+      if (!is_inside(first) && !std::all_of(first, first + kBlock, is_valid)) return false;
+    }
+    return std::all_of(first, first + count, is_valid);
+  }
+
+  // Of a block. With no comparison, the compiler makes vectors of it on any processor.
+  template <typename Index>
+  bool is_inside(const Index* block) const {
+    const uint64_t least = start, most = stop - 1;
+    uint64_t signs = 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < kBlock; ++i) signs |= (block[i] - least) | (most - block[i]);
+    return signs >> 63 == 0;
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "draws.h"
+#include "masks.h"
 #include "record.h"
 #include "views.h"
 
@@ -314,6 +315,7 @@ class Call {
     {
       Pins pins(operands_);
       py::gil_scoped_release unlocked;
+      if (route_.kind == Kind::kIndexed && !is_named) expand_mask(&argument(0), arguments_.size());
       is_named ? run_for_cpu() : run_natively();
     }
     if (!reason.is_none()) count_native(reason, is_intended);

@@ -2,6 +2,7 @@
 
 Where that would leave a GPU a few threads and a long loop, the places are sorted, and each run of
 equal ones is joined in blocks. That needs no atomics, so every launch gives the same bits.
+A CPU's threads share the terms of an extreme or of integers, whose order does not matter.
 """
 
 import math
@@ -9,26 +10,57 @@ from collections.abc import Sequence
 
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE
 from eagerbackend._core.kernel import Accumulation, identity_of, kind_of
+from eagerbackend._core.sizes import larger, smaller
 from eagerbackend._ir.step import IndexMap
 from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
 from eagerbackend._ir.value import Value, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops import gpu_scans
-from eagerbackend._ops.indexing import moved, shift_along, take_along
+from eagerbackend._ops.indexing import LEAST_ROW, moved, shift_along, take_along
 from eagerbackend._ops.rule import Call, require
 from eagerbackend._ops.sorting import first_in_order
 
 NO_ACCUMULATION = "there is no kernel that accumulates in this dtype"
 _BLOCK = 32
 _THIN = 32  # with so many places for each column, sorting them is quicker
+_FEWEST_SHARED, _MOST_SHARES = 1 << 16, 8
+_TERMS_A_COPY = 2  # for each element of the target, which pay for filling the copy and joining it
 _JOINS = {"sum": Value.__add__, "prod": Value.__mul__, "max": f.maximum, "min": f.minimum}
 
 
 def put_along(
     call: Call, target: Value, dim: int, index: Value, value: Value, *, accumulate: Accumulation
 ) -> None:
+    if call.target.is_host and _is_worth_sharing(target, index, accumulate):
+        index, value = _put_in_shares(call, target, index, value, accumulate)
     origin = target.narrow(dim, 0, 1)
     put_shifted(call, origin, shift_along(call, target, dim, index), value, [dim], accumulate)
+
+
+def _is_worth_sharing(target: Value, index: Value, accumulate: Accumulation) -> bool:
+    """One thread would take it all, and no order of the terms changes the result."""
+    is_exact = accumulate in ("max", "min") or (accumulate and not target.is_float)
+    if not is_exact or ITEMSIZE[target.dtype] < 4 or target.rank != 1 or index.rank != 1:
+        return False
+    return bool(index.shape[0] >= larger(_FEWEST_SHARED, _TERMS_A_COPY * 2 * target.shape[0]))
+
+
+def _put_in_shares(
+    call: Call, target: Value, index: Value, value: Value, accumulate: Accumulation
+) -> tuple[Value, Value]:
+    """Each thread has a copy of the target to itself. Returns the few terms that are left over."""
+    (count,), (size,), kind = index.shape, target.shape, kind_of(accumulate)
+    shares = 2 * smaller(larger(count // (4 * _TERMS_A_COPY * size), 1), _MOST_SHARES // 2)
+    each, value = (count - 1) // shares, value.to(target.dtype).expand(index.shape)
+    # With a gap, so that no two of them have a cache line in common.
+    copies = call.temporary(target.dtype, (shares, size + LEAST_ROW))
+    call.write(copies, copies.like(identity_of(kind, target.dtype)))
+    copies = copies.narrow(1, 0, size)
+    places, terms = (x.unflatten(0, (shares, each)) for x in (index, value))
+    put_along(call, copies, 1, places, terms, accumulate=accumulate)
+    call.write(target, _JOINS[kind](target, call.reduce(kind, copies, [0]).squeeze([0])))
+    rest = shares * each, count - shares * each
+    return index.narrow(0, *rest), value.narrow(0, *rest)
 
 
 def put_shifted(

@@ -158,3 +158,22 @@ def test_bad_calls_get_torchs_errors(gpu):
         x.masked_scatter(mask, x[0, :9])
     with pytest.raises(RuntimeError, match="expected BoolTensor"):
         x.masked_select(mask.int())
+
+
+@pytest.mark.parametrize("share", [0.0, 0.01, 0.5])
+def test_masks_that_the_cpu_leaves_to_torch(share):
+    """The matcher finds their true elements, from its second call on."""
+
+    def program(x, mask):
+        rows = mask.flatten(1)[0]
+        x[mask] *= 2
+        x[:, mask[0]] = x[:, mask[0]].flip(0)
+        x.index_put_((mask,), x[mask], accumulate=True)
+        with pytest.raises(IndexError, match="shape of the mask"):
+            x[rows]
+        return x, x.flatten(1, 2)[1][rows], x[..., 0][mask], x[mask.mT.contiguous().mT]
+
+    for _ in range(2):
+        operands = whole(2, 67, 71, 3), torch.rand(2, 67, 71) < share
+        assert_identical(program(*map(eb.Tensor, operands)), program(*operands))
+        assert not eb.stats().fallback_ops

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import eagerbackend as eb
 from eagerbackend._ops.indexing import FEWEST_MOVED
 from tests.codegen.test_contractions import whole
+from tests.planning import CPU, kernels_of
 from tests.support import assert_identical, check_kernel
 
 MANY = FEWEST_MOVED + 37
@@ -92,3 +93,51 @@ def test_shuffles_flips_and_repeats(factor):
     for order in torch.contiguous_format, torch.channels_last:
         exactly(program, whole(2, 2 * factor**2, 5, 37).contiguous(memory_format=order))
     assert not eb.stats().library_calls
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("amin", torch.float32), ("amax", torch.int64), ("sum", torch.int32)]
+)
+def test_threads_share_a_scatter_whose_order_does_not_matter(kind, dtype):
+    def program(x, i, terms):
+        own = x.scatter_reduce(0, i, terms, kind, include_self=False)
+        return own, x[::2].scatter_reduce_(0, i // 2, terms, kind), x
+
+    for size in 10, 20_000:
+        x, terms = ((torch.randn(n) * 99).to(dtype) for n in (size, MANY))
+        terms[[5, -1]] = torch.nan if dtype.is_floating_point else 1000
+        exactly(program, x, torch.randint(size - 2, (MANY,)), terms)
+
+
+def test_sums_of_floats_keep_torchs_order():
+    def page_rank(rank, source, target):
+        for _ in range(2):
+            rank = 0.15 + 0.85 * torch.zeros_like(rank).index_add_(0, target, rank[source] / 9)
+        return rank
+
+    exactly(page_rank, torch.rand(999), *torch.randint(999, (2, MANY)))
+
+
+@pytest.mark.parametrize("bad", [-1, 9, -(2**63), 2**63 - 1])
+def test_a_bad_index_among_many_that_are_good(bad):
+    x, index = eb.Tensor(torch.ones(9)), torch.randint(9, (MANY,))
+    x.gather(0, eb.Tensor(index))
+    index[777] = bad
+    with pytest.raises(RuntimeError, match="out of"):
+        x.gather(0, eb.Tensor(index))
+
+
+@pytest.mark.quick
+def test_all_threads_gather_what_one_scatters():
+    def kinds(reduce):
+        def program(x, source, target):
+            return x.scatter_reduce(0, target, x[source] + 1, reduce)
+
+        kernels = kernels_of(program, whole(999), *torch.randint(999, (2, MANY)), target=CPU)
+        gathers = [k for k in kernels if any(n.op == "load" and n.args for n in k.nodes)]
+        return len(gathers), gathers[0].is_scattered, any(map(is_join, kernels))
+
+    def is_join(kernel):
+        return any(node.op == "reduce" for node in kernel.nodes)
+
+    assert kinds("sum") == (1, False, False) and kinds("amin") == (1, False, True)
