@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from eagerbackend._core.recurrent_cells import CellKind
+
 ProductForm = Literal["dots", "stream", "panels", "window", "tiles"]
 AttentionForm = Literal["dots", "panels", "queries", "keys"]
 
@@ -27,4 +29,11 @@ class Attention(NamedTuple):
     width: int = 0  # of a head on a GPU, in tiles
 
 
-Contraction = Product | Attention
+class Recurrence(NamedTuple):
+    """A whole kernel's work on a CPU: all steps of a recurrent layer."""
+
+    form: CellKind
+    is_backward: bool
+
+
+Contraction = Product | Attention | Recurrence

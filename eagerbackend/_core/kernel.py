@@ -30,7 +30,7 @@ DYNAMIC = -1
 NO_BUFFER = -1
 
 # What the CPU's contractions and their schedules agree on.
-CONTRACTIONS = ("product", "attention", "attention_backward")
+CONTRACTIONS = ("product", "attention", "attention_backward", "recurrence")
 TILE_ROWS = 6
 MOST_PACKED_COLUMNS = 192
 MOST_PRODUCTS = 3

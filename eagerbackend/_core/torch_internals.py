@@ -4,7 +4,7 @@ import ctypes
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from eagerbackend._core.wrapping import around
 torch_version.warn_if_untested()
 _C, _tensor = Private("torch._C"), Private("torch._C", "TensorBase")
 _modes = Private("torch.utils._python_dispatch")
+_autograd = Private("torch.autograd")
 _Key = _C.DispatchKey
 CPU = torch.device("cpu")
 
@@ -61,6 +62,12 @@ def is_recording_reads() -> bool:
     return _C._is_tracing() or is_tracing()
 
 
+def is_transformed(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether `torch.func`, forward-mode AD or a batch of gradients may change what ops do."""
+    is_on = _C._are_functorch_transforms_active() or _autograd.forward_ad._current_level >= 0
+    return is_on or any(map(_C._functorch.is_legacy_batchedtensor, tensors))
+
+
 def are_functions_watched() -> bool:
     """Whether a function mode or a tracer wants to see which of torch's functions are called."""
     return _C._is_torch_function_mode_enabled() or is_recording_reads()
@@ -80,6 +87,10 @@ _EXCLUDED = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Pyt
 _EXCLUDED -= _key_set("Conjugate", "Negative", "ZeroTensor")
 _EXCLUDED_BUT_PYTHON = _EXCLUDED - _key_set("Python", "PythonTLSSnapshot")
 _ForceKeys = _C._ForceDispatchKeyGuard
+
+
+def without_key(keys: Any, name: str) -> Any:
+    return keys - _key_set(name)
 
 
 def key_sets() -> dict[str, int]:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from eagerbackend._core.recurrent_cells import SLOPES
 from eagerbackend._core.sizes import hints
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._ir.step import contiguous_strides
@@ -264,6 +265,20 @@ def _attention(
 @_shapes("_scaled_dot_product_flash_attention_for_cpu_backward", kept=_heads)
 def _attention_backward(probed: Any, grad: Layout, *operands: Layout, **_: Any) -> Shapes:
     return _attention(probed, *operands[:3]) and [x.shape for x in operands[:3]]
+
+
+@_shapes("recurrence", kept=lambda shares, hidden, cell, weight, *_: weight.shape)
+def _recurrence(probed: Any, shares: Layout, hidden: Layout, *rest: Any) -> Shapes:
+    (kind, _, keeps_slopes), (times, samples, _) = rest[-3:], shares.shape
+    memo = times, samples, (SLOPES[kind] + 1) * hidden.shape[1]
+    return [(times, *hidden.shape), hidden.shape, memo if keeps_slopes else (0,)]
+
+
+@_shapes("recurrence_backward", kept=lambda grad, carry, memo, x, *_: [memo.shape[2], *x.shape])
+def _recurrence_backward(probed: Any, grad: Layout, carry: Layout, *rest: Any) -> Shapes:
+    _, weight, kind, _ = rest
+    gates = (*grad.shape[:2], weight.shape[0])
+    return [gates, gates if kind == "gru" else (0,), carry.shape]
 
 
 def _spatial(count: int, probed: Any, *arguments: Any) -> Shapes:

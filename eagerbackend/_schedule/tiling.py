@@ -5,6 +5,7 @@ Sizes may be traced, so a choice is arithmetic where it can be: a comparison wou
 
 import math
 
+from eagerbackend._core import recurrent_cells as cells
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import (
     DYNAMIC,
@@ -20,6 +21,8 @@ from eagerbackend._core.sizes import larger, smaller
 
 _THREADED_WORK = 1 << 18
 _TILE_ELEMENTS = 1 << 14
+_CACHED_WEIGHT = 640 << 10  # bytes that stay in a core's second cache
+_LEAST_SLICE = 1 << 17  # multiply-adds between two waits
 _LINE = 16  # elements that fill a cache line
 _PANEL = 64  # columns; a multiple of every processor's
 
@@ -29,6 +32,7 @@ def schedule(kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
     node = kernel.contraction
     tiling = _loops if node is None else _products if node.op == "product" else _attention
     tiling = _windows if node and node.attr.form == "window" else tiling
+    tiling = _recurrence if node and node.op == "recurrence" else tiling
     height, width, tiles, groups = tiling(kernel, geometry, threads)
     per_group = _shares(tiles, larger(groups, 1))
     return [height, width, per_group, tiles, _shares(tiles, per_group)]
@@ -105,6 +109,23 @@ def _windows(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int
     height, width = smaller(rows, 32), smaller(_rounded_up(columns, 16), 256)
     units = math.prod(outer) * _shares(rows, height) * _shares(columns, width)
     return height, width, units, 4 * _useful_threads(math.prod(geometry.sizes) * 4, threads)
+
+
+def _recurrence(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
+    """Threads share out the samples, while each gets enough of them to pay for reading the whole
+    weight. Then they share out the weight, and wait for each other after each time."""
+    times, samples, units = geometry.sizes
+    assert kernel.contraction is not None
+    weight = cells.GATES[kernel.contraction.attr.form] * units * units
+    useful = larger(_useful_threads(times * (samples + 2) * (weight + 64 * units) // 8, threads), 1)
+    fewest = 2 + 14 * smaller(weight * ITEMSIZE[kernel.contraction.dtype] // _CACHED_WEIGHT, 1)
+    fewest = 1 + (fewest - 1) * smaller(weight // _LEAST_SLICE, 1)
+    wanted = smaller(larger(samples // fewest, 1), useful)
+    height = _shares(samples, wanted * _shares(samples, wanted * cells.MOST_ROWS))
+    blocks = _shares(samples, height)
+    slices = smaller(smaller(useful, cells.MOST_SHARERS) // blocks, _shares(units, _PANEL))
+    slices = larger(smaller(slices, weight * (height + 1) // _LEAST_SLICE), 1)
+    return height, slices, blocks * slices, blocks * slices * smaller(useful - 1, 1)
 
 
 def _attention(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:

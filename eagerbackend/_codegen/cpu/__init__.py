@@ -1,17 +1,21 @@
 """The bodies of CPU kernels."""
 
+from collections.abc import Callable
+
 from eagerbackend._codegen.cpu.attention import AttentionBackward, AttentionForward
 from eagerbackend._codegen.cpu.loops import CpuLoopNest
 from eagerbackend._codegen.cpu.pointers import CpuBuilder
 from eagerbackend._codegen.cpu.products import ProductNest
+from eagerbackend._codegen.cpu.recurrence import recurrence_nest
 from eagerbackend._codegen.cpu.scans import ScanNest
 from eagerbackend._codegen.cpu.windows import WindowNest
 from eagerbackend._core.kernel import Kernel
 
-_NESTS = {
+_NESTS: dict[str, Callable[[Kernel, CpuBuilder], CpuLoopNest]] = {
     "product": ProductNest,
     "attention": AttentionForward,
     "attention_backward": AttentionBackward,
+    "recurrence": recurrence_nest,
 }
 
 

@@ -1,15 +1,15 @@
-"""Composite ops whose C++ goes wrong on backend tensors, before anything dispatches to us."""
+"""Composite ops whose C++ is wrong or slow on backend tensors, before anything dispatches to us."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from eagerbackend._core import torch_internals
-from eagerbackend._frontend.tensor import Tensor, is_any_on_gpu
+from eagerbackend._frontend.composed import recurrent_layers
+from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._runtime import storage as storages
 
 # These read the memory of the operand at this position directly.
@@ -36,47 +36,12 @@ def _matrix_rank(
     return out.copy_(torch.ops.aten.linalg_matrix_rank(*args, **kwargs))
 
 
-def _lstm_layer(
-    x: torch.Tensor,
-    hidden: torch.Tensor,
-    cell: torch.Tensor,
-    weights: Sequence[torch.Tensor],
-    backwards: bool,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    order, outputs = -1 if backwards else 1, []
-    for from_input in F.linear(x, *weights[::2]).unbind()[::order]:
-        admit, keep, new, show = (from_input + F.linear(hidden, *weights[1::2])).chunk(4, 1)
-        cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
-        outputs.append(hidden := show.sigmoid() * cell.tanh())
-    return torch.stack(outputs[::order]), hidden, cell
-
-
-def _lstm(kernel: Callable[..., Any], *args: Any) -> Any:
-    """Torch takes a GPU's tensors for the CPU's, and would hand each layer to oneDNN."""
-    x, (hiddens, cells), weights, has_biases, layers, dropout, train, two_ways, batch_first = args
-    has_projections = hiddens.shape != cells.shape  # which oneDNN lacks
-    if not (is_any_on_gpu(*args) and x.is_cpu and x.numel()) or has_projections:
-        return kernel(*args)
-    x, each, ends = x.transpose(0, 1) if batch_first else x, 4 if has_biases else 2, list[Any]()
-    for layer in range(layers):
-        x, outputs = F.dropout(x, dropout, train) if layer else x, []
-        for backwards in (False, True)[: 1 + two_ways]:
-            i = len(ends)
-            output, *end = _lstm_layer(
-                x, hiddens[i], cells[i], weights[i * each :][:each], backwards
-            )
-            outputs.append(output)
-            ends.append(end)
-        x = torch.cat(outputs, 2) if two_ways else outputs[0]
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*ends, strict=True))
-
-
 # Each takes torch's kernel first.
 _REPLACED: dict[str, Callable[..., Any]] = {
     f"aten.linalg_matrix_rank.{overload}": _matrix_rank
     for overload in ("atol_rtol_tensor_out", "atol_rtol_float_out", "out", "out_tol_tensor")
 }
-_REPLACED["aten.lstm.input"] = _lstm
+_REPLACED |= recurrent_layers.LAYERS
 
 
 def is_sound(name: str) -> bool:
@@ -101,6 +66,19 @@ def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+# Autocast leaves these to the products inside them. Under `inference_mode` they would reach the
+# backend whole, below autocast.
+_CAST_INSIDE = """einsum tensordot inner linalg_multi_dot chain_matmul linalg_matmul lstm_cell
+    gru_cell rnn_tanh_cell rnn_relu_cell lstm.input gru.input rnn_tanh.input rnn_relu.input
+    lstm.data gru.data rnn_tanh.data rnn_relu.data""".split()
+
+
+def _under_autocast(op: Any, kernel: Callable[..., Any], keys: Any, *args: Any, **more: Any) -> Any:
+    if torch.is_inference_mode_enabled() and not torch_internals.is_recording_reads():
+        return kernel(*args, **more)
+    return op.redispatch(torch_internals.without_key(keys, "AutocastCPU"), *args, **more)
+
+
 def override(key: str) -> torch.library.Library:
     """The overrides last as long as the returned object."""
     library = torch.library.Library("aten", "IMPL")
@@ -108,4 +86,9 @@ def override(key: str) -> torch.library.Library:
         op: Any = functools.reduce(getattr, name.split("."), torch.ops)
         if kernel := torch_internals.composite_kernel(op, implicit=True):
             library.impl(op, guarded(name, kernel), f"Autograd{key}")
+    for op in map(torch_internals.aten_op, _CAST_INSIDE if key == "CPU" else ()):
+        kernel = torch_internals.composite_kernel(op, implicit=True)
+        if kernel and not torch_internals.kernel_at(op, "AutocastCPU"):
+            cast = functools.partial(_under_autocast, op, guarded(str(op), kernel))
+            library.impl(op, cast, "AutocastCPU", with_keyset=True)
     return library
