@@ -75,6 +75,18 @@ def work_bilateral_filter():
     return step
 
 
+def work_colour_grade():
+    """Mix the channels of interleaved uint8 pixels in linear light, by `@` and by `einsum`."""
+    photo, there, back = _photo(), torch.rand(3, 3) / 2, torch.rand(3, 3) / 2
+
+    def step():
+        mixed = (photo / 255) ** 2.2 @ there.T
+        graded = torch.einsum("hwc,dc->hwd", mixed / (1 + mixed), back)
+        return _thumbnail((graded ** (1 / 2.2) * 255).byte())
+
+    return step
+
+
 def _gates(dtype):
     def rotation(angle):
         c, s = math.cos(angle), math.sin(angle) * cmath.exp(1j * angle)
@@ -229,9 +241,9 @@ def work_shortest_paths():
 
 
 def work_components():
-    """Ten rounds of label propagation on a smaller graph, in integers."""
-    nodes = 20_000
-    source, target, _ = _graph(nodes, 100_000)
+    """Ten rounds of label propagation on 100,000 nodes and 500,000 edges, in integers."""
+    nodes = 100_000
+    source, target, _ = _graph(nodes, 500_000)
 
     def step():
         label = torch.arange(nodes)

@@ -97,7 +97,8 @@ class Value:
 
     def _truncated(self, dtype: str) -> Value:
         """Out of range, LLVM's conversion is undefined; x86, and so torch, gives the minimum."""
-        through = "i64" if dtype in ("i64", "u8") else "i32"
+        # Torch makes a uint8 of an int64. Past 32 bits, the low byte of a float32 is zero anyway.
+        through = "i64" if dtype == "i64" or (dtype, self.dtype) == ("u8", "f64") else "i32"
         lowest = finite_range(through)[0]
         inside = abs(self) < -float(lowest)
         converted = Value("cast", through, self.shape, (where(inside, self, 0.0),))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from eagerbackend._core.sizes import smaller
 from eagerbackend._core.target import Target
 from eagerbackend._ir.complex_value import Complex
 from eagerbackend._ir.value import Value, broadcast_map
@@ -12,9 +13,9 @@ from eagerbackend._ops.complex_numbers import COMPLEX_BEATS_NATIVE, COMPLEX_RULE
 from eagerbackend._ops.matmul import matmul, transposed
 from eagerbackend._ops.rule import Call, require
 
-_MOST_WRITTEN_OUT = 16  # elements of the tiny factor: a gate on two qubits
+_LONGEST_WRITTEN_OUT = 8  # of the tiny factor's sides: a gate on three qubits
 _FEWEST_RESULTS = 1 << 10  # on the host, fewer are not worth a kernel
-_FEWEST_ROWS = 16  # that pay for the real form of the other factor
+_LEAST_SIDE, _LEAST_WORK = 32, 1 << 21  # that pay for the real form of a factor
 
 
 def _each(z: Complex, change: Callable[[Value], Value]) -> Complex:
@@ -22,10 +23,10 @@ def _each(z: Complex, change: Callable[[Value], Value]) -> Complex:
 
 
 def _is_tiny(matrix: Any) -> bool:
-    return bool(0 < math.prod(matrix.shape[-2:]) <= _MOST_WRITTEN_OUT)
+    return all(0 < side <= _LONGEST_WRITTEN_OUT for side in matrix.shape[-2:])
 
 
-def _beats_native(target: Target, a: Any, b: Any) -> bool:
+def beats_native(target: Target, a: Any, b: Any) -> bool:
     if "fma" not in target.features or len(a.shape) != len(b.shape) or len(a.shape) < 2:
         return False
     rows, columns = a.shape[-2], b.shape[-1]
@@ -33,8 +34,10 @@ def _beats_native(target: Target, a: Any, b: Any) -> bool:
         return False
     if _is_tiny(a) or _is_tiny(b):
         return True
-    # Torch's BLAS is tuned for Intel's processors.
-    return "avx2" in target.features and not target.is_intel and max(rows, columns) >= _FEWEST_ROWS
+    if "avx2" not in target.features or target.is_intel:  # torch's BLAS is tuned for Intel's
+        return False
+    is_wide = smaller(rows, columns) >= _LEAST_SIDE
+    return bool(is_wide and rows * a.shape[-1] * columns >= _LEAST_WORK)
 
 
 def _product(call: Call, a: Complex, b: Complex) -> Complex:
@@ -104,4 +107,4 @@ def _as_real(call: Call, a: Complex, b: Complex, result: Complex) -> None:
 
 
 for _name in ("mm", "bmm"):
-    COMPLEX_RULES[_name], COMPLEX_BEATS_NATIVE[_name] = _product, _beats_native
+    COMPLEX_RULES[_name], COMPLEX_BEATS_NATIVE[_name] = _product, beats_native

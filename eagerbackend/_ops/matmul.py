@@ -6,13 +6,14 @@ from typing import Any
 
 from eagerbackend._core.sizes import smaller
 from eagerbackend._core.target import Target
-from eagerbackend._ir.value import Operand, Value, constant, where
+from eagerbackend._ir.value import Operand, Value, apply, constant, where
 from eagerbackend._ops import gpu_products, tiled
 from eagerbackend._ops.rule import Call, gpu_rule, require_dtype, rule
 
 _SMALL_PRODUCT = 400  # multiplications; torch has a loop of its own for batches of those
 _MANY = 64
 _LARGE = 512
+_SHORT, _FEWEST_WRITTEN_OUT = 4, 1 << 15  # a side of a matrix, and the elements of a result
 _BLAS_TYPES = ("f32", "f64")
 _EXACT_TERMS = 1024  # so many products of signed bytes have an exact sum in float32
 _MOST_EXACT_SUMS = 32
@@ -23,10 +24,28 @@ def _beats_native(target: Target, *operands: Any) -> bool:
     rows = smaller(math.prod(a.shape[-2:-1]), b.shape[-1] if len(b.shape) > 1 else 1)
     if not tiled.beats_native(target, a, rows):
         return False
+    if len(b.shape) > 1 and _is_short(a, b):
+        return True
     if len(a.shape) == 3 and a.shape[0] >= _MANY:
         return bool(a.shape[1] * math.prod(b.shape[1:]) >= _SMALL_PRODUCT)
     # Torch's BLAS is tuned for Intel's processors, where it nears their peak on large operands.
     return not (target.is_intel and rows >= _LARGE and a.shape[-1] >= _LARGE)
+
+
+def _is_short(a: Any, b: Any) -> bool:
+    """As when points are rotated or colours mixed: a tile would be nearly empty."""
+    if math.prod(a.shape[:-1]) * b.shape[-1] < _FEWEST_WRITTEN_OUT:
+        return False
+    return bool(0 < a.shape[-1] <= _SHORT and smaller(a.shape[-2], b.shape[-1]) <= _SHORT)
+
+
+def _written_out(a: Value, b: Value) -> Value:
+    """Elementwise work, which fuses as any other."""
+    total = a.widened().like(0)
+    for k in range(a.shape[-1]):
+        left, right = a.narrow(a.rank - 1, k, 1), b.narrow(b.rank - 2, k, 1)
+        total = apply("fma", left.widened(), right.widened(), total)
+    return total
 
 
 _product = functools.partial(gpu_rule, beats_native=_beats_native)
@@ -45,6 +64,8 @@ def contract(call: Call, a: Value, b: Value, dims: list[int], only: Value | None
 @_product("mm.default mm.out bmm.default bmm.out")
 def matmul(call: Call, a: Value, b: Value, only: Value | None = None) -> Value:
     """`only` marks the elements of `a` that take part."""
+    if call.target.is_host and a.is_float and only is None and _is_short(a, b):
+        return _written_out(a, b)
     only = None if only is None else only.unsqueeze(-2)
     return contract(call, a.unsqueeze(-2), transposed(b).unsqueeze(-3), [a.rank], only)
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import eagerbackend as eb
 from eagerbackend._core.kernel import DYNAMIC
@@ -85,3 +86,26 @@ def test_large_launches_know_their_channels():
     assert channels(torch.mul, *torch.randn(2, 2000, dtype=torch.complex64)) == ([2, 2, 2], {2})
     assert channels(lambda x: x[:, 0] + x[:, 1], whole(2000, 9)) == ([2], {1, DYNAMIC})
     assert channels(lambda x: x[:, 0] + x[:, 1], whole(20, 3)) == ([], {1, DYNAMIC})
+
+
+def short_products(points, matrix, turns):
+    mixed = torch.einsum("pc,dc->pd", points, matrix) + 1
+    return points @ matrix.T, mixed, turns @ points[..., None], F.linear(points, matrix, matrix[0])
+
+
+@pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
+def test_products_over_channels():
+    operands = whole(ROWS * COLUMNS, 3), whole(3, 3), whole(ROWS * COLUMNS, 3, 3)
+    check_kernel(short_products, *operands, rtol=0, atol=0)
+    assert not eb.stats().library_calls
+
+
+@pytest.mark.quick
+def test_a_product_over_channels_is_elementwise():
+    (kernel,) = kernels_of(lambda x, m: (x @ m).relu(), whole(20_000, 3), whole(3, 3), target=CPU)
+    assert kernel.contraction is None and len(kernel.channels) == 2
+
+
+def test_bytes_of_floats_that_are_out_of_range():
+    x = torch.tensor([-1.5, 255.9, 256, 2.0**31 - 128, -(2.0**31), 2.0**31 + 256, 1e30, torch.nan])
+    check_kernel(lambda x: (x.byte(), (x.double() + 3).byte()), x.repeat(9))

@@ -13,6 +13,11 @@ from tests.support import assert_identical, check_kernel
 needs_avx2 = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch takes them")
 
 
+needs_tiles = pytest.mark.skipif(
+    "avx2" not in targets.host().features or targets.host().is_intel, reason="torch takes them"
+)
+
+
 def whole(*shape, dtype=torch.complex64):
     """Their sums are exact in any order."""
     return torch.view_as_complex(torch.randint(-2, 3, (*shape, 2)).to(dtype.to_real()))
@@ -42,19 +47,23 @@ def test_spellings_of_a_gate(device):
     assert not eb.stats().library_calls
 
 
+@needs_tiles
 def test_dense_products_at_any_strides(device):
     def program(a, b):
-        wide, shared = a[0, :5] @ b[0].repeat(1, 5), torch.bmm(a, b[:1].expand(2, -1, -1))
+        wide, shared = a[0, :35] @ b[0].repeat(1, 4), torch.bmm(a, b[:1].expand(2, -1, -1))
         return a @ b, b[0].mH @ a[1].T, wide, shared, a[:, ::2, 1:] @ b[:, 1:]
 
-    exactly(program, whole(2, 53, 37), whole(2, 37, 45), device=device)
+    rows, depth, columns = (261, 135, 141) if device == "cpu" else (53, 37, 45)
+    exactly(program, whole(2, rows, depth), whole(2, depth, columns), device=device)
 
 
+@needs_avx2
 def test_an_out_with_other_strides(device):
     x, gate, out = whole(2, 700), whole(2, 2), whole(700, 2)
     exactly(lambda x, g, out: torch.mm(g, x, out=out.T), x, gate, out, device=device)
-    a, b, out = whole(40, 30), whole(30, 50), whole(40, 100)
-    exactly(lambda a, b, out: (torch.mm(a, b, out=out[:, ::2]), out), a, b, out, device=device)
+    if device != "cpu" or not targets.host().is_intel:
+        a, b, out = whole(140, 130), whole(130, 150), whole(140, 300)
+        exactly(lambda a, b, out: (torch.mm(a, b, out=out[:, ::2]), out), a, b, out, device=device)
 
 
 def test_gradients(device):
@@ -66,7 +75,8 @@ def test_gradients(device):
     assert_identical(slopes(eb.Tensor(gate, device), eb.Tensor(state, device)), slopes(gate, state))
 
 
-@pytest.mark.parametrize("depth", [2, 30])
+@needs_tiles
+@pytest.mark.parametrize("depth", [8, 70])
 def test_a_nan_reaches_both_parts_of_its_column(depth):
     a, b = whole(depth, depth), whole(depth, 600)
     b[1, 7] = complex(1, math.nan)
@@ -76,7 +86,7 @@ def test_a_nan_reaches_both_parts_of_its_column(depth):
 @pytest.mark.quick
 @on_each_target
 def test_a_dense_product_is_one_real_product(target):
-    kernels = kernels_of(torch.mm, whole(64, 48), whole(48, 80), target=target)
+    kernels = kernels_of(torch.mm, whole(128, 128), whole(128, 160), target=target)
     assert [kernel.contraction is not None for kernel in kernels] == [False, True]
 
 

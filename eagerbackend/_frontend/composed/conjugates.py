@@ -5,10 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from eagerbackend._frontend.composed.decompositions import decomposition
+from eagerbackend._frontend.tensor import device_of
+from eagerbackend._ops.complex_products import beats_native
 
 
 def _has_conjugate(a: Tensor, b: Tensor, *_: Any) -> bool:
-    return a.is_conj() or b.is_conj()
+    """Torch's BLAS reads one as it is, so it is resolved only for a kernel."""
+    if not (a.is_conj() or b.is_conj()) or (device := device_of(a) or device_of(b)) is None:
+        return False
+    return device.target.is_gpu or beats_native(device.target, a, b)
 
 
 @decomposition("mm.default", trial=None, applies=_has_conjugate, on_host=True)
