@@ -29,7 +29,7 @@ def _is_light_scatter(kernel: Kernel) -> bool:
     is_plain = all(store.shift is not None for store in kernel.stores) and not kernel.channels
     has_rows = any(node.op in ("reduce", "scan") for node in kernel.nodes)
     is_light = sum(map(cost_of, kernel.nodes)) <= _MOST_SCALAR_COST
-    return kernel.reduced[-1] and is_plain and is_light and not has_rows
+    return any(kernel.reduced[-1:]) and is_plain and is_light and not has_rows
 
 
 class CpuLoopNest(LoopNest):
