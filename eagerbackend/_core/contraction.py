@@ -34,6 +34,7 @@ class Recurrence(NamedTuple):
 
     form: CellKind
     is_backward: bool
+    is_packed: bool
 
 
 Contraction = Product | Attention | Recurrence

@@ -1,14 +1,15 @@
 """The recurrence of an LSTM, a GRU or a plain RNN, and its gradient, as one kernel of a CPU each.
 
 Sequences are (time, sample, units), with the units of each gate or slope one after another.
+Packed ones are (row, units), and `starts` has the first row of each time, and the end.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from eagerbackend._core import recurrent_cells as cells
 from eagerbackend._core.contraction import Recurrence
 from eagerbackend._core.dtypes import ITEMSIZE
-from eagerbackend._core.recurrent_cells import CellKind
 from eagerbackend._ir.value import Value, constant
 from eagerbackend._ops.rule import Call, require, require_dtype, rule
 
@@ -37,65 +38,55 @@ def _kernel(
     call: Call,
     recurrence: Recurrence,
     is_reversed: bool,
+    starts: Value | None,
     weight: Value,
     carry: Value,
-    inputs: Sequence[Value],
+    sequences: Sequence[Value],
+    others: Sequence[Value],
     outputs: Sequence[Value],
 ) -> None:
     require(call.target.is_host, "there is no rule for it")
     require_dtype(weight.dtype, ("f32", "f64"))
-    shape = times, _, units = outputs[0].shape[0], *carry.shape
+    times = outputs[0].shape[0] if starts is None else starts.shape[0] - 1
+    shape = _, samples, units = times, *carry.shape
+
+    def by_steps(x: Value) -> Value:
+        return x.narrow(0, times - 1, times, -1) if is_reversed else x
 
     def placed(x: Value) -> Value:
-        x = x.narrow(x.rank - 1, 0, units)
-        return x.narrow(0, times - 1, times, -1) if is_reversed and x.rank == 3 else x
+        """The kernel gives a packed sequence a time's first row in place of the time."""
+        x = by_steps(x) if starts is None else x.windows(0, 0, (times, samples), (1, 1))
+        return x.narrow(2, 0, units)
 
     words = 2 * cells.MOST_SHARERS * cells.COUNTER_PITCH
     counters = call.materialize(constant(0, "i64").expand([words])).permute()
-    operands = _in_panels(call, weight), counters, carry, *map(placed, inputs)
-    node = Value("recurrence", weight.dtype, shape, operands, recurrence)
+    operands = [_in_panels(call, weight), counters, carry]
+    operands += (placed(_in_rows(call, x)) for x in sequences)
+    operands += (x.narrow(x.rank - 1, 0, units) for x in others)
+    if starts is not None:
+        operands += (by_steps(starts.narrow(0, i, times)).unsqueeze(1, 2) for i in (0, 1))
+    node = Value("recurrence", weight.dtype, shape, tuple(operands), recurrence)
     call.whole_kernel(node, [0], [counters, carry, *map(placed, outputs)])
 
 
 @rule("recurrence", exact_probe=True)
-def _recurrence(
-    call: Call,
-    shares: Value,
-    hidden: Value,
-    cell: Value | None,
-    weight: Value,
-    bias: Value | None,
-    kind: CellKind,
-    is_reversed: bool,
-    keeps_slopes: bool,
-) -> tuple[Value, Value, Value]:
+def _recurrence(call: Call, shares: Value, hidden: Value, *rest: Any) -> tuple[Value, Value, Value]:
+    cell, weight, bias, keeps_slopes, kind, is_reversed, starts = rest
     states, carry, memo = (call.result(i, shape) for i, shape in enumerate(call.shapes))
     call.write(carry, carry.like(0) if cell is None else cell)
-    inputs = [_in_rows(call, shares), call.materialize(hidden)]
-    inputs += [] if bias is None else [_in_rows(call, bias)]
-    by_gate, outputs = weight.grouped(cells.GATES[kind], 0), [states, memo][: 1 + keeps_slopes]
-    _kernel(call, Recurrence(kind, is_backward=False), is_reversed, by_gate, carry, inputs, outputs)
+    others = [call.materialize(hidden)] + ([] if bias is None else [_in_rows(call, bias)])
+    way = Recurrence(kind, is_backward=False, is_packed=starts is not None), is_reversed, starts
+    outputs = [states, memo] if keeps_slopes else [states]
+    _kernel(call, *way, weight.grouped(cells.GATES[kind], 0), carry, [shares], others, outputs)
     return states, carry, memo
 
 
 @rule("recurrence_backward", exact_probe=True)
-def _recurrence_backward(
-    call: Call,
-    grad: Value,
-    carried: Value,
-    memo: Value,
-    weight: Value,
-    kind: CellKind,
-    is_reversed: bool,
-) -> tuple[Value, Value, Value]:
+def _recurrence_backward(call: Call, grad: Value, *rest: Any) -> tuple[Value, Value, Value]:
+    carried, memo, weight, kind, is_reversed, starts = rest
     to_hidden, to_input, carry = (call.result(i, shape) for i, shape in enumerate(call.shapes))
     call.write(carry, carried)
-    inputs = [_in_rows(call, grad), _in_rows(call, memo)]
-    turned, outputs = (
-        weight.permute(1, 0).unsqueeze(0),
-        [to_hidden, to_input][: 1 + (kind == "gru")],
-    )
-    _kernel(
-        call, Recurrence(kind, is_backward=True), not is_reversed, turned, carry, inputs, outputs
-    )
+    way = Recurrence(kind, is_backward=True, is_packed=starts is not None), not is_reversed, starts
+    outputs = [to_hidden, to_input] if kind == "gru" else [to_hidden]
+    _kernel(call, *way, weight.permute(1, 0).unsqueeze(0), carry, [grad, memo], [], outputs)
     return to_hidden, to_input, carry

@@ -269,15 +269,15 @@ def _attention_backward(probed: Any, grad: Layout, *operands: Layout, **_: Any) 
 
 @_shapes("recurrence", kept=lambda shares, hidden, cell, weight, *_: weight.shape)
 def _recurrence(probed: Any, shares: Layout, hidden: Layout, *rest: Any) -> Shapes:
-    (kind, _, keeps_slopes), (times, samples, _) = rest[-3:], shares.shape
-    memo = times, samples, (SLOPES[kind] + 1) * hidden.shape[1]
-    return [(times, *hidden.shape), hidden.shape, memo if keeps_slopes else (0,)]
+    (keeps_slopes, kind, _, _), rows, units = rest[-4:], shares.shape[:-1], hidden.shape[1]
+    memo = *rows, (SLOPES[kind] + 1) * units
+    return [(*rows, units), hidden.shape, memo if keeps_slopes else (0,)]
 
 
-@_shapes("recurrence_backward", kept=lambda grad, carry, memo, x, *_: [memo.shape[2], *x.shape])
+@_shapes("recurrence_backward", kept=lambda grad, carry, memo, x, *_: [memo.shape[-1], *x.shape])
 def _recurrence_backward(probed: Any, grad: Layout, carry: Layout, *rest: Any) -> Shapes:
-    _, weight, kind, _ = rest
-    gates = (*grad.shape[:2], weight.shape[0])
+    _, weight, kind, *_ = rest
+    gates = (*grad.shape[:-1], weight.shape[0])
     return [gates, gates if kind == "gru" else (0,), carry.shape]
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -77,6 +78,35 @@ def test_sizes(kind, batch, units):
         assert compare(trained, KINDS[kind](3, units), torch.randn(6, batch, 3))
 
 
+class Packing(nn.Module):
+    def __init__(self, layer, lengths):
+        super().__init__()
+        self.layer, self.lengths = layer, lengths
+
+    def forward(self, x, states):
+        y, ends = self.layer(pack_padded_sequence(x, self.lengths, enforce_sorted=False), states)
+        return y.data, ends
+
+
+@pytest.mark.parametrize(
+    ("kind", "units", "lengths"),
+    [("lstm", 20, [9, 1, 4, 4, 7] * 3), ("gru", 330, [2, 9, 5]), ("gru", 5, [4])],
+)
+def test_packed_sequences(kind, units, lengths):
+    layer = KINDS[kind](3, units, bidirectional=True)
+    operands = torch.randn(9, len(lengths), 3), *first_states(layer, len(lengths))
+    assert len(compare(trained, Packing(layer, lengths), *operands)) == 4
+
+
+@gated
+@pytest.mark.parametrize("lengths", [[5, 2, 4], [5, 5, 5]])
+def test_the_ops_agree_with_their_definitions(kind, lengths):
+    layer = KINDS[kind](3, 5, bidirectional=True)
+    model = Packing(layer, lengths) if min(lengths) < 5 else layer
+    with eb.configure(verify=True):
+        compare(trained, model, torch.randn(5, 3, 3), *first_states(layer, 3))
+
+
 @gated
 def test_nan_and_infinity_stay_in_their_samples(kind):
     x = torch.randn(6, 4, 3)
@@ -100,9 +130,12 @@ def test_threads_share_a_large_weight_and_change_no_bit(threads):
         torch.set_num_threads(before)
 
 
-def test_float64_and_second_derivatives():
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_float64_and_second_derivatives(is_packed):
     def curvature(layer, x):
-        y = layer(layer(x.requires_grad_())[0])[0]
+        x.requires_grad_()
+        y = layer(layer(pack_padded_sequence(x, [4, 2]) if is_packed else x)[0])[0]
+        y = y.data if is_packed else y
         slopes = torch.autograd.grad(y.square().sum(), [x, *layer.parameters()], create_graph=True)
         return slopes, torch.autograd.grad(slopes[0].square().sum(), list(layer.parameters()))
 

@@ -47,8 +47,9 @@ class _Place:
 
 
 class _Recurrence(CpuLoopNest):
-    """The node's arguments are the packed weight, the counters, the carry, and two or three more.
-    It writes the counters, the carry, and one or two results."""
+    """The node's arguments are the packed weight, the counters, the carry, two or three more, and
+    for packed sequences, where each time's rows start and stop. It writes the counters, the carry,
+    and one or two results."""
 
     _gates: int  # in a panel
 
@@ -58,11 +59,14 @@ class _Recurrence(CpuLoopNest):
         self._work, self._kind = kernel.contraction.dtype, kernel.contraction.attr.form
         loads = [kernel.nodes[node].attr for node in kernel.contraction.args]
         self._weight, self._counters, self._carry, *self._inputs = loads
+        self._bounds = self._inputs[-2:] if kernel.contraction.attr.is_packed else []
+        self._inputs = self._inputs[: len(self._inputs) - len(self._bounds)]
         self._outputs = [store.access for store in kernel.stores[2:]]
         self.lanes = code.lanes_of(self._work)
 
-    def _factor(self, time: Reg) -> tuple[Matrix, Reg]:
-        """What the weight multiplies, and how much of it there is."""
+    def _factor(self, before: Reg, goes_on: Reg) -> tuple[Matrix, Reg]:
+        """What the weight multiplies, and how much of it there is, for samples that go on from the
+        time `before`, or that start."""
         raise NotImplementedError
 
     def _prefetch(self, time: Reg, place: _Place) -> None:
@@ -75,15 +79,21 @@ class _Recurrence(CpuLoopNest):
         point = Point({} if time is None else {_TIME: time})
         return self.matrix(access, point, _SAMPLE, _UNIT)._replace(column_stride=1)
 
+    def _time(self, step: Reg) -> tuple[Reg, Reg]:
+        """The coordinate of a step in the sequences, and its number of samples."""
+        if not self._bounds:
+            return step, self.sizes[_SAMPLE]
+        start, stop = (self._at(bound, step).start.read() for bound in self._bounds)
+        return start, stop - start
+
     def write(self) -> str:
         self.read_parameters()
         code, (height, slices) = self.code, self.schedule[:2]
         with code.each(*self.share()) as unit:
             block, own = unit // slices, unit % slices
-            top = block * height
-            rows = height.at_most(self.sizes[_SAMPLE] - top)
+
             counters = self._at(self._counters).start + block * slices * (2 * cells.COUNTER_PITCH)
-            self._in_step(counters, own, functools.partial(self._slice, top, rows))
+            self._in_step(counters, own, functools.partial(self._step_of, block * height))
         return code.text()
 
     def _in_step(self, counters: Pointer, own: Reg, compute: Callable[[Reg, Reg], None]) -> None:
@@ -104,12 +114,23 @@ class _Recurrence(CpuLoopNest):
                 code.either(is_mine, take)
             code.either(is_shared, lambda: _wait(counters, (time + 1) * slices))
 
-    def _slice(self, top: Reg, rows: Reg, time: Reg, part: Reg) -> None:
+    def _step_of(self, top: Reg, step: Reg, part: Reg) -> None:
+        (time, samples), (before, earlier) = self._time(step), self._time((step - 1).at_least(0))
+        bottom = (top + self.schedule[0]).at_most(samples)
+        middle = (step > 0).pick(earlier, 0).at_least(top).at_most(bottom)
+        with self.code.each(top.like(0), 2) as turn:
+            goes_on = turn.eq(0)
+            start, stop = goes_on.pick(top, middle), goes_on.pick(middle, bottom)
+            factor = self._factor(before, goes_on)
+            self.code.either(
+                start < stop, lambda: self._slice(start, stop - start, time, part, *factor)
+            )
+
+    def _slice(self, top: Reg, rows: Reg, time: Reg, part: Reg, factor: Matrix, depth: Reg) -> None:
         code, lanes, units, slices = self.code, self.lanes, self.sizes[_UNIT], self.schedule[1]
         span = cells.vectors_a_gate(self._gates) * lanes
         width, panels = span * self._gates, (units + (span - 1)) // span
         sums = Matrix(code.tile(self._work, cells.MOST_ROWS * width), width)
-        factor, depth = self._factor(time)
 
         def each_place(first: Reg, visit: Callable[[_Place, Pointer], None]) -> None:
             count = (units - first).at_most(span)
@@ -135,11 +156,11 @@ class _Forward(_Recurrence):
         super().__init__(kernel, code)
         self._gates = cells.GATES[self._kind]
 
-    def _factor(self, time: Reg) -> tuple[Matrix, Reg]:
-        before, first = self._at(self._outputs[0], time - 1), self._at(self._inputs[1])
-        choice = time > 0, before.start.address, first.start.address
+    def _factor(self, before: Reg, goes_on: Reg) -> tuple[Matrix, Reg]:
+        last, first = self._at(self._outputs[0], before), self._at(self._inputs[1])
+        choice = goes_on, last.start.address, first.start.address
         start = Pointer(self.code.op("llvm.select", choice, POINTER), self._work)
-        return before._replace(start=start), self.sizes[_UNIT]
+        return last._replace(start=start), self.sizes[_UNIT]
 
     def _prefetch(self, time: Reg, place: _Place) -> None:
         place.prefetch(self._at(self._inputs[0], time), self._gates)
@@ -166,9 +187,9 @@ class _Backward(_Recurrence):
 
     _gates = 1
 
-    def _factor(self, time: Reg) -> tuple[Matrix, Reg]:
-        depth = (time > 0).pick(self.sizes[_UNIT] * cells.GATES[self._kind], 0)
-        return self._at(self._outputs[0], time - 1), depth
+    def _factor(self, before: Reg, goes_on: Reg) -> tuple[Matrix, Reg]:
+        depth = goes_on.pick(self.sizes[_UNIT] * cells.GATES[self._kind], 0)
+        return self._at(self._outputs[0], before), depth
 
     def _prefetch(self, time: Reg, place: _Place) -> None:
         place.prefetch(self._at(self._inputs[0], time), 1)

@@ -50,11 +50,11 @@ def is_sound(name: str) -> bool:
 
 def guarded(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """`kernel`, or a stand-in for it that is right."""
-    if name in _REPLACED:
-        return functools.partial(_REPLACED[name], kernel)
-    if name not in _OPERANDS:
-        return kernel
+    kernel = _lending(name, kernel) if name in _OPERANDS else kernel
+    return functools.partial(_REPLACED[name], kernel) if name in _REPLACED else kernel
 
+
+def _lending(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         operands, position = list(args), _OPERANDS[name]
         if type(args[position]) is Tensor and args[position].is_cpu:
@@ -82,7 +82,7 @@ def _under_autocast(op: Any, kernel: Callable[..., Any], keys: Any, *args: Any, 
 def override(key: str) -> torch.library.Library:
     """The overrides last as long as the returned object."""
     library = torch.library.Library("aten", "IMPL")
-    for name in (*_OPERANDS, *_REPLACED):
+    for name in _OPERANDS | _REPLACED:
         op: Any = functools.reduce(getattr, name.split("."), torch.ops)
         if kernel := torch_internals.composite_kernel(op, implicit=True):
             library.impl(op, guarded(name, kernel), f"Autograd{key}")
