@@ -169,8 +169,9 @@ def _spoils_rows(reducing: Group, other: Group) -> bool:
     if not reducing.reductions or other.reductions or len(other.sizes) < 2:
         return False
     loads = (load.strides for step in other.steps.values() for load in step.loads())
-    turns = any(strides[-1] not in (0, 1) and 1 in strides and all(strides) for strides in loads)
-    return turns and math.prod(other.sizes) >= _FEWEST_TURNED
+    across = (s for s in loads if s[-1] not in (0, 1) and 1 in s and all(s))
+    turns = any(abs(strides[-1]) > _MOST_CHANNELS for strides in across)  # a few are shuffled
+    return turns and math.prod(other.sizes) >= _FEWEST_TURNED and other.sizes[-1] > _MOST_CHANNELS
 
 
 def _only_feeds(feeder: Group, scatter: Group, stored: set[int], target: Target) -> bool:
