@@ -6,6 +6,7 @@ from eagerbackend._core.recurrent_cells import CellKind
 
 ProductForm = Literal["dots", "stream", "panels", "window", "tiles"]
 AttentionForm = Literal["dots", "panels", "queries", "keys"]
+LEAST_DOTTED_DEPTH = 64  # of a product in the form "dots": a vector of bytes
 
 
 class Product(NamedTuple):

@@ -71,6 +71,9 @@ class Recipe:
     is_aten_call: bool = True
     read: frozenset[int] = field(init=False)  # the operands whose values matter
     is_heavy: bool = False  # a library call or a contraction, even one that is written out
+    is_elementwise: bool = field(init=False)
+    unpacks: bool = field(init=False)  # it reads integers that may be a quantized weight
+    widens: bool = field(init=False)  # it makes floats of those, or of narrower floats
     fingerprint: bytes = field(init=False)  # four bytes that stand for the name
     serial: int = field(default_factory=_serials.__next__)
     native: object = None  # the C++ module's form of this table
@@ -81,6 +84,11 @@ class Recipe:
         loaded |= {w.operand for step in self.steps for w in step.writes if w.accumulate}
         self.read = frozenset(given if self.library_call else loaded.intersection(given))
         self.is_heavy |= self.is_library_call or any(step.contractions for step in self.steps)
+        self.is_elementwise = not (self.is_heavy or any(any(s.reduced) for s in self.steps))
+        read = {load.dtype for step in self.steps for load in step.loads()}
+        made = FLOATS & {write.index_map.dtype for step in self.steps for write in step.writes}
+        self.unpacks = not read.isdisjoint(_PACKED)
+        self.widens = bool((made and self.unpacks) or (made - HALVES and read & HALVES))
         self.fingerprint = zlib.crc32(self.name.encode()).to_bytes(4)
 
     @property
@@ -89,30 +97,15 @@ class Recipe:
 
     @property
     def factors(self) -> set[int]:
-        """The operands that its products could decode as they read them: on a CPU, the second."""
+        """The operands that its products multiply."""
         return {
             access.operand
             for step in self.steps
             for node in step.contractions
             if node.op == "product"
-            for access in step.maps_under(*node.args[node.attr.form != "tiles" : 2])
+            for access in step.maps_under(*node.args[:2])
             if 0 <= access.operand < len(self.layouts)
         }
-
-    @property
-    def is_elementwise(self) -> bool:
-        return not self.is_library_call and not any(any(step.reduced) for step in self.steps)
-
-    @property
-    def widens(self) -> bool:
-        """Whether it makes floats of integers, or of narrower floats."""
-        pairs = (
-            (x.dtype, w.index_map.dtype) for s in self.steps for x in s.loads() for w in s.writes
-        )
-        return any(
-            written in FLOATS and (read in _PACKED or (read in HALVES and written not in HALVES))
-            for read, written in pairs
-        )
 
     @property
     def written(self) -> tuple[int, ...]:

@@ -22,6 +22,8 @@ _MOST_EXACT_SUMS = 32
 def _beats_native(target: Target, *operands: Any) -> bool:
     a, b = operands[-2:]
     rows = smaller(math.prod(a.shape[-2:-1]), b.shape[-1] if len(b.shape) > 1 else 1)
+    if tiled.has_half_dots(target, a, b):
+        return True
     if not tiled.beats_native(target, a, rows):
         return False
     if len(b.shape) > 1 and _is_short(a, b):

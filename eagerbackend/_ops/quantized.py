@@ -14,7 +14,7 @@ from eagerbackend._ops import formulas as f
 from eagerbackend._ops.matmul import byte_matmul, matmul, transposed
 from eagerbackend._ops.rule import Call, gpu_rule, require, rule
 
-_ROWS_FOR_NIBBLES = 12  # torch's kernel decodes again for every four rows, and is as fast for few
+_ROWS_FOR_NIBBLES = 96  # torch's kernel reads them as they lie too, and is faster for fewer
 
 
 def _has_tiles(target: Target, *_: Any) -> bool:
@@ -24,7 +24,7 @@ def _has_tiles(target: Target, *_: Any) -> bool:
 @gpu_rule("_weight_int8pack_mm", beats_native=_has_tiles, exact_probe=True)
 def _with_byte_weights(call: Call, x: Value, weight: Value, scales: Value) -> Value:
     _require_contiguous(scales)
-    product = matmul(call, x, transposed(call.materialize(weight.to("f32"))))
+    product = matmul(call, x, transposed(call.materialize(weight.to(x.dtype))))
     return product * scales.to(product.dtype)
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._core.contraction import Product, ProductForm
+from eagerbackend._core.contraction import LEAST_DOTTED_DEPTH, Product, ProductForm
 from eagerbackend._core.dtypes import widened
 from eagerbackend._core.sizes import hint, larger, smaller
 from eagerbackend._core.target import Target
@@ -15,7 +15,7 @@ from eagerbackend._ops.rule import Call
 # Up to so many rows, or columns, a copy of the other operand costs more than it saves.
 _MOST_DOTTED_ROWS, _MOST_DOTTED_COLUMNS = 96, 12
 _MOST_DOTTED_ROWS_ON_INTEL = 20  # its cores multiply twice as fast, so they wait for loads sooner
-_LEAST_DOTTED_DEPTH = 64
+_LONG_SUM = 512
 FEW_ROWS = 8
 _LONG_RUN = 64
 # The instructions with which torch's BLAS multiplies a half type faster than float32.
@@ -28,6 +28,18 @@ def beats_native(target: Target, operand: Any, rows: int) -> bool:
     if not {"avx2", "fma"} <= features or name not in ("float32", "float64", *_HALF_UNITS):
         return False
     return features.isdisjoint(_HALF_UNITS.get(name, ())) or rows <= FEW_ROWS
+
+
+def has_half_dots(target: Target, a: Any, b: Any) -> bool:
+    """Whether they are bfloat16 matrices with long, contiguous sums, on a processor whose dot
+    product for those is faster than float32 arithmetic."""
+    if str(a.dtype) != "torch.bfloat16" or len(a.shape) != 2 or len(b.shape) != 2:
+        return False
+    return _pairs_halves(target, a.shape[1]) and a.strides[1] == b.strides[0] == 1
+
+
+def _pairs_halves(target: Target, depth: int) -> bool:
+    return "avx512_bf16" in target.features and not target.is_intel and depth >= _LONG_SUM
 
 
 def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int] = ()) -> Value:
@@ -58,18 +70,19 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
     innermost = [dim for dim in dims if shape[dim] != 1][-1]
     height, width = (math.prod(shape[dim] for dim in run) for run in (rows, columns))
     form: ProductForm = "panels"
-    if all(strides(x)[innermost] == 1 for x in (a, b)) and depth >= _LEAST_DOTTED_DEPTH:
+    if all(strides(x)[innermost] == 1 for x in (a, b)) and depth >= LEAST_DOTTED_DEPTH:
         # Adding up the lanes of each result costs as much as some hundred elements of depth.
         most_rows = _MOST_DOTTED_ROWS_ON_INTEL if call.target.is_intel else _MOST_DOTTED_ROWS
         is_short = height <= smaller(larger(depth // 12, 16), most_rows)
-        form = "dots" if is_short or width <= _MOST_DOTTED_COLUMNS else form
+        is_paired = a.dtype == b.dtype == "bf16" and _pairs_halves(call.target, depth)
+        form = "dots" if is_short or is_paired or width <= _MOST_DOTTED_COLUMNS else form
     elif strides(b)[columns[-1]] == 1 and height <= FEW_ROWS:
         form = "stream"
     return call.product((a, b), dims, kept, Product(form))
 
 
 def takes_bytes(target: Target, depth: int) -> bool:
-    return "avx2" in target.features and depth >= _LEAST_DOTTED_DEPTH
+    return "avx2" in target.features and depth >= LEAST_DOTTED_DEPTH
 
 
 def byte_product(call: Call, a: Value, b: Value) -> Value:

@@ -1,13 +1,16 @@
 """Keeps pending work, and the memory that it holds, within limits."""
 
+import itertools
 import sys
+from collections.abc import Sequence
 
 from eagerbackend._core import runtime
 from eagerbackend._core.lock import lock
+from eagerbackend._ir.recipe import Recipe
 from eagerbackend._runtime import failures
 from eagerbackend._runtime.flush import flush
 from eagerbackend._runtime.queue import DEAD_BYTES, SEGMENT_OPS, Segment, pending
-from eagerbackend._schedule.tasks import cut_point
+from eagerbackend._schedule.tasks import MOST_DECODING_OPS, cut_point
 
 
 def enforce(segment: Segment) -> None:
@@ -16,7 +19,9 @@ def enforce(segment: Segment) -> None:
         return
     if pending.keeps_gpu_waiting(segment):
         # A GPU works while the host records. The cut is at a heavy op, where fusion ends anyway.
-        flush(segment, "head start", max(segment.op_count - 1, 1))
+        with lock:
+            recipes = segment.recipes()
+        flush(segment, "head start", max(_before_decoding(recipes, len(recipes) - 1), 1))
     if segment.op_count >= SEGMENT_OPS:
         with lock:
             fingerprints = [recipe.fingerprint for recipe in segment.recipes()]
@@ -44,9 +49,19 @@ def _hoarders() -> dict[Segment, int]:
 
 def _up_to_last_call(segment: Segment) -> int:
     """A cut before a recent heavy op leaves clusters whole, and so needs no new kernels."""
-    recent = segment.recipes()[::-1][:64]
-    after = next((i + 1 for i, recipe in enumerate(recent) if recipe.is_heavy), 0)
-    return segment.op_count - after or segment.op_count
+    recipes = segment.recipes()
+    recent = range(len(recipes))[::-1][:64]
+    last = next((position for position in recent if recipes[position].is_heavy), 0)
+    return _before_decoding(recipes, last) or len(recipes)
+
+
+def _before_decoding(recipes: Sequence[Recipe], heavy: int) -> int:
+    """Where the ops start that seem to decode a heavy op's weight, and so should stay with it."""
+    before = range(heavy)[::-1][:MOST_DECODING_OPS]
+    run = list(itertools.takewhile(lambda position: recipes[position].is_elementwise, before))
+    if any(recipes[position].unpacks and recipes[position].widens for position in run):
+        return min(position for position in run if recipes[position].unpacks)
+    return heavy - 1 if run and recipes[heavy - 1].widens else heavy
 
 
 def drop_unwanted() -> None:

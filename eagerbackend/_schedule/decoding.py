@@ -4,12 +4,14 @@ A narrow weight is cast, unpacked and scaled by elementwise steps. Their express
 of the product's load, and the product's dimensions are cut as groups and packed elements require.
 """
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
+from eagerbackend._core.contraction import LEAST_DOTTED_DEPTH
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE, widened
 from eagerbackend._core.kernel import NO_BUFFER, Node, cost_of
 from eagerbackend._core.sizes import hints
@@ -31,7 +33,7 @@ _MOST_LOADS = 6
 _LOOPS = "gcd", "integer_pow", "recur_"
 _MOST_REPEATS = 8  # a value that is used more often, as a group's scale is, is better stored
 _RUN = 16  # elements of the CPU's widest vector
-_MOST_REDECODED = 96  # rows times cost, since "dots" decodes again for every few rows
+_MOST_TURNED_COLUMNS = 96  # of a product whose first factor is decoded. Its result is scattered
 
 
 class _Block(NamedTuple):
@@ -59,13 +61,16 @@ def decode_in_products(
     history = _History(steps, outputs)
     for position, step in enumerate(steps):
         before: list[Step] = []
-        for side in (1, 0) if target.is_gpu else (1,):
-            try:
-                if (load := _factor(step, side, target)) is not None:
-                    decoded = history.inlined(step, load, target)
-                    *before, step = [decoded] if target.is_gpu else _for_cpu(decoded, temporary)
-            except _Unsuitable:
+        for side in 1, 0:
+            if (load := _factor(step, side, target)) is None:
                 continue
+            with contextlib.suppress(_Unsuitable):
+                decoded = history.inlined(step, load, target)
+                if target.is_gpu:
+                    step = decoded
+                else:
+                    *before, step = _for_cpu(decoded if side else _turned(decoded), temporary)
+                    break
         yield from ((position, one) for one in (*before, step))
         history.add(position)
 
@@ -245,49 +250,60 @@ def _cost(nodes: Sequence[Node]) -> int:
 
 
 def _widened(nodes: Sequence[Node]) -> Sequence[Node]:
-    """An expression in the type that it is multiplied in. A half type holds any byte exactly."""
-    last = nodes[-1]
-    if last.dtype not in HALVES:
+    """An expression in the type that it is multiplied in."""
+    if nodes[-1].dtype not in HALVES:
         return nodes
-    wide = nodes[last.args[0]] if last.op == "cast" else last
-    if wide.op == "cast" and ITEMSIZE[nodes[wide.args[0]].dtype] == 1:
-        return nodes[: last.args[0] + 1]
-    return [*nodes, Node("cast", widened(last.dtype), (len(nodes) - 1,))]
+    return [*nodes, Node("cast", widened(nodes[-1].dtype), (len(nodes) - 1,))]
+
+
+def _turned(step: Step) -> Step:
+    """With its factors exchanged, since a CPU decodes the second. Its few columns become rows."""
+    number, nodes = step.writes[0].value, list(step.nodes)
+    first, second = nodes[number].args
+    kept = [dim for dim, reduced in enumerate(step.reduced) if not reduced]
+    own = [dim for dim in kept if any(w.strides[dim] for w in step.maps_under(first))]
+    others = [dim for dim in kept if dim not in own]
+    if len(others) != 1 or not own or nodes[second].attr.strides[own[-1]]:
+        raise _Unsuitable
+    if not step.sizes[others[0]] <= _MOST_TURNED_COLUMNS < step.sizes[own[-1]]:
+        raise _Unsuitable
+    depth = [dim for dim, reduced in enumerate(step.reduced) if reduced]
+    is_deep = any(w.strides[dim] == 1 for w in step.maps_under(first) for dim in depth)
+    is_dotted = is_deep and math.prod(step.sizes[dim] for dim in depth) >= LEAST_DOTTED_DEPTH
+    product = nodes[number].attr._replace(form="dots" if is_dotted else "panels")
+    nodes[number] = nodes[number]._replace(args=(second, first), attr=product)
+    return _in_order(step._replace(nodes=tuple(nodes)), [*own[:-1], *others, own[-1], *depth])
+
+
+def _in_order(step: Step, dims: Sequence[int]) -> Step:
+    return step.on_axes([Axis(step.sizes[dim], step.reduced[dim], dim) for dim in dims])
 
 
 def _for_cpu(step: Step, temporary: Callable[[int], int]) -> list[Step]:
-    """With the narrow elements next to each other along the columns, or else the last depth."""
-    number = step.writes[0].value
-    product, nodes = step.nodes[number], list(step.nodes)
-    maps = step.maps_under(product.args[1])
+    """With the narrow elements next to each other along the columns, or else the last depth. If the
+    other factor does not lie in that order, as it does not for nibbles, it is copied first."""
+    product, nodes = step.nodes[step.writes[0].value], list(step.nodes)
+    maps, left = step.maps_under(product.args[1]), nodes[product.args[0]].attr
     bulk = max(filter(is_memory, maps), key=lambda access: _points(step, access))
     kept = [dim for dim, reduced in enumerate(step.reduced) if not reduced]
     depth = [dim for dim, reduced in enumerate(step.reduced) if reduced]
     along = next((dim for dim in (kept[-1], *depth) if bulk.strides[dim] == 1), None)
-    form = product.attr.form
     if along is None or step.sizes[kept[-1]] < _RUN or nodes[product.args[0]].op != "load":
         raise _Unsuitable
     if any(access.strides[along] not in (0, 1, 2) for access in maps):
         raise _Unsuitable
-    if form == ("dots" if along in kept else "stream"):
+    if product.attr.form == ("dots" if along in kept else "stream"):
         raise _Unsuitable
     if along in depth and len(depth) > 1 and step.sizes[along] % _RUN:
         raise _Unsuitable
-    rows = math.prod(step.sizes[dim] for dim in kept if not bulk.strides[dim])
-    cost = _cost(nodes[: product.args[1] + 1])  # the factor's nodes come first
-    if form == "dots" and rows > 4 and rows * cost > _MOST_REDECODED:
-        nodes[number] = product._replace(attr=product.attr._replace(form="panels"))
-    before = []
-    if along in depth[:-1]:  # as for nibbles. The other factor is copied in the new order
-        depth = [*(dim for dim in depth if dim != along), along]
-        left = nodes[product.args[0]].attr
-        dims = [dim for dim in kept if left.strides[dim]] + depth
-        sizes = tuple(step.sizes[dim] for dim in dims)
-        dense = dict(zip(dims, contiguous_strides(sizes), strict=True))
-        operand = temporary(math.prod(sizes) * ITEMSIZE[left.dtype])
-        copy = IndexMap(operand, left.dtype, 0, tuple(dense.get(d, 0) for d in range(len(left[3]))))
-        ends = (x._replace(strides=tuple(x.strides[dim] for dim in dims)) for x in (left, copy))
-        before.append(copy_step(sizes, *ends))
-        nodes[product.args[0]] = Node("load", left.dtype, attr=copy)
-    axes = [Axis(step.sizes[dim], step.reduced[dim], dim) for dim in kept + depth]
-    return [*before, step._replace(nodes=tuple(nodes)).on_axes(axes)]
+    if along not in depth[:-1] and (product.attr.form != "dots" or left.strides[along] == 1):
+        return [step]
+    depth = [*(dim for dim in depth if dim != along), along]
+    dims = [dim for dim in kept if left.strides[dim]] + depth
+    sizes = tuple(step.sizes[dim] for dim in dims)
+    dense = dict(zip(dims, contiguous_strides(sizes), strict=True))
+    operand = temporary(math.prod(sizes) * ITEMSIZE[left.dtype])
+    copy = IndexMap(operand, left.dtype, 0, tuple(dense.get(d, 0) for d in range(len(step.sizes))))
+    ends = (x._replace(strides=tuple(x.strides[dim] for dim in dims)) for x in (left, copy))
+    nodes[product.args[0]] = Node("load", left.dtype, attr=copy)
+    return [copy_step(sizes, *ends), _in_order(step._replace(nodes=tuple(nodes)), kept + depth)]

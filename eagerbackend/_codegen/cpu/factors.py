@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
@@ -45,6 +47,26 @@ class Leaf(NamedTuple):
         return start.code.const(list(range(lanes)), start.element, lanes) * step + start
 
 
+class _Expression(CpuLoopNest):
+    """Spares the inner loop some conversions: a half type holds any byte exactly."""
+
+    def compute(self, position: int, point: Point) -> Reg:
+        node = self.kernel.nodes[position]
+        if node.op == "round_to_bf16" and self._is_byte(node.args[0]):
+            return (point.values[node.args[0]].bitcast("i32") >> 16).to("i16")
+        if node.op.startswith("widen_"):
+            half = self.kernel.nodes[node.args[0]]
+            if half.op == node.op.replace("widen", "round_to") and self._is_byte(half.args[0]):
+                return point.values[half.args[0]]
+            if node.op == "widen_f16":
+                return point.values[node.args[0]].bitcast("f16").to("f32")
+        return super().compute(position, point)
+
+    def _is_byte(self, position: int) -> bool:
+        node = self.kernel.nodes[position]
+        return node.op.endswith("itofp") and self.kernel.nodes[node.args[0]].dtype == "i8"
+
+
 class Factor(NamedTuple):
     """Depth by columns. The first of the `leaves` holds most of its bytes. Without `nodes` that is
     all there is. Otherwise the last node is the value, and scalar nodes stand for the leaves.
@@ -68,6 +90,11 @@ class Factor(NamedTuple):
     @property
     def strides(self) -> tuple[Count, ...]:
         return self.leaves[0].strides
+
+    @property
+    def layer(self) -> Reg:
+        """The depth that one step along its outermost dimension covers."""
+        return math.prod(self.runs, start=self._memory.code.count(1))
 
     @property
     def _memory(self) -> Pointer:
@@ -100,10 +127,24 @@ class Factor(NamedTuple):
         values = [leaf.read(place, lanes, along, count) for leaf in self.leaves]
         if not self.nodes:
             return values[0].spread(lanes)
-        nest = CpuLoopNest(Kernel((), False, (), (), (), self.nodes, ()), self._memory.code)
+        nest = _Expression(Kernel((False,), False, (), (), (), self.nodes, ()), self._memory.code)
         nest.scalars, point = values, Point()
         nest.hoist(point)
         return point.values[len(self.nodes) - 1].spread(lanes)
+
+    @contextlib.contextmanager
+    def over_runs(
+        self, first: Reg, end: Reg, lanes: int, carried: list[Reg]
+    ) -> Iterator[tuple[list[Reg], Reg]]:
+        """Loops over a range of the outermost depth, and all within it, a vector at a time. The
+        block gets the coordinates, and their number through all dimensions."""
+        with contextlib.ExitStack() as loops:
+            steps = iter([*[1] * len(self.runs), lanes])
+            place = [flat := loops.enter_context(first.code.each(first, end, next(steps), carried))]
+            for run in self.runs:
+                place.append(loops.enter_context(run.code.each(0, run, next(steps), carried)))
+                flat = flat * run + place[-1]
+            yield place, flat
 
     def widened(self, value: Reg) -> Reg:
         return dataclasses.replace(self._memory, dtype=self.dtype).widened(value)

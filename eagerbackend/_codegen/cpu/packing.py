@@ -6,6 +6,8 @@ from eagerbackend._codegen.cpu.pointers import Matrix, outlined
 from eagerbackend._codegen.cpu.tiles import Panels
 from eagerbackend._codegen.cpu.transposing import transposed
 
+_DECODED_TOGETHER = 4
+
 
 @outlined
 def pack(source: Matrix | Factor, target: Panels, rows: Reg, columns: Reg) -> None:
@@ -36,3 +38,18 @@ def pack(source: Matrix | Factor, target: Panels, rows: Reg, columns: Reg) -> No
         code.either(has_squares, by_squares, along_rows)
     else:
         along_rows()
+
+
+@outlined
+def decode(source: Factor, target: Matrix, depth: Reg, columns: Reg) -> None:
+    """For `tiles.dots`: the depth stays contiguous. Meanwhile it fetches the next columns."""
+    code = depth.code
+    lanes = target.start.code.lanes_of("f64" if target.start.dtype == "f64" else "f32")
+    with code.each(0, columns, _DECODED_TOGETHER) as column:
+        own = [(column + j).at_most(columns - 1) for j in range(_DECODED_TOGETHER)]
+        with source.over_runs(depth.like(0), depth // source.layer, lanes, []) as (place, k):
+            if not source.runs:
+                place = [k := k.at_most(depth - lanes)]  # the last overlaps the one before
+            for j in own:
+                source.address([*place, j + columns]).prefetch(level=2)
+                target.at(k, j).write(source.read([*place, j], lanes, DEPTH))

@@ -6,15 +6,17 @@ an expression. The first is memory, in which the depth is as one dimension.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu import tiles
+from eagerbackend._codegen.cpu.dot_products import narrow_dot_product
 from eagerbackend._codegen.cpu.factors import Factor, Leaf
 from eagerbackend._codegen.cpu.loops import CpuLoopNest
-from eagerbackend._codegen.cpu.packing import pack
-from eagerbackend._codegen.cpu.pointers import CpuBuilder, Matrix
+from eagerbackend._codegen.cpu.packing import decode, pack
+from eagerbackend._codegen.cpu.pointers import CpuBuilder, Matrix, Pointer
 from eagerbackend._codegen.cpu.tiles import Panels
 from eagerbackend._codegen.loops import Point
 from eagerbackend._core.dtypes import ITEMSIZE
@@ -24,6 +26,8 @@ _SUMS_BYTES = 384 << 10
 _PACKED_BYTES = MOST_PACKED_COLUMNS * tiles.DEPTH_BYTES
 _PACKED_ROWS = 8 * TILE_ROWS
 _STREAMED_BLOCK = 2048
+_DECODED_COLUMNS, _DECODED_BYTES = 12, 800 << 10
+_MOST_DIRECT_ROWS, _MOST_CHEAP_NODES = 8, 4
 
 
 class Tile(NamedTuple):
@@ -93,7 +97,7 @@ class ProductNest(CpuLoopNest):
         a = self.matrix(left, tile.point, self.rows, self.reduced[-1]).from_(tile.row)
         b = self._factor(node.args[1], tile.point).from_(0, tile.column)
         if node.attr.form == "dots":
-            tiles.dots(a, b, sums, (tile.rows, tile.columns, self.count(self.reduced)))
+            self._by_dots(a, b, sums, tile)
         elif node.attr.form == "stream":
             self._by_streaming(a, b, sums, tile)
         else:
@@ -124,6 +128,36 @@ class ProductNest(CpuLoopNest):
         )
         runs = tuple(self.sizes[dim] for dim in self.reduced[1:])
         return Factor(tuple(leaf(nodes[i]) for i in leaves), expression * (len(needed) > 1), runs)
+
+    def _by_dots(self, a: Matrix, b: Factor, sums: Matrix, tile: Tile) -> None:
+        """An expression is computed again for every few rows. For many, a few of its columns are
+        written out first, if it is costly or the result suits a faster instruction."""
+        code, depth, source, dtype = self.code, self.count(self.reduced), b, self._work
+        is_half = b.nodes and b.nodes[-1].op == "widen_bf16" and len(b.nodes) > 2
+        if is_half and narrow_dot_product(code, a.start.dtype, "bf16"):
+            source, dtype = b._replace(nodes=b.nodes[: b.nodes[-1].args[0] + 1]), "bf16"
+
+        def directly() -> None:
+            tiles.dots(a, b, sums, (tile.rows, tile.columns, depth), True)
+
+        def in_stages() -> None:
+            spare = Matrix(
+                Pointer(self._decoded.address, dtype), 1, depth + tiles.SPARE_COLUMNS * 2
+            )
+            with code.each(0, tile.columns, _DECODED_COLUMNS) as column:
+                count = (tile.columns - column).at_most(_DECODED_COLUMNS)
+                decode(source.from_(0, column), spare, depth, count)
+                sizes = tile.rows, count, depth
+                tiles.dots(a, Factor.of(spare), sums.from_(0, column), sizes, True)
+
+        if source is b and len(b.nodes) <= _MOST_CHEAP_NODES:
+            return directly()
+        longest = _DECODED_BYTES // _DECODED_COLUMNS // ITEMSIZE[dtype] - tiles.SPARE_COLUMNS * 2
+        code.either((tile.rows > _MOST_DIRECT_ROWS) & (depth <= longest), in_stages, directly)
+
+    @functools.cached_property
+    def _decoded(self) -> Pointer:
+        return self.code.tile("u8", _DECODED_BYTES)
 
     def _by_streaming(self, a: Matrix, b: Factor, sums: Matrix, tile: Tile) -> None:
         """Each later block is summed apart: one running sum would gather rounding errors."""

@@ -4,9 +4,7 @@ All write whole vectors, so `c` needs `SPARE_COLUMNS`. A tile that reaches past 
 computes that row again.
 """
 
-import contextlib
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -122,18 +120,18 @@ def _finish(places: Sequence[Pointer], sums: Sequence[Reg], adds: Reg) -> None:
 
 def dot_rows(a: Matrix, b: Matrix, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> None:
     """`c` becomes ``a @ b.T``, straight from contiguous rows that are at least a vector long."""
-    dots(a, Factor.of(b.transposed), c, sizes)
+    dots(a, Factor.of(b.transposed), c, sizes, False)
 
 
 @outlined
-def dots(a: Matrix, b: Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> None:
-    """`c` becomes ``a @ b``, by vectors along the depth, which is at least one vector long. If it
-    has several dimensions, the last is whole vectors."""
+def dots(a: Matrix, b: Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg], is_long: bool) -> None:
+    """`c` becomes ``a @ b``, by vectors along the depth. That is at least one vector long, and if
+    it has several dimensions, the last is whole vectors. With `is_long` it is at least 64."""
     code, dtype, (rows, columns, depth) = c.start.code, c.start.dtype, sizes
-    unit = narrow_dot_product(code, a.start.dtype, b.dtype)
+    unit = narrow_dot_product(code, a.start.dtype, b.dtype) if is_long and not b.runs else None
     unit = unit or DotProduct(1, a.start.widened, b.widened, fma)
     zero = code.const(0, dtype, code.lanes_of(dtype))
-    lanes, layer = zero.lanes * unit.terms, math.prod(b.runs, start=code.count(1))
+    lanes, layer = zero.lanes * unit.terms, b.layer
     most_rows, width = (4, 6) if code.target.vector_registers >= 32 else (3, 4)
     block = (code.count(_DOT_DEPTH_BYTES // ITEMSIZE[dtype] * unit.terms) // layer).at_least(1)
     extent = depth // layer  # of the outermost dimension, as `block` is
@@ -148,13 +146,10 @@ def dots(a: Matrix, b: Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> None:
         # The tiles of these columns share the fetching of the next ones.
         turn, turns = row // most_rows, (rows + most_rows - 1) // most_rows
 
-        def step(place: Sequence[Reg], sums: list[Reg], is_new: Reg | None = None) -> list[Reg]:
+        def step(place: list[Reg], k: Reg, sums: list[Reg], is_new: Reg | None = None) -> list[Reg]:
             def fresh(value: Reg) -> Reg:
                 return value if is_new is None else is_new.pick(value, 0)
 
-            k = place[0]
-            for run, at in zip(b.runs, place[1:], strict=True):
-                k = k * run + at
             left, updated = [unit.left(fresh((x + k).read(lanes))) for x in lefts], list(sums)
             for j, source in enumerate(rights):
                 right = unit.right(fresh(source.read([*place, 0], lanes, DEPTH)))
@@ -164,14 +159,10 @@ def dots(a: Matrix, b: Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> None:
 
         sums = [zero] * (height * width)
         if b.runs:
-            with contextlib.ExitStack() as loops:
-                bounds = [(first, end), *((code.count(0), run) for run in b.runs)]
-                steps = [*[1] * len(b.runs), lanes]
-                each = zip(bounds, steps, strict=True)
-                place = [loops.enter_context(code.each(*ends, n, sums)) for ends, n in each]
+            with b.over_runs(first, end, lanes, sums) as (place, k):
                 for j in range(width):
                     b.address([*place, column + (distance + j)]).prefetch(level=2)
-                sums[:] = step(place, sums)
+                sums[:] = step(place, k, sums)
         else:
             pace, start = (turns + (lanes - 1)) // turns, first + turn * (end - first) // turns
             ahead = [b.address([start, column + (distance + j)]) for j in range(width)]
@@ -179,9 +170,9 @@ def dots(a: Matrix, b: Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg]) -> None:
             with code.each(first, end - rest, lanes, state := [*sums, pace.like(0)]) as k:
                 for line in ahead:
                     (line + state[-1]).prefetch(level=2)
-                state[:] = *step([k], state[:-1]), state[-1] + pace
+                state[:] = *step([k], k, state[:-1]), state[-1] + pace
             is_new = ~code.first_lanes(lanes - rest, lanes)  # the last overlaps the one before
-            last = functools.partial(step, [end - lanes], state[:-1], is_new)
+            last = functools.partial(step, [end - lanes], end - lanes, state[:-1], is_new)
             sums = code.branch(rest > 0, last, lambda: state[:-1])
         totals = [_lane_sums(sums[i * width :][:width]) for i in range(height)]
         _finish([c.at(i, column) for i in own], totals, first > 0)
