@@ -14,8 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import eagerbackend as eb
+from eagerbackend._devices import targets
 from tests.planning import CPU, kernels_of
-from tests.support import assert_identical, assert_same, long_strides, watching_launches
+from tests.support import assert_identical, assert_same, long_strides, run_python, watching_launches
+
+pytestmark = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
 
 KINDS = {
     "lstm": nn.LSTM,
@@ -232,3 +235,20 @@ def test_a_longer_sequence_has_the_same_kernels():
     rest = torch.randn(1, 4, 16), torch.randn(48, 3), torch.randn(48, 16) / 4
     short, long = (kernels_of(layer, torch.randn(n, 4, 3), *rest, target=CPU) for n in (30, 50))
     assert short == long
+
+
+def test_the_kernels_for_avx2():
+    """With those for pooling, since this processor may never ask for either."""
+    run_python(code="""
+        from eagerbackend._devices import targets
+        from tests.ops import test_between_convolutions as between, test_recurrent_layers as own
+
+        target = targets.named()["x86-64-v3"]
+        targets.host = lambda: target
+        for kind in "lstm", "gru":
+            assert own.compare(own.trained, own.KINDS[kind](3, 45), torch.randn(5, 7, 3))
+        for layout in torch.contiguous_format, torch.channels_last:
+            between.test_a_layer_is_a_kernel("max", layout)
+        between.check_kernel(between.LAYERS["max"], between.images(layout).bfloat16())
+        assert eb.devices()[0].target is target
+    """)  # fmt: skip
