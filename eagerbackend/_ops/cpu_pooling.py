@@ -15,6 +15,7 @@ from eagerbackend._ops.rule import Call
 from eagerbackend._ops.windows import Slide
 
 _MOST_UNROLLED = 9
+_LONG_STRIDE = 24  # from here on a row's windows are taken one by one
 _JOINS = {"max": f.maximum, "min": f.minimum, "sum": Value.__add__}
 _FILLERS = {"max": -math.inf, "sum": 0.0}
 
@@ -26,7 +27,7 @@ def _masked_taps(call: Call, x: Value, along: dict[int, Slide], filler: Number) 
         x = x.windows(dim, -s.padding, (s.outputs, s.taps), (s.stride, s.dilation))
         x = x.permute(*(d for d in range(x.rank) if d != dim + 1), dim + 1)
     for tap_dim, (dim, s) in enumerate(along.items(), rank):
-        if s.padding or (s.outputs - 1) * s.stride + s.span > s.inputs:
+        if s.padding > 0 or (s.outputs - 1) * s.stride + s.span - s.padding > s.inputs:
             strides = tuple({dim: s.stride, tap_dim: s.dilation}.get(d, 0) for d in range(x.rank))
             place = Value(
                 "index", "i32", x.shape, attr=IndexMap(NO_BUFFER, "i32", -s.padding, strides)
@@ -50,12 +51,16 @@ def _each_tap(taps: Value, rank: int) -> list[Value]:
     return found
 
 
-def over_taps(call: Call, kind: str, taps: Value, order: Sequence[int]) -> Value:
-    """Reduces the last dimensions, with the others in this `order`."""
+def over_taps(
+    call: Call, kind: str, taps: Value, order: Sequence[int], *, along_taps: bool = False
+) -> Value:
+    """Reduces the last dimensions, with the others in this `order`. Vectors run along the last of
+    those, or else along the taps."""
     dims, count = range(len(order), taps.rank), math.prod(taps.shape[len(order) :])
     if count <= _MOST_UNROLLED:
         return functools.reduce(_JOINS[kind], _each_tap(taps, len(order)))
-    return call.reduce(kind, taps, dims, count, [*order[:-1], *dims, order[-1]]).squeeze(dims)
+    loops = [*order, *dims] if along_taps else [*order[:-1], *dims, order[-1]]
+    return call.reduce(kind, taps, dims, count, loops).squeeze(dims)
 
 
 def pooled(call: Call, kind: str, x: Value, along: dict[int, Slide]) -> Value:
@@ -65,8 +70,23 @@ def pooled(call: Call, kind: str, x: Value, along: dict[int, Slide]) -> Value:
         passes = [{dim: along[dim]} for dim in order if dim in along]
     for some in passes:
         taps = _masked_taps(call, x, some, _FILLERS[kind])
-        x = call.materialize(over_taps(call, kind, taps, order), order)
+        is_long = order[-1] in some and some[order[-1]].stride >= _LONG_STRIDE
+        x = call.materialize(over_taps(call, kind, taps, order, along_taps=is_long), order)
     return x
+
+
+def spread(call: Call, shares: Value, result: Value, along: dict[int, Slide]) -> None:
+    """Gives each input the sum of the `shares` of its windows. The inputs that lie a stride apart
+    read those as a window that slides by one."""
+    for phases in itertools.product(*(range(min(s.stride, s.inputs)) for s in along.values())):
+        places, readers = result, {}
+        for (dim, s), phase in zip(along.items(), phases, strict=True):
+            last, tap = divmod(phase + s.padding, s.stride)  # the first input's last window
+            count, taps = len(range(phase, s.inputs, s.stride)), len(range(tap, s.taps, s.stride))
+            places = places.narrow(dim, phase, count, s.stride)
+            readers[dim] = Slide(s.outputs, count, taps, 1, taps - 1 - last, 1)
+        is_read = all(s.taps > 0 for s in readers.values())
+        call.write(places, pooled(call, "sum", shares, readers) if is_read else places.like(0))
 
 
 def first_maxima(

@@ -20,6 +20,9 @@ from eagerbackend._ops.shapes import ANTIALIASED, UPSAMPLING
 
 _SHARPNESS, _ANTIALIASED_SHARPNESS = -0.75, -0.5  # of the cubic kernel
 
+# With so many channels, a CPU does better to move them last than to gather along narrow rows.
+_VECTOR, _NARROW = 16, 96
+
 Taps = list[tuple[Value, Value | None]]  # for each output: an input's position, and its weight
 
 
@@ -131,6 +134,8 @@ def _side_by_side(call: Call, x: Value, along: list[Taps]) -> Value:
     """For a CPU, whose vectors cannot gather: a side along which they run gets a pass of its own,
     and so does one with many taps. The outer sides go first if that leaves less to gather."""
     order, shape = x.attr.memory_order, call.shapes[0]
+    if order[-1] >= 2 and x.shape[1] >= _VECTOR and shape[order[-1]] <= _NARROW:
+        x = call.materialize(x, order := [0, *range(2, x.rank), 1])
     sides = [dim for dim in order if dim >= 2]
     waiting: dict[int, Taps] = {}
 
@@ -167,10 +172,13 @@ def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
         sides = zip(inputs[2:], outputs[2:], rest[-count:], strict=True)
         return [taps_of(call, _Side(int(i), int(o), aligns_corners, s)) for i, o, s in sides]
 
-    def sums_repeats(_: Target, grad: Any, size: Any, shape: Sequence[int], *rest: Any) -> bool:
+    def beats_backward(_: Target, grad: Any, size: Any, shape: Sequence[int], *rest: Any) -> bool:
         fits = grad.dtype.is_floating_point and 0 not in (*grad.shape, *shape)
-        fits = fits and is_nearest and len(shape) == len(grad.shape) == count + 2
-        return fits and _factors(shape, grad.shape, rest) is not None
+        if not fits or not len(shape) == len(grad.shape) == count + 2:
+            return False
+        if is_nearest:
+            return _factors(shape, grad.shape, rest) is not None
+        return bool(grad.shape[1] >= _VECTOR and (grad.strides[1] != 1 or taps_of is _cubic))
 
     @register(name, beats_native=_is_worth_a_kernel)
     def forward(call: Call, x: Value, _: Any, *rest: Any) -> Value:
@@ -192,22 +200,25 @@ def _register(name: str, taps_of: Callable[[Call, _Side], Taps]) -> None:
 
         return mixed()
 
-    @register(f"{name}_backward", beats_native=sums_repeats if is_nearest else None)
+    @register(f"{name}_backward", beats_native=beats_backward)
     def backward(call: Call, grad: Value, _: Any, shape: Sequence[int], *rest: Any) -> Value:
-        if call.target.is_host and (factors := _factors(shape, grad.shape, rest)):
+        is_host = call.target.is_host
+        if is_host and is_nearest and (factors := _factors(shape, grad.shape, rest)):
             order, repeats = grad.attr.memory_order, _repeats(grad.widened(), factors)
             return call.materialize(over_taps(call, "sum", repeats, order), order)
         if taps_of is _cubic and grad.shape == tuple(shape):  # whatever the scales are
             return grad
-        grad = grad.widened()
-        for dim, own in enumerate(taps(call, shape, grad.shape, rest), 2):
-            sizes = *grad.shape[:dim], shape[dim], *grad.shape[dim + 1 :]
+        along, grad = taps(call, shape, grad.shape, rest), grad.widened()
+        if is_host:  # it adds whole vectors of channels
+            grad = call.materialize(grad.permute(0, *range(2, grad.rank), 1))
+        for dim, (own, size) in enumerate(zip(along, shape[2:], strict=True), 1 if is_host else 2):
+            sizes = *grad.shape[:dim], size, *grad.shape[dim + 1 :]
             total = call.materialize(grad.like(0).expand(sizes))
             for position, weight in own:
                 share = grad if weight is None else grad * weight.along(dim, grad.rank)
                 put_along(call, total, dim, position.along(dim, grad.rank), share, accumulate=True)
             grad = total
-        return grad
+        return grad.permute(0, count + 1, *range(1, count + 1)) if is_host else grad
 
 
 _KINDS: dict[str, Callable[[Call, _Side], Taps]] = {

@@ -98,6 +98,11 @@ def _average_pool(count: int, call: Call, x: Value, *settings: Any) -> Value:
 def _average_pool_backward(count: int, call: Call, grad: Value, x: Value, *settings: Any) -> Value:
     along = _slides(count, x, grad.shape, *settings[:3], [1])
     divisor = _divisor(call, along, *settings[4:])
+    if call.target.is_host:
+        result = call.result(0, x.shape)
+        each = call.materialize(grad.to(divisor.dtype) / divisor, result.attr.memory_order)
+        cpu_pooling.spread(call, each, result, dict(enumerate(along, x.rank - count)))
+        return result
     outputs, _, exists = windows.readers(call, along)
     shares = where(exists, pick(call, grad.to(divisor.dtype) / divisor, outputs), 0)
     dims = windows.tap_dims(shares.rank, count)
@@ -167,6 +172,11 @@ def _adaptive_pool_backward(call: Call, grad: Value, x: Value) -> Value:
 
 def _has_floats(_: Target, x: Any, *rest: Any) -> bool:
     return x.dtype.is_floating_point and 0 not in x.shape and math.prod(x.shape[-3:]) < 2**30
+
+
+def _has_short_strides(target: Target, grad: Any, x: Any, taps: Any, stride: Any, *_: Any) -> bool:
+    """Torch has vectors only for channels that come last."""
+    return _has_floats(target, x) and x.strides[-1] == 1 and max(stride or taps, default=0) <= 2
 
 
 def _adaptive_max_pool(count: int, call: Call, x: Value, _: Any) -> tuple[Value, Value]:
@@ -240,7 +250,8 @@ for _count in (2, 3):
     _forward(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
     _pool(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))
     _forward(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
-    _pool(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
+    _backward = _pool(f"avg_pool{_count}d_backward", beats_native=_has_short_strides)
+    _backward(functools.partial(_average_pool_backward, _count))
     _forward(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
     _pool(f"_adaptive_avg_pool{_count}d_backward")(_adaptive_pool_backward)
     _pool(f"max_unpool{_count}d")(functools.partial(_unpool, _count))

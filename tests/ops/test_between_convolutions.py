@@ -39,10 +39,11 @@ LAYERS = {
     "max": lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
     "wide max": lambda x: F.max_pool2d(x, (5, 13), 1, (2, 6), return_indices=True),
     "mean": lambda x: F.avg_pool2d(x, 3, 3, 1, count_include_pad=False),
+    "long mean": lambda x: F.avg_pool2d(x, (1, 24), None, (0, 12)),
     "adaptive": lambda x: F.adaptive_avg_pool2d(x, (3, 5)),
     "doubled": lambda x: F.interpolate(x, scale_factor=2),
     "nearest": lambda x: F.interpolate(x, (20, 50)),
-    "bilinear": lambda x: F.interpolate(x, (20, 50), mode="bilinear"),
+    "bilinear": lambda x: F.interpolate(x, (20, 100), mode="bilinear"),
     "shrunk": lambda x: F.interpolate(x, (4, 11), mode="bilinear", align_corners=True),
     "padded": lambda x: F.pad(F.pad(x, (0, 1, 0, 1)), (1, 1, 1, 1), "reflect"),
     "joined": lambda x: torch.cat([*x.chunk(12, 1), x], 1),
@@ -65,6 +66,18 @@ def test_gradients(layout):
         return F.interpolate(F.group_norm(x, 6, weight, bias), scale_factor=2)
 
     check_without_torch(with_gradients(layers), images(layout, (3, 5)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        lambda x: F.avg_pool2d(x, (1, 4), (2, 1), (0, 1)),
+        lambda x: F.interpolate(x, (12, 20), mode="bilinear"),
+    ],
+)
+def test_gradients_for_which_torch_has_no_vectors(layer):
+    check_without_torch(with_gradients(lambda x, *_: layer(x)), images(torch.contiguous_format))
 
 
 @layouts

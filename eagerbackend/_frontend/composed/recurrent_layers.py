@@ -7,7 +7,7 @@ recurrence. What that does not cover goes step by step, through torch's code if 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -248,25 +248,26 @@ class _Layers(NamedTuple):
         return x, *map(torch.stack, zip(*ends, strict=True))
 
 
-def _suits_a_host(operands: Sequence[Tensor]) -> bool:
-    modes = (mode.device for mode in torch_internals.mode_stack() if isinstance(mode, Mode))
-    device = next(filter(None, map(tensors.device_of, operands)), None) or next(modes, None)
-    if device is None or not device.target.is_host or not _is_plain_call(operands):
-        return False
-    x = operands[0]
+def _place(operands: Sequence[Tensor]) -> Literal["gpu", "host"] | None:
+    """Where the call runs: on a GPU, on a host whose kernels suit it, or else neither."""
+    x, targets = operands[0], [d.target for d in {*map(tensors.device_of, operands)} if d]
+    if any(target.is_gpu for target in targets):
+        return "gpu"
+    modes = (mode for mode in torch_internals.mode_stack() if isinstance(mode, Mode))
+    targets = targets or [mode.device.target for mode in modes if mode.device]
+    if len(targets) != 1 or not targets[0].is_host or not _is_plain_call(operands):
+        return None
     is_wide = x.dtype in (torch.float32, torch.float64)
     is_cast = torch.is_autocast_enabled(x.device.type)
-    return is_wide and not is_cast and tiled.beats_native(device.target, x, 1)
+    return "host" if is_wide and not is_cast and tiled.beats_native(targets[0], x, 1) else None
 
 
 def _padded(kind: str, kernel: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
     layers, batch_first = _Layers.of(kind, *arguments[:-1]), arguments[-1]
-    operands = x, *layers.states, *layers.weights
-    is_on_gpu = tensors.is_any_on_gpu(operands)
-    if not (is_on_gpu or _suits_a_host(operands)) or x.dim() != 3:
+    if (place := _place((x, *layers.states, *layers.weights))) is None or x.dim() != 3:
         return kernel(x, *arguments)
     times, samples = x.shape[1::-1] if batch_first else x.shape[:2]
-    is_at_once = not is_on_gpu and times >= _FEWEST_STEPS
+    is_at_once = place == "host" and times >= _FEWEST_STEPS
     is_for_onednn = kind == "lstm" and x.is_cpu  # torch would hand it each layer
     if not (is_at_once or is_for_onednn) or not layers.fit(x, samples):
         return kernel(x, *arguments)
@@ -277,9 +278,8 @@ def _padded(kind: str, kernel: Callable[..., Any], x: Tensor, *arguments: Any) -
 
 def _packed(kind: str, kernel: Callable[..., Any], x: Tensor, sizes: Tensor, *rest: Any) -> Any:
     layers = _Layers.of(kind, *rest)
-    operands = x, *layers.states, *layers.weights
     is_usual = x.dim() == 2 and sizes.dim() == 1 and sizes.dtype == torch.int64 and sizes.is_cpu
-    if not is_usual or tensors.is_any_on_gpu(operands) or not _suits_a_host(operands):
+    if not is_usual or _place((x, *layers.states, *layers.weights)) != "host":
         return kernel(x, sizes, *rest)
     counts = sizes.tolist()
     is_sound = sum(counts) == len(x) and all(a >= b > 0 for a, b in itertools.pairwise(counts))
