@@ -93,6 +93,21 @@ def without_key(keys: Any, name: str) -> Any:
     return keys - _key_set(name)
 
 
+# Only a call with a mode or a subclass has it, and meets it before autocast and autograd.
+FIRST_PYTHON_KEY = "PythonTLSSnapshot"
+_PLAIN = _key_set(FIRST_PYTHON_KEY, *"Python AutogradCPU ADInplaceOrView BackendSelect CPU".split())
+
+
+def are_plain(keys: Any) -> bool:
+    """Whether a call's keys are those of dense CPU tensors, with no autocast and no tracer."""
+    return bool((keys | _PLAIN).raw_repr() == _PLAIN.raw_repr() and keys.has(_Key.Python))
+
+
+def first_python_kernel(op: Op) -> Callable[..., Any]:
+    """It takes the call's keys first."""
+    return torch.library.get_kernel(op, FIRST_PYTHON_KEY).call_boxed
+
+
 def key_sets() -> dict[str, int]:
     """For the matcher."""
     return {

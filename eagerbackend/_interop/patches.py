@@ -14,7 +14,7 @@ from eagerbackend._core.torch_internals import TensorBase, without_modes
 from eagerbackend._core.wrapping import Function, around, patch
 from eagerbackend._devices import registry
 from eagerbackend._frontend import tensor as tensors
-from eagerbackend._frontend.composed import composites
+from eagerbackend._frontend.composed import composites, single_cells
 from eagerbackend._frontend.subclasses import has_own_dispatch
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import (
@@ -68,7 +68,7 @@ def _install() -> object:
     training.install()
     generators.accept_backend_states()
     inheritance.keep_loader_workers_native()
-    return composites.override("CPU"), tracers.install()
+    return composites.override("CPU"), single_cells.override(), tracers.install()
 
 
 def _put_off_removals() -> None:

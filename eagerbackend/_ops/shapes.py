@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from eagerbackend._core.recurrent_cells import SLOPES
+from eagerbackend._core.recurrent_cells import GATES, SLOPES
 from eagerbackend._core.sizes import hints
 from eagerbackend._ir.recipe import Layout
 from eagerbackend._ir.step import contiguous_strides
@@ -279,6 +279,36 @@ def _recurrence_backward(probed: Any, grad: Layout, carry: Layout, *rest: Any) -
     _, weight, kind, *_ = rest
     gates = (*grad.shape[:-1], weight.shape[0])
     return [gates, gates if kind == "gru" else (0,), carry.shape]
+
+
+def _widths(*arguments: Any) -> list[int]:
+    return _last(1, *arguments)
+
+
+def _cell(kind: str, probed: Any, x: Layout, h: Layout, state: Layout, *_: Any) -> Shapes:
+    rows, units = state.shape
+    if not x.shape == h.shape == (rows, GATES[kind] * units):
+        return None
+    return [*[state.shape] * (len(probed) - 1), (rows, SLOPES[kind] * units)]
+
+
+for _kind in "gru", "lstm":
+    _shapes(f"_thnn_fused_{_kind}_cell", kept=_widths)(functools.partial(_cell, _kind))
+
+
+@_shapes("_thnn_fused_gru_cell_backward", kept=_widths)
+def _gru_cell_backward(probed: Any, grad: Layout, workspace: Layout, has_bias: bool) -> Shapes:
+    rows, units = grad.shape
+    is_usual = workspace.shape == (rows, SLOPES["gru"] * units) and not has_bias
+    return [*[(rows, GATES["gru"] * units)] * 2, grad.shape, (), ()] if is_usual else None
+
+
+@_shapes("_thnn_fused_lstm_cell_backward_impl", kept=_widths)
+def _lstm_cell_backward(probed: Any, *arguments: Any) -> Shapes:
+    *_, cell, workspace, has_bias = arguments
+    rows, units = cell.shape
+    is_usual = workspace.shape == (rows, SLOPES["lstm"] * units) and not has_bias
+    return [(rows, GATES["lstm"] * units), cell.shape, ()] if is_usual else None
 
 
 def _spatial(count: int, probed: Any, *arguments: Any) -> Shapes:
