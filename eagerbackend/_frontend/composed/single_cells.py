@@ -79,8 +79,7 @@ def _cell(kind: str, kernel: Any, keys: Any, x: Tensor, state: Any, *parameters:
     states = state if kind == "lstm" else [state]
     if not (torch_internals.are_plain(keys) and _is_small_and_usual(kind, x, states, *parameters)):
         return kernel(keys, x, state, *parameters)
-    on_input, on_hidden, input_bias, hidden_bias = (*parameters, None, None)[:4]
-    shares = F.linear(x, on_input, input_bias), F.linear(states[0], on_hidden, hidden_bias)
+    shares = F.linear(x, *parameters[::2]), F.linear(states[0], *parameters[1::2])
     if kind == "gru":
         return _aten._thnn_fused_gru_cell.default(*shares, state)[0]
     hidden, cell, _ = _aten._thnn_fused_lstm_cell.default(*shares, states[1])
