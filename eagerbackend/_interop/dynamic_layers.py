@@ -1,7 +1,7 @@
 """Has `torch.ao`'s dynamic linear layers run as kernels.
 
 Their weight is packed in an object that only torch's engine can read, and that never changes. So it
-is unpacked once for each device, and the copy lives as long as the layer has that object.
+is unpacked once, to the input's device, and the copy serves as long as the layer has that object.
 """
 
 import functools
@@ -20,19 +20,30 @@ from eagerbackend._interop.on_import import adapt_when_imported
 
 
 class _Unpacked:
-    """Its `operands` are empty if torch's engine is not one that the kernels agree with."""
+    """Its `operands` are empty if the layer was packed for an engine that computes otherwise."""
 
     def __init__(self, layer: Any, packed: Any, forward: Function, device: Device) -> None:
         self.packed, self.device = packed, device
         with torch_internals.native():
             weight, bias = layer.weight(), layer.bias()
             self.bias = None if bias is None else bias.detach()  # which its owner may still change
-            self.operands = _operands(weight)
-            x = torch.arange(2.0 * weight.shape[1], device="cpu").float().cos().view(2, -1) + 0.25
-            if not (weight.numel() and torch.allclose(self(x), forward(layer, x), 1e-4, 1e-5)):
+            self.operands, self.depth = _operands(weight), weight.shape[1]
+            is_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm") and weight.numel()
+            if not is_fbgemm or (weight.is_quantized and not self._agrees(layer, forward)):
                 self.operands = []
         self.operands = [t if t is None else Tensor(t, device) for t in self.operands]
-        self.depth = weight.shape[1]
+
+    def _agrees(self, layer: Any, forward: Function) -> bool:
+        """The engine may have changed since, and an old checkpoint's layer uses all eight bits."""
+        x = torch.arange(2 * self.depth, device="cpu").float().cos().view(2, -1).add(0.25) * 1e6
+        expected = forward(layer, x)
+        return bool((self(x) - expected).abs().max() <= 1e-6 * expected.abs().max())
+
+    def takes(self, x: torch.Tensor) -> bool:
+        """Autocast and autograd would treat a float16 weight's `linear` unlike torch's op."""
+        if len(self.operands) == 1 and (x.requires_grad or torch.is_autocast_enabled("cpu")):
+            return False
+        return bool(self.operands) and x.shape[-1] == self.depth and x.numel() > 0
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if len(self.operands) == 1:
@@ -76,8 +87,6 @@ def _adapt(module: Any) -> None:
         if known is None or known.packed is not packed or known.device is not device:
             assert device is not None
             known = _unpacked[self] = _Unpacked(self, packed, original, device)
-        if known.operands and x.numel() and x.shape[-1] == known.depth and not x.requires_grad:
-            return known(x)
-        return original(self, x)
+        return known(x) if known.takes(x) else original(self, x)
 
     module.Linear.forward = forward

@@ -40,9 +40,9 @@ def _with_nibble_weights(call: Call, x: Value, packed: Value, group: int, affine
     """The columns lie in blocks, each with a row of bytes for each depth. In a whole block the low
     nibbles are its first half. In what is left over they are the even columns."""
     block, depth, columns = nibble_block(), x.shape[1], packed.shape[0]
-    require(block, "torch packs nibbles in an unknown order on this processor")
+    require(block, "there is no kernel for the order in which torch packs nibbles here")
     fits = 2 * packed.shape[1] == depth and affine.shape == (depth // group, columns, 2)
-    require(fits and depth % group == 0, "its operands' sizes do not match")
+    require(fits and depth % group == 0, "its operands do not fit together")
     _require_contiguous(affine)
     whole, result = columns // block * block, call.result(0, call.shapes[0])
     for start, width, count in (0, block, columns // block), (whole, columns - whole, 1):
@@ -66,7 +66,7 @@ def _with_nibble_weights(call: Call, x: Value, packed: Value, group: int, affine
 def _require_contiguous(x: Value) -> None:
     """Torch's kernel would not notice, and would read other elements."""
     strides = zip(x.shape, x.attr.strides, contiguous_strides(x.shape), strict=True)
-    require(all(n == 1 or a == b for n, a, b in strides), "its scales are not contiguous")
+    require(all(n == 1 or a == b for n, a, b in strides), "there is no kernel for scales with gaps")
 
 
 def _flat(x: Value) -> Value:

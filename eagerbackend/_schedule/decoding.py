@@ -67,7 +67,7 @@ def decode_in_products(
             with contextlib.suppress(_Unsuitable):
                 decoded = history.inlined(step, load, target)
                 if target.is_gpu:
-                    step = decoded
+                    step = _for_gpu(decoded)
                 else:
                     *before, step = _for_cpu(decoded if side else _turned(decoded), temporary)
                     break
@@ -279,12 +279,25 @@ def _in_order(step: Step, dims: Sequence[int]) -> Step:
     return step.on_axes([Axis(step.sizes[dim], step.reduced[dim], dim) for dim in dims])
 
 
+def _bulk(step: Step, maps: Sequence[IndexMap]) -> IndexMap:
+    return max(filter(is_memory, maps), key=lambda access: _points(step, access))
+
+
+def _for_gpu(step: Step) -> Step:
+    """The threads of a plain sum take neighbouring bytes, and not the nibbles of one."""
+    bulk = _bulk(step, list(step.loads()))
+    if step.contractions or not step.reduced[-1] or bulk.strides[-1]:
+        return step
+    dims = range(len(step.sizes))
+    return _in_order(step, sorted(dims, key=lambda d: step.reduced[d] and bulk.strides[d] == 1))
+
+
 def _for_cpu(step: Step, temporary: Callable[[int], int]) -> list[Step]:
     """With the narrow elements next to each other along the columns, or else the last depth. If the
     other factor does not lie in that order, as it does not for nibbles, it is copied first."""
     product, nodes = step.nodes[step.writes[0].value], list(step.nodes)
     maps, left = step.maps_under(product.args[1]), nodes[product.args[0]].attr
-    bulk = max(filter(is_memory, maps), key=lambda access: _points(step, access))
+    bulk = _bulk(step, maps)
     kept = [dim for dim, reduced in enumerate(step.reduced) if not reduced]
     depth = [dim for dim, reduced in enumerate(step.reduced) if reduced]
     along = next((dim for dim in (kept[-1], *depth) if bulk.strides[dim] == 1), None)

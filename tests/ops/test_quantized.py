@@ -129,6 +129,12 @@ def test_a_dynamic_layer_follows_its_weight_and_bias():
 
 
 @needs_fbgemm
+def test_a_dynamic_layer_needs_no_no_grad():
+    net, x = dynamic(), torch.randn(2, 96)
+    assert check_kernel(lambda x: net(x.requires_grad_()), x).requires_grad
+
+
+@needs_fbgemm
 def test_a_dynamic_layer_of_another_engine_falls_back(monkeypatch):
     monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
     net, x = dynamic(), torch.randn(2, 96)
