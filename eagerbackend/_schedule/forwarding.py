@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from eagerbackend._ir.step import IndexMap, Interval, Step, cut_axes, divide_each_other
+from eagerbackend._schedule.chained_copies import shorten
 
 _MOST_PIECES = 32
 _MOST_BLOCKS = 64
@@ -34,7 +35,7 @@ class _Unsuitable(Exception):
 def forward_copies(steps: Sequence[Step], unseen: Container[int]) -> list[Piece]:
     """`steps` are in running order, and nothing else reads the operands in `unseen`."""
     history = _History(unseen)
-    for origin, step in enumerate(steps):
+    for origin, step in shorten(steps, unseen).items():
         for piece in history.pieces_of(step, origin):
             history.add(piece)
     needed, kept = set[int](), []

@@ -180,3 +180,25 @@ def test_an_mlp_follows_the_native_losses(device):
         assert list(train()) == pytest.approx(expected, rel=1e-4)
     assert expected[-1] < expected[0] / 2
     assert eb.stats().compiled_ops > 2 * sum(eb.stats().fallback_ops.values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_two_copies_in_a_row_are_one(dtype):
+    def regrouped(x, rows):
+        return x.transpose(0, 1).reshape(rows, 2, -1).transpose(0, 1).contiguous()
+
+    for shape, rows, launches in ((2, 8, 64), 16, 1), ((2, 4, 64), 2, 1), ((3, 4, 10), 5, 2):
+        x = torch.randn(shape, dtype=dtype)
+        eb.reset_stats()
+        check_kernel(lambda x, rows=rows: regrouped(x, rows), x, rtol=0, atol=0)
+        assert eb.stats().launches == launches
+
+
+def test_a_copy_of_a_copy_has_the_values_of_its_time():
+    def program(x):
+        turned = x.T.contiguous()
+        x.mul_(2)
+        late = turned.T.contiguous()
+        return x.copy_(x.T.contiguous().view(4, 2, 4).transpose(0, 1).reshape(8, 4)), late
+
+    check_kernel(program, torch.randn(8, 4), rtol=0, atol=0)
