@@ -263,13 +263,15 @@ def _place(operands: Sequence[Tensor]) -> Literal["gpu", "host"] | None:
 
 
 def _padded(kind: str, kernel: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
-    layers, batch_first = _Layers.of(kind, *arguments[:-1]), arguments[-1]
-    if (place := _place((x, *layers.states, *layers.weights))) is None or x.dim() != 3:
+    batch_first = arguments[-1]
+    is_long = x.dim() == 3 and x.shape[batch_first] >= _FEWEST_STEPS
+    is_for_onednn = x.dim() == 3 and kind == "lstm" and x.is_cpu  # torch would hand it each layer
+    if not (is_long or is_for_onednn):
         return kernel(x, *arguments)
-    times, samples = x.shape[1::-1] if batch_first else x.shape[:2]
-    is_at_once = place == "host" and times >= _FEWEST_STEPS
-    is_for_onednn = kind == "lstm" and x.is_cpu  # torch would hand it each layer
-    if not (is_at_once or is_for_onednn) or not layers.fit(x, samples):
+    layers = _Layers.of(kind, *arguments[:-1])
+    place = _place((x, *layers.states, *layers.weights))
+    is_at_once = is_long and place == "host"
+    if not (is_at_once or (is_for_onednn and place)) or not layers.fit(x, x.shape[not batch_first]):
         return kernel(x, *arguments)
     direction = _at_once if is_at_once else _step_by_step
     y, *ends = layers.run(direction, x.transpose(0, 1) if batch_first else x, None)
