@@ -161,6 +161,12 @@ def test_on_a_gpu(name, gpu):
         check_format(name, rows, 70, 192, gpu)
 
 
+def test_bytes_to_bfloat16_on_a_gpu(gpu):
+    """Its matrix units, if it has any, get the decoded halves."""
+    x, w = whole(70, 96, dtype=torch.bfloat16), whole(72, 96, dtype=torch.int8)
+    assert decodes(launched(lambda x, w: F.linear(x, w.bfloat16() * 2), x, w, device=gpu), "i8")
+
+
 @settings(SETTINGS)
 @given(
     st.sampled_from(["by channel", "depth first"]),

@@ -10,6 +10,7 @@ SLICES = {
     " or convolutions or masked or embeddings)",
     "codegen/test_gpu_tiles.py": "not (2900 or 550 or stores_no_scores or wide_kernels)",
     "codegen/test_gpu_vectors.py": "not every_elementwise",
+    "codegen/test_narrow_weights.py": "on_a_gpu",
     "frontend/test_places.py": "shape2 or triangles",
     "frontend/test_sequences.py": "bits",
     "ops/test_fourier.py": "1009 or 400",
