@@ -3,6 +3,14 @@
 from typing import Literal, NamedTuple
 
 from eagerbackend._core.recurrent_cells import CellKind
+from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._core.target import Target
+
+# What a CPU's convolutions and their schedules agree on. Together they fit its scratch memory.
+WIDEST_PANEL = 64  # a multiple of every processor's
+LIST_LANES, MOST_LISTED, MOST_TAPS = 8, 1 << 14, 1024  # addresses of pixels, for all taps
+MOST_PIXELS, MOST_WEIGHT_ROWS, MOST_DEPTH = 384, 576, 8192
+MOST_SQUARES, MOST_SQUARE_CHANNELS = 54, 14336  # of Winograd's; and times their channels
 
 ProductForm = Literal["dots", "stream", "panels", "window", "tiles"]
 AttentionForm = Literal["dots", "panels", "queries", "keys"]
@@ -19,6 +27,18 @@ class Product(NamedTuple):
     def shares_kernels(self) -> bool:
         """Whether others like it, on one of its operands, may join its kernel."""
         return self.form in ("dots", "stream", "panels")
+
+
+class Convolution(NamedTuple):
+    """A CPU's product whose first argument is windows of an image, with its channels last. After
+    the factors come whether padding is left out, and each padded side's position and length."""
+
+    form: Literal["direct", "winograd", "weight"]  # the last is the weight's gradient
+    group_size: int = 0  # of groups so small that several share a vector
+
+    @property
+    def shares_kernels(self) -> bool:
+        return False
 
 
 class Attention(NamedTuple):
@@ -38,4 +58,14 @@ class Recurrence(NamedTuple):
     is_packed: bool
 
 
-Contraction = Product | Attention | Recurrence
+Contraction = Product | Convolution | Attention | Recurrence
+
+
+def vector_lanes(target: Target, dtype: str) -> int:
+    """For register tiles. Where registers are narrower still, LLVM uses pairs of them."""
+    return max(target.vector_bytes, 32) // ITEMSIZE[dtype]
+
+
+def panel_width(target: Target, dtype: str) -> int:
+    """The columns of a tile. AVX-512 has 32 registers, and narrower instruction sets have 16."""
+    return vector_lanes(target, dtype) * (4 if target.vector_registers >= 32 else 2)

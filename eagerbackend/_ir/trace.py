@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from eagerbackend._core.contraction import Product
+from eagerbackend._core.contraction import Convolution, Product
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import GPU_BUSY_THREADS, GPU_WORKGROUP, NO_BUFFER, Accumulation, Node
@@ -37,6 +37,8 @@ class Trace:
         self.steps: list[Step] = []
         self.temporaries: dict[int, int] = {}
         self.sizes: list[Number] = []
+        self.prepared: dict[int, int] = {}  # temporaries that follow from one operand alone
+        self.channels_last: set[int] = set()  # the images that had better lie so
 
     def number(self, value: Number, dtype: str) -> Value:
         """A number that follows from shapes or integer arguments, passed at launch."""
@@ -151,7 +153,7 @@ class Trace:
         operands: Sequence[Value],
         dims: list[int],
         order: list[int],
-        product: Product,
+        product: Product | Convolution,
         parts: int = 1,
     ) -> Value:
         """The sum over `dims`, which keep size 1, of the product of the first two `operands`. They

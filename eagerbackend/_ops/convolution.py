@@ -4,7 +4,6 @@
 """
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -37,22 +36,13 @@ class _Convolution:
     def grouped(self, x: Value, dim: int = 1) -> Value:
         return x.grouped(self._groups, dim)
 
-    def _skips_padding(self) -> bool:
-        """Whether torch hands this float32 convolution to oneDNN, which leaves the padding out.
-
-        Its own kernels multiply by zero there, and an infinite factor tells the two apart.
-        """
-        shape, taps = self._input.shape, self._weight.shape[2:]
-        is_wide = len(taps) > 1 and min(taps[-2:]) > 3
-        return self._groups > 1 or is_wide or shape[0] > 1 or math.prod(shape[:4]) > 20480
-
     def _counted_taps(self) -> Value | None:
         call, along = self._call, self._along
         if self._input.dtype != "f32" or not any(s.padding for s in along):
             return None
-        counted = []
+        counted, skips = [], windows.skips_padding(self._input, self._weight, self._groups)
         for s, position in zip(along, windows.inputs_of_taps(call, along), strict=True):
-            margin = 0 if self._skips_padding() else s.padding  # so that both share a kernel
+            margin = 0 if skips else s.padding  # so that both share a kernel
             counted.append(windows.within(call, position, -margin, s.inputs + margin))
         return functools.reduce(operator.and_, counted)
 
@@ -86,7 +76,7 @@ class _Convolution:
 
 
 def _maps(call: Call, *operands: Any) -> Any:
-    return (_Convolution if call.target.is_gpu else cpu_convolution.maps)(call, *operands)
+    return (_Convolution if call.target.is_gpu else cpu_convolution.Maps)(call, *operands)
 
 
 @gpu_rule("convolution", exact_probe=True, beats_native=beats_native)

@@ -1,57 +1,138 @@
-"""The convolutions that a CPU computes itself. Torch's library takes the others."""
+"""Convolutions on a CPU: which kernels take them, and the two that run along an image's rows."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from eagerbackend._core.contraction import Product
+from eagerbackend._core.contraction import MOST_DEPTH, MOST_TAPS, Product, vector_lanes
 from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
-from eagerbackend._ops import tiled, windows
-from eagerbackend._ops.rule import Call, require
+from eagerbackend._ops import channels_last, tiled, windows
+from eagerbackend._ops.rule import Call
 from eagerbackend._ops.windows import Slide
 
-_MANY_CHANNELS = 128
+_FEWEST_CHANNELS = 16  # that fill the vectors of the ops around a convolution
+_FEWEST_COLUMNS = 4  # of a group that has vectors to itself
+_FEW_PIXELS = 8
+_MOST_PHASES = 64
 _MOST_TERMS = 1024  # of a sum in float32
 
 
-def _is_depthwise(x: Any, weight: Any, groups: int) -> bool:
-    return groups > 1 and x.shape[1] == weight.shape[0] == groups
-
-
 def beats_native(target: Target, x: Any, weight: Any, *rest: Any, backward: bool = False) -> bool:
-    """Only rows of an image that has its channels first are slow to read with a stride."""
     _, stride, padding, dilation, transposed, _, groups, *_ = rest
-    is_usual = len(x.shape) == len(weight.shape) in (3, 4) and 0 not in (*x.shape, *weight.shape)
-    if transposed or not is_usual or x.dtype.itemsize < 4 or not tiled.beats_native(target, x, 1):
+    is_usual = len(x.shape) == len(weight.shape) in (3, 4, 5) and 0 not in (*x.shape, *weight.shape)
+    if not is_usual or groups < 1 or not tiled.beats_native(target, x, math.prod(x.shape)):
         return False
     along = windows.slides(x.shape[2:], x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    is_strided = any(s.stride > 1 for s in along)
-    has_channels_last = len(x.shape) == 4 and x.strides[1] == 1
-    if not _is_depthwise(x, weight, groups):
-        is_worth_a_copy = has_channels_last or not is_strided or weight.shape[0] >= _MANY_CHANNELS
-        return (
-            groups == 1
-            and is_worth_a_copy
-            and all(s.span <= s.stride and not s.padding for s in along)
-        )
-    # Torch's kernels for float64 multiply the padding by the weight, and these leave it out.
-    if x.dtype.itemsize > 4 or (is_strided and (backward or not has_channels_last)):
-        return False
-    return all(
-        s.taps > 1 and s.padding < s.span and 1 < s.inputs < 1 << 30
-        and s.inputs + 2 * s.padding >= s.span + s.stride
-        for s in along
-    )  # fmt: skip
+    sides = weight.shape[0] // groups, weight.shape[1]
+    lanes = vector_lanes(target, "f64" if x.dtype.itemsize == 8 else "f32")
+    if groups > 1 and not channels_last.has_groups_in_vectors(*sides, lanes):
+        if (min(sides) if backward else sides[transposed]) < _FEWEST_COLUMNS:
+            return False
+    elif groups == 1 and not transposed and _are_apart(along):
+        return True
+    phases = math.prod(s.stride for s in along) if backward or transposed else 1
+    taps = math.prod(weight.shape[2:])
+    return bool(phases <= _MOST_PHASES and taps <= MOST_TAPS and max(sides) <= MOST_DEPTH)
 
 
-def maps(call: Call, x: Value, weight: Value, y: Sequence[int], settings: Sequence[Any]) -> Any:
-    along = windows.slides(x.shape[2:], y[2:], weight.shape[2:], *settings[:3])
-    return (_Depthwise if _is_depthwise(x, weight, settings[-1]) else _Patches)(call, weight, along)
+def _are_apart(along: Sequence[Slide]) -> bool:
+    return all(s.span <= s.stride and not s.padding for s in along)
 
 
 def _has_channels_last(x: Value) -> bool:
     return bool(x.attr.strides[1] == 1 and x.shape[1] > 1)
+
+
+class Maps:
+    """The three linear maps among a convolution's input, weight and output. `along` describes the
+    ordinary convolution, of which a transposed one exchanges input and output."""
+
+    def __init__(
+        self, call: Call, x: Value, weight: Value, y: Sequence[int], settings: Sequence[Any]
+    ) -> None:
+        stride, padding, dilation, self._is_transposed, _, self._groups = settings
+        inputs, outputs = (y[2:], x.shape[2:]) if self._is_transposed else (x.shape[2:], y[2:])
+        self._along = windows.slides(inputs, outputs, weight.shape[2:], stride, padding, dilation)
+        self._call, self._weight = call, weight
+        self._skips_padding = windows.skips_padding(x, weight, self._groups)
+        self._is_depthwise = weight.shape[0] == self._groups and weight.shape[1] == 1
+        self._has_patches = self._groups == 1 and not self._is_transposed and _are_apart(self._along)
+
+    def _prefer_channels_last(self, *images: Value) -> None:
+        if self._has_patches and math.prod(self._weight.shape[2:]) > 1:
+            return
+        wide = (x for x in images if x.shape[1] >= _FEWEST_CHANNELS)
+        self._call.channels_last.update(x.attr.operand for x in wide)
+
+    def _as_patches(self, x: Value, y: Value) -> "_Patches | None":
+        """A product that packs the image, unless both lie as the other kernels want them."""
+        if not self._has_patches:
+            return None
+        shape = self._weight.shape
+        is_listed = (
+            all(map(_has_channels_last, (x, y)))
+            and math.prod(shape[2:]) == 1
+            and y.shape[0] * math.prod(y.shape[2:]) > _FEW_PIXELS
+            and max(shape[:2]) <= MOST_DEPTH
+            and math.prod(s.stride for s in self._along) <= _MOST_PHASES
+        )
+        return None if is_listed else _Patches(self._call, self._weight, self._along)
+
+    def _along_rows(self, target: Value, *, skips_padding: bool) -> "_Depthwise | None":
+        is_possible = (
+            self._is_depthwise
+            and not _has_channels_last(target)
+            and target.dtype == "f32"
+            and target.rank <= 4
+            and (skips_padding or not any(s.padding for s in self._along))
+            and all(
+                s.stride == 1 and s.taps > 1 and s.padding < s.span and 1 < s.inputs < 1 << 30
+                and s.outputs > 1
+                for s in self._along
+            )
+        )  # fmt: skip
+        return _Depthwise(self._call, self._weight, self._along) if is_possible else None
+
+    def _forward(self, x: Value, bias: Value | None, target: Value, *, is_output: bool) -> None:
+        call, skips = self._call, self._skips_padding
+        if other := self._as_patches(x, target) or self._along_rows(target, skips_padding=skips):
+            return other.write_output(x, bias, target)
+        weight = self._weight.grouped(self._groups, 0)
+        sums = channels_last.convolved(
+            call, x, weight, self._along, skips_padding=skips, keeps_weight=is_output
+        )
+        return channels_last.write_biased(call, target, sums, bias)
+
+    def _backward(self, y: Value, bias: Value | None, target: Value, *, is_output: bool) -> None:
+        other = self._as_patches(target, y) or self._along_rows(target, skips_padding=True)
+        if other and bias is None:
+            return other.write_input(y, target)
+        weight = self._weight.grouped(self._groups, 0)
+        return channels_last.write_transposed(
+            self._call, y, weight, bias, self._along, target, keeps_weight=is_output
+        )
+
+    def write_output(self, x: Value, bias: Value | None, target: Value) -> None:
+        self._prefer_channels_last(x, target)
+        (self._backward if self._is_transposed else self._forward)(x, bias, target, is_output=True)
+
+    def write_input(self, y: Value, target: Value) -> None:
+        self._prefer_channels_last(y, target)
+        (self._forward if self._is_transposed else self._backward)(y, None, target, is_output=False)
+
+    def write_weight(self, x: Value, y: Value, target: Value) -> None:
+        self._prefer_channels_last(x, y)
+        x, y = (y, x) if self._is_transposed else (x, y)
+        call, along = self._call, self._along
+        if patches := self._as_patches(x, y):
+            return patches.write_weight(x, y, target)
+        if not self._skips_padding:
+            x = windows.padded(call, x, along, 0)
+            along = [s._replace(inputs=n, padding=0) for s, n in zip(along, x.shape[2:], strict=True)]
+        if self._is_depthwise:
+            return _Depthwise(call, self._weight, along).write_weight(x, y, target)
+        return channels_last.write_weight_gradient(call, x, y, along, target.grouped(self._groups, 0))
 
 
 class _Patches:
@@ -75,7 +156,7 @@ class _Patches:
     def write_output(self, x: Value, bias: Value | None, target: Value) -> None:
         dims, order = [2, *self._taps], self._order(target, [1])
         y = tiled.product(self._call, self._patches(x), self._weight, dims, order).squeeze(dims)
-        self._call.write(target, y if bias is None else y + bias)
+        self._call.write(target, y if bias is None else y + bias.widened())
 
     def write_input(self, y: Value, target: Value) -> None:
         if any(s.outputs * s.taps != s.inputs for s in self._along):
@@ -93,7 +174,8 @@ class _Patches:
 
 
 class _Depthwise:
-    """Sums over (batch, channel, place, tap, ...), with vectors along contiguous memory."""
+    """Sums over (batch, channel, place, tap, ...). Only the weight's gradient takes a stride, or
+    channels that lie last."""
 
     def __init__(self, call: Call, weight: Value, along: list[Slide]) -> None:
         self._call, self._along, rank = call, along, 2 + 2 * len(along)
@@ -101,16 +183,10 @@ class _Depthwise:
         self._taps = windows.tap_dims(rank, len(along))
         self._weight = weight.squeeze([1])
 
-    def _convolved(self, x: Value, weight: Value, along: list[Slide], target: Value) -> Value:
-        call, is_last = self._call, x.rank == 4 and _has_channels_last(target)
-        if is_last:
-            weight = call.materialize(weight, [1, 2, 0])
-        order = [0, 2, 3, 1] if is_last else list(range(x.rank))
-        require(is_last or along[-1].stride == 1, "its result is in another order than its input")
-        if x.attr.strides[order[-1]] != 1:
-            x = call.materialize(x, order)
-        # The dimension of the inner tap comes first.
-        sides = [0] if x.rank == 3 else [0, 1] if is_last else [1, 0]
+    def _convolved(self, x: Value, weight: Value, along: list[Slide]) -> Value:
+        call, sides = self._call, [*reversed(range(len(along)))]  # that of the inner tap first
+        if x.attr.strides[-1] != 1:
+            x = call.materialize(x)
         positions, bounds = windows.inputs_of_taps(call, along), []
         for side in sides:
             bounds += [positions[side], call.number(along[side].inputs, "i64")]
@@ -119,12 +195,11 @@ class _Depthwise:
             moves = (-s.padding, (s.stride, s.dilation)) if side == sides[0] else (0, (0, 0))
             x = x.windows(2 + side, moves[0], (s.outputs, s.taps), moves[1])
         operands = weight.unsqueeze(0, *self._places), x, *bounds
-        taps, kept = [self._taps[side] for side in sides[::-1]], [0, 1, *self._places]
-        sums = call.product(operands, taps, [kept[dim] for dim in order], Product("window"))
-        return sums.squeeze(taps)
+        sums = call.product(operands, self._taps, [0, 1, *self._places], Product("window"))
+        return sums.squeeze(self._taps)
 
     def write_output(self, x: Value, bias: Value | None, target: Value) -> None:
-        y = self._convolved(x, self._weight, self._along, target)
+        y = self._convolved(x, self._weight, self._along)
         self._call.write(target, y if bias is None else y + bias)
 
     def write_input(self, y: Value, target: Value) -> None:
@@ -133,14 +208,15 @@ class _Depthwise:
         for dim, s in enumerate(self._along, 1):
             weight = weight.narrow(dim, s.taps - 1, s.taps, -1)
             back.append(Slide(s.outputs, s.inputs, s.taps, 1, s.span - 1 - s.padding, s.dilation))
-        self._call.write(target, self._convolved(y, weight, back, target))
+        self._call.write(target, self._convolved(y, weight, back))
 
     def write_weight(self, x: Value, y: Value, target: Value) -> None:
         """Each image has its own sums, or each of its rows if it is large."""
         call, places = self._call, self._places
-        terms = windows.taps_of_outputs(call, x, self._along) * y.unsqueeze(*self._taps)
+        patches = windows.taps_of_outputs(call, x, self._along)
+        terms = patches.widened() * y.unsqueeze(*self._taps).widened()
         if any(s.padding for s in self._along):  # or an infinite gradient would make it NaN
-            inside = windows.taps_of_outputs(call, x.like(1).expand(x.shape[2:]), self._along)
+            inside = windows.taps_of_outputs(call, terms.like(1).expand(x.shape[2:]), self._along)
             terms = where(inside.ne(0), terms, 0)
         if not _has_channels_last(x):
             inner, order = places, [0, 1, *self._taps, *places]

@@ -1,6 +1,7 @@
 """Sliding windows as strided views, which convolution and pooling reduce over."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,7 +32,18 @@ def slides(inputs: Sequence[int], outputs: Sequence[int], *settings: Sequence[in
     return list(map(Slide, inputs, outputs, *columns))
 
 
-def _padded(call: Call, x: Value, along: Sequence[Slide], filler: Number) -> Value:
+def skips_padding(x: Value, weight: Value, groups: int) -> bool:
+    """Whether torch hands this convolution to oneDNN, which leaves the padding out.
+
+    Its own kernels multiply by zero there, and an infinite factor tells the two apart.
+    """
+    taps = weight.shape[2:]
+    is_wide = len(taps) > 1 and min(taps[-2:]) > 3
+    is_large = x.shape[0] > 1 or math.prod(x.shape[:4]) > 20480
+    return x.dtype == "f32" and (groups > 1 or is_wide or is_large)
+
+
+def padded(call: Call, x: Value, along: Sequence[Slide], filler: Number) -> Value:
     first = x.rank - len(along)
     lengths = (max((s.outputs - 1) * s.stride + s.span, s.inputs + s.padding) for s in along)
     shape = (*x.shape[:first], *lengths)
@@ -48,7 +60,7 @@ def _padded(call: Call, x: Value, along: Sequence[Slide], filler: Number) -> Val
 
 def taps_of_outputs(call: Call, x: Value, along: Sequence[Slide], filler: Number = 0) -> Value:
     """Each last dimension of the input `x` becomes (output, tap)."""
-    x = _padded(call, x, along, filler)
+    x = padded(call, x, along, filler)
     for dim, s in reversed(list(enumerate(along, x.rank - len(along)))):
         x = x.windows(dim, 0, (s.outputs, s.taps), (s.stride, s.dilation))
     return x

@@ -11,6 +11,7 @@ from eagerbackend._core.sizes import hint, hints
 from eagerbackend._core.target import Target
 from eagerbackend._ir.step import Axis, IndexMap, Step, cut_axes, divide_each_other
 from eagerbackend._ir.trace import GPU_HIGHEST_DEGREE
+from eagerbackend._schedule import convolutions
 from eagerbackend._schedule.tasks import Slots, precedents
 
 _MOST_REDUCTIONS = 8
@@ -40,6 +41,7 @@ class Group:
         self.sizes, self.reduced, self.parts = step.sizes, step.reduced, step.parts
         self.products = [node.attr for node in step.contractions]
         self.stands_alone = any(node.op != "product" for node in step.contractions)
+        self.convolved = convolutions.operands_of(step)  # their index maps do not tell all
         self.scatters = step.is_irregular
         self.cost = sum(map(cost_of, step.nodes))
         self.reductions = int(any(step.reduced))
@@ -78,6 +80,7 @@ class Group:
         self.parts = max(self.parts, later.parts)
         self.reductions += later.reductions
         self.passes += later.passes
+        self.convolved = self.convolved | later.convolved
         self.scatters |= later.scatters
         self.cost += later.cost
         self.scalar_count += later.scalar_count
@@ -245,6 +248,8 @@ def _join(first: Group, second: Group) -> Group | None:
     """One group in place of two, if each point needs only what that same point computed."""
     if first.stands_alone or second.stands_alone:
         return None
+    if (first.convolved & second.written) or (second.convolved & first.written):
+        return None
     reductions, passes = first.reductions + second.reductions, first.passes + second.passes
     # A reduction would repeat a loop for each element. Beside a loop, fusing saves little anyway.
     if reductions > _MOST_REDUCTIONS or passes > (0 if reductions else _MOST_PASSES):
@@ -268,7 +273,7 @@ def _keeps_tiles(first: Group, second: Group, a: Group, b: Group) -> bool:
     take other products like them, and elementwise work along their rows."""
     if not first.products:
         first, second, a, b = second, first, b, a
-    if len(a.sizes) != len(first.sizes):
+    if len(a.sizes) != len(first.sizes) and not convolutions.has_same_tiles(first.steps, a.steps):
         return False
     if second.products:
         products = a.products + b.products

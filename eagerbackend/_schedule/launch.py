@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from eagerbackend._core.contraction import Convolution
 from eagerbackend._core.kernel import DYNAMIC, NO_BUFFER, Access, Geometry, Kernel, Node, Store
 from eagerbackend._core.target import Target
 from eagerbackend._ir.step import Axis, IndexMap, NodeList, Step, Write, is_memory, renumbered
+from eagerbackend._schedule import convolutions
 from eagerbackend._schedule.fusion import Group
 from eagerbackend._schedule.vectorising import vector_order
 
@@ -38,6 +40,9 @@ def combine(group: Group, is_needed: Callable[[int], bool]) -> Step:
 
 
 def describe(step: Step, label: str, target: Target) -> Launch:
+    if step.contractions and isinstance(step.contractions[0].attr, Convolution):
+        step, kinds = convolutions.arranged(step)
+        return _numbered(step, label, kinds)
     if step.contractions:
         return (_contraction_on_gpu if target.is_gpu else _contraction_on_cpu)(step, label)
     if not any(node.op in ("reduce", "scan") for node in step.nodes) and not step.is_irregular:

@@ -6,6 +6,7 @@ Sizes may be traced, so a choice is arithmetic where it can be: a comparison wou
 import math
 
 from eagerbackend._core import recurrent_cells as cells
+from eagerbackend._core.contraction import Convolution
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import (
     DYNAMIC,
@@ -18,6 +19,7 @@ from eagerbackend._core.kernel import (
     cost_of,
 )
 from eagerbackend._core.sizes import larger, smaller
+from eagerbackend._schedule import convolutions
 
 _THREADED_WORK = 1 << 18
 _TILE_ELEMENTS = 1 << 14
@@ -33,6 +35,7 @@ def schedule(kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
     tiling = _loops if node is None else _products if node.op == "product" else _attention
     tiling = _windows if node and node.attr.form == "window" else tiling
     tiling = _recurrence if node and node.op == "recurrence" else tiling
+    tiling = _convolutions if node and isinstance(node.attr, Convolution) else tiling
     height, width, tiles, groups = tiling(kernel, geometry, threads)
     per_group = _shares(tiles, larger(groups, 1))
     return [height, width, per_group, tiles, _shares(tiles, per_group)]
@@ -126,6 +129,12 @@ def _recurrence(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, 
     slices = smaller(smaller(useful, cells.MOST_SHARERS) // blocks, _shares(units, _PANEL))
     slices = larger(smaller(slices, weight * (height + 1) // _LEAST_SLICE), 1)
     return height, slices, blocks * slices, blocks * slices * smaller(useful - 1, 1)
+
+
+def _convolutions(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:
+    points = math.prod(geometry.sizes[sum(kernel.reduced) :])
+    useful = _useful_threads(math.prod(geometry.sizes) // 2 + points * _cost(kernel), threads)
+    return *convolutions.units(kernel, geometry, larger(useful, 1)), 8 * useful
 
 
 def _attention(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int, int]:

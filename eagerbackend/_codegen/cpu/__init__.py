@@ -3,12 +3,14 @@
 from collections.abc import Callable
 
 from eagerbackend._codegen.cpu.attention import AttentionBackward, AttentionForward
+from eagerbackend._codegen.cpu.convolutions import ConvolutionNest, WeightGradientNest
 from eagerbackend._codegen.cpu.loops import CpuLoopNest
 from eagerbackend._codegen.cpu.pointers import CpuBuilder
 from eagerbackend._codegen.cpu.products import ProductNest
 from eagerbackend._codegen.cpu.recurrence import recurrence_nest
 from eagerbackend._codegen.cpu.scans import ScanNest
 from eagerbackend._codegen.cpu.windows import WindowNest
+from eagerbackend._codegen.cpu.winograd import WinogradNest
 from eagerbackend._core.kernel import Kernel
 
 _NESTS: dict[str, Callable[[Kernel, CpuBuilder], CpuLoopNest]] = {
@@ -16,6 +18,12 @@ _NESTS: dict[str, Callable[[Kernel, CpuBuilder], CpuLoopNest]] = {
     "attention": AttentionForward,
     "attention_backward": AttentionBackward,
     "recurrence": recurrence_nest,
+}
+_BY_FORM = {
+    "window": WindowNest,
+    "direct": ConvolutionNest,
+    "winograd": WinogradNest,
+    "weight": WeightGradientNest,
 }
 
 
@@ -25,6 +33,4 @@ def body_of(kernel: Kernel, code: CpuBuilder) -> str:
     if special is None:
         has_scans = any(node.op == "scan" for node in kernel.nodes)
         return (ScanNest if has_scans else CpuLoopNest)(kernel, code).write()
-    return (WindowNest if special.attr.form == "window" else _NESTS[special.op])(
-        kernel, code
-    ).write()
+    return _BY_FORM.get(special.attr.form, _NESTS[special.op])(kernel, code).write()

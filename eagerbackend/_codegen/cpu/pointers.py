@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from eagerbackend._codegen.builder import Builder, Reg, mlir_type
 from eagerbackend._codegen.mathlib import ROUTINES, halves
+from eagerbackend._core.contraction import vector_lanes
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE
 from eagerbackend._core.kernel import TILE_BYTES
 from eagerbackend._core.target import Target
@@ -31,8 +32,7 @@ class CpuBuilder(Builder):
         self._tile_bytes = 0
 
     def lanes_of(self, dtype: str) -> int:
-        """For register tiles. Where registers are narrower still, LLVM uses pairs of them."""
-        return max(self.target.vector_bytes, 32) // ITEMSIZE[dtype]
+        return vector_lanes(self.target, dtype)
 
     def count(self, value: Count) -> Reg:
         return value if isinstance(value, Reg) else self.const(value, "i64")
@@ -88,6 +88,9 @@ class Pointer:
         operands = [self.address, self.code.count(count)]
         props = f"elem_type = {self.element}, {_DYNAMIC_INDEX}"
         return Pointer(self.code.op("llvm.getelementptr", operands, POINTER, 1, props), self.dtype)
+
+    def as_integer(self) -> Reg:
+        return self.code.op("llvm.ptrtoint", [self.address], "i64")
 
     def read(self, lanes: int = 1, step: Count = 1, count: Reg | None = None) -> Reg:
         """Missing lanes are zero, or repeat the last that exists."""

@@ -12,6 +12,7 @@ from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.dot_products import DotProduct, fma, narrow_dot_product
 from eagerbackend._codegen.cpu.factors import DEPTH, Factor
 from eagerbackend._codegen.cpu.pointers import CACHE_LINE, Count, Matrix, Pointer, outlined
+from eagerbackend._core.contraction import panel_width
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import TILE_ROWS
 
@@ -23,8 +24,7 @@ _DOT_DEPTH_BYTES = 4096  # so that a few rows of the second operand stay in the 
 
 
 def _panel_width(start: Pointer) -> int:
-    """AVX-512 has 32 registers, and narrower instruction sets have 16."""
-    return start.code.lanes_of(start.dtype) * (4 if start.code.target.vector_registers >= 32 else 2)
+    return panel_width(start.code.target, start.dtype)
 
 
 class Panels(NamedTuple):
@@ -86,7 +86,7 @@ def multiply(
                     left = (start + k * a.column_stride).read().spread(lanes)
                     for n, right in enumerate(rights, i * vectors):
                         sums[n] = fma(left, right, sums[n])
-        _finish([c.at(i, column + j * lanes) for i in own for j in range(vectors)], sums, adds)
+        finish([c.at(i, column + j * lanes) for i in own for j in range(vectors)], sums, adds)
 
     def fitting(row: Reg, column: Reg, vectors: int) -> None:
         if vectors == 1:
@@ -110,7 +110,7 @@ def _fetch(panel: Matrix, turn: Reg, stretch: Reg, line: int, width: int) -> Non
         place.prefetch(level=2)
 
 
-def _finish(places: Sequence[Pointer], sums: Sequence[Reg], adds: Reg) -> None:
+def finish(places: Sequence[Pointer], sums: Sequence[Reg], adds: Reg) -> None:
     def added() -> list[Reg]:
         return [x + place.read(x.lanes) for place, x in zip(places, sums, strict=True)]
 
@@ -175,7 +175,7 @@ def dots(a: Matrix, b: Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg], is_long: 
             last = functools.partial(step, [end - lanes], end - lanes, state[:-1], is_new)
             sums = code.branch(rest > 0, last, lambda: state[:-1])
         totals = [_lane_sums(sums[i * width :][:width]) for i in range(height)]
-        _finish([c.at(i, column) for i in own], totals, first > 0)
+        finish([c.at(i, column) for i in own], totals, first > 0)
 
     with (
         code.each(0, columns, width) as column,

@@ -1,9 +1,7 @@
-"""The loop nest for depthwise convolutions: products whose sums run over the taps of a window.
+"""The loop nest for depthwise convolutions with vectors along an image's rows.
 
 Taps that lie in the padding are left out, so the input needs no padded copy.
 """
-
-import functools
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.pointers import Matrix
@@ -27,15 +25,13 @@ class WindowNest(ProductNest):
         code, lanes = self.code, self.code.lanes_of(node.dtype)
         weight, source, inner, _, *outer = (self.kernel.nodes[arg].attr for arg in node.args)
         numbers = [self.scalars[self.kernel.nodes[arg].attr] for arg in node.args[3::2]]
-        inner_tap, step = self.reduced[-1], self.strides[inner][self.columns]
+        inner_tap = self.reduced[-1]
 
         def added(
             points: list[Point], shifts: list[Reg], totals: list[Reg], mask: Reg
         ) -> list[Reg]:
             def factor(point: Point) -> Reg:
-                if self.strides[weight][self.columns] == 0:
-                    return mask.pick(self.address(weight, point).read().spread(lanes), 0)
-                return self.address(weight, point).read_where(mask)
+                return mask.pick(self.address(weight, point).read().spread(lanes), 0)
 
             is_shared = self.strides[weight][self.rows] == 0
             factors = [factor(points[0])] * _ROWS if is_shared else map(factor, points)
@@ -56,14 +52,9 @@ class WindowNest(ProductNest):
                 with code.each(0, self.sizes[inner_tap], 1, totals := list(before)) as tap:
                     points = [at(i, taps | {inner_tap: tap}) for i in own]
                     position = self.position(inner, points[0]).to("i32")
-                    if step != 0:
-                        position += code.lane_numbers("i32", lanes) * code.count(step).to("i32")
+                    position += code.lane_numbers("i32", lanes)
                     is_inside = (position >= 0) & (position < numbers[0].to("i32"))
-                    add = functools.partial(added, points, shifts, totals)
-                    if step != 0:
-                        totals[:] = add(exists & is_inside)
-                    else:
-                        totals[:] = code.branch(is_inside, lambda: add(exists), lambda: totals)
+                    totals[:] = added(points, shifts, totals, exists & is_inside)
                 return totals
 
             totals = [code.const(0, node.dtype, lanes)] * _ROWS

@@ -1,0 +1,131 @@
+"""The inner loops of convolutions. They find the input's pixels in a list of addresses.
+
+As those of `tiles`, they write whole vectors.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from eagerbackend._codegen.builder import Reg
+from eagerbackend._codegen.cpu.pointers import CACHE_LINE, POINTER, Count, Matrix, Pointer, outlined
+from eagerbackend._codegen.cpu.tiles import finish, fma
+from eagerbackend._core.contraction import panel_width
+from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._core.kernel import TILE_ROWS
+
+
+class Weights(NamedTuple):
+    """A block of one panel. `upcoming` is the next block, to be fetched meanwhile."""
+
+    start: Pointer
+    tap_stride: Count
+    depth_stride: Count
+    upcoming: Pointer
+
+
+class Extent(NamedTuple):
+    rows: Reg
+    columns: Reg
+    taps: Reg
+    depth: Reg
+
+
+def listed(entry: Pointer, dtype: str) -> Pointer:
+    """What an entry of a list points at."""
+    return Pointer(entry.code.op("llvm.inttoptr", [entry.read()], POINTER), dtype)
+
+
+def _with_fewest_vectors(start: Pointer, columns: Reg, tile: Callable[[int], None]) -> None:
+    code, lanes = start.code, start.code.lanes_of(start.dtype)
+
+    def fitting(vectors: int) -> None:
+        if vectors == 1:
+            return tile(1)
+        narrower = functools.partial(fitting, vectors - 1)
+        return code.either(columns > (vectors - 1) * lanes, lambda: tile(vectors), narrower)
+
+    fitting(panel_width(code.target, start.dtype) // lanes)
+
+
+@outlined
+def sum_taps(pixels: Matrix, shift: Reg, b: Weights, c: Matrix, size: Extent, adds: Reg) -> None:
+    """`c` becomes, or `adds`, the sum over taps of ``a @ b``. The rows of `a` start `shift`
+    elements past the addresses in a row of `pixels`. Both have whole tiles of rows."""
+    code, dtype = c.start.code, c.start.dtype
+    lanes, tiles = code.lanes_of(dtype), (size.rows + (TILE_ROWS - 1)) // TILE_ROWS
+
+    def by_tiles(vectors: int) -> None:
+        pace = ((tiles + (vectors * lanes - 1)) // tiles).at_most(CACHE_LINE // ITEMSIZE[dtype])
+        with code.each(0, size.rows, TILE_ROWS, fetched := [code.count(0)]) as row:
+            state = [*[code.const(0, dtype, lanes)] * (TILE_ROWS * vectors), *fetched]
+            with code.each(0, size.taps, 1, state) as tap:
+                starts = [listed(pixels.at(tap, row + i), dtype) + shift for i in range(TILE_ROWS)]
+                with code.each(0, size.depth, 1, state) as k:
+                    line = b.start + (tap * b.tap_stride + k * b.depth_stride)
+                    rights = [(line + j * lanes).read(lanes) for j in range(vectors)]
+                    for i, start in enumerate(starts):
+                        left = (start + k).read().spread(lanes)
+                        for n, right in enumerate(rights, i * vectors):
+                            state[n] = fma(left, right, state[n])
+                    if vectors > 1:  # a narrow tile has no load to spare, and a small weight
+                        (b.upcoming + state[-1]).prefetch(level=2)
+                        state[-1] += pace
+            places = [c.at(row + i, j * lanes) for i in range(TILE_ROWS) for j in range(vectors)]
+            finish(places, state[:-1], adds)
+            fetched[:] = state[-1:]
+
+    _with_fewest_vectors(c.start, size.columns, by_tiles)
+
+
+@outlined
+def sum_taps_in_groups(
+    pixels: Matrix, shift: Reg, b: Weights, c: Matrix, size: Extent, group_size: int
+) -> None:
+    """As `sum_taps`, but each column sums over the few channels of its own group, which lie in the
+    same vector of the input."""
+    code, dtype = c.start.code, c.start.dtype
+    lanes = code.lanes_of(dtype)
+    vectors = 2 if code.target.vector_registers >= 32 and group_size <= 2 else 1
+    with code.each(0, size.columns, vectors * lanes) as column:
+        masks = [code.first_lanes(size.columns - column - j * lanes, lanes) for j in range(vectors)]
+        # A second vector that lies past the end repeats the first.
+        own = [(size.columns - column > j * lanes).pick(column + j * lanes, column) for j in (0, 1)]
+        with code.each(0, size.rows, TILE_ROWS) as row:
+            sums = [code.const(0, dtype, lanes)] * (TILE_ROWS * vectors)
+            with code.each(0, size.taps, 1, sums) as tap:
+                starts = [listed(pixels.at(tap, row + i), dtype) + shift for i in range(TILE_ROWS)]
+                for j, mask in enumerate(masks):
+                    lefts = [(start + own[j]).read_where(mask) for start in starts]
+                    for k in range(group_size):
+                        line = b.start + (tap * b.tap_stride + k * b.depth_stride)
+                        right = (line + own[j]).read(lanes)
+                        picks = [lane - lane % group_size + k for lane in range(lanes)]
+                        for n, left in enumerate(lefts, j * TILE_ROWS):
+                            sums[n] = fma(left.shuffle(left, picks), right, sums[n])
+            for n, total in enumerate(sums):
+                c.at(row + n % TILE_ROWS, column + n // TILE_ROWS * lanes).write(total)
+
+
+@outlined
+def add_pairs(pairs: Matrix, count: Reg, c: Matrix, rows: Reg, columns: Reg) -> None:
+    """Adds to `c` the outer products of `count` pairs of vectors, whose addresses are the rows of
+    `pairs`. The second of each can be read in whole vectors."""
+    code, dtype = c.start.code, c.start.dtype
+    lanes = code.lanes_of(dtype)
+
+    def by_tiles(vectors: int) -> None:
+        with code.each(0, rows, TILE_ROWS) as row:
+            own = [(row + i).at_most(rows - 1) for i in range(TILE_ROWS)]
+            sums = [code.const(0, dtype, lanes)] * (TILE_ROWS * vectors)
+            with code.each(0, count, 1, sums) as k:
+                a, b = (listed(pairs.at(k, side), dtype) for side in (0, 1))
+                rights = [(b + j * lanes).read(lanes) for j in range(vectors)]
+                for i, channel in enumerate(own):
+                    left = (a + channel).read().spread(lanes)
+                    for n, right in enumerate(rights, i * vectors):
+                        sums[n] = fma(left, right, sums[n])
+            places = [c.at(i, j * lanes) for i in own for j in range(vectors)]
+            finish(places, sums, code.const(True, "i1"))
+
+    _with_fewest_vectors(c.start, columns, by_tiles)

@@ -1,0 +1,195 @@
+"""Convolutions for the CPU's kernels that run along the channels, with their packed weights.
+
+Their iteration space is (batch, group, output channel, input channel, place, tap, place, tap, ...).
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from eagerbackend._core.contraction import Convolution, panel_width, vector_lanes
+from eagerbackend._core.dtypes import widened
+from eagerbackend._core.sizes import larger, smaller
+from eagerbackend._ir.value import Value
+from eagerbackend._ops import windows
+from eagerbackend._ops.rule import Call
+from eagerbackend._ops.windows import Slide
+
+_FEWEST_SQUARES = 48  # with fewer, Winograd's larger weight takes longer to read than it saves
+_WINOGRAD_CHANNELS = 16, 640
+_PART_PIXELS, _MOST_PARTS, _MOST_PARTIAL_SUMS = 1024, 32, 1 << 20
+
+
+def _with_channels_last(call: Call, x: Value) -> Value:
+    if x.dtype == widened(x.dtype) and (x.shape[1] == 1 or x.attr.strides[1] == 1):
+        return x
+    return call.materialize(x.widened(), [0, *range(2, x.rank), 1])
+
+
+def _windows(x: Value, along: Sequence[Slide]) -> Value:
+    """They reach into the padding, where the kernels do not read."""
+    for dim, s in reversed(list(enumerate(along, 2))):
+        x = x.windows(dim, -s.padding, (s.outputs, s.taps), (s.stride, s.dilation))
+    return x
+
+
+def _is_padded(s: Slide) -> bool:
+    return s.padding > 0 or (s.outputs - 1) * s.stride + s.span - s.padding > s.inputs
+
+
+def _bounds(call: Call, along: Sequence[Slide], skips_padding: bool, always: bool) -> list[Value]:
+    bounds = [call.number(int(skips_padding), "i64")]
+    for s, position in zip(along, windows.inputs_of_taps(call, along), strict=True):
+        bounds += [position, call.number(s.inputs, "i64")] if always or _is_padded(s) else []
+    return bounds
+
+
+def _packed(call: Call, planes: Sequence[Value], source: Value | None) -> Value:
+    """Each of the `planes` is (group, block, column of a block, *terms). They are laid out as
+    (group, panel, plane, *terms, column), and the result is the first, as (group, column, *terms).
+    The copy is kept while its `source` stays the same."""
+    groups, blocks, inner, *terms = planes[0].shape
+    dtype, lanes = planes[0].dtype, vector_lanes(call.target, planes[0].dtype)
+    width = smaller(panel_width(call.target, dtype), (blocks * inner + lanes - 1) // lanes * lanes)
+    each = width // inner
+    whole, rest = divmod(blocks, each)
+    shape = len(planes), groups, (blocks + each - 1) // each, each, inner, *terms
+    packed = call.temporary(dtype, shape, [1, 2, 0, *range(5, len(shape)), 3, 4])
+    if source is not None:
+        call.prepared[packed.attr.operand] = source.attr.operand
+    places = [packed.narrow(0, n, 1).squeeze([0]) for n in range(len(planes))]
+    for first, panels, count in (0, whole, each), (whole, 1, rest):
+        own = (place.narrow(1, first, panels).narrow(2, 0, count) for place in places)
+        given = (plane.windows(1, first * each, (panels, count), (each, 1)) for plane in planes)
+        call.write_together(list(zip(own, given, strict=True)))
+    if rest * inner % lanes:
+        call.write(packed.narrow(2, whole, 1).narrow(3, rest, each - rest), packed.like(0))
+    first_panel = places[0].narrow(1, 0, 1).narrow(2, 0, 1).squeeze([1, 2])
+    return first_panel.viewed(
+        (groups, blocks * inner, *terms),
+        lambda access: access._replace(strides=(access.strides[0], 1, *access.strides[2:])),
+    )
+
+
+def _for_winograd(weight: Value) -> list[Value]:
+    def changed(a: Value, b: Value, c: Value) -> list[Value]:
+        return [a, (a + c + b) * 0.5, (a + c - b) * 0.5, c]
+
+    def tap(i: int, j: int) -> Value:
+        return weight.narrow(4, i, 1).narrow(5, j, 1)
+
+    columns = [changed(*(tap(i, j) for i in range(3))) for j in range(3)]
+    return [plane for row in zip(*columns, strict=True) for plane in changed(*row)]
+
+
+def _suits_winograd(x: Value, weight: Value, along: Sequence[Slide]) -> bool:
+    (groups, columns, depth), (fewest, most) = weight.shape[:3], _WINOGRAD_CHANNELS
+    return (
+        x.dtype == "f32"
+        and len(along) == 2
+        and all((s.stride, s.dilation, s.taps) == (1, 1, 3) and s.outputs > 1 for s in along)
+        and groups == 1
+        and fewest <= depth <= most
+        and columns >= fewest
+        and x.shape[0] * math.prod((s.outputs + 1) // 2 for s in along) >= _FEWEST_SQUARES
+    )
+
+
+def convolved(
+    call: Call,
+    x: Value,
+    weight: Value,
+    along: Sequence[Slide],
+    *,
+    skips_padding: bool,
+    keeps_weight: bool,
+) -> Value:
+    """`weight` is (group, output channel, input channel, *taps). The result's channels may be cut
+    into two dimensions, as `Value.grouped` does, with either of size 1."""
+    x, source = _with_channels_last(call, x), weight if keeps_weight else None
+    rank = 4 + 2 * len(along)
+    places, taps = windows.place_dims(rank, len(along)), windows.tap_dims(rank, len(along))
+    groups, columns, depth = weight.shape[:3]
+    patches, wide, extra = _windows(x, along), weight.widened(), []
+    if groups > 1 and has_groups_in_vectors(columns, depth, vector_lanes(call.target, x.dtype)):
+        settings, planes = Convolution("direct", int(depth)), [wide.unsqueeze(0)]
+        patches = patches.unsqueeze(1, 3)
+    else:
+        settings, planes = Convolution("direct"), [wide.unsqueeze(2)]
+        patches = patches.grouped(groups).unsqueeze(2)
+    if is_winograd := _suits_winograd(x, weight, along):
+        settings, planes = Convolution("winograd"), _for_winograd(planes[0])
+        extra = [weight.unsqueeze(0, *places)]
+    operands = [patches, _packed(call, planes, source).unsqueeze(0, *places)]
+    operands += _bounds(call, along, skips_padding, always=is_winograd)
+    sums = call.product([*operands, *extra], [*taps, 3], [0, *places, 1, 2], settings)
+    return sums.squeeze([3, *taps])
+
+
+def has_groups_in_vectors(columns: int, depth: int, lanes: int) -> bool:
+    """Whether groups of so many output and input channels lie side by side in a vector."""
+    return columns == depth and any(depth == size for size in (1, 2, 4, 8) if size <= lanes)
+
+
+def phases(s: Slide) -> list[tuple[int, Slide | None, tuple[int, int]]]:
+    """For the way back from the outputs. The inputs from each first one on, a stride apart, are a
+    convolution without a stride. Its taps start at one of the weight's, and go by a step."""
+    found, step = [], s.stride // math.gcd(s.stride, s.dilation)
+    for first in (first for first in range(s.stride) if first < s.inputs):
+        reaching = (k for k in range(step) if (first + s.padding - k * s.dilation) % s.stride == 0)
+        tap = next(reaching, None)
+        if tap is None or tap >= s.taps:
+            found.append((first, None, (0, 0)))
+            continue
+        count = (s.taps - tap + step - 1) // step
+        last, places = tap + (count - 1) * step, (s.inputs - first + s.stride - 1) // s.stride
+        padding = (last * s.dilation - first - s.padding) // s.stride
+        back = Slide(s.outputs, places, count, 1, padding, s.dilation * step // s.stride)
+        found.append((first, back, (last, -step)))
+    return found
+
+
+def write_transposed(
+    call: Call,
+    y: Value,
+    weight: Value,
+    bias: Value | None,
+    along: Sequence[Slide],
+    target: Value,
+    *,
+    keeps_weight: bool,
+) -> None:
+    """`weight` and `along` are those of the convolution that leads from `target` to `y`."""
+    y, weight = _with_channels_last(call, y), weight.permute(0, 2, 1, *range(3, weight.rank))
+    for phase in itertools.product(*map(phases, along)):
+        own, place, back = weight, target, [one for _, one, _ in phase if one is not None]
+        for dim, (s, (first, one, (tap, step))) in enumerate(zip(along, phase, strict=True), 2):
+            place = place.narrow(dim, first, (s.inputs - first + s.stride - 1) // s.stride, s.stride)
+            own = own.narrow(dim + 1, tap, one.taps, step) if one else own
+        if len(back) < len(along):
+            call.write(place, place.like(0) if bias is None else bias)
+        else:
+            sums = convolved(call, y, own, back, skips_padding=True, keeps_weight=keeps_weight)
+            write_biased(call, place, sums, bias)
+
+
+def write_biased(call: Call, target: Value, sums: Value, bias: Value | None) -> None:
+    groups = sums.shape[1]
+    sums = sums if bias is None else sums + bias.grouped(groups).widened()
+    call.write(target.grouped(groups), sums)
+
+
+def write_weight_gradient(
+    call: Call, x: Value, y: Value, along: Sequence[Slide], target: Value
+) -> None:
+    """`target` is (group, output channel, input channel, *taps). Padding is left out."""
+    groups, rank = target.shape[0], 4 + 2 * len(along)
+    places, taps = windows.place_dims(rank, len(along)), windows.tap_dims(rank, len(along))
+    patches = _windows(_with_channels_last(call, x), along).grouped(groups).unsqueeze(2)
+    slopes = _with_channels_last(call, y).grouped(groups).unsqueeze(3, *taps)
+    pixels = y.shape[0] * math.prod(y.shape[2:])
+    parts = smaller(pixels // _PART_PIXELS, _MOST_PARTIAL_SUMS // math.prod(target.shape))
+    operands = patches, slopes, *_bounds(call, along, True, always=False)
+    parts, dims = larger(smaller(parts, _MOST_PARTS), 1), [0, *places]
+    sums = call.product(operands, dims, [1, *taps, 3, 2], Convolution("weight"), parts)
+    call.write(target, sums.squeeze(dims))

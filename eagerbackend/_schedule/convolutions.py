@@ -1,0 +1,113 @@
+"""The iteration space and the tiles of a CPU's convolution."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from eagerbackend._core.contraction import (
+    LIST_LANES,
+    MOST_LISTED,
+    MOST_PIXELS,
+    MOST_SQUARE_CHANNELS,
+    MOST_SQUARES,
+    MOST_WEIGHT_ROWS,
+    WIDEST_PANEL,
+    Convolution,
+)
+from eagerbackend._core.kernel import DYNAMIC, TILE_ROWS, Geometry, Kernel
+from eagerbackend._core.sizes import larger, smaller
+from eagerbackend._ir.step import Axis, IndexMap, Step
+
+_USUAL_PIXELS = 96
+_MOST_COLUMNS = 512
+
+
+def operands_of(step: Step) -> set[int]:
+    """Those that a convolution in the step reads."""
+    own = (node for node in step.contractions if isinstance(node.attr, Convolution))
+    args = (step.nodes[arg] for node in own for arg in node.args)
+    return {arg.attr.operand for arg in args if arg.op == "load"}
+
+
+def has_same_tiles(whole: Mapping[int, Step], cut: Mapping[int, Step]) -> bool:
+    """Whether some steps have a convolution that takes any rows, and only those were cut."""
+    position = next(position for position, step in whole.items() if step.contractions)
+    node = whole[position].contractions[0]
+    before, after = (steps[position].nodes[node.args[1]].attr for steps in (whole, cut))
+    is_direct = isinstance(node.attr, Convolution) and node.attr.form == "direct"
+    return is_direct and sum(map(bool, before.strides)) == sum(map(bool, after.strides))
+
+
+def arranged(step: Step) -> tuple[Step, Callable[[IndexMap], list[int]]]:
+    """With the dimensions that its nest expects, and which strides are part of its code.
+
+    Dimensions of size 1 fill up the ranks, so that convolutions of all kinds share kernels.
+    """
+    step, settings = step.reordered(range(len(step.sizes))), step.contractions[0].attr
+    operands = [step.nodes[arg].attr for arg in step.contractions[0].args]
+    source, factor, *others = (access for access in operands if isinstance(access, IndexMap))
+    reduced, kept = ([d for d, flag in enumerate(step.reduced) if flag is f] for f in (True, False))
+    channels, rows = ([d for d in kept if bool(factor.strides[d]) is f] for f in (True, False))
+    window, pixels = (rows, reduced) if settings.form == "weight" else (reduced, rows)
+    if settings.form == "direct" and settings.group_size:
+        has_depth = settings.group_size > 1
+    else:
+        bounds = (access for access in others if access.dtype == "i64")
+        has_depth = bool(window) and source.strides[window[-1]] == 1
+        has_depth = has_depth and not any(access.strides[window[-1]] for access in bounds)
+
+    def axes(dims: list[int], rank: int, is_reduced: bool) -> list[Axis]:
+        own = [Axis(step.sizes[dim], is_reduced, dim) for dim in dims]
+        return [Axis(1, is_reduced, None)] * (rank - len(own)) + own
+
+    is_summed, cut = window is reduced, len(window) - has_depth
+    taps = axes(window[:cut], 2, is_summed) + axes(window[cut:], 1, is_summed)
+    places, (group, column) = axes(pixels, 3, not is_summed), axes(channels, 2, False)
+    summed, across = (taps, places) if is_summed else (places, taps)
+    step = step.on_axes([*summed, group, *across, column])
+    operands = [step.nodes[arg].attr for arg in step.contractions[0].args]
+
+    def kinds(access: IndexMap) -> list[int]:
+        if access in operands:
+            return [DYNAMIC] * len(access.strides)
+        *rows, last = access.strides[len(summed) + 1 :]
+        row_kinds = [DYNAMIC if any(rows) else 0] * len(rows)
+        return [0] * len(summed) + [DYNAMIC, *row_kinds, int(last) if last in (0, 1) else DYNAMIC]
+
+    return step, kinds
+
+
+def _shares(total: int, each: int) -> int:
+    return (total + each - 1) // each
+
+
+def _even_height(rows: int, most: int, least_count: int) -> int:
+    """Of whole tiles, such that the number of units is a multiple of `least_count`."""
+    tiles = _shares(rows, TILE_ROWS)
+    count = _shares(_shares(tiles, most // TILE_ROWS), least_count) * least_count
+    return _shares(tiles, count) * TILE_ROWS
+
+
+def units(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int]:
+    """Their rows, their columns and their number, for so many threads."""
+    assert kernel.contraction is not None
+    settings, summed = kernel.contraction.attr, sum(kernel.reduced)
+    *taps, depth = geometry.sizes[:summed]
+    groups, *sides, columns = geometry.sizes[summed:]
+    rows, outer, panels = math.prod(sides), groups * geometry.parts, _shares(columns, WIDEST_PANEL)
+    if settings.form == "winograd":
+        rows = sides[0] * _shares(sides[1], 2) * _shares(sides[2], 2)
+        most = smaller(MOST_SQUARES, MOST_SQUARE_CHANNELS // (_shares(depth, 16) * 16))
+    elif settings.form == "weight":
+        most = MOST_WEIGHT_ROWS
+    else:
+        # The weight is read once for each run of pixels, so a large one wants a long run.
+        most = smaller(larger(math.prod(taps) * depth * columns // 512, _USUAL_PIXELS), MOST_PIXELS)
+        most = smaller(most, MOST_LISTED // math.prod(taps) - LIST_LANES)
+    # Threads share out the rows, whose input their caches hold. With few rows they take strips.
+    runs = outer * _shares(rows, most // TILE_ROWS * TILE_ROWS)
+    wanted = _shares(2 * threads, runs) if settings.form != "weight" else panels
+    strips = larger(smaller(wanted, panels), _shares(columns, _MOST_COLUMNS))
+    width = _shares(panels, strips) * WIDEST_PANEL
+    strips = _shares(columns, width)
+    height = _even_height(rows, most, larger(threads // (outer * strips), 1))
+    return height, width, outer * strips * _shares(rows, height)
