@@ -18,6 +18,7 @@ class Binding {
     is_heavy = source.attr("is_heavy").cast<bool>();
     is_library_call = source.attr("is_library_call").cast<bool>();
     mutated_ = integers(source.attr("mutated"));
+    weights_ = integers(source.attr("weights"));
     is_read_.resize(py::len(source.attr("layouts")));
     for (int64_t operand : integers(source.attr("read"))) is_read_[operand] = true;
     scalars_ = integers(decision.attr("template").attr("scalar_arguments"));
@@ -68,6 +69,10 @@ class Binding {
     }
     Segment* full = runtime->append(operands.device, *recipe, {cells, inputs, scalars});
     for (int64_t i : mutated_) detach(*operands.all[i].tensor, *operands.all[i].cell);
+    for (int64_t i : weights_) {
+      const Operand& one = operands.all[i];
+      if (!one.is_foreign() && one.cell->pins == 0) detach(*one.tensor, *one.cell);
+    }
     const bool is_fused = flag(package.options, NAME("fuse"));
     const py::object urgent = full && is_fused ? own(runtime->object_of(*full)) : py::object();
 
@@ -177,7 +182,7 @@ class Binding {
   }
 
   py::object object_, harmless_;
-  std::vector<int64_t> mutated_, scalars_, returned_, indices_;
+  std::vector<int64_t> mutated_, weights_, scalars_, returned_, indices_;
   std::vector<char> is_read_;
   std::vector<std::pair<c10::ScalarType, size_t>> results_;  // with their ranks
   double low_, high_;

@@ -22,7 +22,7 @@ void connect(py::dict given) {
 #define NUMBER(name) package.name = integer(given[#name])
   KEEP(options), KEEP(counters), KEEP(listeners), KEEP(is_profiling), KEEP(thread_count);
   NUMBER(segment_ops), NUMBER(total_ops), NUMBER(segments), NUMBER(head_start_ops),
-      NUMBER(dead_bytes);
+      NUMBER(dead_bytes), NUMBER(kept_bytes), NUMBER(spare_kept_bytes);
   package.lock_depth = reinterpret_cast<const int*>(integer(given["lock_depth"]));
 }
 
@@ -48,6 +48,10 @@ void define_memory(py::module_& module) {
       .def("usage", &Arena::usage)
       .def("reset_peak", &Arena::reset_peak)
       .def("free_idle", &Arena::free_idle, Unlocked());
+  py::class_<KeptCopies>(module, "KeptCopies")
+      .def_property_readonly("nbytes", &KeptCopies::nbytes)
+      .def("clear", &KeptCopies::clear);
+  module.attr("kept_copies") = py::cast(&kept_copies, py::return_value_policy::reference);
 }
 
 void upload(Stream& self, int64_t target, int64_t source, int64_t nbytes) {
@@ -106,7 +110,9 @@ Ref<Cell> give_cell(py::handle storage, py::handle device) {
 void define_cell(py::module_& module) {
   py::class_<Cell, Ref<Cell>> cell(module, "Cell");
   cell.def_readwrite("nbytes", &Cell::nbytes)
-      .def_readwrite("attached", &Cell::attached)
+      .def_property(
+          "attached", [](Cell& self) { return self.attached; },
+          [](Cell& self, bool attached) { self.is_unchanged = false, self.attached = attached; })
       .def_readwrite("pins", &Cell::pins)
       .def_property(
           "buffer", [](Cell& self) { return self.buffer; },
@@ -220,6 +226,8 @@ void define_run(py::module_& module) {
       .def("release", &Run::release)
       .def("skip", &Run::skip)
       .def("finish", &Run::finish);
+  module.def("restore_layouts_by",
+             [](py::object restore) { package.restore_layouts = restore.release(); });
   module.def("run_known", &run_known);
   module.def("run_oldest", &run_oldest);
   module.def("is_observed", &is_observed);
@@ -231,7 +239,8 @@ void define_run(py::module_& module) {
 PYBIND11_MODULE(runtime, module) {
   using namespace eagerbackend;
   runtime = new Service;
-  pthread_atfork(&Arena::lock_all, &Arena::unlock_all, &Arena::unlock_all);
+  constexpr auto unlock = [] { Arena::unlock_all(), kept_copies.mutex.unlock(); };
+  pthread_atfork([] { kept_copies.mutex.lock(), Arena::lock_all(); }, unlock, unlock);
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(thrown);

@@ -7,8 +7,9 @@
 namespace eagerbackend {
 
 struct Package {
-  py::handle options, counters, listeners, is_profiling, thread_count;
+  py::handle options, counters, listeners, is_profiling, thread_count, restore_layouts;
   int64_t segment_ops, total_ops, segments, head_start_ops, dead_bytes;
+  int64_t kept_bytes, spare_kept_bytes;
   const int* lock_depth;
   Matcher* matcher = nullptr;
 };

@@ -52,6 +52,17 @@ struct Launch {
   std::shared_ptr<Code> code;
 };
 
+// A scratch buffer that some launches fill from one cell alone.
+struct Prepared {
+  explicit Prepared(py::handle prepared)
+      : source(integer(prepared.attr("source"))),
+        digest(integer(prepared.attr("digest"))),
+        launches(integers(prepared.attr("launches"))) {}
+
+  int64_t source, digest;
+  std::vector<int64_t> launches;
+};
+
 struct Plan {
   explicit Plan(py::handle plan)
       : object(borrow(plan)),
@@ -59,6 +70,16 @@ struct Plan {
         scratch_count(integer(plan.attr("scratch_count"))) {
     for (py::handle constant : plan.attr("constants")) constants.push_back(number_of(constant));
     for (py::handle launch : plan.attr("launches")) launches.emplace_back(launch);
+    for (py::handle one : plan.attr("prepared")) prepared.emplace_back(one);
+  }
+
+  std::vector<int64_t> key_of(const Prepared& one, const int64_t* outputs) const {
+    std::vector<int64_t> key{one.digest};
+    for (int64_t number : one.launches) {
+      const std::vector<int64_t>& words = launches[number].words;
+      key.insert(key.end(), outputs + words[0] + kScheduleWords, outputs + words[1]);
+    }
+    return key;
   }
 
   // Whether its kernels are loaded, and each can start without Python.
@@ -81,21 +102,26 @@ struct Plan {
   int64_t scratch_count;
   std::vector<Number> constants;
   std::vector<Launch> launches;
+  std::vector<Prepared> prepared;  // their buffers follow the other scratch buffers
 
  private:
+  static constexpr int64_t kScheduleWords = 6;
   bool is_ready_ = false;
 };
 
 struct Task {
   explicit Task(py::handle task)
       : ops(integers(task.attr("ops"))),
+        sized_ops(integers(task.attr("sized_ops"))),
         slots(integers(task.attr("slots"))),
         released(integers(task.attr("released"))),
         aten_calls(integer(task.attr("aten_calls"))),
+        has_turned_cells(py::len(task.attr("turned")) > 0),
         plans(task.attr("plans")) {}
 
-  std::vector<int64_t> ops, slots, released;
+  std::vector<int64_t> ops, sized_ops, slots, released;
   int64_t aten_calls;
+  bool has_turned_cells;
   py::object plans;  // None for a library call
 };
 

@@ -7,7 +7,7 @@
 
 #include <list>
 
-#include "package.h"
+#include "kept_copies.h"
 
 namespace eagerbackend {
 
@@ -254,7 +254,7 @@ class Queue {
       }
     }
     const int64_t slot = use->slot;
-    if (is_written) cell.writer = *use, cell.readers.erase(use);
+    if (is_written) cell.writer = *use, cell.readers.erase(use), kept_copies.forget(cell);
     return slot;
   }
 

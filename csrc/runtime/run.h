@@ -125,8 +125,10 @@ class Run {
   // What has not run is queued again, for Python.
   void finish(py::handle reason) {
     add_to_counters(reason);
+    const auto unfinished = std::span(program->tasks).subspan(position);
+    if (std::ranges::any_of(unfinished, &Task::has_turned_cells)) restore_layouts();
     Words rest;
-    for (const Task& task : std::span(program->tasks).subspan(position)) rest.append(task.ops);
+    for (const Task& task : unfinished) rest.append(task.ops);
     for (size_t op = count; op < segment.ops.size(); ++op) rest.push_back(op);
     block_ = {};
     queue.retire(segment, rest, position < steps.size());
@@ -160,10 +162,17 @@ class Run {
       Step& step = steps.emplace_back(nullptr, outputs.size());
       if (task.plans.is_none()) continue;
       inputs.resize(0), inputs.push_back(threads);
-      for (int64_t op : task.ops) inputs.append(segment.inputs_of(op));
+      for (int64_t op : task.sized_ops) inputs.append(segment.inputs_of(op));
       if (!(step.plan = Variants<Plan>::find(task.plans, inputs.data(), outputs))) return false;
     }
     return true;
+  }
+
+  // The run has to end even if a signal's handler raises meanwhile.
+  void restore_layouts() try {
+    package.restore_layouts(segment.shared_from_this(), program->object, position);
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable(__func__);
   }
 
   bool can_call(int64_t op) const {
@@ -231,6 +240,8 @@ class Run {
     SmallVector<Extent, 64> extents;
     std::vector<Ref<Buffer>> scratch;
     extents.resize(task.slots.size());
+    std::vector<std::tuple<Cell*, KeptCopies::Key, Ref<Buffer>>> to_keep;
+    Words skipped;
     try {
       device.stream->prepare(threads);
       for (int64_t stored : plan.stored_cells) {
@@ -243,13 +254,25 @@ class Run {
         scratch.push_back(take(scratch_places_[position] + i, own_outputs[i]));
         extents.push_back(extent(scratch.back(), own_outputs[i]));
       }
+      for (const Prepared& one : plan.prepared) {
+        Cell& source = *segment.cells[task.slots[one.source]].get();
+        const int64_t nbytes = own_outputs[scratch.size()];
+        const KeptCopies::Key key = plan.key_of(one, own_outputs);
+        const auto [kept, is_worth_keeping] = kept_copies.find(source, key, nbytes);
+        scratch.push_back(kept ? kept : take(kNone, nbytes));
+        extents.push_back(extent(scratch.back(), nbytes));
+        if (kept) skipped.append(one.launches);
+        if (!kept && is_worth_keeping) to_keep.emplace_back(&source, key, scratch.back());
+      }
     } catch (const std::bad_alloc&) {
-      return "memory ran short";
+      scratch.clear(), to_keep.clear();
+      return kept_copies.clear() ? launch(task, step, supervisor) : "memory ran short";
     }
     SmallVector<Number, 32> numbers;
     for (int64_t op : task.ops) numbers.append(segment.scalars_of(op));
     numbers.append(plan.constants);
     for (size_t number = 0; number < plan.launches.size(); ++number) {
+      if (std::ranges::count(skipped, number)) continue;
       Words block;
       SmallVector<Extent, 48> buffers;
       plan.launches[number].fill(block, buffers, own_outputs, extents.data(), numbers);
@@ -259,7 +282,8 @@ class Run {
         device.stream->launch(plan.launches[number].code, block, buffers);
       }
     }
-    launches_ += plan.launches.size(), compiled_ops_ += task.aten_calls;
+    for (const auto& [source, key, buffer] : to_keep) kept_copies.keep(*source, key, buffer);
+    launches_ += plan.launches.size() - skipped.size(), compiled_ops_ += task.aten_calls;
     return nullptr;
   }
 

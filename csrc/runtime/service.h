@@ -27,7 +27,7 @@ class Service final : public Runtime {
 
   void end(Cell* cell) noexcept override {
     release_anywhere(cell->loans), release_anywhere(cell->error);
-    cell->die();
+    cell->die(), kept_copies.forget(*cell);
     delete cell;
   }
 

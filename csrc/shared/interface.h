@@ -83,6 +83,7 @@ struct Cell {
   PyObject* error = nullptr;  // see `_runtime/failures.py`
   Device* first_device = nullptr;
   int64_t first_bytes = 0;  // its part of that device's `live`
+  std::atomic<bool> is_unchanged = false, has_copies = false;  // see `runtime/kept_copies.h`
 
   void die() {
     if (is_alive.exchange(false)) first_device->live -= first_bytes;

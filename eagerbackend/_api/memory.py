@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from eagerbackend._api.backend import given_or_current
+from eagerbackend._core import runtime
 from eagerbackend._devices import registry
 from eagerbackend._devices.registry import DeviceLike
 from eagerbackend._runtime.budgets import drop_unwanted
@@ -30,8 +31,9 @@ def memory_info(device: DeviceLike | None = None) -> MemoryInfo:
 
 
 def empty_cache() -> None:
-    """Free the buffers that every device keeps for reuse."""
+    """Free the buffers that every device keeps for reuse, and the packed copies of weights."""
     drop_unwanted()
+    runtime.kept_copies.clear()
     for device in registry.opened():
         device.free_idle()
         device.wait()  # a GPU's queued work holds on to memory

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from eagerbackend._core.recurrent_cells import CellKind
 from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._core.recurrent_cells import CellKind
 from eagerbackend._core.target import Target
 
 # What a CPU's convolutions and their schedules agree on. Together they fit its scratch memory.

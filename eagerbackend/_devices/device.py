@@ -78,6 +78,8 @@ class Device(ABC):
         try:
             return self.stream.arena.allocate(nbytes)
         except (MemoryError, OverflowError):
+            if runtime.kept_copies.clear():
+                return self.allocate(nbytes)
             raise self.shortage(nbytes) from None
 
     def shortage(self, nbytes: int) -> torch.OutOfMemoryError:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -74,6 +74,11 @@ class Recipe:
     is_elementwise: bool = field(init=False)
     unpacks: bool = field(init=False)  # it reads integers that may be a quantized weight
     widens: bool = field(init=False)  # it makes floats of those, or of narrower floats
+    weights: Sequence[int] = ()  # operands of which a packed copy may be kept
+    prepared: Mapping[int, int] = field(default_factory=dict)  # such temporaries, and their weights
+    channels_last: Sequence[int] = ()  # images that had better lie so
+    # The recipe for operands of other strides, given all layouts and an op's inputs.
+    lower: Callable[[Sequence[Layout], Sequence[Any]], "Recipe"] | None = None
     fingerprint: bytes = field(init=False)  # four bytes that stand for the name
     serial: int = field(default_factory=_serials.__next__)
     native: object = None  # the C++ module's form of this table

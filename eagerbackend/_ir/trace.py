@@ -37,8 +37,10 @@ class Trace:
         self.steps: list[Step] = []
         self.temporaries: dict[int, int] = {}
         self.sizes: list[Number] = []
-        self.prepared: dict[int, int] = {}  # temporaries that follow from one operand alone
-        self.channels_last: set[int] = set()  # the images that had better lie so
+        # As in a `Recipe`.
+        self.weights: list[int] = []
+        self.prepared: dict[int, int] = {}
+        self.channels_last: set[int] = set()
 
     def number(self, value: Number, dtype: str) -> Value:
         """A number that follows from shapes or integer arguments, passed at launch."""

@@ -164,7 +164,9 @@ def write_transposed(
     for phase in itertools.product(*map(phases, along)):
         own, place, back = weight, target, [one for _, one, _ in phase if one is not None]
         for dim, (s, (first, one, (tap, step))) in enumerate(zip(along, phase, strict=True), 2):
-            place = place.narrow(dim, first, (s.inputs - first + s.stride - 1) // s.stride, s.stride)
+            place = place.narrow(
+                dim, first, (s.inputs - first + s.stride - 1) // s.stride, s.stride
+            )
             own = own.narrow(dim + 1, tap, one.taps, step) if one else own
         if len(back) < len(along):
             call.write(place, place.like(0) if bias is None else bias)

@@ -57,7 +57,9 @@ class Maps:
         self._call, self._weight = call, weight
         self._skips_padding = windows.skips_padding(x, weight, self._groups)
         self._is_depthwise = weight.shape[0] == self._groups and weight.shape[1] == 1
-        self._has_patches = self._groups == 1 and not self._is_transposed and _are_apart(self._along)
+        self._has_patches = (
+            self._groups == 1 and not self._is_transposed and _are_apart(self._along)
+        )
 
     def _prefer_channels_last(self, *images: Value) -> None:
         if self._has_patches and math.prod(self._weight.shape[2:]) > 1:
@@ -114,6 +116,7 @@ class Maps:
         )
 
     def write_output(self, x: Value, bias: Value | None, target: Value) -> None:
+        self._call.weights.append(self._weight.attr.operand)
         self._prefer_channels_last(x, target)
         (self._backward if self._is_transposed else self._forward)(x, bias, target, is_output=True)
 
@@ -129,10 +132,14 @@ class Maps:
             return patches.write_weight(x, y, target)
         if not self._skips_padding:
             x = windows.padded(call, x, along, 0)
-            along = [s._replace(inputs=n, padding=0) for s, n in zip(along, x.shape[2:], strict=True)]
+            along = [
+                s._replace(inputs=n, padding=0) for s, n in zip(along, x.shape[2:], strict=True)
+            ]
         if self._is_depthwise:
             return _Depthwise(call, self._weight, along).write_weight(x, y, target)
-        return channels_last.write_weight_gradient(call, x, y, along, target.grouped(self._groups, 0))
+        return channels_last.write_weight_gradient(
+            call, x, y, along, target.grouped(self._groups, 0)
+        )
 
 
 class _Patches:

@@ -11,7 +11,7 @@ from eagerbackend._core.stats import count_fallback, count_library_call
 from eagerbackend._core.torch_internals import profiled
 from eagerbackend._devices.device import Device
 from eagerbackend._ir.recipe import Op
-from eagerbackend._runtime import failures, natively
+from eagerbackend._runtime import failures, natively, turning
 from eagerbackend._runtime.cross_check import CrossCheck
 from eagerbackend._runtime.programs import Task
 from eagerbackend._runtime.queue import Cell
@@ -44,7 +44,9 @@ def execute(
                 break
             task, plan = run.program[run.position], plans[run.position]
             started = time.perf_counter()
+            turning.turn(run.segment, task.turned, back=True)
             failed.update(_natively(run, task, plan and (missing.get(plan) or obstacle)))
+            turning.turn(run.segment, task.turned, back=False)
             if plan:
                 plan.native_seconds += time.perf_counter() - started
         run.skip()

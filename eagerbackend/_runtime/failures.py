@@ -38,6 +38,11 @@ def note(recipe: Recipe, cells: Sequence[Cell], error: Exception, *, has_begun: 
                 _unreported[cell] = _Harm(threading.get_ident(), has_old_values)
 
 
+def lose(creator: Recipe, cell: Cell, error: Exception) -> None:
+    """For a temporary, whose readers then fail."""
+    cell.buffer, cell.error = None, RuntimeError(f"{creator.name} failed: {error}")
+
+
 def forget_harmless() -> None:
     """Those cells that nothing can see any more, and those that have been overwritten."""
     with lock:

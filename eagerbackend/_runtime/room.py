@@ -4,6 +4,7 @@ The question is asked before an op that writes in place, and before a heavy op, 
 be stored. Other ops stay pending whatever their size, since fusion may do without their results.
 """
 
+from eagerbackend._core import runtime
 from eagerbackend._devices.device import Device
 from eagerbackend._runtime import budgets
 
@@ -20,5 +21,6 @@ def is_enough(device: Device, nbytes: int) -> bool:
         device.state.credit = nbytes + _CREDIT_BYTES
         return True
     budgets.drop_unwanted()
+    runtime.kept_copies.clear()
     needed = _MARGIN * (device.state.promised + nbytes)
     return not needed or device.has_room(needed)

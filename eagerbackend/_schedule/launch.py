@@ -21,6 +21,11 @@ class Launch(NamedTuple):
     scalars: tuple[int, ...]
     label: str
 
+    @property
+    def written(self) -> set[int]:
+        accesses = self.kernel.accesses
+        return {self.operands[accesses[store.access].buffer] for store in self.kernel.stores}
+
 
 def combine(group: Group, is_needed: Callable[[int], bool]) -> Step:
     """The group as one step, in which values pass in registers and only needed ones are stored."""

@@ -1,38 +1,43 @@
 """From a cluster of ops to the launches that compute it."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import Node
-from eagerbackend._core.sizes import hint, larger, substitution
+from eagerbackend._core.sizes import hint, larger
 from eagerbackend._core.target import Target
 from eagerbackend._ir.recipe import Op
-from eagerbackend._ir.step import IndexMap, NodeList, Step, is_memory, renumbered
+from eagerbackend._ir.step import NodeList, Step, renumbered
 from eagerbackend._schedule import fusion, launch, tasks
 from eagerbackend._schedule.decoding import decode_in_products
 from eagerbackend._schedule.double_buffering import alternate
+from eagerbackend._schedule.flattening import Flattened
 from eagerbackend._schedule.forwarding import Piece, forward_copies
 from eagerbackend._schedule.interleaving import unrolled
 from eagerbackend._schedule.launch import Launch
+from eagerbackend._schedule.layouts import Image
 from eagerbackend._schedule.vectorising import with_operands_in_rows
 
 
 class Plan(NamedTuple):
     """A launch's operands number the cluster's cells and then `scratch`, which are byte counts. Its
-    scalars number those of the ops and then `numbers`."""
+    scalars number those of the ops and then `numbers`. The last scratch buffers are `prepared`:
+    each is made of one cell, by some of the launches."""
 
     launches: list[Launch]
     stored_cells: list[int]
     scratch: list[int]
     numbers: list[Any]
+    prepared: list[tuple[int, list[int]]]
 
 
-def make_plan(ops: Sequence[Op], wanted: Sequence[bool], target: Target) -> Plan:
-    """`wanted` says for each cell whether its values are needed afterwards."""
-    flat = _Flattened(ops, len(wanted))
+def make_plan(
+    ops: Sequence[Op], wanted: Sequence[bool], images: dict[int, Image], target: Target
+) -> Plan:
+    """`wanted` says for each cell whether its values are needed afterwards. `images` are the cells
+    that are turned."""
+    flat = Flattened(ops, len(wanted), images)
     outputs = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
     steps = list(_with_constants_inlined(flat.steps, flat.filled, outputs))
     decoded = list(decode_in_products(steps, outputs, target, flat.add_temporary))
@@ -50,8 +55,23 @@ def make_plan(ops: Sequence[Op], wanted: Sequence[bool], target: Target) -> Plan
         launches = [one for p in pieces for one in _on_cpu(p, labels[p.origin], flat, target)]
     unseen = {operand: n for operand, n in flat.fresh.items() if operand not in outputs}
     stored = sorted({operand for one in launches for operand in one.operands} - unseen.keys())
-    launches, scratch = _share_scratch(launches, unseen, len(wanted))
-    return Plan(launches, stored, scratch, flat.numbers)
+    prepared = _prepared(launches, flat.prepared, len(wanted))
+    launches, scratch = _share_scratch(launches, unseen, [*prepared], len(wanted))
+    return Plan(launches, stored, scratch, flat.numbers, [*prepared.values()])
+
+
+def _prepared(
+    launches: list[Launch], sources: dict[int, int], cell_count: int
+) -> dict[int, tuple[int, list[int]]]:
+    """Those of the temporaries whose launches do nothing else, with their source and launches."""
+    found = {}
+    for operand, source in sources.items():
+        makers = [number for number, one in enumerate(launches) if operand in one.written]
+        own = [launches[number] for number in makers]
+        is_alone = all({*one.operands} <= {operand, source} and not one.scalars for one in own)
+        if is_alone and source < cell_count and any(source in one.operands for one in own):
+            found[operand] = source, makers
+    return found
 
 
 def _fused(
@@ -69,67 +89,12 @@ def _fused(
     return fused[::-1], labels[::-1]
 
 
-def _on_cpu(piece: Piece, label: str, flat: "_Flattened", target: Target) -> list[Launch]:
+def _on_cpu(piece: Piece, label: str, flat: Flattened, target: Target) -> list[Launch]:
     if piece.is_part:
         return [launch.describe_part(piece.step, label, target)]
     is_tiled = piece.step.contractions
     steps = [piece.step] if is_tiled else with_operands_in_rows(piece.step, flat.add_temporary)
     return [launch.describe(unrolled(step), label, target) for step in steps]
-
-
-class _Flattened:
-    """All steps of the ops, in the ops' sizes, with operands and scalars numbered across them."""
-
-    def __init__(self, ops: Sequence[Op], cell_count: int) -> None:
-        self.steps: list[Step] = []
-        self.names: list[str] = []
-        self.numbers: list[Any] = []
-        self.fresh: dict[int, int] = {}
-        self.filled: set[int] = set()  # steps that write the whole of a new result
-        self._temporaries = itertools.count(cell_count)
-        self._first_scalar, self._scalar_count = 0, sum(len(op.scalars) for op in ops)
-        for op in ops:
-            self._add(op)
-
-    def add_temporary(self, nbytes: int) -> int:
-        operand = next(self._temporaries)
-        self.fresh[operand] = nbytes
-        return operand
-
-    def _add(self, op: Op) -> None:
-        recipe, actual = op.recipe, substitution(op.inputs)
-        slots, shifts = dict(enumerate(op.slots)), dict(enumerate(op.offsets))
-        slots |= {o: self.add_temporary(actual(n)) for o, n in recipe.temporaries.items()}
-        self.fresh |= {
-            slots[o]: recipe.layouts[o].with_sizes(actual).nbytes for o in recipe.created
-        }
-        itemsizes = [layout.dtype.itemsize for layout in recipe.layouts]
-        first_number = self._scalar_count + len(self.numbers)
-
-        def place(access: IndexMap) -> IndexMap:
-            operand = slots[access.operand] if is_memory(access) else access.operand
-            offset = actual(access.offset)
-            if access.operand in shifts:
-                each = itemsizes[access.operand] // ITEMSIZE[access.dtype]  # two, if complex
-                offset += shifts[access.operand] * each
-            return IndexMap(operand, access.dtype, offset, tuple(map(actual, access.strides)))
-
-        def slot(node: Node) -> Node:
-            if node.op != "scalar":
-                return node
-            given = node.attr >= 0
-            return node._replace(
-                attr=self._first_scalar + node.attr if given else first_number - node.attr - 1
-            )
-
-        if len(recipe.steps) == 1 and recipe.created:
-            self.filled.add(len(self.steps))
-        for sizes, reduced, parts, nodes, writes in recipe.steps:
-            space = tuple(map(actual, sizes)), reduced, actual(parts)
-            self.steps.append(Step(*space, tuple(map(slot, nodes)), writes).with_maps(place))
-            self.names.append(recipe.name)
-        self._first_scalar += len(op.scalars)
-        self.numbers += map(actual, recipe.numbers)
 
 
 def _with_constants_inlined(
@@ -168,16 +133,16 @@ def _inline(step: Step, uniform: dict[int, Step]) -> Step:
 
 
 def _share_scratch(
-    launches: list[Launch], sizes: dict[int, int], first: int
+    launches: list[Launch], sizes: dict[int, int], apart: list[int], first: int
 ) -> tuple[list[Launch], list[int]]:
-    """Put values that no tensor will see in scratch buffers, shared where their lives allow."""
+    """Put values that no tensor will see in scratch buffers, shared where their lives allow. Those
+    that stay `apart` come last."""
     last_use = {operand: i for i, one in enumerate(launches) for operand in one.operands}
     scratch: list[int] = []
     free: list[int] = []
     placed: dict[int, int] = {}
-    result = []
     for position, one in enumerate(launches):
-        own = [operand for operand in dict.fromkeys(one.operands) if operand in sizes]
+        own = [o for o in dict.fromkeys(one.operands) if o in sizes and o not in apart]
         for operand in (operand for operand in own if operand not in placed):
             if not free:
                 free.append(len(scratch))
@@ -186,6 +151,9 @@ def _share_scratch(
             free.remove(placed[operand])
             scratch[placed[operand]] = larger(scratch[placed[operand]], sizes[operand])
         free += [placed[operand] for operand in own if last_use[operand] == position]
-        operands = tuple(first + placed[o] if o in placed else o for o in one.operands)
-        result.append(one._replace(operands=operands))
-    return result, scratch
+    placed |= {operand: number for number, operand in enumerate(apart, len(scratch))}
+    moved = [
+        one._replace(operands=tuple(first + placed[o] if o in placed else o for o in one.operands))
+        for one in launches
+    ]
+    return moved, scratch + [sizes[operand] for operand in apart]

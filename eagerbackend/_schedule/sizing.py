@@ -1,5 +1,6 @@
 """Plans a cluster for a target, and puts all that depends on its sizes in one row of integers."""
 
+import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from eagerbackend._ir.recipe import Op
 from eagerbackend._schedule import gpu_tiling, tiling
 from eagerbackend._schedule.gpu_variants import for_matrix_units, needs_width, with_lanes
 from eagerbackend._schedule.interleaving import with_channels
+from eagerbackend._schedule.layouts import Image
 from eagerbackend._schedule.plan import make_plan
 
 
@@ -29,24 +31,38 @@ class Launch(NamedTuple):
         return outputs[self.words[0] + SCHEDULE_WORDS + 1 :][: len(self.kernel.reduced)]
 
 
+class Prepared(NamedTuple):
+    """A weight's packed copy, which these `launches` make of the cell `source`. It is known by the
+    `digest` of their kernels, and by their sizes."""
+
+    source: int
+    launches: Sequence[int]
+    digest: int
+
+
 @dataclass(eq=False, slots=True)
 class SizedPlan:
     """Its formula takes the number of threads and each op's inputs. The first of its outputs are
-    the bytes of each scratch buffer."""
+    the bytes of each scratch buffer, and then of each that is `prepared`."""
 
     launches: list[Launch]
     constants: list[float]
     stored_cells: Sequence[int]
     scratch_count: int
+    prepared: Sequence[Prepared]
     launchers: list[Any] | None = None  # what starts each launch, once the kernels are loaded
     native_seconds: float = 0.0  # that its ops have taken without them
 
 
 def sized_plan(
-    target: Target, ops: Sequence[Op], wanted: Sequence[bool], threads: int
+    target: Target,
+    ops: Sequence[Op],
+    wanted: Sequence[bool],
+    images: dict[int, Image],
+    threads: int,
 ) -> tuple[SizedPlan, list[Any]]:
     """With its outputs. The sizes may be traced."""
-    plan = make_plan(ops, wanted, target)
+    plan = make_plan(ops, wanted, images, target)
     constants = [number for number in plan.numbers if type(number) is float]
     outputs = list(plan.scratch)
     given = sum(len(op.scalars) for op in ops)
@@ -70,7 +86,16 @@ def sized_plan(
         outputs += words_of(target, kernel, geometry, threads)
         own = tuple(sources[scalar] for scalar in scalars)
         launches.append(Launch(kernel, label, (start, len(outputs)), operands, own))
-    return SizedPlan(launches, constants, plan.stored_cells, len(plan.scratch)), outputs
+    prepared = [
+        Prepared(source, own, _digest([launches[number].kernel for number in own]))
+        for source, own in plan.prepared
+    ]
+    scratch_count = len(plan.scratch) - len(prepared)
+    return SizedPlan(launches, constants, plan.stored_cells, scratch_count, prepared), outputs
+
+
+def _digest(kernels: list[Kernel]) -> int:
+    return int.from_bytes(hashlib.sha256(repr(kernels).encode()).digest()[:7])
 
 
 def words_of(target: Target, kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:

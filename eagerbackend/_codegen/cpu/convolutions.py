@@ -168,7 +168,9 @@ class ConvolutionNest(_Nest):
         self._spare = Matrix(code.tile(self.dtype, TILE_ROWS * self.panel), self.panel)
 
     def prepare(self) -> None:
-        self.clear(self.zeros, self.schedule[1] if self.settings.group_size else self.sizes[self.depth])
+        self.clear(
+            self.zeros, self.schedule[1] if self.settings.group_size else self.sizes[self.depth]
+        )
 
     def compute_unit(self, unit: Unit) -> None:
         pixels = self.list_pixels(unit)
@@ -210,7 +212,9 @@ class ConvolutionNest(_Nest):
         strides, whole = self.strides[self.operands[1]], self.sizes[self.depth]
         start, following = self.packed(panel, whole * self.count(self.taps))
         rest = start + (first + depth) * strides[self.depth]
-        upcoming = Pointer((first + depth < whole).pick(rest.address, following.address), self.dtype)
+        upcoming = Pointer(
+            (first + depth < whole).pick(rest.address, following.address), self.dtype
+        )
         start += first * strides[self.depth]
         return Weights(start, strides[self.taps[-1]], strides[self.depth], upcoming)
 

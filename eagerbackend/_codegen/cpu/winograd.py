@@ -138,7 +138,11 @@ class WinogradNest(ConvolutionNest):
             self.lines(unit.point, self._squares(), unit.row // 4, unit.rows // 4) as line,
             self.code.each(0, self.code.count(2)) as half,
         ):
-            row, start, stop = line.point.coordinates[height] * 2 + half, line.start * 2, line.stop * 2
+            row, start, stop = (
+                line.point.coordinates[height] * 2 + half,
+                line.start * 2,
+                line.stop * 2,
+            )
             end = (row < self.sizes[height]).pick(stop.at_most(self.sizes[width]), start)
             origin = (line.origin + line.start) * 4 + half * (stop - start) - start
             yield Line(line.point.inside({height: row}), start, stop, end, origin)

@@ -25,6 +25,7 @@ from eagerbackend._ir import trace
 from eagerbackend._ir.overlap import overlaps_itself
 from eagerbackend._ir.recipe import Layout, LibraryCall, Recipe
 from eagerbackend._ir.value import Value
+from eagerbackend._ops.any_layout import takes_any_layout
 from eagerbackend._ops.library_calls import WITH_OUT
 from eagerbackend._ops.rule import Bound, Call, require
 from eagerbackend._ops.shapes import Shapes
@@ -274,7 +275,7 @@ class _Builder:
         )  # fmt: skip
 
     def _lowered(self, *, is_wide: bool) -> Call:
-        template, schema = self.template, self.schema
+        schema = self.schema
 
         @functools.cache
         def result(position: int, shape: tuple[int, ...]) -> Any:
@@ -291,31 +292,34 @@ class _Builder:
             is_wide=is_wide,
             has_complex_result=any(one.is_complex() for one in results),
         )
-        symbols = [trace.argument(i, NUMBER_DTYPES[type(x)]) for i, x in enumerate(self.scalars)]
-        args, kwargs = template.fill(self.inputs, template.inputs, symbols)
-        kwargs = {name: value for name, value in kwargs.items() if name not in schema.outs}
-        is_complex = self._has_complex_operand() or call.has_complex_result
-        if is_complex:
+        if is_complex := self._is_complex(call):
             require(lowering.has_complex_rule(schema), NO_COMPLEX_RULE)
-            is_cast = any(self.layouts[i].dtype != results[0].dtype for i in template.targets)
+            is_cast = any(self.layouts[i].dtype != results[0].dtype for i in self.template.targets)
             require(not is_cast, "its complex result is cast")
         lower = lowering.lower_complex if is_complex else lowering.lower_real
-        lower(schema, call, schema.with_defaults(args), kwargs)
+        arguments = self.template.for_rule(self.inputs, self.template.inputs, self._symbols())
+        lower(schema, call, *arguments)
         return call
 
-    def _has_complex_operand(self) -> bool:
-        given = self.layouts[: len(self.inputs)]
-        return self.template.has_complex_scalar or any(x.dtype.is_complex for x in given)
+    def _symbols(self) -> list[Value]:
+        return [trace.argument(i, NUMBER_DTYPES[type(x)]) for i, x in enumerate(self.scalars)]
+
+    def _is_complex(self, call: Call) -> bool:
+        has_operand = any(x.dtype.is_complex for x in self.layouts[: len(self.inputs)])
+        return has_operand or self.template.has_complex_scalar or call.has_complex_result
 
     def _recipe(self, call: Call) -> Recipe:
         written = {write.operand for step in call.steps for write in step.writes}
         mutated = sorted(written & set(range(len(self.inputs))))
         for operand in mutated:
             require(not overlaps_itself(self.layouts[operand]), "its target overlaps itself")
-        return Recipe(
-            self.schema.name, call.steps, self.layouts, mutated, self.created, call.temporaries,
-            call.sizes, self.template.run_natively, is_heavy=call.is_heavy,
-        )  # fmt: skip
+        recipe = lowering.recipe_of(self.template, call, self.layouts, mutated, self.created)
+        assert self.schema.rule is not None
+        is_free = takes_any_layout(self.schema.base, self.schema.rule)
+        if is_free and self.target.is_host and not self._is_complex(call):
+            fixed = self.template, self._symbols(), self.operands, mutated, self.created
+            recipe.lower = lowering.Again(call, *fixed)
+        return recipe
 
     def _data_check(self, call: Call) -> Recipe | None:
         """A recipe on the same inputs whose one result is nonzero if the op must raise."""

@@ -1,16 +1,19 @@
 """Runs an op's rule on symbolic operands, and writes what it gives to the results."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from eagerbackend._core.dtypes import TORCH_NAMES
+from eagerbackend._core.sizes import substitution
 from eagerbackend._core.target import Target
+from eagerbackend._frontend.binding.template import Template
 from eagerbackend._frontend.schema import Schema
 from eagerbackend._ir import trace
 from eagerbackend._ir.complex_value import Complex
-from eagerbackend._ir.recipe import Layout
+from eagerbackend._ir.recipe import Layout, Recipe
 from eagerbackend._ir.value import Value
 from eagerbackend._ops.complex_numbers import BY_PARTS, COMPLEX_BEATS_NATIVE, COMPLEX_RULES, MIXED
 from eagerbackend._ops.rule import Call, require
@@ -40,6 +43,49 @@ def lower_real(schema: Schema, call: Call, args: Sequence[Any], kwargs: dict[str
         dtype = call.dtypes[position]
         if dtype is not None and value is not (target := call.result(position, value.shape)):
             call.write(target, value.to(dtype))
+
+
+def recipe_of(
+    template: Template,
+    call: Call,
+    layouts: Sequence[Layout],
+    mutated: Sequence[int],
+    created: Sequence[int],
+) -> Recipe:
+    return Recipe(
+        template.schema.name, call.steps, layouts, mutated, created, call.temporaries, call.sizes,
+        template.run_natively, is_heavy=call.is_heavy, weights=call.weights, prepared=call.prepared,
+        channels_last=sorted(call.channels_last),
+    )  # fmt: skip
+
+
+class Again:
+    """A recipe's `lower`. `results` are the operand for each position."""
+
+    def __init__(
+        self,
+        call: Call,
+        template: Template,
+        scalars: Sequence[Value],
+        results: dict[int, int],
+        *written: Sequence[int],
+    ) -> None:
+        # Without its `result`, which would keep the tensors that the op was tried on.
+        self._call = functools.partial(
+            Call, dtypes=call.dtypes, common=call.common, target=call.target, is_wide=False,
+            has_complex_result=False,
+        )  # fmt: skip
+        self._shapes, self._template, self._scalars = call.shapes, template, scalars
+        self._results, self._written = results, written
+
+    def __call__(self, layouts: Sequence[Layout], inputs: Sequence[Any]) -> Recipe:
+        template, actual = self._template, substitution(inputs)
+        operands: list[Any] = [memory(*numbered) for numbered in enumerate(layouts)]
+        results: Any = {position: memory(o, layouts[o]) for position, o in self._results.items()}
+        shapes = [tuple(map(actual, shape)) for shape in self._shapes]
+        call = self._call(shapes=shapes, result=lambda position, _: results[position])
+        lower_real(template.schema, call, *template.for_rule(operands, inputs, self._scalars))
+        return recipe_of(template, call, layouts, *self._written)
 
 
 def lower_complex(schema: Schema, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

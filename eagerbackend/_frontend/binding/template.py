@@ -105,6 +105,12 @@ class Template:
         args = tuple(value for _, value in items[: self._positional])
         return args, dict(items[self._positional :])
 
+    def for_rule(self, *sources: Sequence[Any]) -> tuple[Any, Any]:
+        """As `fill`, with the defaults and without ``out=``."""
+        args, kwargs = self.fill(*sources)
+        given = {name: value for name, value in kwargs.items() if name not in self.schema.outs}
+        return self.schema.with_defaults(args), given
+
     def run_natively(self, *sources: Sequence[Any]) -> list[torch.Tensor]:
         """Run the op on plain tensors, and return the results that it allocates."""
         args, kwargs = self.fill(*sources)
@@ -123,9 +129,8 @@ class Template:
     ) -> Shapes:
         """Those of the results, for operands of these layouts."""
         assert self.schema.shape_rule is not None
-        args, kwargs = self.fill(layouts, inputs, scalars)
-        kwargs = {name: x for name, x in kwargs.items() if name not in self.schema.outs}
-        return self.schema.shape_rule.formula(probed, *self.schema.with_defaults(args), **kwargs)
+        args, kwargs = self.for_rule(layouts, inputs, scalars)
+        return self.schema.shape_rule.formula(probed, *args, **kwargs)
 
     def inputs_for(self, stand_ins: StandIns) -> list[int]:
         return [stand_ins.size(hint(size)) for size in self.inputs]

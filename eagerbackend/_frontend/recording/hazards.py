@@ -45,7 +45,9 @@ def prepare(
     for tensor, cell in zip(tensors, cells, strict=False):
         if cell.attached and cell.buffer is None:
             storages.to_device(storage_of(tensor), cell)
-    for operand in recipe.mutated:
+    # A weight's packed copy is kept only while nothing can write to it unseen.
+    hidden = [o for o in recipe.weights if not (cells[o].pins or cells[o].loans)]
+    for operand in (*recipe.mutated, *hidden):
         if cells[operand].attached:
             storages.detach(storage_of(tensors[operand]), cells[operand])
             forbid_data_access(tensors[operand])
