@@ -281,7 +281,8 @@ def _keeps_tiles(first: Group, second: Group, a: Group, b: Group) -> bool:
         return is_alike and len(products) <= MOST_PRODUCTS
     maps = (access for step in b.steps.values() for access in step.index_maps())
     is_epilogue = not b.reductions and math.prod(second.sizes) == math.prod(a.kept_sizes)
-    return is_epilogue and all(access.strides[len(a.kept_sizes) - 1] in (0, 1) for access in maps)
+    steps = (access.strides[: len(a.kept_sizes)][-1:] for access in maps)
+    return is_epilogue and all(step in ((), (0,), (1,)) for step in steps)
 
 
 def _sides(group: Group) -> tuple[str, list[bool]]:

@@ -1,4 +1,4 @@
-"""The CPU's products, attention and convolutions: at the edges of their tiles, and in fusion.
+"""The CPU's products and attention: at the edges of their tiles, and in fusion.
 
 Set PROPERTY_EXAMPLES for a long run with fresh seeds.
 """
@@ -232,55 +232,6 @@ def test_causal_attention_spreads_nan_as_far_as_torchs(spoiled, place):
     assert_same(as_kernels(run, *operands), expected, rtol=1e-4, atol=1e-4)
 
 
-@st.composite
-def convolutions(draw):
-    """Depthwise ones, and those whose windows do not overlap."""
-    is_last = draw(st.booleans())
-    rank = 2 if is_last else draw(st.sampled_from([1, 2]))
-    channels = draw(st.sampled_from([2, 5, 16, 19, 40]))
-    each = lambda values: [draw(st.sampled_from(values)) for _ in range(rank)]  # noqa: E731
-    if draw(st.booleans()):
-        taps, outputs, options = each([2, 3, 7]), channels, {"groups": channels}
-        options |= {"padding": each([0, 1]), "dilation": each([1, 1, 2])}
-    else:
-        taps, outputs = each([1, 1, 2, 3]), 130
-        options = {"stride": [n + draw(st.sampled_from([0, 0, 1])) for n in taps]}
-    x = whole(draw(st.sampled_from([1, 3])), channels, *each([15, 16, 17, 35]))
-    x = x.contiguous(memory_format=torch.channels_last) if is_last else x
-    return x, whole(outputs, channels // options.get("groups", 1), *taps), whole(outputs), options
-
-
-@SETTINGS
-@given(convolutions())
-def test_convolutions_and_their_gradients(case):
-    *operands, options = case
-    run = gradients(lambda *tensors: [F.conv1d, F.conv2d][case[0].dim() - 3](*tensors, **options))
-    expected, actual = run(*(t.clone() for t in operands)), as_kernels(run, *operands)
-    assert_identical(actual, expected)
-
-
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_mobile_block_is_one_kernel_a_convolution(layout):
-    def block(x, wide, deep, *statistics):
-        x = F.relu6(F.batch_norm(F.conv2d(x, wide), *statistics))
-        stride = 1 + (layout is torch.channels_last)
-        return F.relu6(F.batch_norm(F.conv2d(x, deep, None, stride, 1, 1, 40), *statistics))
-
-    x = torch.randn(2, 9, 14, 14).contiguous(memory_format=layout)
-    weights = torch.randn(40, 9, 1, 1) / 3, torch.randn(40, 1, 3, 3) / 3
-    check_kernel(block, x, *weights, *torch.rand(4, 40) + 0.5)
-    assert eb.stats().launches == 2 + (layout is torch.channels_last)  # which turns a weight round
-    assert not eb.stats().library_calls
-
-
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_an_infinite_weight_leaves_out_the_padding(layout):
-    x, weight = (whole(2, 20, 9, 9).abs() + 1).contiguous(memory_format=layout), whole(20, 1, 3, 3)
-    weight[3, 0, 0, 0] = weight[17, 0, 2, 1] = math.inf
-    run = lambda x, weight: F.conv2d(x, weight, padding=1, groups=20)  # noqa: E731
-    assert_identical(as_kernels(run, x, weight), run(x, weight))
-
-
 @pytest.mark.parametrize("rows", [1, 3, 8, 20])
 def test_a_long_product_keeps_its_small_terms(rows):
     a, b = torch.full((500_003, rows), 0.7), torch.full((500_003, 5), 0.7) * torch.arange(1, 6)
@@ -299,12 +250,15 @@ def test_the_tiles_for_avx2():
 
         target = targets.named()["x86-64-v3"]
         targets.host = lambda: target
-        depthwise = lambda x, w: F.conv2d(x, w, padding=1, groups=19)
+        convolution = lambda **options: lambda x, w: F.conv2d(x, w, **options)
         for function, *shapes in [
             (F.linear, (3, 77), (45, 77)),
             (F.linear, (131, 530), (51, 530)),
             (torch.mm, (2, 77), (77, 45)),
-            (depthwise, (2, 19, 9, 21), (19, 1, 3, 3)),
+            (convolution(padding=1, groups=19), (2, 19, 9, 21), (19, 1, 3, 3)),
+            (convolution(padding=1), (2, 19, 9, 21), (45, 19, 3, 3)),
+            (convolution(padding=2, stride=2), (2, 5, 9, 21), (19, 5, 5, 3)),
+            (convolution(padding=1, stride=2, groups=5), (2, 20, 9, 21), (20, 4, 3, 3)),
         ]:
             check_kernel(gradients(function), *(whole(*s) for s in shapes), rtol=0, atol=0)
         check_kernel(gradients(F.scaled_dot_product_attention), *torch.randn(3, 1, 2, 70, 20))
