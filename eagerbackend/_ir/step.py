@@ -78,6 +78,11 @@ class Step(NamedTuple):
         return [node for node in self.nodes if node.op in CONTRACTIONS]
 
     @property
+    def is_elementwise(self) -> bool:
+        """A convolution with one term has no reduced dimension either."""
+        return not (any(self.reduced) or self.contractions)
+
+    @property
     def gathered(self) -> set[int]:
         """The operands that it reads where data decides."""
         return {node.attr.operand for node in self.nodes if node.op == "load" and node.args}

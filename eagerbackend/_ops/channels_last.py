@@ -6,6 +6,7 @@ Their iteration space is (batch, group, output channel, input channel, place, ta
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from eagerbackend._core.contraction import Convolution, panel_width, vector_lanes
 from eagerbackend._core.dtypes import widened
@@ -131,21 +132,31 @@ def has_groups_in_vectors(columns: int, depth: int, lanes: int) -> bool:
     return columns == depth and any(depth == size for size in (1, 2, 4, 8) if size <= lanes)
 
 
-def phases(s: Slide) -> list[tuple[int, Slide | None, tuple[int, int]]]:
-    """For the way back from the outputs. The inputs from each first one on, a stride apart, are a
-    convolution without a stride. Its taps start at one of the weight's, and go by a step."""
-    found, step = [], s.stride // math.gcd(s.stride, s.dilation)
+class _Phase(NamedTuple):
+    """The inputs from the `first` on, a stride apart. The way `back` to them from the outputs is a
+    convolution without a stride, if any tap reads them. It takes every `step`th tap, backwards."""
+
+    first: int
+    places: int
+    back: Slide | None = None
+    last_tap: int = 0
+    step: int = 0
+
+
+def _phases(s: Slide) -> list[_Phase]:
+    found: list[_Phase] = []
+    step = s.stride // math.gcd(s.stride, s.dilation)
     for first in (first for first in range(s.stride) if first < s.inputs):
         reaching = (k for k in range(step) if (first + s.padding - k * s.dilation) % s.stride == 0)
-        tap = next(reaching, None)
+        tap, places = next(reaching, None), (s.inputs - first + s.stride - 1) // s.stride
         if tap is None or tap >= s.taps:
-            found.append((first, None, (0, 0)))
+            found.append(_Phase(first, places))
             continue
         count = (s.taps - tap + step - 1) // step
-        last, places = tap + (count - 1) * step, (s.inputs - first + s.stride - 1) // s.stride
+        last = tap + (count - 1) * step
         padding = (last * s.dilation - first - s.padding) // s.stride
         back = Slide(s.outputs, places, count, 1, padding, s.dilation * step // s.stride)
-        found.append((first, back, (last, -step)))
+        found.append(_Phase(first, places, back, last, step))
     return found
 
 
@@ -161,13 +172,11 @@ def write_transposed(
 ) -> None:
     """`weight` and `along` are those of the convolution that leads from `target` to `y`."""
     y, weight = _with_channels_last(call, y), weight.permute(0, 2, 1, *range(3, weight.rank))
-    for phase in itertools.product(*map(phases, along)):
-        own, place, back = weight, target, [one for _, one, _ in phase if one is not None]
-        for dim, (s, (first, one, (tap, step))) in enumerate(zip(along, phase, strict=True), 2):
-            place = place.narrow(
-                dim, first, (s.inputs - first + s.stride - 1) // s.stride, s.stride
-            )
-            own = own.narrow(dim + 1, tap, one.taps, step) if one else own
+    for phases in itertools.product(*map(_phases, along)):
+        own, place, back = weight, target, [one.back for one in phases if one.back]
+        for dim, (s, one) in enumerate(zip(along, phases, strict=True), 2):
+            place = place.narrow(dim, one.first, one.places, s.stride)
+            own = own.narrow(dim + 1, one.last_tap, one.back.taps, -one.step) if one.back else own
         if len(back) < len(along):
             call.write(place, place.like(0) if bias is None else bias)
         else:

@@ -197,7 +197,7 @@ class _History:
 
 
 def _is_cheap(step: Step) -> bool:
-    if any(step.reduced) or len(step.writes) > 1 or step.is_irregular or step.gathered:
+    if not step.is_elementwise or len(step.writes) > 1 or step.is_irregular or step.gathered:
         return False
     return all(cost_of(node) <= 3 and not node.op.startswith(_LOOPS) for node in step.nodes)
 

@@ -56,7 +56,7 @@ def _self_updates(steps: Sequence[Step]) -> dict[int, list[int]]:
     found = defaultdict(list)
     sources: dict[int, set[IndexMap]] = {}  # what an operand was computed from, point by point
     for position, step in enumerate(steps):
-        if any(step.reduced) or step.is_irregular:
+        if not step.is_elementwise or step.is_irregular:
             continue
         target, read = step.writes[0].index_map, {one for one in step.loads() if all(one.strides)}
         read = read.union(

@@ -235,7 +235,7 @@ def _written(step: Step) -> set[int]:
 
 
 def _simplified(step: Step) -> Step:
-    if any(step.reduced) or step.is_irregular or step.gathered:
+    if not step.is_elementwise or step.is_irregular or step.gathered:
         raise _Unsuitable
     return step.reordered(range(len(step.sizes)))
 

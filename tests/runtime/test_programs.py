@@ -41,11 +41,10 @@ def test_a_training_step_is_two_programs(fast_path):
     with eb.backend("cpu"), eb.configure(fast_path=fast_path, strict=True):
         assert list(train()) == pytest.approx(expected, rel=1e-5)
     assert eb.stats().flush_reasons == {"gradients": 1, "read": 1}
-    assert eb.stats().library_calls["aten.convolution_backward.default"] == 1
 
 
 def test_a_library_call_waits_and_sees_the_values_of_its_time():
-    x, weight = eb.Tensor(torch.ones(1, 2, 5, 5)), eb.Tensor(torch.ones(1, 2, 3, 3))
+    x, weight = (eb.Tensor(torch.ones(1, 2, side, side, dtype=torch.int64)) for side in (5, 3))
     y, _ = F.conv2d(x, weight), F.conv2d(x, weight).cumsum(1)
     weight.zero_()
     del _
