@@ -22,8 +22,10 @@ from eagerbackend._interop.on_import import adapt_when_imported
 class _Unpacked:
     """Its `operands` are empty if the layer was packed for an engine that computes otherwise."""
 
-    def __init__(self, layer: Any, packed: Any, forward: Function, device: Device) -> None:
-        self.packed, self.device = packed, device
+    def __init__(
+        self, layer: Any, packed: Any, forward: Function, device: Device, has_relu: bool
+    ) -> None:
+        self.packed, self.device, self.has_relu = packed, device, has_relu
         with torch_internals.native():
             weight, bias = layer.weight(), layer.bias()
             self.bias = None if bias is None else bias.detach()  # which its owner may still change
@@ -50,7 +52,8 @@ class _Unpacked:
             y = F.linear(x, self.operands[0].float())
         else:
             y = _dynamic_linear(x, *self.operands)
-        return y if self.bias is None else y + self.bias
+        y = y if self.bias is None else y + self.bias
+        return y.relu() if self.has_relu else y
 
 
 _dynamic_linear = torch_internals.entry_point(dynamic_linear)
@@ -71,11 +74,13 @@ def _operands(weight: torch.Tensor) -> list[Any]:
 
 
 def install() -> None:
-    adapt_when_imported("torch.ao.nn.quantized.dynamic.modules.linear", _adapt)
+    plain, fused = "torch.ao.nn.quantized.dynamic", "torch.ao.nn.intrinsic.quantized.dynamic"
+    adapt_when_imported(plain, lambda module: _adapt(module.Linear, has_relu=False))
+    adapt_when_imported(fused, lambda module: _adapt(module.LinearReLU, has_relu=True))
 
 
-def _adapt(module: Any) -> None:
-    original = module.Linear.forward
+def _adapt(kind: Any, *, has_relu: bool) -> None:
+    original = kind.forward
 
     # TorchScript compiles the original's source, with the globals of this module.
     @functools.wraps(original)
@@ -86,7 +91,7 @@ def _adapt(module: Any) -> None:
         known, packed, device = _unpacked.get(self), nn_internals.packed_weight(self), device_of(x)
         if known is None or known.packed is not packed or known.device is not device:
             assert device is not None
-            known = _unpacked[self] = _Unpacked(self, packed, original, device)
+            known = _unpacked[self] = _Unpacked(self, packed, original, device, has_relu)
         return known(x) if known.takes(x) else original(self, x)
 
-    module.Linear.forward = forward
+    kind.forward = forward

@@ -24,15 +24,22 @@ def enforce(segment: Segment) -> None:
         flush(segment, "head start", max(_before_decoding(recipes, len(recipes) - 1), 1))
     if segment.op_count >= SEGMENT_OPS:
         with lock:
-            fingerprints = [recipe.fingerprint for recipe in segment.recipes()]
-        if len(fingerprints) >= SEGMENT_OPS:
-            flush(segment, "op budget", cut_point(fingerprints))
+            recipes = segment.recipes()
+        if len(recipes) >= SEGMENT_OPS:
+            flush(segment, "op budget", _cut_of_long_run(recipes))
     if pending.new_bytes > DEAD_BYTES:
         for hoarder, count in _hoarders().items():
             flush(hoarder, "memory budget", count)
     if pending.is_full():
         while oldest := runtime.run_oldest("op budget"):
             flush(oldest, "op budget")
+
+
+def _cut_of_long_run(recipes: Sequence[Recipe]) -> int:
+    cut = cut_point([recipe.fingerprint for recipe in recipes])
+    following = range(len(recipes))[cut:][:MOST_DECODING_OPS]
+    heavy = next((position for position in following if recipes[position].is_heavy), None)
+    return cut if heavy is None else min(cut, _before_decoding(recipes, heavy))
 
 
 def _hoarders() -> dict[Segment, int]:

@@ -129,6 +129,14 @@ def test_a_dynamic_layer_follows_its_weight_and_bias():
 
 
 @needs_fbgemm
+def test_a_dynamic_layer_that_is_fused_with_relu():
+    fused = torch.ao.nn.intrinsic.LinearReLU(torch.nn.Linear(96, 50), torch.nn.ReLU())
+    net = ao.quantize_dynamic(torch.nn.Sequential(fused), {type(fused)})
+    assert type(net[0]) is torch.ao.nn.intrinsic.quantized.dynamic.LinearReLU
+    check_layer(net, torch.randn(2, 96))
+
+
+@needs_fbgemm
 def test_a_dynamic_layer_needs_no_no_grad():
     net, x = dynamic(), torch.randn(2, 96)
     assert check_kernel(lambda x: net(x.requires_grad_()), x).requires_grad
