@@ -13,7 +13,7 @@ from eagerbackend._ops.windows import Slide
 
 _FEWEST_CHANNELS = 16  # that fill the vectors of the ops around a convolution
 _FEWEST_COLUMNS = 4  # of a group that has vectors to itself
-_FEW_PIXELS = 8
+_FEW_PIXELS, _FEW_PHASES = 8, 8
 _MOST_PHASES = 64
 _MOST_TERMS = 1024  # of a sum in float32
 
@@ -62,24 +62,21 @@ class Maps:
         )
 
     def _prefer_channels_last(self, *images: Value) -> None:
-        if self._has_patches and math.prod(self._weight.shape[2:]) > 1:
-            return
         wide = (x for x in images if x.shape[1] >= _FEWEST_CHANNELS)
         self._call.channels_last.update(x.attr.operand for x in wide)
 
-    def _as_patches(self, x: Value, y: Value) -> "_Patches | None":
-        """A product that packs the image, unless both lie as the other kernels want them."""
-        if not self._has_patches:
-            return None
+    def _as_patches(self, image: Value, phases: int) -> "_Patches | None":
+        """A plain product, unless the image along whose channels vectors would run suits that."""
         shape = self._weight.shape
-        is_listed = (
-            all(map(_has_channels_last, (x, y)))
-            and math.prod(shape[2:]) == 1
-            and y.shape[0] * math.prod(y.shape[2:]) > _FEW_PIXELS
+        if not self._has_patches or (
+            _has_channels_last(image)
+            and image.shape[0] * math.prod(image.shape[2:]) > _FEW_PIXELS
             and max(shape[:2]) <= MOST_DEPTH
-            and math.prod(s.stride for s in self._along) <= _MOST_PHASES
-        )
-        return None if is_listed else _Patches(self._call, self._weight, self._along)
+            and math.prod(shape[2:]) <= MOST_TAPS
+            and phases <= _FEW_PHASES
+        ):
+            return None
+        return _Patches(self._call, self._weight, self._along)
 
     def _along_rows(self, target: Value, *, skips_padding: bool) -> "_Depthwise | None":
         is_possible = (
@@ -98,7 +95,9 @@ class Maps:
 
     def _forward(self, x: Value, bias: Value | None, target: Value, *, is_output: bool) -> None:
         call, skips = self._call, self._skips_padding
-        if other := self._as_patches(x, target) or self._along_rows(target, skips_padding=skips):
+        if other := self._as_patches(target, phases=1) or self._along_rows(
+            target, skips_padding=skips
+        ):
             return other.write_output(x, bias, target)
         weight = self._weight.grouped(self._groups, 0)
         sums = channels_last.convolved(
@@ -107,7 +106,8 @@ class Maps:
         return channels_last.write_biased(call, target, sums, bias)
 
     def _backward(self, y: Value, bias: Value | None, target: Value, *, is_output: bool) -> None:
-        other = self._as_patches(target, y) or self._along_rows(target, skips_padding=True)
+        phases = math.prod(s.stride for s in self._along)
+        other = self._as_patches(target, phases) or self._along_rows(target, skips_padding=True)
         if other and bias is None:
             return other.write_input(y, target)
         weight = self._weight.grouped(self._groups, 0)
@@ -128,7 +128,7 @@ class Maps:
         self._prefer_channels_last(x, y)
         x, y = (y, x) if self._is_transposed else (x, y)
         call, along = self._call, self._along
-        if patches := self._as_patches(x, y):
+        if patches := self._as_patches(y, phases=1):
             return patches.write_weight(x, y, target)
         if not self._skips_padding:
             x = windows.padded(call, x, along, 0)

@@ -81,10 +81,16 @@ def _shares(total: int, each: int) -> int:
 
 
 def _even_height(rows: int, most: int, least_count: int) -> int:
-    """Of whole tiles, such that the number of units is a multiple of `least_count`."""
-    tiles = _shares(rows, TILE_ROWS)
-    count = _shares(_shares(tiles, most // TILE_ROWS), least_count) * least_count
-    return _shares(tiles, count) * TILE_ROWS
+    """Such that the number of units is a multiple of `least_count`. Many units are whole tiles."""
+    count = _shares(_shares(rows, most // TILE_ROWS * TILE_ROWS), least_count) * least_count
+    step = 1 + (TILE_ROWS - 1) * smaller(count // (4 * least_count + 1), 1)
+    return _shares(_shares(rows, count), step) * step
+
+
+def _shared_by(count: int, threads: int) -> int:
+    """How many threads get equal shares of so many pieces, as far as that is quick to tell."""
+    has_rest = smaller(count % threads, 1) * smaller(threads % count, 1)
+    return smaller(count, threads) * (1 - has_rest) + has_rest
 
 
 def units(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, int]:
@@ -109,5 +115,5 @@ def units(kernel: Kernel, geometry: Geometry, threads: int) -> tuple[int, int, i
     strips = larger(smaller(wanted, panels), _shares(columns, _MOST_COLUMNS))
     width = _shares(panels, strips) * WIDEST_PANEL
     strips = _shares(columns, width)
-    height = _even_height(rows, most, larger(threads // (outer * strips), 1))
+    height = _even_height(rows, most, _shares(threads, _shared_by(outer * strips, threads)))
     return height, width, outer * strips * _shares(rows, height)

@@ -14,6 +14,8 @@ from eagerbackend._core.contraction import panel_width
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import TILE_ROWS
 
+_LOW_TILE = 2  # rows, for the last of an image such as 7 by 7
+
 
 class Weights(NamedTuple):
     """A block of one panel. `upcoming` is the next block, to be fetched meanwhile."""
@@ -53,27 +55,38 @@ def sum_taps(pixels: Matrix, shift: Reg, b: Weights, c: Matrix, size: Extent, ad
     """`c` becomes, or `adds`, the sum over taps of ``a @ b``. The rows of `a` start `shift`
     elements past the addresses in a row of `pixels`. Both have whole tiles of rows."""
     code, dtype = c.start.code, c.start.dtype
-    lanes, tiles = code.lanes_of(dtype), (size.rows + (TILE_ROWS - 1)) // TILE_ROWS
+    lanes = code.lanes_of(dtype)
+
+    def tile(row: Reg, height: int, vectors: int, pace: Reg | None) -> None:
+        """It fetches `pace` elements of the upcoming block for each term."""
+        fetched = [] if pace is None else [row // TILE_ROWS * size.taps * size.depth * pace]
+        state = [*[code.const(0, dtype, lanes)] * (height * vectors), *fetched]
+        with code.each(0, size.taps, 1, state) as tap:
+            starts = [listed(pixels.at(tap, row + i), dtype) + shift for i in range(height)]
+            with code.each(0, size.depth, 1, state) as k:
+                line = b.start + (tap * b.tap_stride + k * b.depth_stride)
+                rights = [(line + j * lanes).read(lanes) for j in range(vectors)]
+                for i, start in enumerate(starts):
+                    left = (start + k).read().spread(lanes)
+                    for n, right in enumerate(rights, i * vectors):
+                        state[n] = fma(left, right, state[n])
+                if pace is not None:
+                    (b.upcoming + state[-1]).prefetch(level=2)
+                    state[-1] += pace
+        places = [c.at(row + i, j * lanes) for i in range(height) for j in range(vectors)]
+        finish(places, state[: len(places)], adds)
 
     def by_tiles(vectors: int) -> None:
+        is_widest = vectors * lanes == panel_width(code.target, dtype)
+        end = size.rows - _LOW_TILE * is_widest
+        tiles = (size.rows // TILE_ROWS).at_least(1)
         pace = ((tiles + (vectors * lanes - 1)) // tiles).at_most(CACHE_LINE // ITEMSIZE[dtype])
-        with code.each(0, size.rows, TILE_ROWS, fetched := [code.count(0)]) as row:
-            state = [*[code.const(0, dtype, lanes)] * (TILE_ROWS * vectors), *fetched]
-            with code.each(0, size.taps, 1, state) as tap:
-                starts = [listed(pixels.at(tap, row + i), dtype) + shift for i in range(TILE_ROWS)]
-                with code.each(0, size.depth, 1, state) as k:
-                    line = b.start + (tap * b.tap_stride + k * b.depth_stride)
-                    rights = [(line + j * lanes).read(lanes) for j in range(vectors)]
-                    for i, start in enumerate(starts):
-                        left = (start + k).read().spread(lanes)
-                        for n, right in enumerate(rights, i * vectors):
-                            state[n] = fma(left, right, state[n])
-                    if vectors > 1:  # a narrow tile has no load to spare, and a small weight
-                        (b.upcoming + state[-1]).prefetch(level=2)
-                        state[-1] += pace
-            places = [c.at(row + i, j * lanes) for i in range(TILE_ROWS) for j in range(vectors)]
-            finish(places, state[:-1], adds)
-            fetched[:] = state[-1:]
+        with code.each(0, end, TILE_ROWS, rest := [code.count(0)]) as row:
+            # A narrow tile has no load to spare, and a small weight.
+            tile(row, TILE_ROWS, vectors, pace if vectors > 1 else None)
+            rest[0] = row + TILE_ROWS
+        if is_widest:
+            code.either(rest[0] < size.rows, lambda: tile(rest[0], _LOW_TILE, vectors, None))
 
     _with_fewest_vectors(c.start, size.columns, by_tiles)
 

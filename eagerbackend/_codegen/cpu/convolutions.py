@@ -29,10 +29,10 @@ from eagerbackend._core.contraction import (
     panel_width,
 )
 from eagerbackend._core.dtypes import ITEMSIZE
-from eagerbackend._core.kernel import TILE_ROWS, Kernel
+from eagerbackend._core.kernel import NO_BUFFER, TILE_ROWS, Kernel
 
 _BLOCK_TERMS, _LEAST_BLOCK = 288, 16  # a sum starts anew after about so many terms, or channels
-_PIXEL_BLOCK = 256
+_PIXEL_BLOCK = 128
 
 
 class Unit(NamedTuple):
@@ -149,7 +149,19 @@ class _Nest(CpuLoopNest):
                 point.coordinates[self.rows[-1]] = i
                 place = self.sums.at(line.origin + i, column - panel.column)
                 point.values[self._product] = place.read(self.lanes)
+                self._fetch_ahead(point, i + panel.rows)
                 self.compute_row(point, self._part)
+
+    def _fetch_ahead(self, point: Point, row: Reg) -> None:
+        """What the next unit will need in this place. A processor does not foresee a pass down a
+        column."""
+        ahead = self.filled(point.inside({self.rows[-1]: row}))
+        for number, access in enumerate(self.kernel.accesses):
+            if access.buffer != NO_BUFFER and access.strides[-1] == 1 and access.strides[-2]:
+                self.address(number, ahead).prefetch(level=2)
+        if self.settings.group_size:
+            last = {dim: self.sizes[dim] - 1 for dim in self.reduced}
+            self.address(self.operands[0], ahead.inside(last)).prefetch(level=2)
 
     def clear(self, start: Pointer, count: Count) -> None:
         with self.code.each(0, self.code.count(count), self.vector) as i:

@@ -13,7 +13,7 @@ from eagerbackend._codegen.cpu.convolutions import ConvolutionNest, Line, Unit
 from eagerbackend._codegen.cpu.pointers import CpuBuilder, Matrix, Pointer, outlined
 from eagerbackend._codegen.cpu.tiles import fma
 from eagerbackend._core.contraction import MOST_SQUARE_CHANNELS, MOST_SQUARES
-from eagerbackend._core.kernel import Kernel
+from eagerbackend._core.kernel import TILE_ROWS, Kernel
 
 _PRODUCTS = 16
 # For the sum of their squares. A product of 64 is rounded by less than `assert_close` allows.
@@ -68,7 +68,7 @@ class WinogradNest(ConvolutionNest):
         self._plane = MOST_SQUARES * self.panel + self.lanes  # not a power of two, for the cache
         self._products = Matrix(code.tile(self.dtype, _PRODUCTS * self._plane), self.panel)
         self._inputs = code.tile(self.dtype, _PRODUCTS * (MOST_SQUARE_CHANNELS + self.lanes))
-        self._input_rows = Matrix(code.tile("i64", MOST_SQUARES), code.count(0))
+        self._input_rows = Matrix(code.tile("i64", MOST_SQUARES + TILE_ROWS), code.count(0))
         self._block = code.tile(self.dtype, _MOST_TERMS * self.panel)
         self._is_large = code.tile("i64", 1)  # from then on, the later units are not even tried
 
@@ -86,8 +86,9 @@ class WinogradNest(ConvolutionNest):
         self._pitch = (depth + (self.lanes - 1)) // self.lanes * self.lanes
         self._input_plane = self.schedule[0] * self._pitch + self.lanes
         self._is_large.write(code.count(0))
-        with code.each(0, self.schedule[0]) as row:
-            self._input_rows.at(0, row).write((self._inputs + row * self._pitch).as_integer())
+        with code.each(0, self.schedule[0] + TILE_ROWS) as row:
+            start = self._inputs + row.at_most(self.schedule[0] - 1) * self._pitch
+            self._input_rows.at(0, row).write(start.as_integer())
 
     def compute_unit(self, unit: Unit) -> None:
         code, pixels = self.code, unit._replace(row=unit.row * 4, rows=unit.rows * 4)
