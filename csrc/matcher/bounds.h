@@ -1,15 +1,20 @@
 // Checks an index whose values are on the host. `recording/known_indices.py` takes the rest.
 #pragma once
 
+#include <array>
+
 #include "operands.h"
 
 namespace eagerbackend {
 
+constexpr int64_t kFewestIndicesKept = 1 << 14;
 constexpr int64_t kMostIndicesSeen = 1 << 20;  // torch's threads are faster for more
 
 struct Bound {
   static constexpr int kBlock = 128;
   int64_t start, stop, ignored;
+
+  bool operator==(const Bound&) const = default;
 
   template <typename Index>
   bool holds(const void* memory, int64_t offset, int64_t count) const {
@@ -32,6 +37,50 @@ struct Bound {
   }
 };
 
+// The last long indices that were met. A loop over a graph meets the same ones on each pass.
+class RecentChecks {
+ public:
+  struct Check {
+    const Cell* cell;  // it may be gone, and another in its place
+    int64_t offset, span, itemsize;
+    Bound bound;
+
+    bool operator==(const Check&) const = default;
+  };
+  enum class Outcome { kNew, kMet, kPassed };
+
+  Outcome meet(const Check& check) {
+    if (!check.cell->is_as_checked || check.cell->attached) {
+      for (Entry& entry : entries_) entry.has_passed &= entry.check.cell != check.cell;
+    }
+    const Entry* entry = find(check);
+    if (entry) return entry->has_passed ? Outcome::kPassed : Outcome::kMet;
+    entries_[next_++ % entries_.size()] = {check};
+    return Outcome::kNew;
+  }
+
+  // Nobody can write to a detached storage unseen.
+  void pass(const Check& check, const Operand& one) {
+    detach(*one.tensor, *one.cell);
+    one.cell->is_as_checked = find(check)->has_passed = true;
+  }
+
+ private:
+  struct Entry {
+    Check check;
+    bool has_passed = false;
+  };
+
+  Entry* find(const Check& check) {
+    const auto found = std::ranges::find(entries_, check, &Entry::check);
+    return found == entries_.end() ? nullptr : &*found;
+  }
+
+  std::array<Entry, 16> entries_{};
+  size_t next_ = 0;
+};
+inline RecentChecks recent_checks;
+
 // It also looks at whatever lies between the elements, so false does not mean that one is bad.
 inline bool is_seen_in(const Operand& one, const Bound& bound) {
   const at::Tensor& index = *one.tensor;
@@ -42,9 +91,19 @@ inline bool is_seen_in(const Operand& one, const Bound& bound) {
   const void* memory = is_on_host ? index.storage().data() : cell->buffer->address;
   const int64_t nbytes = is_on_host ? index.storage().nbytes() : cell->nbytes;
   const int64_t offset = index.storage_offset(), span = span_of(index.sizes(), index.strides());
-  if (span > kMostIndicesSeen || (offset + span) * index.element_size() > nbytes) return false;
-  return index.scalar_type() == c10::kInt ? bound.holds<int32_t>(memory, offset, span)
-                                          : bound.holds<int64_t>(memory, offset, span);
+  if ((offset + span) * index.element_size() > nbytes) return false;
+
+  using Outcome = RecentChecks::Outcome;
+  const RecentChecks::Check check{cell, offset, span, index.element_size(), bound};
+  const bool is_kept = span >= kFewestIndicesKept && !one.is_foreign() && cell->device->is_host &&
+                       cell->buffer && cell->pins == 0;
+  const auto outcome = is_kept ? recent_checks.meet(check) : Outcome::kNew;
+  if (outcome == Outcome::kPassed) return true;
+  if (outcome == Outcome::kNew && span > kMostIndicesSeen) return false;
+  const bool holds = index.scalar_type() == c10::kInt ? bound.holds<int32_t>(memory, offset, span)
+                                                      : bound.holds<int64_t>(memory, offset, span);
+  if (holds && outcome == Outcome::kMet) recent_checks.pass(check, one);
+  return holds;
 }
 
 }  // namespace eagerbackend

@@ -55,7 +55,7 @@ inline void attach(const at::TensorBase& tensor, Cell& cell) {
 
 inline void detach(const at::TensorBase& tensor, Cell& cell) {
   if (!std::exchange(cell.attached, false)) return;
-  cell.is_unchanged = false;
+  cell.is_unchanged = cell.is_as_checked = false;
   point_at(storage_of(tensor), nullptr, cell.nbytes);
   PyObject* object = tensor.is_cpu() ? nullptr : storage_of(tensor).pyobj_slot()->load_pyobj();
   if (object && PyObject_DelAttr(object, NAME("_alias").text) < 0) PyErr_Clear();

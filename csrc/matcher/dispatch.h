@@ -184,7 +184,8 @@ class Call {
     const at::Tensor& base = arguments_[0].toTensor();
     const bool ours = is_ours(base);
     if (!ours && has_python_dispatch(base)) return false;
-    if (base.device().type() == named.type && !is_ordinary(base)) return false;
+    const bool is_conjugate = base.is_cpu() && base.is_conj();
+    if (base.device().type() == named.type && !is_ordinary(base) && !is_conjugate) return false;
     run_natively(ours ? keys_for_views_of(base) : c10::DispatchKeySet());
     if (!ours) return true;
     const auto convert = [](const at::Tensor& view) {

@@ -112,7 +112,9 @@ void define_cell(py::module_& module) {
   cell.def_readwrite("nbytes", &Cell::nbytes)
       .def_property(
           "attached", [](Cell& self) { return self.attached; },
-          [](Cell& self, bool attached) { self.is_unchanged = false, self.attached = attached; })
+          [](Cell& self, bool attached) {
+            self.is_unchanged = self.is_as_checked = false, self.attached = attached;
+          })
       .def_readwrite("pins", &Cell::pins)
       .def_property(
           "buffer", [](Cell& self) { return self.buffer; },

@@ -254,7 +254,10 @@ class Queue {
       }
     }
     const int64_t slot = use->slot;
-    if (is_written) cell.writer = *use, cell.readers.erase(use), kept_copies.forget(cell);
+    if (is_written) {
+      cell.writer = *use, cell.readers.erase(use);
+      kept_copies.forget(cell), cell.is_as_checked = false;
+    }
     return slot;
   }
 

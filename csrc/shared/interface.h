@@ -84,6 +84,7 @@ struct Cell {
   Device* first_device = nullptr;
   int64_t first_bytes = 0;  // its part of that device's `live`
   std::atomic<bool> is_unchanged = false, has_copies = false;  // see `runtime/kept_copies.h`
+  bool is_as_checked = false;  // no write has been recorded, nor was it attached: `matcher/bounds.h`
 
   void die() {
     if (is_alive.exchange(false)) first_device->live -= first_bytes;

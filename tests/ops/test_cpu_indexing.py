@@ -141,3 +141,28 @@ def test_all_threads_gather_what_one_scatters():
         return any(node.op == "reduce" for node in kernel.nodes)
 
     assert kinds("sum") == (1, False, False) and kinds("amin") == (1, False, True)
+
+
+SPOILERS = {
+    "a kernel": lambda index: index.add_(1),
+    "a view": lambda index: index.data[5:6].fill_(9),
+    "torch": lambda index: index.index_fill_(0, torch.tensor([5]), 9),
+    "numpy": lambda index: index.numpy().fill(9),
+    "a draw": lambda index: index.random_(99),
+}
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_an_index_that_has_passed_is_checked_again_once_it_changes(spoiler):
+    x, index = eb.Tensor(torch.ones(9)), eb.Tensor(torch.randint(9, (MANY,)))
+    for _ in range(4):
+        assert x.gather(0, index).sum() == MANY
+    with pytest.raises(RuntimeError, match="out of"):
+        x[:8].gather(0, index)
+    x.gather(0, index), x.gather(0, index)
+    eb.synchronize()
+    SPOILERS[spoiler](index)
+    eb.synchronize()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="out of"):
+            x.gather(0, index)
