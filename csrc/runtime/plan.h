@@ -57,10 +57,12 @@ struct Prepared {
   explicit Prepared(py::handle prepared)
       : source(integer(prepared.attr("source"))),
         digest(integer(prepared.attr("digest"))),
-        launches(integers(prepared.attr("launches"))) {}
+        launches(integers(prepared.attr("launches"))),
+        is_optional(prepared.attr("is_optional").cast<bool>()) {}
 
   int64_t source, digest;
   std::vector<int64_t> launches;
+  bool is_optional;
 };
 
 struct Plan {

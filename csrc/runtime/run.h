@@ -146,6 +146,7 @@ class Run {
   std::vector<Step> steps;
   SmallVector<int64_t, 512> outputs;
   size_t position = 0;
+  bool has_spare_memory = true;  // for optional copies
 
  private:
   static constexpr int64_t kFreshBytesOnGpu = 1 << 20, kSegmentsTidied = 8;
@@ -259,14 +260,16 @@ class Run {
         const int64_t nbytes = own_outputs[scratch.size()];
         const KeptCopies::Key key = plan.key_of(one, own_outputs);
         const auto [kept, is_worth_keeping] = kept_copies.find(source, key, nbytes);
-        scratch.push_back(kept ? kept : take(kNone, nbytes));
-        extents.push_back(extent(scratch.back(), nbytes));
-        if (kept) skipped.append(one.launches);
-        if (!kept && is_worth_keeping) to_keep.emplace_back(&source, key, scratch.back());
+        const bool is_made = !kept && (!one.is_optional || (is_worth_keeping && has_spare_memory));
+        scratch.push_back(is_made ? take(kNone, nbytes) : kept);
+        extents.push_back(scratch.back() ? extent(scratch.back(), nbytes) : Extent{});
+        if (!is_made) skipped.append(one.launches);
+        if (is_made && is_worth_keeping) to_keep.emplace_back(&source, key, scratch.back());
       }
     } catch (const std::bad_alloc&) {
       scratch.clear(), to_keep.clear();
-      return kept_copies.clear() ? launch(task, step, supervisor) : "memory ran short";
+      const bool may_fit = kept_copies.clear() | std::exchange(has_spare_memory, false);
+      return may_fit ? launch(task, step, supervisor) : "memory ran short";
     }
     SmallVector<Number, 32> numbers;
     for (int64_t op : task.ops) numbers.append(segment.scalars_of(op));

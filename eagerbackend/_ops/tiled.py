@@ -15,6 +15,8 @@ from eagerbackend._ops.rule import Call
 # Up to so many rows, or columns, a copy of the other operand costs more than it saves.
 _MOST_DOTTED_ROWS, _MOST_DOTTED_COLUMNS = 96, 12
 _MOST_DOTTED_ROWS_ON_INTEL = 20  # its cores multiply twice as fast, so they wait for loads sooner
+# A weight is worth a kept copy from so many elements on, and while packing is 3% of the work.
+_FEWEST_KEPT, _MOST_KEPT_ROWS = 1 << 15, 768
 _LONG_SUM = 512
 FEW_ROWS = 8
 _LONG_RUN = 64
@@ -76,6 +78,9 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
         is_short = height <= smaller(larger(depth // 12, 16), most_rows)
         is_paired = a.dtype == b.dtype == "bf16" and _pairs_halves(call.target, depth)
         form = "dots" if is_short or is_paired or width <= _MOST_DOTTED_COLUMNS else form
+        is_given = b.op == "load" and b.attr.operand >= 0
+        if form == "panels" and is_given and height <= _MOST_KEPT_ROWS:
+            call.weights += [b.attr.operand] * (depth * width >= _FEWEST_KEPT)
     elif strides(b)[columns[-1]] == 1 and height <= FEW_ROWS:
         form = "stream"
     return call.product((a, b), dims, kept, Product(form))

@@ -23,6 +23,8 @@ class Flattened:
         self.fresh: dict[int, int] = {}
         self.filled: set[int] = set()  # steps that write the whole of a new result
         self.prepared: dict[int, int] = {}
+        self.optional: set[int] = set()  # those of them that kernels can do without
+        self.weights: set[int] = set()
         self._temporaries = itertools.count(cell_count)
         self._first_scalar, self._scalar_count = 0, sum(len(op.scalars) for op in ops)
         for op in ops:
@@ -64,6 +66,7 @@ class Flattened:
         slots, shifts = dict(enumerate(cells)), dict(enumerate(offsets))
         slots |= {o: self.add_temporary(actual(n)) for o, n in recipe.temporaries.items()}
         self.prepared |= {slots[copy]: slots[source] for copy, source in recipe.prepared.items()}
+        self.weights.update(slots[operand] for operand in recipe.weights)
         itemsizes = [layout.dtype.itemsize for layout in recipe.layouts]
         first_number = self._scalar_count + len(self.numbers)
 

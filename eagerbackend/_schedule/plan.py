@@ -15,6 +15,7 @@ from eagerbackend._schedule.double_buffering import alternate
 from eagerbackend._schedule.flattening import Flattened
 from eagerbackend._schedule.forwarding import Piece, forward_copies
 from eagerbackend._schedule.interleaving import unrolled
+from eagerbackend._schedule.kept_panels import with_kept_panels
 from eagerbackend._schedule.launch import Launch
 from eagerbackend._schedule.layouts import Image
 from eagerbackend._schedule.vectorising import with_operands_in_rows
@@ -23,13 +24,13 @@ from eagerbackend._schedule.vectorising import with_operands_in_rows
 class Plan(NamedTuple):
     """A launch's operands number the cluster's cells and then `scratch`, which are byte counts. Its
     scalars number those of the ops and then `numbers`. The last scratch buffers are `prepared`:
-    each is made of one cell, by some of the launches."""
+    each is made of one cell, by some of the launches, and may be optional."""
 
     launches: list[Launch]
     stored_cells: list[int]
     scratch: list[int]
     numbers: list[Any]
-    prepared: list[tuple[int, list[int]]]
+    prepared: list[tuple[int, list[int], bool]]
 
 
 def make_plan(
@@ -57,7 +58,8 @@ def make_plan(
     stored = sorted({operand for one in launches for operand in one.operands} - unseen.keys())
     prepared = _prepared(launches, flat.prepared, len(wanted))
     launches, scratch = _share_scratch(launches, unseen, [*prepared], len(wanted))
-    return Plan(launches, stored, scratch, flat.numbers, [*prepared.values()])
+    copies = [(*made, operand in flat.optional) for operand, made in prepared.items()]
+    return Plan(launches, stored, scratch, flat.numbers, copies)
 
 
 def _prepared(
@@ -92,8 +94,10 @@ def _fused(
 def _on_cpu(piece: Piece, label: str, flat: Flattened, target: Target) -> list[Launch]:
     if piece.is_part:
         return [launch.describe_part(piece.step, label, target)]
-    is_tiled = piece.step.contractions
-    steps = [piece.step] if is_tiled else with_operands_in_rows(piece.step, flat.add_temporary)
+    if piece.step.contractions:
+        steps = with_kept_panels(piece.step, flat, target)
+    else:
+        steps = with_operands_in_rows(piece.step, flat.add_temporary)
     return [launch.describe(unrolled(step), label, target) for step in steps]
 
 

@@ -33,11 +33,13 @@ class Launch(NamedTuple):
 
 class Prepared(NamedTuple):
     """A weight's packed copy, which these `launches` make of the cell `source`. It is known by the
-    `digest` of their kernels, and by their sizes."""
+    `digest` of their kernels, and by their sizes. One that `is_optional` is made only to be kept,
+    and has the address 0 until then."""
 
     source: int
     launches: Sequence[int]
     digest: int
+    is_optional: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -87,8 +89,8 @@ def sized_plan(
         own = tuple(sources[scalar] for scalar in scalars)
         launches.append(Launch(kernel, label, (start, len(outputs)), operands, own))
     prepared = [
-        Prepared(source, own, _digest([launches[number].kernel for number in own]))
-        for source, own in plan.prepared
+        Prepared(source, own, _digest([launches[number].kernel for number in own]), is_optional)
+        for source, own, is_optional in plan.prepared
     ]
     scratch_count = len(plan.scratch) - len(prepared)
     return SizedPlan(launches, constants, plan.stored_cells, scratch_count, prepared), outputs

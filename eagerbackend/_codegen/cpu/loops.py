@@ -303,5 +303,5 @@ class CpuLoopNest(LoopNest):
         if access in self._turned:
             return self._turned[access](point)
         buffer = self.kernel.accesses[access].buffer
-        base = self.code.op("llvm.inttoptr", [self.bases[buffer]], POINTER)
-        return Pointer(base, self.dtype_of(access)) + self.position(access, point)
+        base = Pointer.at_address(self.bases[buffer], self.dtype_of(access))
+        return base + self.position(access, point)

@@ -75,6 +75,10 @@ class Pointer:
     address: Reg
     dtype: str
 
+    @staticmethod
+    def at_address(address: Reg, dtype: str) -> Pointer:
+        return Pointer(address.code.op("llvm.inttoptr", [address], POINTER), dtype)
+
     @property
     def code(self) -> CpuBuilder:
         assert isinstance(self.address.code, CpuBuilder)

@@ -100,8 +100,16 @@ class ProductNest(CpuLoopNest):
             self._by_dots(a, b, sums, tile)
         elif node.attr.form == "stream":
             self._by_streaming(a, b, sums, tile)
-        else:
+        elif len(node.args) == 2:
             self._by_panels(a, b, sums, tile)
+        else:
+            copy = self.kernel.accesses[self.kernel.nodes[node.args[2]].attr].buffer
+            start = Pointer.at_address(self.bases[copy], self._work)
+            self.code.either(
+                self.bases[copy].eq(0),
+                lambda: self._by_panels(a, b, sums, tile),
+                lambda: self._by_kept_panels(a, start, sums, tile),
+            )
 
     def _factor(self, root: int, point: Point) -> Factor:
         nodes, dims = self.kernel.nodes, [*self.reduced, self.columns]
@@ -177,9 +185,7 @@ class ProductNest(CpuLoopNest):
 
     def _by_panels(self, a: Matrix, b: Factor, sums: Matrix, tile: Tile) -> None:
         code, depth, width = self.code, self.count(self.reduced), self.schedule[1]
-        most = tiles.DEPTH_BYTES // ITEMSIZE[self._work]
-        block = (depth - 1) // ((depth + (most - 1)) // most) // 16 * 16 + 16  # in even parts
-        is_last = tile.row + tile.rows >= self.sizes[self.rows]
+        block, is_last = self._block(depth), tile.row + tile.rows >= self.sizes[self.rows]
         with code.each(0, depth, block) as first:
             count, has_more = block.at_most(depth - first), first + block < depth
             following = has_more.pick(first + block, 0), (~has_more & is_last).pick(width, 0)
@@ -188,6 +194,25 @@ class ProductNest(CpuLoopNest):
             with self._over_rows(a.from_(0, first), tile.rows, count) as (left, row, rows):
                 sizes, upcoming = (rows, tile.columns, count), (b.from_(*following).bulk(), row)
                 tiles.multiply(left, panels, sums.from_(row), sizes, first > 0, upcoming)
+
+    def _by_kept_panels(self, a: Matrix, start: Pointer, sums: Matrix, tile: Tile) -> None:
+        """In the same blocks, so that the sums are the same."""
+        code, depth = self.code, self.count(self.reduced)
+        block, whole = self._block(depth), Panels.dense(start, depth)
+        is_last = tile.row + tile.rows >= self.sizes[self.rows]
+        with code.each(0, depth, block) as first:
+            count, has_more = block.at_most(depth - first), first + block < depth
+            following = has_more.pick(first + block, 0), (~has_more & is_last).pick(tile.columns, 0)
+            panels, upcoming = (
+                whole._replace(start=whole.at(row, tile.column + column))
+                for row, column in ((first, 0), following)
+            )
+            sizes = tile.rows, tile.columns, count
+            tiles.multiply(a.from_(0, first), panels, sums, sizes, first > 0, None, upcoming)
+
+    def _block(self, depth: Reg) -> Reg:
+        most = tiles.DEPTH_BYTES // ITEMSIZE[self._work]
+        return (depth - 1) // ((depth + (most - 1)) // most) // 16 * 16 + 16  # in even parts
 
     @contextlib.contextmanager
     def _over_rows(self, a: Matrix, rows: Reg, depth: Reg) -> Iterator[tuple[Matrix, Reg, Reg]]:

@@ -57,22 +57,28 @@ def multiply(
     sizes: tuple[Reg, Reg, Reg],
     adds: Reg,
     upcoming: tuple[Matrix, Reg] | None = None,
+    next_panels: Panels | None = None,
 ) -> None:
     """`c` becomes, or `adds`, ``a @ b``. `sizes` are rows, columns and depth.
 
-    Meanwhile it fetches an `upcoming` matrix like `b`, of which so many rows have done their part.
+    Meanwhile it fetches an `upcoming` matrix like `b`, of which so many rows have done their part,
+    or else dense `next_panels`, at an even pace.
     """
     code, dtype, (rows, columns, depth) = c.start.code, c.start.dtype, sizes
     lanes, width = code.lanes_of(dtype), _panel_width(c.start)
     line = CACHE_LINE // ITEMSIZE[dtype]
 
-    def tile(row: Reg, column: Reg, vectors: int) -> None:
-        own = [(row + i).at_most(rows - 1) for i in range(TILE_ROWS)]
+    turns = (rows + (TILE_ROWS - 1)) // TILE_ROWS
+    pace = ((turns + (width - 1)) // turns).at_most(line)
+
+    def tile(row: Reg, column: Reg, vectors: int, height: int = TILE_ROWS) -> None:
+        own = [(row + i).at_most(rows - 1) for i in range(height)]
         starts, panel = [*map(a.at, own)], b.at(0, column)
         # Once all is fetched, the depth is one stretch, and nothing else competes for the core.
         turn = (row + upcoming[1]) // TILE_ROWS if upcoming else code.count(line)
         length = (turn < line).pick(line, depth.at_least(1))
-        sums = [code.const(0, dtype, lanes)] * (TILE_ROWS * vectors)
+        sums = [code.const(0, dtype, lanes)] * (height * vectors)
+        ahead = next_panels and next_panels.at(row // TILE_ROWS * depth // turns, column)
         with code.each(0, depth, length, sums) as first:
             if upcoming is not None:
                 coming = upcoming[0].from_(0, column)
@@ -82,6 +88,8 @@ def multiply(
             with code.each(first, (first + length).at_most(depth), 1, sums) as k:
                 places = (panel + (k * b.row_stride + j * lanes) for j in range(vectors))
                 rights = [place.read(lanes) for place in places]
+                if ahead:
+                    (ahead + k * pace).prefetch(level=2)
                 for i, start in enumerate(starts):
                     left = (start + k * a.column_stride).read().spread(lanes)
                     for n, right in enumerate(rights, i * vectors):
@@ -95,8 +103,15 @@ def multiply(
         narrower = functools.partial(fitting, row, column, vectors - 1)
         return code.either(is_needed, lambda: tile(row, column, vectors), narrower)
 
+    def whole(row: Reg, column: Reg) -> None:
+        """Kept panels have no ragged end, and serve few rows, of which two more would show."""
+        low, high = (
+            functools.partial(tile, row, column, width // lanes, n) for n in (4, TILE_ROWS)
+        )
+        code.either(rows - row <= 4, low, high)
+
     with code.each(0, rows, TILE_ROWS) as row, code.each(0, columns, width) as column:
-        fitting(row, column, width // lanes)
+        whole(row, column) if next_panels else fitting(row, column, width // lanes)
 
 
 def _fetch(panel: Matrix, turn: Reg, stretch: Reg, line: int, width: int) -> None:
