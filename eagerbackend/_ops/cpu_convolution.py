@@ -7,7 +7,7 @@ from typing import Any
 from eagerbackend._core.contraction import MOST_DEPTH, MOST_TAPS, Product, vector_lanes
 from eagerbackend._core.target import Target
 from eagerbackend._ir.value import Value, where
-from eagerbackend._ops import channels_last, tiled, windows
+from eagerbackend._ops import channels_last, filters, tiled, windows
 from eagerbackend._ops.rule import Call
 from eagerbackend._ops.windows import Slide
 
@@ -24,6 +24,8 @@ def beats_native(target: Target, x: Any, weight: Any, *rest: Any, backward: bool
     if not is_usual or groups < 1 or not tiled.beats_native(target, x, math.prod(x.shape)):
         return False
     along = windows.slides(x.shape[2:], x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    if not (backward or transposed) and filters.is_filter(x, weight, along):
+        return True
     sides = weight.shape[0] // groups, weight.shape[1]
     lanes = vector_lanes(target, "f64" if x.dtype.itemsize == 8 else "f32")
     if groups > 1 and not channels_last.has_groups_in_vectors(*sides, lanes):
@@ -79,9 +81,10 @@ class Maps:
         return _Patches(self._call, self._weight, self._along)
 
     def _along_rows(self, target: Value, *, skips_padding: bool) -> "_Depthwise | None":
+        is_planar = not _has_channels_last(target)
         is_possible = (
             self._is_depthwise
-            and not _has_channels_last(target)
+            and (is_planar or filters.is_filter(target, self._weight, self._along))
             and target.dtype == "f32"
             and target.rank <= 4
             and (skips_padding or not any(s.padding for s in self._along))
@@ -116,9 +119,15 @@ class Maps:
         )
 
     def write_output(self, x: Value, bias: Value | None, target: Value) -> None:
+        call, along = self._call, self._along
+        is_padded = any(s.padding for s in along)  # that needs no copy along rows
+        is_masked = is_padded and self._along_rows(target, skips_padding=self._skips_padding)
+        if not (self._is_transposed or is_masked) and filters.is_filter(x, self._weight, along):
+            return filters.write_output(call, x, self._weight, bias, along, target)
         self._call.weights.append(self._weight.attr.operand)
         self._prefer_channels_last(x, target)
-        (self._backward if self._is_transposed else self._forward)(x, bias, target, is_output=True)
+        write = self._backward if self._is_transposed else self._forward
+        return write(x, bias, target, is_output=True)
 
     def write_input(self, y: Value, target: Value) -> None:
         self._prefer_channels_last(y, target)
