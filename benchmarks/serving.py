@@ -8,7 +8,7 @@ import torch
 
 import eagerbackend as eb
 from benchmarks import fresh, inference, llama_cpp, peers, quantized
-from benchmarks.measure import Contestant, let_threads_rest, race, summarise
+from benchmarks.measure import Contestant, check, let_threads_rest, race, summarise
 from benchmarks.memory import both_ways, settled
 
 MODELS = {name[6:]: own for name, own in vars(inference).items() if name.startswith("model_")}
@@ -26,6 +26,11 @@ def built(name, device=None):
     return model, inputs, torch.inference_mode()(lambda: model(*inputs))
 
 
+def _scale(result):
+    """Errors are judged against it: where results are in the hundreds, torch's own exceed 1e-3."""
+    return max(result.square().mean().sqrt().item(), 1)
+
+
 def beside_peers(device, names):
     def measure(name):
         print(f"{name}...", file=sys.stderr, flush=True)
@@ -36,7 +41,12 @@ def beside_peers(device, names):
         }
         for peer, own in peers.steps(name, model, inputs, inspect.getsource(inference)).items():
             contestants[peer] = Contestant(own)
-        return race(contestants, tolerance=1e-3, rounds=9, least_steps=3)
+        times = race(contestants, tolerance=None, rounds=9, least_steps=3)
+        expected = step()
+        for contestant in contestants.values():
+            actual = eb.to_torch(contestant.run()[1])
+            check(actual / _scale(expected), expected / _scale(expected), 1e-3)
+        return times
 
     return {name: measure(name) for name in names}
 
@@ -51,11 +61,11 @@ def infer(device, name, steps=8):
     model, _, step = built(name, device)
     contestant = Contestant(step, device)
     for _ in range(steps):
-        result = contestant.run()[1]
+        result = eb.to_torch(contestant.run()[1])
     return {
         "bytes": fresh.resident("VmHWM") - before,
         "weights": sum(tensor.nbytes for tensor in model.state_dict().values()),
-        "values": eb.to_torch(result).flatten()[::97].tolist(),
+        "values": (result / _scale(result)).flatten()[::97].tolist(),
         "compiles": eb.stats().compiles,
     }
 
