@@ -10,9 +10,10 @@ from eagerbackend._core.target import Target
 WIDEST_PANEL = 64  # a multiple of every processor's
 LIST_LANES, MOST_LISTED, MOST_TAPS = 8, 1 << 14, 1024  # addresses of pixels, for all taps
 MOST_PIXELS, MOST_WEIGHT_ROWS, MOST_DEPTH = 384, 576, 8192
+MOST_SPAN = 1 << 16  # of a window along a row
 MOST_SQUARES, MOST_SQUARE_CHANNELS = 54, 14336  # of Winograd's; and times their channels
 
-ProductForm = Literal["dots", "stream", "panels", "window", "tiles"]
+ProductForm = Literal["dots", "stream", "panels", "tiles"]
 AttentionForm = Literal["dots", "panels", "queries", "keys"]
 LEAST_DOTTED_DEPTH = 64  # of a product in the form "dots": a vector of bytes
 
@@ -30,11 +31,13 @@ class Product(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """A CPU's product whose first argument is windows of an image, with its channels last. After
-    the factors come whether padding is left out, and each padded side's position and length."""
+    """A CPU's product whose first argument is windows of an image. After the factors come whether
+    padding is left out, and each padded side's position and length."""
 
-    form: Literal["direct", "winograd", "weight"]  # the last is the weight's gradient
+    # All but "rows" read an image whose channels lie last. "weight" gives the weight's gradient.
+    form: Literal["direct", "winograd", "weight", "rows"]
     group_size: int = 0  # of groups so small that several share a vector
+    is_upright: bool = False  # its epilogue runs along the pixels, and not along the channels
 
     @property
     def shares_kernels(self) -> bool:

@@ -3,10 +3,8 @@
 Their iteration space is (batch, group, output channel, input channel, place, tap, place, tap, ...).
 """
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from eagerbackend._core.contraction import Convolution, panel_width, vector_lanes
 from eagerbackend._core.dtypes import widened
@@ -17,32 +15,15 @@ from eagerbackend._ops.rule import Call
 from eagerbackend._ops.windows import Slide
 
 _FEWEST_SQUARES = 48  # with fewer, Winograd's larger weight takes longer to read than it saves
+_FEW_CHANNELS = 16
 _WINOGRAD_CHANNELS = 16, 640
 _PART_PIXELS, _MOST_PARTS, _MOST_PARTIAL_SUMS = 1024, 32, 1 << 20
 
 
-def _with_channels_last(call: Call, x: Value) -> Value:
+def with_channels_last(call: Call, x: Value) -> Value:
     if x.dtype == widened(x.dtype) and (x.shape[1] == 1 or x.attr.strides[1] == 1):
         return x
     return call.materialize(x.widened(), [0, *range(2, x.rank), 1])
-
-
-def _windows(x: Value, along: Sequence[Slide]) -> Value:
-    """They reach into the padding, where the kernels do not read."""
-    for dim, s in reversed(list(enumerate(along, 2))):
-        x = x.windows(dim, -s.padding, (s.outputs, s.taps), (s.stride, s.dilation))
-    return x
-
-
-def _is_padded(s: Slide) -> bool:
-    return s.padding > 0 or (s.outputs - 1) * s.stride + s.span - s.padding > s.inputs
-
-
-def _bounds(call: Call, along: Sequence[Slide], skips_padding: bool, always: bool) -> list[Value]:
-    bounds = [call.number(int(skips_padding), "i64")]
-    for s, position in zip(along, windows.inputs_of_taps(call, along), strict=True):
-        bounds += [position, call.number(s.inputs, "i64")] if always or _is_padded(s) else []
-    return bounds
 
 
 def _packed(call: Call, planes: Sequence[Value], source: Value | None) -> Value:
@@ -104,14 +85,15 @@ def convolved(
     *,
     skips_padding: bool,
     keeps_weight: bool,
+    is_upright: bool,
 ) -> Value:
-    """`weight` is (group, output channel, input channel, *taps). The result's channels may be cut
-    into two dimensions, as `Value.grouped` does, with either of size 1."""
-    x, source = _with_channels_last(call, x), weight if keeps_weight else None
+    """`weight` is (group, output channel, input channel, *taps). The result's channels are cut into
+    two dimensions, as `Value.grouped` does. If it `is_upright`, they come before its places."""
+    x, source = with_channels_last(call, x), weight if keeps_weight else None
     rank = 4 + 2 * len(along)
     places, taps = windows.place_dims(rank, len(along)), windows.tap_dims(rank, len(along))
     groups, columns, depth = weight.shape[:3]
-    patches, wide, extra = _windows(x, along), weight.widened(), []
+    patches, wide, extra = windows.reaching_outside(x, along), weight.widened(), []
     if groups > 1 and has_groups_in_vectors(columns, depth, vector_lanes(call.target, x.dtype)):
         settings, planes = Convolution("direct", int(depth)), [wide.unsqueeze(0)]
         patches = patches.unsqueeze(1, 3)
@@ -121,9 +103,16 @@ def convolved(
     if is_winograd := _suits_winograd(x, weight, along):
         settings, planes = Convolution("winograd"), _for_winograd(planes[0])
         extra = [weight.unsqueeze(0, *places)]
-    operands = [patches, _packed(call, planes, source).unsqueeze(0, *places)]
-    operands += _bounds(call, along, skips_padding, always=is_winograd)
-    sums = call.product([*operands, *extra], [*taps, 3], [0, *places, 1, 2], settings)
+    if depth < _FEW_CHANNELS and not settings.group_size:  # so that a line of taps is one run
+        packed = _packed(call, [planes[0].permute(0, 1, 2, *range(4, weight.rank + 1), 3)], source)
+        packed = packed.permute(0, 1, weight.rank - 1, *range(2, weight.rank - 1))
+    else:
+        packed = _packed(call, planes, source)
+    operands = [patches, packed.unsqueeze(0, *places)]
+    operands += windows.bounds(call, along, skips_padding=skips_padding, always=is_winograd)
+    order = [0, 1, 2, *places] if is_upright else [0, *places, 1, 2]
+    settings = settings._replace(is_upright=is_upright)
+    sums = call.product([*operands, *extra], [*taps, 3], order, settings)
     return sums.squeeze([3, *taps])
 
 
@@ -132,75 +121,21 @@ def has_groups_in_vectors(columns: int, depth: int, lanes: int) -> bool:
     return columns == depth and any(depth == size for size in (1, 2, 4, 8) if size <= lanes)
 
 
-class _Phase(NamedTuple):
-    """The inputs from the `first` on, a stride apart. The way `back` to them from the outputs is a
-    convolution without a stride, if any tap reads them. It takes every `step`th tap, backwards."""
-
-    first: int
-    places: int
-    back: Slide | None = None
-    last_tap: int = 0
-    step: int = 0
-
-
-def _phases(s: Slide) -> list[_Phase]:
-    found: list[_Phase] = []
-    step = s.stride // math.gcd(s.stride, s.dilation)
-    for first in (first for first in range(s.stride) if first < s.inputs):
-        reaching = (k for k in range(step) if (first + s.padding - k * s.dilation) % s.stride == 0)
-        tap, places = next(reaching, None), (s.inputs - first + s.stride - 1) // s.stride
-        if tap is None or tap >= s.taps:
-            found.append(_Phase(first, places))
-            continue
-        count = (s.taps - tap + step - 1) // step
-        last = tap + (count - 1) * step
-        padding = (last * s.dilation - first - s.padding) // s.stride
-        back = Slide(s.outputs, places, count, 1, padding, s.dilation * step // s.stride)
-        found.append(_Phase(first, places, back, last, step))
-    return found
-
-
-def write_transposed(
-    call: Call,
-    y: Value,
-    weight: Value,
-    bias: Value | None,
-    along: Sequence[Slide],
-    target: Value,
-    *,
-    keeps_weight: bool,
-) -> None:
-    """`weight` and `along` are those of the convolution that leads from `target` to `y`."""
-    y, weight = _with_channels_last(call, y), weight.permute(0, 2, 1, *range(3, weight.rank))
-    for phases in itertools.product(*map(_phases, along)):
-        own, place, back = weight, target, [one.back for one in phases if one.back]
-        for dim, (s, one) in enumerate(zip(along, phases, strict=True), 2):
-            place = place.narrow(dim, one.first, one.places, s.stride)
-            own = own.narrow(dim + 1, one.last_tap, one.back.taps, -one.step) if one.back else own
-        if len(back) < len(along):
-            call.write(place, place.like(0) if bias is None else bias)
-        else:
-            sums = convolved(call, y, own, back, skips_padding=True, keeps_weight=keeps_weight)
-            write_biased(call, place, sums, bias)
-
-
-def write_biased(call: Call, target: Value, sums: Value, bias: Value | None) -> None:
-    groups = sums.shape[1]
-    sums = sums if bias is None else sums + bias.grouped(groups).widened()
-    call.write(target.grouped(groups), sums)
-
-
 def write_weight_gradient(
     call: Call, x: Value, y: Value, along: Sequence[Slide], target: Value
 ) -> None:
     """`target` is (group, output channel, input channel, *taps). Padding is left out."""
     groups, rank = target.shape[0], 4 + 2 * len(along)
     places, taps = windows.place_dims(rank, len(along)), windows.tap_dims(rank, len(along))
-    patches = _windows(_with_channels_last(call, x), along).grouped(groups).unsqueeze(2)
-    slopes = _with_channels_last(call, y).grouped(groups).unsqueeze(3, *taps)
+    patches = (
+        windows.reaching_outside(with_channels_last(call, x), along).grouped(groups).unsqueeze(2)
+    )
+    slopes = with_channels_last(call, y).grouped(groups).unsqueeze(3, *taps)
     pixels = y.shape[0] * math.prod(y.shape[2:])
     parts = smaller(pixels // _PART_PIXELS, _MOST_PARTIAL_SUMS // math.prod(target.shape))
-    operands = patches, slopes, *_bounds(call, along, True, always=False)
+    operands = patches, slopes, *windows.bounds(call, along)
     parts, dims = larger(smaller(parts, _MOST_PARTS), 1), [0, *places]
-    sums = call.product(operands, dims, [1, *taps, 3, 2], Convolution("weight"), parts)
+    # A few channels make longer rows together with the last tap. Many lie as in the usual weight.
+    order = [1, *taps, 3, 2] if target.shape[2] < _FEW_CHANNELS else [1, 3, *taps, 2]
+    sums = call.product(operands, dims, order, Convolution("weight"), parts)
     call.write(target, sums.squeeze(dims))

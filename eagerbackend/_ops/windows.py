@@ -66,6 +66,60 @@ def taps_of_outputs(call: Call, x: Value, along: Sequence[Slide], filler: Number
     return x
 
 
+def with_padding_written(call: Call, x: Value, along: Sequence[Slide]) -> tuple[Value, list[Slide]]:
+    x = padded(call, x, along, 0)
+    return x, [s._replace(inputs=n, padding=0) for s, n in zip(along, x.shape[2:], strict=True)]
+
+
+def reaching_outside(x: Value, along: Sequence[Slide]) -> Value:
+    """As `taps_of_outputs`, for a CPU's convolution, which reads only within its `bounds`."""
+    for dim, s in reversed(list(enumerate(along, 2))):
+        x = x.windows(dim, -s.padding, (s.outputs, s.taps), (s.stride, s.dilation))
+    return x
+
+
+def is_padded(s: Slide) -> bool:
+    return s.padding > 0 or (s.outputs - 1) * s.stride + s.span - s.padding > s.inputs
+
+
+def bounds(
+    call: Call, along: Sequence[Slide], *, skips_padding: bool = True, always: bool = False
+) -> list[Value]:
+    """The last arguments of a `Convolution`: for its padded sides, or `always` for all."""
+    found = [call.number(int(skips_padding), "i64")]
+    for s, position in zip(along, inputs_of_taps(call, along), strict=True):
+        found += [position, call.number(s.inputs, "i64")] if always or is_padded(s) else []
+    return found
+
+
+class Phase(NamedTuple):
+    """The inputs from the `first` on, a stride apart. The way `back` to them from the outputs is a
+    convolution without a stride, if any tap reads them. It takes every `step`th tap, backwards."""
+
+    first: int
+    places: int
+    back: Slide | None = None
+    last_tap: int = 0
+    step: int = 0
+
+
+def phases(s: Slide) -> list[Phase]:
+    found: list[Phase] = []
+    step = s.stride // math.gcd(s.stride, s.dilation)
+    for first in (first for first in range(s.stride) if first < s.inputs):
+        reaching = (k for k in range(step) if (first + s.padding - k * s.dilation) % s.stride == 0)
+        tap, places = next(reaching, None), (s.inputs - first + s.stride - 1) // s.stride
+        if tap is None or tap >= s.taps:
+            found.append(Phase(first, places))
+            continue
+        count = (s.taps - tap + step - 1) // step
+        last = tap + (count - 1) * step
+        padding = (last * s.dilation - first - s.padding) // s.stride
+        back = Slide(s.outputs, places, count, 1, padding, s.dilation * step // s.stride)
+        found.append(Phase(first, places, back, last, step))
+    return found
+
+
 def _as_pair(x: Value, pair: int, count: int) -> Value:
     """A matrix, as one of `count` pairs of dimensions."""
     return x.unsqueeze(*(dim for dim in range(2 * count) if dim // 2 != pair))
@@ -117,3 +171,7 @@ def tap_dims(rank: int, count: int) -> list[int]:
 
 def place_dims(rank: int, count: int) -> list[int]:
     return list(range(rank - 2 * count, rank, 2))
+
+
+def has_channels_last(x: Value) -> bool:
+    return bool(x.attr.strides[1] == 1 and x.shape[1] > 1)

@@ -20,6 +20,8 @@ from eagerbackend._ir.step import Axis, IndexMap, Step
 _USUAL_PIXELS = 96
 _MOST_COLUMNS = 512
 
+Kinds = Callable[[IndexMap], list[int]]
+
 
 def operands_of(step: Step) -> set[int]:
     """Those that a convolution in the step reads."""
@@ -37,7 +39,7 @@ def has_same_tiles(whole: Mapping[int, Step], cut: Mapping[int, Step]) -> bool:
     return is_direct and sum(map(bool, before.strides)) == sum(map(bool, after.strides))
 
 
-def arranged(step: Step) -> tuple[Step, Callable[[IndexMap], list[int]]]:
+def arranged(step: Step) -> tuple[Step, Kinds]:
     """With the dimensions that its nest expects, and which strides are part of its code.
 
     Dimensions of size 1 fill up the ranks, so that convolutions of all kinds share kernels.
@@ -46,22 +48,20 @@ def arranged(step: Step) -> tuple[Step, Callable[[IndexMap], list[int]]]:
     operands = [step.nodes[arg].attr for arg in step.contractions[0].args]
     source, factor, *others = (access for access in operands if isinstance(access, IndexMap))
     reduced, kept = ([d for d, flag in enumerate(step.reduced) if flag is f] for f in (True, False))
+    if settings.form == "rows":
+        return _along_rows(step, reduced, kept, [w for w in others if not w.strides[kept[-1]]])
     channels, rows = ([d for d in kept if bool(factor.strides[d]) is f] for f in (True, False))
     window, pixels = (rows, reduced) if settings.form == "weight" else (reduced, rows)
-    if settings.form == "direct" and settings.group_size:
-        has_depth = settings.group_size > 1
+    if settings.group_size:
+        depth = window[-1:] if settings.group_size > 1 else []
     else:
-        bounds = (access for access in others if access.dtype == "i64")
-        has_depth = bool(window) and source.strides[window[-1]] == 1
-        has_depth = has_depth and not any(access.strides[window[-1]] for access in bounds)
-
-    def axes(dims: list[int], rank: int, is_reduced: bool) -> list[Axis]:
-        own = [Axis(step.sizes[dim], is_reduced, dim) for dim in dims]
-        return [Axis(1, is_reduced, None)] * (rank - len(own)) + own
-
-    is_summed, cut = window is reduced, len(window) - has_depth
-    taps = axes(window[:cut], 2, is_summed) + axes(window[cut:], 1, is_summed)
-    places, (group, column) = axes(pixels, 3, not is_summed), axes(channels, 2, False)
+        bounds = [access for access in others if access.dtype == "i64"]
+        own = window if settings.form == "weight" else window[-1:]
+        dense = (dim for dim in own if source.strides[dim] == 1)
+        depth = [dim for dim in dense if not any(w.strides[dim] for w in bounds)][-1:]
+    is_summed, taps_alone = window is reduced, [dim for dim in window if dim not in depth]
+    taps = _axes(step, taps_alone, 2, is_summed) + _axes(step, depth, 1, is_summed)
+    places, (group, column) = _axes(step, pixels, 3, not is_summed), _axes(step, channels, 2, False)
     summed, across = (taps, places) if is_summed else (places, taps)
     step = step.on_axes([*summed, group, *across, column])
     operands = [step.nodes[arg].attr for arg in step.contractions[0].args]
@@ -69,11 +69,43 @@ def arranged(step: Step) -> tuple[Step, Callable[[IndexMap], list[int]]]:
     def kinds(access: IndexMap) -> list[int]:
         if access in operands:
             return [DYNAMIC] * len(access.strides)
-        *rows, last = access.strides[len(summed) + 1 :]
-        row_kinds = [DYNAMIC if any(rows) else 0] * len(rows)
-        return [0] * len(summed) + [DYNAMIC, *row_kinds, int(last) if last in (0, 1) else DYNAMIC]
+        rows, along = access.strides[len(summed) + 1 : -1], -2 if settings.is_upright else -1
+        found = [*[0] * len(summed), DYNAMIC, *[DYNAMIC * any(rows)] * len(rows), DYNAMIC]
+        found[along] = _known(access.strides[along], (0, 1))
+        return found
 
     return step, kinds
+
+
+def _along_rows(
+    step: Step, reduced: list[int], kept: list[int], row_bounds: list[IndexMap]
+) -> tuple[Step, Kinds]:
+    last = [dim for dim in reduced[-1:] if not any(w.strides[dim] for w in row_bounds)]
+    terms = _axes(step, reduced[: len(reduced) - len(last)], 2, True) + _axes(step, last, 1, True)
+    step = step.on_axes(terms + _axes(step, kept, 4, False))
+    operands = [step.nodes[arg].attr for arg in step.contractions[0].args]
+
+    def kinds(access: IndexMap) -> list[int]:
+        *outer, row, column = access.strides
+        if access not in operands:
+            return [
+                *[0] * len(terms),
+                *[DYNAMIC] * (len(outer) - len(terms) + 1),
+                _known(column, (0, 1)),
+            ]
+        is_weight = access == operands[1]
+        return [*[DYNAMIC] * len(outer), _known(row, (0,) * is_weight), _known(column, (0, 1, 2))]
+
+    return step, kinds
+
+
+def _known(stride: int, fixed: tuple[int, ...]) -> int:
+    return int(stride) if stride in fixed else DYNAMIC
+
+
+def _axes(step: Step, dims: list[int], rank: int, is_reduced: bool) -> list[Axis]:
+    own = [Axis(step.sizes[dim], is_reduced, dim) for dim in dims]
+    return [Axis(1, is_reduced, None)] * (rank - len(own)) + own
 
 
 def _shares(total: int, each: int) -> int:

@@ -78,7 +78,7 @@ def _contraction_on_cpu(step: Step, label: str) -> Launch:
         step = step.reordered(sorted(range(len(step.sizes)), key=lambda d: not step.reduced[d]))
         axes = list(map(Axis, step.sizes, step.reduced, range(len(step.sizes))))
         depth, rights = sum(step.reduced), step.maps_under(*(node.args[1] for node in products))
-        is_batch = products[0].attr.form != "window" and any(w.strides[-2] for w in rights)
+        is_batch = any(w.strides[-2] for w in rights)
         if is_batch and any(step.nodes[node.args[1]].op != "load" for node in products):
             # Packed elements have cut the columns, whose outer part becomes a batch.
             kept = range(depth, len(axes) - 1)

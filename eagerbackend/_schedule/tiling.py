@@ -33,9 +33,9 @@ def schedule(kernel: Kernel, geometry: Geometry, threads: int) -> list[int]:
     """A tile's height and width, tiles per group, tiles in all, and groups."""
     node = kernel.contraction
     tiling = _loops if node is None else _products if node.op == "product" else _attention
-    tiling = _windows if node and node.attr.form == "window" else tiling
     tiling = _recurrence if node and node.op == "recurrence" else tiling
     tiling = _convolutions if node and isinstance(node.attr, Convolution) else tiling
+    tiling = _windows if node and node.attr.form == "rows" else tiling
     height, width, tiles, groups = tiling(kernel, geometry, threads)
     per_group = _shares(tiles, larger(groups, 1))
     return [height, width, per_group, tiles, _shares(tiles, per_group)]

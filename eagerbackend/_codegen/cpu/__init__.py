@@ -20,7 +20,7 @@ _NESTS: dict[str, Callable[[Kernel, CpuBuilder], CpuLoopNest]] = {
     "recurrence": recurrence_nest,
 }
 _BY_FORM = {
-    "window": WindowNest,
+    "rows": WindowNest,
     "direct": ConvolutionNest,
     "winograd": WinogradNest,
     "weight": WeightGradientNest,

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.pointers import CACHE_LINE, POINTER, Count, Matrix, Pointer, outlined
 from eagerbackend._codegen.cpu.tiles import finish, fma
-from eagerbackend._core.contraction import panel_width
+from eagerbackend._codegen.cpu.transposing import transposed
+from eagerbackend._core.contraction import LIST_LANES, panel_width
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import TILE_ROWS
 
@@ -81,10 +82,11 @@ def sum_taps(pixels: Matrix, shift: Reg, b: Weights, c: Matrix, size: Extent, ad
         end = size.rows - _LOW_TILE * is_widest
         tiles = (size.rows // TILE_ROWS).at_least(1)
         pace = ((tiles + (vectors * lanes - 1)) // tiles).at_most(CACHE_LINE // ITEMSIZE[dtype])
-        with code.each(0, end, TILE_ROWS, rest := [code.count(0)]) as row:
-            # A narrow tile has no load to spare, and a small weight.
-            tile(row, TILE_ROWS, vectors, pace if vectors > 1 else None)
-            rest[0] = row + TILE_ROWS
+        # A narrow tile needs more rows to hide latency. It has a small weight, and no spare load.
+        height = TILE_ROWS if vectors > 1 else LIST_LANES
+        with code.each(0, end, height, rest := [code.count(0)]) as row:
+            tile(row, height, vectors, pace if vectors > 1 else None)
+            rest[0] = row + height
         if is_widest:
             code.either(rest[0] < size.rows, lambda: tile(rest[0], _LOW_TILE, vectors, None))
 
@@ -118,6 +120,16 @@ def sum_taps_in_groups(
                             sums[n] = fma(left.shuffle(left, picks), right, sums[n])
             for n, total in enumerate(sums):
                 c.at(row + n % TILE_ROWS, column + n // TILE_ROWS * lanes).write(total)
+
+
+@outlined
+def turn_sums(source: Matrix, target: Matrix, rows: Reg, columns: Reg) -> None:
+    """Transposes them, in whole squares."""
+    code, lanes = rows.code, source.start.code.lanes_of(source.start.dtype)
+    with code.each(0, rows, lanes) as row, code.each(0, columns, lanes) as column:
+        lines = transposed([source.at(row + i, column).read(lanes) for i in range(lanes)])
+        for j, line in enumerate(lines):
+            target.at(column + j, row).write(line)
 
 
 @outlined

@@ -15,6 +15,7 @@ from eagerbackend._codegen.cpu.convolution_tiles import (
     add_pairs,
     sum_taps,
     sum_taps_in_groups,
+    turn_sums,
 )
 from eagerbackend._codegen.cpu.loops import CpuLoopNest
 from eagerbackend._codegen.cpu.pointers import CACHE_LINE, Count, CpuBuilder, Matrix, Pointer
@@ -29,7 +30,7 @@ from eagerbackend._core.contraction import (
     panel_width,
 )
 from eagerbackend._core.dtypes import ITEMSIZE
-from eagerbackend._core.kernel import NO_BUFFER, TILE_ROWS, Kernel
+from eagerbackend._core.kernel import NO_BUFFER, Kernel
 
 _BLOCK_TERMS, _LEAST_BLOCK = 288, 16  # a sum starts anew after about so many terms, or channels
 _PIXEL_BLOCK = 128
@@ -70,7 +71,11 @@ class _Nest(CpuLoopNest):
         self.lanes = CACHE_LINE // ITEMSIZE[self.dtype]
         self.vector = code.lanes_of(self.dtype)
         self.panel = panel_width(code.target, self.dtype)
-        self.sums = Matrix(code.tile(self.dtype, (most_rows + TILE_ROWS) * self.panel), self.panel)
+        height = most_rows + 2 * self.lanes  # for whole tiles, and whole vectors of a column
+        self.sums = Matrix(code.tile(self.dtype, height * self.panel), self.panel)
+        if self.settings.is_upright:
+            self._last = self.rows[-1]
+            self._upright = Matrix(code.tile(self.dtype, height * self.panel), height)
         # After the two factors and a switch: the position and the limit of each padded side.
         self._bounds = list(zip(self.operands[3::2], self.operands[4::2], strict=False))
 
@@ -81,9 +86,9 @@ class _Nest(CpuLoopNest):
         down, strips = (rows + height - 1) // height, (columns + width - 1) // width
         self.prepare()
         with code.each(*self.share()) as number:
-            row, column = number // strips % down * height, number % strips * width
-            outer, groups = number // strips // down, self.sizes[self.group]
-            point, self._part = top.inside({self.group: outer % groups}), outer // groups
+            outer, groups = number // strips, self.sizes[self.group]
+            row, column = outer // groups % down * height, number % strips * width
+            point, self._part = top.inside({self.group: outer % groups}), outer // groups // down
             extent = height.at_most(rows - row), width.at_most(columns - column)
             self.compute_unit(Unit(point, row, extent[0], column, extent[1]))
         return code.text()
@@ -136,18 +141,22 @@ class _Nest(CpuLoopNest):
 
     def write_out(self, panel: Unit) -> None:
         """The epilogue. What depends only on the channel is computed once for all the rows."""
-        code, end = self.code, panel.column + panel.columns
-        with code.each(panel.column, end, self.lanes) as column:
+        code, end, sums = self.code, panel.column + panel.columns, self.sums
+        if is_upright := self.settings.is_upright:
+            turn_sums(sums, self._upright, panel.rows, panel.columns)
+            sums = self._upright.transposed
+        with code.each(panel.column, end, 1 if is_upright else self.lanes) as column:
             across = panel.point.inside({self.columns: column})
             across.lanes_left = end - column
             self.hoist(across)
             with (
                 self.lines_of(panel._replace(point=across)) as line,
-                code.each(line.start, line.end) as i,
+                code.each(line.start, line.end, self.lanes if is_upright else 1) as i,
             ):
                 point = line.point.inside(dict.fromkeys(self.reduced, i.like(0)))
                 point.coordinates[self.rows[-1]] = i
-                place = self.sums.at(line.origin + i, column - panel.column)
+                point.lanes_left = line.end - i if is_upright else point.lanes_left
+                place = sums.at(line.origin + i, column - panel.column)
                 point.values[self._product] = place.read(self.lanes)
                 self._fetch_ahead(point, i + panel.rows)
                 self.compute_row(point, self._part)
@@ -157,9 +166,13 @@ class _Nest(CpuLoopNest):
         column."""
         ahead = self.filled(point.inside({self.rows[-1]: row}))
         for number, access in enumerate(self.kernel.accesses):
-            if access.buffer != NO_BUFFER and access.strides[-1] == 1 and access.strides[-2]:
+            if (
+                access.buffer != NO_BUFFER
+                and access.strides[self._last] == 1
+                and access.strides[-2]
+            ):
                 self.address(number, ahead).prefetch(level=2)
-        if self.settings.group_size:
+        if self.settings.group_size and not self.settings.is_upright:
             last = {dim: self.sizes[dim] - 1 for dim in self.reduced}
             self.address(self.operands[0], ahead.inside(last)).prefetch(level=2)
 
@@ -177,7 +190,7 @@ class ConvolutionNest(_Nest):
         *self.taps, self.depth = self.reduced
         self._list = code.tile("i64", MOST_LISTED)
         self.zeros = code.tile(self.dtype, MOST_DEPTH + self.lanes)
-        self._spare = Matrix(code.tile(self.dtype, TILE_ROWS * self.panel), self.panel)
+        self._spare = Matrix(code.tile(self.dtype, LIST_LANES * self.panel), self.panel)
 
     def prepare(self) -> None:
         self.clear(

@@ -12,8 +12,8 @@ from eagerbackend._codegen.cpu.convolution_tiles import Extent, Weights, listed,
 from eagerbackend._codegen.cpu.convolutions import ConvolutionNest, Line, Unit
 from eagerbackend._codegen.cpu.pointers import CpuBuilder, Matrix, Pointer, outlined
 from eagerbackend._codegen.cpu.tiles import fma
-from eagerbackend._core.contraction import MOST_SQUARE_CHANNELS, MOST_SQUARES
-from eagerbackend._core.kernel import TILE_ROWS, Kernel
+from eagerbackend._core.contraction import LIST_LANES, MOST_SQUARE_CHANNELS, MOST_SQUARES
+from eagerbackend._core.kernel import Kernel
 
 _PRODUCTS = 16
 # For the sum of their squares. A product of 64 is rounded by less than `assert_close` allows.
@@ -65,10 +65,12 @@ class WinogradNest(ConvolutionNest):
 
     def __init__(self, kernel: Kernel, code: CpuBuilder) -> None:
         super().__init__(kernel, code, 4 * MOST_SQUARES)
-        self._plane = MOST_SQUARES * self.panel + self.lanes  # not a power of two, for the cache
+        self._plane = (
+            MOST_SQUARES + 2
+        ) * self.panel + self.lanes  # not a power of two, for the cache
         self._products = Matrix(code.tile(self.dtype, _PRODUCTS * self._plane), self.panel)
         self._inputs = code.tile(self.dtype, _PRODUCTS * (MOST_SQUARE_CHANNELS + self.lanes))
-        self._input_rows = Matrix(code.tile("i64", MOST_SQUARES + TILE_ROWS), code.count(0))
+        self._input_rows = Matrix(code.tile("i64", MOST_SQUARES + LIST_LANES), code.count(0))
         self._block = code.tile(self.dtype, _MOST_TERMS * self.panel)
         self._is_large = code.tile("i64", 1)  # from then on, the later units are not even tried
 
@@ -86,7 +88,7 @@ class WinogradNest(ConvolutionNest):
         self._pitch = (depth + (self.lanes - 1)) // self.lanes * self.lanes
         self._input_plane = self.schedule[0] * self._pitch + self.lanes
         self._is_large.write(code.count(0))
-        with code.each(0, self.schedule[0] + TILE_ROWS) as row:
+        with code.each(0, self.schedule[0] + LIST_LANES) as row:
             start = self._inputs + row.at_most(self.schedule[0] - 1) * self._pitch
             self._input_rows.at(0, row).write(start.as_integer())
 
