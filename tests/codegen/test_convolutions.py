@@ -122,11 +122,20 @@ def test_winograd_keeps_the_default_tolerance():
     assert "winograd" in forms_of(lambda *both: F.conv2d(*both, padding=1), x, weight)
 
 
-def test_a_large_pixel_does_not_blur_its_neighbours():
+@pytest.mark.parametrize("taps", [[4], [0, 2, 4, 6, 8]])
+def test_a_large_pixel_does_not_blur_its_neighbours(taps):
     """Winograd's sums would mix it into those of the taps whose weight is zero."""
-    x, weight = torch.randn(1, 16, 20, 20), torch.zeros(16, 16, 3, 3)
-    x[0, :, 9, 9], weight[:, :, 1, 1] = 1e9, torch.eye(16)
-    torch.testing.assert_close(as_kernels(lambda *both: F.conv2d(*both, padding=1), x, weight), x)
+    x, weight = torch.rand(1, 16, 20, 20), torch.zeros(16, 16, 3, 3)
+    x[0, :, 9, 9], weight.flatten(2)[..., taps] = 1e9, torch.eye(16)[..., None]
+    check_kernel(lambda *both: F.conv2d(*both, padding=1), x, weight)
+
+
+def test_large_images_are_as_accurate_as_torch_s():
+    x, weight = torch.randn(1, 64, 20, 20) * 1e4, torch.randn(64, 64, 3, 3)
+    check_kernel(F.conv2d, x, torch.nn.init.dirac_(weight.clone()))
+    exact = F.conv2d(x.double(), weight.double())
+    ours, native = (y - exact for y in (as_kernels(F.conv2d, x, weight), F.conv2d(x, weight)))
+    assert ours.norm() <= 2 * native.norm()
 
 
 def test_a_weight_gradient_over_many_pixels_keeps_its_small_terms():

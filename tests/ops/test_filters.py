@@ -55,9 +55,9 @@ def test_the_padding_is_left_out():
 
 
 @pytest.mark.quick
-def test_a_filter_is_a_plain_loop_with_what_follows_it():
+def test_a_filter_runs_along_rows_with_what_follows_it():
     def edges(x, w):
         return F.conv2d(x, w).abs() ** 0.7
 
     (kernel,) = kernels_of(edges, whole(1, 1, 200, 300), whole(2, 1, 3, 3), target=CPU)
-    assert kernel.contraction is None and not kernel.reduced[-1]
+    assert kernel.contraction.attr.form == "rows"

@@ -158,13 +158,17 @@ class _Nest(CpuLoopNest):
                 point.lanes_left = line.end - i if is_upright else point.lanes_left
                 place = sums.at(line.origin + i, column - panel.column)
                 point.values[self._product] = place.read(self.lanes)
-                self._fetch_ahead(point, i + panel.rows)
+                self._fetch_ahead(point, panel)
                 self.compute_row(point, self._part)
 
-    def _fetch_ahead(self, point: Point, row: Reg) -> None:
-        """What the next unit will need in this place. A processor does not foresee a pass down a
-        column."""
-        ahead = self.filled(point.inside({self.rows[-1]: row}))
+    def _fetch_ahead(self, point: Point, panel: Unit) -> None:
+        """What the next panel will need in this place, be it of the next rows. A processor does not
+        foresee a pass down a column."""
+        is_last = panel.column + self.panel >= self.sizes[self.columns]
+        moves = is_last.pick(panel.rows, 0), is_last.pick(-panel.column, self.panel)
+        ahead = self.filled(point)
+        for dim, move in zip((self.rows[-1], self.columns), moves, strict=True):
+            ahead.coordinates[dim] += move
         for number, access in enumerate(self.kernel.accesses):
             if (
                 access.buffer != NO_BUFFER

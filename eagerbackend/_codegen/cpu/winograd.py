@@ -1,7 +1,8 @@
 """Winograd's F(2x2, 3x3): 16 products for a square of four pixels, where the direct form has 36.
 
-Its errors grow with its products, and not with the results, and it turns an infinity into NaN. So a
-unit whose products are not all small is computed again, in the direct form.
+Its errors grow with its products, and not with the results, and it turns an infinity into NaN. So
+its sums count only if the products are small, or if the direct form would round about as much: the
+weight is dense, and each pixel is as large as its products. Other units are computed again.
 """
 
 import contextlib
@@ -12,12 +13,15 @@ from eagerbackend._codegen.cpu.convolution_tiles import Extent, Weights, listed,
 from eagerbackend._codegen.cpu.convolutions import ConvolutionNest, Line, Unit
 from eagerbackend._codegen.cpu.pointers import CpuBuilder, Matrix, Pointer, outlined
 from eagerbackend._codegen.cpu.tiles import fma
+from eagerbackend._codegen.mathlib.floats import is_finite
 from eagerbackend._core.contraction import LIST_LANES, MOST_SQUARE_CHANNELS, MOST_SQUARES
 from eagerbackend._core.kernel import Kernel
 
 _PRODUCTS = 16
 # For the sum of their squares. A product of 64 is rounded by less than `assert_close` allows.
 _LIMIT = 64.0**2
+_MOST_EXCESS = 32.0  # of that sum over the squares of the results. For random values it is 3
+_LEAST_CORNERS = 1e-3  # their part of a dense weight's squares
 _MOST_TERMS = 9 * 32  # of a block in the direct form
 
 
@@ -25,6 +29,10 @@ def _on_both_sides(change: Callable[..., Sequence[Reg]], square: Sequence[Reg]) 
     """`change` maps four values, and is applied to the columns and then to the rows."""
     columns = [change(*square[j::4]) for j in range(4)]
     return [value for row in zip(*columns, strict=True) for value in change(*row)]
+
+
+def _to_pixels(a: Reg, b: Reg, c: Reg, d: Reg) -> tuple[Reg, Reg]:
+    return a + b + c, b - c - d
 
 
 @outlined
@@ -54,9 +62,36 @@ def _transform_outputs(
         for n, x in enumerate(given[4:]):
             sizes[n % 4] = fma(x, x, sizes[n % 4])
         are_small[0] &= (sizes[0] + sizes[1]) + (sizes[2] + sizes[3]) < _LIMIT
-        for n, y in enumerate(_on_both_sides(lambda a, b, c, d: (a + b + c, b - c - d), given)):
+        for n, y in enumerate(_on_both_sides(_to_pixels, given)):
             target.at(2 * (n // 2 * count + i) + n % 2, column).write(y)
     is_large.write(is_large.read() | (~are_small[0]).any().to("i64"))
+
+
+@outlined
+def _judge(products: Matrix, plane: int, weight: Matrix, size: Extent, is_large: Pointer) -> None:
+    """Says anew whether the products are too large. The corners of the changed `weight` are those
+    of the given one, and the second of its second row is a quarter of their sum over all taps."""
+    code, dtype = is_large.code, products.start.dtype
+    lanes = code.lanes_of(dtype)
+    zero, is_good = code.const(0, dtype, lanes), [code.const(True, "i1")]
+    with code.each(0, size.columns, lanes, is_good) as column:
+        with code.each(0, size.depth, 1, totals := [zero, zero]) as k:
+            for n in (0, 3, 12, 15, 5):
+                value = weight.at(n * size.depth + k, column).read(lanes)
+                totals[n == 5] = fma(value, value, totals[n == 5])
+        is_good[0] &= ~(~(totals[0] >= totals[1] * _LEAST_CORNERS)).any()
+    with code.each(0, size.rows, 1, is_good) as i:
+        with code.each(0, size.columns, lanes, excesses := [zero] * 4) as column:
+            given = [(products.at(i, column) + n * plane).read(lanes) for n in range(_PRODUCTS)]
+            sizes = _on_both_sides(
+                lambda a, b, c, d: (a + b + c, b + c + d), [x * x for x in given]
+            )
+            for n, y in enumerate(_on_both_sides(_to_pixels, given)):
+                excesses[n] += fma(y, y * -_MOST_EXCESS, sizes[n])
+        for excess in excesses:
+            total = code.across(Reg.__add__, excess)
+            is_good[0] &= is_finite(total) & (total < _LIMIT)
+    is_large.write((~is_good[0]).to("i64"))
 
 
 class WinogradNest(ConvolutionNest):
@@ -132,6 +167,8 @@ class WinogradNest(ConvolutionNest):
             first, count = line.origin + line.start, line.stop - line.start
             source, target = self._products.from_(first), self.sums.from_(first * 4)
             _transform_outputs(source, self._plane, target, count, panel.columns, self._is_large)
+        judged = self._products, self._plane, Matrix(start, width), size, self._is_large
+        code.either(self._is_large.read().ne(0), lambda: _judge(*judged))
 
     @contextlib.contextmanager
     def lines_of(self, unit: Unit) -> Iterator[Line]:
@@ -161,6 +198,8 @@ class WinogradNest(ConvolutionNest):
             place = dict(zip(self.taps, (tap // 3, tap % 3), strict=True))
             place |= {self.depth: first + k, self.columns: panel.column + column}
             source = self.address(given, self.filled(panel.point.inside(place)))
-            line = source.read_up_to(self.vector, panel.columns - column, self._step(given))
+            line = source.read_up_to(
+                self.vector, panel.columns - column, self.strides[given][self.columns]
+            )
             (self._block + ((k * 9 + tap) * self.panel + column)).write(line)
         return Weights(self._block, code.count(self.panel), code.count(9 * self.panel), self._block)
