@@ -5,10 +5,11 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from eagerbackend._core.kernel import NO_BUFFER
-from eagerbackend._ir.step import IndexMap
+from eagerbackend._ir.step import IndexMap, contiguous_strides
 from eagerbackend._ir.value import Number, Value, broadcast_map, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call
@@ -75,18 +76,51 @@ def pooled(call: Call, kind: str, x: Value, along: dict[int, Slide]) -> Value:
     return x
 
 
-def spread(call: Call, shares: Value, result: Value, along: dict[int, Slide]) -> None:
-    """Gives each input the sum of the `shares` of its windows. The inputs that lie a stride apart
-    read those as a window that slides by one."""
+def _by_phases(
+    call: Call, result: Value, along: dict[int, Slide], total: Callable[..., Value], *more: Value
+) -> None:
+    """The inputs that lie a stride apart read the outputs as a window that slides by one. They get
+    the `total` for those slides, and for their part of any `more` values of the inputs' shape."""
+    by_shape = defaultdict(list)
     for phases in itertools.product(*(range(min(s.stride, s.inputs)) for s in along.values())):
-        places, readers = result, {}
+        own, readers = [result, *more], {}
         for (dim, s), phase in zip(along.items(), phases, strict=True):
             last, tap = divmod(phase + s.padding, s.stride)  # the first input's last window
             count, taps = len(range(phase, s.inputs, s.stride)), len(range(tap, s.taps, s.stride))
-            places = places.narrow(dim, phase, count, s.stride)
+            own = [x.narrow(dim, phase, count, s.stride) for x in own]
             readers[dim] = Slide(s.outputs, count, taps, 1, taps - 1 - last, 1)
         is_read = all(s.taps > 0 for s in readers.values())
-        call.write(places, pooled(call, "sum", shares, readers) if is_read else places.like(0))
+        value = total(readers, *own[1:]) if is_read else result.like(0)
+        counts = tuple(s.outputs for s in readers.values())
+        by_shape[counts].append((own[0], value.to(result.dtype).expand(own[0].shape)))
+    for writes in by_shape.values():
+        call.write_together(writes)
+
+
+def spread(call: Call, shares: Value, result: Value, along: dict[int, Slide]) -> None:
+    """Gives each input the sum of the `shares` of its windows."""
+    _by_phases(call, result, along, lambda readers: pooled(call, "sum", shares, readers))
+
+
+def spread_to_winners(
+    call: Call, grad: Value, winners: Value, result: Value, along: dict[int, Slide]
+) -> None:
+    """Gives each input the sum of `grad` over the windows that it has won."""
+    order, sides = result.attr.memory_order, result.shape[-len(along) :]
+    grad, winners = (
+        x if x.attr.memory_order[-1] == order[-1] else call.materialize(x, order)
+        for x in (grad, winners)
+    )
+
+    def total(readers: dict[int, Slide], own: Value) -> Value:
+        grads, won = (_masked_taps(call, x, readers, 0) for x in (grad, winners))
+        is_own = won.to("i32").eq(own.unsqueeze(*range(own.rank, won.rank)))
+        return over_taps(call, "sum", where(is_own, grads, 0), order)
+
+    places = IndexMap(NO_BUFFER, "i32", 0, contiguous_strides(sides))
+    _by_phases(
+        call, result, along, total, Value("index", "i32", sides, attr=places).expand(result.shape)
+    )
 
 
 def first_maxima(

@@ -12,9 +12,11 @@ from eagerbackend._ir.value import Value, apply, constant, where
 from eagerbackend._ops import cpu_pooling, windows
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.collisions import put_shifted
-from eagerbackend._ops.indexing import checked, pick, take_along
+from eagerbackend._ops.indexing import LEAST_ROW, checked, pick, take_along
 from eagerbackend._ops.rule import Call, gpu_rule, require, require_dtype, rule
 from eagerbackend._ops.windows import Slide
+
+_MOST_PHASES, _MOST_READERS = 16, 9
 
 
 def _slides(count: int, x: Value, outputs: Sequence[int], *settings: Sequence[int]) -> list[Slide]:
@@ -63,6 +65,10 @@ def _first_maximum(
 
 def _max_pool_backward(count: int, call: Call, grad: Value, x: Value, *settings: Any) -> Value:
     along = _slides(count, x, grad.shape, *settings[:4])
+    if call.target.is_host:
+        result, by_dim = call.result(0, x.shape), dict(enumerate(along, x.rank - count))
+        cpu_pooling.spread_to_winners(call, grad, settings[-1], result, by_dim)
+        return result
     outputs, _, exists = windows.readers(call, along)
     grads = pick(call, grad, outputs).widened()
     winners = pick(call, settings[-1], outputs).to(call.index_dtype)
@@ -126,9 +132,9 @@ def _run_places(call: Call, count: int, length: int, dim: int, rank: int) -> tup
     return start + call.coordinate([longest], 0).along(dim + 1, rank), end
 
 
-def _run_sums(call: Call, x: Value, shape: Sequence[int]) -> Value:
-    """One dimension at a time, each result is the sum of its run of `x`."""
-    order = x.attr.memory_order if call.target.is_host else ()
+def _run_sums(call: Call, x: Value, shape: Sequence[int], order: Sequence[int]) -> Value:
+    """One dimension at a time, each result is the sum of its run of `x`. A CPU's loops have this
+    `order`."""
     # Shrinking first keeps what lies in between no larger than the input or the result.
     for dim in sorted(range(x.rank), key=lambda dim: shape[dim] > x.shape[dim]):
         count, length = shape[dim], x.shape[dim]
@@ -160,23 +166,44 @@ def _over_run_lengths(call: Call, y: Value, inputs: Sequence[int]) -> Value:
 def _adaptive_pool(call: Call, x: Value, _: Any) -> Value:
     require_dtype(x.dtype, FLOATS)
     require(0 not in x.shape, "its input is empty")
-    return _over_run_lengths(call, _run_sums(call, x, call.shapes[0]), x.shape)
+    order = x.attr.memory_order if call.target.is_host else ()
+    return _over_run_lengths(call, _run_sums(call, x, call.shapes[0], order), x.shape)
 
 
-def _adaptive_pool_backward(call: Call, grad: Value, x: Value) -> Value:
+def _adaptive_pool_backward(count: int, call: Call, grad: Value, x: Value) -> Value:
     """The outputs whose runs hold an input are that input's run of the outputs."""
     require_dtype(x.dtype, FLOATS)
     require(0 not in grad.shape, "its gradient is empty")
-    return _run_sums(call, _over_run_lengths(call, grad, x.shape), x.shape)
+    order = [0, *range(2, x.rank), 1] if call.target.is_host else ()  # its vectors cannot gather
+    return _run_sums(call, _over_run_lengths(call, grad, x.shape), x.shape, order)
 
 
 def _has_floats(_: Target, x: Any, *rest: Any) -> bool:
     return x.dtype.is_floating_point and 0 not in x.shape and math.prod(x.shape[-3:]) < 2**30
 
 
-def _has_short_strides(target: Target, grad: Any, x: Any, taps: Any, stride: Any, *_: Any) -> bool:
-    """Torch has vectors only for channels that come last."""
-    return _has_floats(target, x) and x.strides[-1] == 1 and max(stride or taps, default=0) <= 2
+def _strides(count: int, taps: Sequence[int], stride: Sequence[int]) -> list[int]:
+    given = list(stride or taps)
+    return given * count if len(given) == 1 else given
+
+
+def _has_few_phases(count: int, target: Target, _: Any, x: Any, *settings: Any) -> bool:
+    return _has_floats(target, x) and 0 < math.prod(_strides(count, *settings[:2])) <= _MOST_PHASES
+
+
+def _has_few_readers(count: int, target: Target, grad: Any, x: Any, *settings: Any) -> bool:
+    """Each input asks all windows that hold it, where torch makes one write for each window."""
+    taps, stride, _, dilation, *_ = settings
+    if not _has_few_phases(count, target, grad, x, taps, stride) or {*dilation} != {1}:
+        return False
+    sides = zip(_strides(count, taps, ()), _strides(count, taps, stride), strict=False)
+    most = _MOST_READERS if x.dtype.itemsize >= 4 else 1  # torch rounds each partial sum
+    return math.prod(math.ceil(size / step) for size, step in sides) <= most
+
+
+def _has_many_channels(count: int, target: Target, grad: Any, x: Any) -> bool:
+    """Of an image that convolutions may store with its channels last."""
+    return _has_floats(target, grad) and len(x.shape) == count + 2 and x.shape[1] >= LEAST_ROW
 
 
 def _adaptive_max_pool(count: int, call: Call, x: Value, _: Any) -> tuple[Value, Value]:
@@ -248,12 +275,15 @@ _pool = functools.partial(gpu_rule, exact_probe=True)
 _forward = functools.partial(_pool, beats_native=_has_floats)
 for _count in (2, 3):
     _forward(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
-    _pool(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))
     _forward(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
-    _backward = _pool(f"avg_pool{_count}d_backward", beats_native=_has_short_strides)
-    _backward(functools.partial(_average_pool_backward, _count))
     _forward(f"_adaptive_avg_pool{_count}d")(_adaptive_pool)
-    _pool(f"_adaptive_avg_pool{_count}d_backward")(_adaptive_pool_backward)
+    for _name, _lower, _judge in (
+        (f"max_pool{_count}d_with_indices", _max_pool_backward, _has_few_readers),
+        (f"avg_pool{_count}d", _average_pool_backward, _has_few_phases),
+        (f"_adaptive_avg_pool{_count}d", _adaptive_pool_backward, _has_many_channels),
+    ):
+        _backward = _pool(f"{_name}_backward", beats_native=functools.partial(_judge, _count))
+        _backward(functools.partial(_lower, _count))
     _pool(f"max_unpool{_count}d")(functools.partial(_unpool, _count))
     _spreading = functools.partial(_adaptive_max_pool_backward, _count)
     _pool(f"adaptive_max_pool{_count}d_backward")(_spreading)

@@ -37,6 +37,11 @@ def _moves_little(_: Target, x: Any, distances: Sequence[int], *rest: Any) -> bo
     return is_short and math.prod(x.shape) >= fewest
 
 
+def _folds_little(target: Target, grad: Any, x: Any, padding: Sequence[int]) -> bool:
+    is_usual = x.dtype.is_floating_point and len(padding) <= 4 and min(padding, default=-1) >= 0
+    return is_usual and _moves_little(target, x, padding)
+
+
 class _Run(NamedTuple):
     """`length` places of a result from `start` on, which come from `source` on by `step`."""
 
@@ -55,6 +60,24 @@ def _in_blocks(call: Call, x: Value, runs: Mapping[int, Sequence[_Run]]) -> Valu
             target = target.narrow(dim, run.start, run.length)
             source = source.narrow(dim, run.source, run.length, run.step)
         call.write(target, source)
+    return result
+
+
+def _folded(call: Call, grad: Value, runs: Mapping[int, Sequence[_Run]]) -> Value:
+    """The gradient of a padding by `_in_blocks`: each margin is added to its source."""
+    result = call.result(0, call.shapes[0])
+    middle_first = ((middle, before, after) for before, middle, after in runs.values())
+    for number, block in enumerate(itertools.product(*middle_first)):
+        target, terms, repeated = result, grad.widened(), []
+        for dim, (start, length, source, step) in zip(runs, block, strict=True):
+            if step < 0:  # so that the target runs forwards
+                start, source = start + length - 1, source - length + 1
+            terms = terms.narrow(dim, start, length, step or 1)
+            target = target.narrow(dim, source, length if step else 1)
+            repeated += [] if step else [dim]
+        if 0 not in terms.shape:
+            terms = call.reduce("sum", terms, repeated) if repeated else terms
+            call.write(target, target.widened() + terms if number else terms)
     return result
 
 
@@ -164,8 +187,14 @@ def _register_edge_pad(kind: str, step: int, source_of: Callable[[Value, Value],
             )
         return take_at(call, x, {d: sources(call, x, d, *ends) for d, *ends in _pairs(x, padding)})
 
-    @_rearranging(" ".join(f"{kind}_pad{n}d_backward" for n in (1, 2, 3)))
+    @_rearranging(
+        " ".join(f"{kind}_pad{n}d_backward" for n in (1, 2, 3)), beats_native=_folds_little
+    )
     def backward(call: Call, grad: Value, x: Value, padding: Sequence[int]) -> Value:
+        if call.target.is_host:
+            return _folded(
+                call, grad, {d: runs(x.shape[d], *ends) for d, *ends in _pairs(x, padding)}
+            )
         grad = grad.widened()
         for dim, before, after in _pairs(x, padding):
             total = call.materialize(grad.like(0).expand((*grad.shape[:dim], *x.shape[dim:])))

@@ -68,16 +68,26 @@ def test_gradients(layout):
     check_without_torch(with_gradients(layers), images(layout, (3, 5)), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [
-        lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
-        lambda x: F.avg_pool2d(x, (1, 4), (2, 1), (0, 1)),
-        lambda x: F.interpolate(x, (12, 20), mode="bilinear"),
-    ],
-)
-def test_gradients_for_which_torch_has_no_vectors(layer):
-    check_without_torch(with_gradients(lambda x, *_: layer(x)), images(torch.contiguous_format))
+GRADIENTS = {
+    "max": lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "max with gaps": lambda x: F.max_pool2d(x, (1, 2), 3),
+    "mean": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "overlapping mean": lambda x: F.avg_pool2d(x, (1, 4), (2, 1), (0, 1)),
+    "adaptive": lambda x: F.adaptive_avg_pool2d(x, (3, 5)),
+    "reflected": lambda x: F.pad(x, (2, 1, 0, 3), "reflect"),
+    "replicated": lambda x: F.pad(x, (1, 3, 2, 0), "replicate"),
+}
+
+
+@layouts
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_a_gradient_is_a_kernel(name, layout):
+    check_without_torch(with_gradients(lambda x, *_: GRADIENTS[name](x)), images(layout))
+
+
+def test_the_gradient_of_interpolation_where_torch_has_no_vectors():
+    program = with_gradients(lambda x, *_: F.interpolate(x, (12, 20), mode="bilinear"))
+    check_without_torch(program, images(torch.contiguous_format))
 
 
 @layouts
@@ -104,3 +114,21 @@ def test_any_window(data):
         return *largest, F.avg_pool2d(x, taps, stride, padding, rounds_up)
 
     check_without_torch(pools, images(layout, sides, 5).round().to(dtype))
+
+
+@settings(SETTINGS, max_examples=SETTINGS.max_examples // 3)
+@given(st.data())
+def test_the_gradient_of_any_window(data):
+    def pair(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * 2))
+
+    taps, stride, extra, rounds_up = pair(1, 3), pair(1, 3), pair(0, 35), data.draw(st.booleans())
+    padding = [data.draw(st.integers(0, n // 2)) for n in taps]
+    sides = [n + 1 + more for n, more in zip(taps, extra, strict=True)]
+    layout = data.draw(st.sampled_from([torch.contiguous_format, torch.channels_last]))
+
+    def pools(x, *_):
+        largest = F.max_pool2d(x, taps, stride, padding, ceil_mode=rounds_up)
+        return largest + F.avg_pool2d(x, taps, stride, padding, rounds_up)
+
+    check_without_torch(with_gradients(pools), images(layout, sides, 5).round())
