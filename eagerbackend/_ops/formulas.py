@@ -42,16 +42,17 @@ def trunc(x: Value) -> Value:
     return where(x < 0, ceil(x), floor(x))
 
 
-def _or_nan(condition: Value, x: Operand) -> Value:
-    return condition | isnan(x) if isinstance(x, Value) and x.is_float else condition
+def _or_nan(result: Value, x: Operand) -> Value:
+    """It is a choice of its own, since the one in `result` is a single instruction on x86."""
+    return where(isnan(x), x, result) if isinstance(x, Value) and x.is_float else result
 
 
 def maximum(a: Value, b: Operand) -> Value:
-    return where(_or_nan(a < b, b), b, a)
+    return _or_nan(where(a < b, b, a), b)
 
 
 def minimum(a: Value, b: Operand) -> Value:
-    return where(_or_nan(a > b, b), b, a)
+    return _or_nan(where(a > b, b, a), b)
 
 
 def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:

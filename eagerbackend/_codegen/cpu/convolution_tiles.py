@@ -4,7 +4,7 @@ As those of `tiles`, they write whole vectors.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
@@ -101,25 +101,39 @@ def sum_taps_in_groups(
     same vector of the input."""
     code, dtype = c.start.code, c.start.dtype
     lanes = code.lanes_of(dtype)
-    vectors = 2 if code.target.vector_registers >= 32 and group_size <= 2 else 1
-    with code.each(0, size.columns, vectors * lanes) as column:
-        masks = [code.first_lanes(size.columns - column - j * lanes, lanes) for j in range(vectors)]
-        # A second vector that lies past the end repeats the first.
-        own = [(size.columns - column > j * lanes).pick(column + j * lanes, column) for j in (0, 1)]
+    has_registers = code.target.vector_registers >= 32 and group_size <= 2
+    vectors = 2 if has_registers or group_size in (1, lanes) else 1
+
+    def inputs(starts: list[Pointer], mask: Reg | None) -> Iterator[list[Reg]]:
+        """For each channel of a group: its value in each row, in all of that group's lanes."""
+        if group_size == lanes:  # a load spreads it, where shuffles would hold up the products
+            yield from ([(x + k).read().spread(lanes) for x in starts] for k in range(lanes))
+            return
+        lefts = [x.read(lanes) if mask is None else x.read_where(mask) for x in starts]
+        for k in range(group_size):
+            picks = [lane - lane % group_size + k for lane in range(lanes)]
+            yield [left.shuffle(left, picks) for left in lefts]
+
+    def tiles(column: Reg, count: int, mask: Reg | None = None) -> None:
+        own = [column + j * lanes for j in range(count)]
         with code.each(0, size.rows, TILE_ROWS) as row:
-            sums = [code.const(0, dtype, lanes)] * (TILE_ROWS * vectors)
+            sums = [code.const(0, dtype, lanes)] * (TILE_ROWS * count)
             with code.each(0, size.taps, 1, sums) as tap:
                 starts = [listed(pixels.at(tap, row + i), dtype) + shift for i in range(TILE_ROWS)]
-                for j, mask in enumerate(masks):
-                    lefts = [(start + own[j]).read_where(mask) for start in starts]
-                    for k in range(group_size):
+                for j, first in enumerate(own):
+                    for k, lefts in enumerate(inputs([x + first for x in starts], mask)):
                         line = b.start + (tap * b.tap_stride + k * b.depth_stride)
-                        right = (line + own[j]).read(lanes)
-                        picks = [lane - lane % group_size + k for lane in range(lanes)]
+                        right = (line + first).read(lanes)
                         for n, left in enumerate(lefts, j * TILE_ROWS):
-                            sums[n] = fma(left.shuffle(left, picks), right, sums[n])
+                            sums[n] = fma(left, right, sums[n])
             for n, total in enumerate(sums):
-                c.at(row + n % TILE_ROWS, column + n // TILE_ROWS * lanes).write(total)
+                c.at(row + n % TILE_ROWS, own[n // TILE_ROWS]).write(total)
+
+    whole = size.columns // (vectors * lanes) * (vectors * lanes)
+    with code.each(0, whole, vectors * lanes) as column:
+        tiles(column, vectors)
+    with code.each(whole, size.columns, lanes) as column:
+        tiles(column, 1, code.first_lanes(size.columns - column, lanes))
 
 
 @outlined
