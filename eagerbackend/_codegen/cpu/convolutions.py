@@ -175,7 +175,8 @@ class _Nest(CpuLoopNest):
                 and access.strides[self._last] == 1
                 and access.strides[-2]
             ):
-                self.address(number, ahead).prefetch(level=2)
+                is_written = any(store.access == number for store in self.kernel.stores)
+                self.address(number, ahead).prefetch(level=2, to_write=is_written)
         if self.settings.group_size and not self.settings.is_upright:
             last = {dim: self.sizes[dim] - 1 for dim in self.reduced}
             self.address(self.operands[0], ahead.inside(last)).prefetch(level=2)

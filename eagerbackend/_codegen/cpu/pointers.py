@@ -191,9 +191,10 @@ class Pointer:
         whole, part = lambda: self.write(value, step), lambda: self.write(value, step, left)
         self.code.either(left >= value.lanes, whole, part)
 
-    def prefetch(self, *, level: int) -> None:
-        """Into the first or the second cache. Any address is allowed."""
-        props = f"rw = 0 : i32, hint = {4 - level} : i32, cache = 1 : i32"
+    def prefetch(self, *, level: int, to_write: bool = False) -> None:
+        """Into the first or the second cache. Any address is allowed. `to_write` takes the line
+        from the other cores, for which each store would otherwise wait in turn."""
+        props = f"rw = {int(to_write)} : i32, hint = {4 - level} : i32, cache = 1 : i32"
         self.code.effect("llvm.intr.prefetch", [self.address], props)
 
 
