@@ -61,6 +61,8 @@ class _Nest(CpuLoopNest):
     """The kept dimensions are (group, *rows, columns). The schedule starts: a unit's rows, its
     columns, units per group, units in all. A panel's sums are gathered in scratch memory."""
 
+    is_epilogue = True
+
     def __init__(self, kernel: Kernel, code: CpuBuilder, most_rows: int) -> None:
         super().__init__(kernel, code)
         self._product = next(i for i, node in enumerate(kernel.nodes) if node.op == "product")

@@ -12,15 +12,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu import channels
-from eagerbackend._codegen.cpu.pointers import POINTER, Count, CpuBuilder, Matrix, Pointer
+from eagerbackend._codegen.cpu.pointers import (
+    CACHE_LINE,
+    POINTER,
+    Count,
+    CpuBuilder,
+    Matrix,
+    Pointer,
+)
 from eagerbackend._codegen.cpu.transposing import copy_transposed
 from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated, combine
+from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import TRANSPOSE_TILE, Kernel, Store, cost_of
 
 Ranges = Sequence[tuple[int, Reg, Reg]]  # each is a dimension, a start and a stop
 
 
 _MOST_SCALAR_COST = 20
+_CLAIMED_BYTES = 1024
 
 
 def _is_light_scatter(kernel: Kernel) -> bool:
@@ -39,6 +48,7 @@ class CpuLoopNest(LoopNest):
     """
 
     integer = "i64"
+    is_epilogue = False  # of a contraction
 
     code: CpuBuilder
 
@@ -242,6 +252,7 @@ class CpuLoopNest(LoopNest):
                 address.write(value)
             else:
                 writes[store.access] = address, value.spread(self.lanes)
+                self._claim_ahead(store.access, address)
 
         def write_all(count: Reg | None) -> list[Reg]:
             for run in self._in_runs(writes):
@@ -251,6 +262,13 @@ class CpuLoopNest(LoopNest):
 
         if writes:
             self._by_fullness(point, write_all)
+
+    def _claim_ahead(self, access: int, place: Pointer) -> None:
+        """The lines that a pass along the rows will soon write. An epilogue has short rows."""
+        if self.kernel.accesses[access].strides[self._last] == 1 and not self.is_epilogue:
+            size = ITEMSIZE[place.dtype]
+            for nbytes in range(_CLAIMED_BYTES, _CLAIMED_BYTES + self.lanes * size, CACHE_LINE):
+                (place + nbytes // size).prefetch(level=2, to_write=True)
 
     def lanes_that_exist(self, point: Point) -> Reg:
         assert point.lanes_left is not None

@@ -43,6 +43,8 @@ class ProductNest(CpuLoopNest):
     another. The schedule starts: a unit's rows, its columns, units per group, units in all.
     A tile is as many units of a strip as its group has, and as fit in scratch memory."""
 
+    is_epilogue = True
+
     def __init__(self, kernel: Kernel, code: CpuBuilder) -> None:
         self._nodes = {i: node for i, node in enumerate(kernel.nodes) if node.op == "product"}
         nodes = [Node("load", n.dtype) if n.op == "product" else n for n in kernel.nodes]
