@@ -13,7 +13,8 @@ from eagerbackend._ir.value import Value, broadcast_map, broadcast_shapes
 from eagerbackend._ops.rule import Call
 
 # Up to so many rows, or columns, a copy of the other operand costs more than it saves.
-_MOST_DOTTED_ROWS, _MOST_DOTTED_COLUMNS = 96, 12
+_MOST_DOTTED_ROWS, _MOST_DOTTED_COLUMNS = 32, 12
+_CACHED_DEPTH = 1024  # with longer rows, dot products wait for the second cache
 _MOST_DOTTED_ROWS_ON_INTEL = 20  # its cores multiply twice as fast, so they wait for loads sooner
 # A weight is worth a kept copy from so many elements on, and while packing is 3% of the work.
 _FEWEST_KEPT, _MOST_KEPT_ROWS = 1 << 15, 768
@@ -74,8 +75,10 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
     form: ProductForm = "panels"
     if all(strides(x)[innermost] == 1 for x in (a, b)) and depth >= LEAST_DOTTED_DEPTH:
         # Adding up the lanes of each result costs as much as some hundred elements of depth.
-        most_rows = _MOST_DOTTED_ROWS_ON_INTEL if call.target.is_intel else _MOST_DOTTED_ROWS
-        is_short = height <= smaller(larger(depth // 12, 16), most_rows)
+        most_rows = larger(depth // 12, 16)
+        if call.target.is_intel:
+            most_rows = smaller(most_rows, _MOST_DOTTED_ROWS_ON_INTEL)
+        is_short = height <= most_rows and (height <= _MOST_DOTTED_ROWS or depth <= _CACHED_DEPTH)
         is_paired = a.dtype == b.dtype == "bf16" and _pairs_halves(call.target, depth)
         form = "dots" if is_short or is_paired or width <= _MOST_DOTTED_COLUMNS else form
         is_given = b.op == "load" and b.attr.operand >= 0
