@@ -61,8 +61,12 @@ def arranged(step: Step) -> tuple[Step, Kinds]:
         depth = [dim for dim in dense if not any(w.strides[dim] for w in bounds)][-1:]
     is_summed, taps_alone = window is reduced, [dim for dim in window if dim not in depth]
     taps = _axes(step, taps_alone, 2, is_summed) + _axes(step, depth, 1, is_summed)
-    places, (group, column) = _axes(step, pixels, 3, not is_summed), _axes(step, channels, 2, False)
+    places = _axes(step, pixels, 3, not is_summed)
     summed, across = (taps, places) if is_summed else (places, taps)
+    # A dimension of size 1 is gone, so a lone one may be either: only groups move in the input.
+    groups = [dim for dim in channels if source.strides[dim] and not settings.group_size]
+    (group,) = _axes(step, groups, 1, False)
+    (column,) = _axes(step, [dim for dim in channels if dim not in groups], 1, False)
     step = step.on_axes([*summed, group, *across, column])
     operands = [step.nodes[arg].attr for arg in step.contractions[0].args]
 

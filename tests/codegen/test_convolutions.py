@@ -3,6 +3,7 @@
 Set PROPERTY_EXAMPLES for a long run with fresh seeds.
 """
 
+import itertools
 import math
 
 import pytest
@@ -33,13 +34,14 @@ CHANNELS = [
     (1, 1, 1), (1, 1, 7), (1, 3, 16), (1, 17, 1), (1, 16, 16), (1, 19, 70), (1, 40, 130),
     (1, 300, 33), (5, 1, 1), (70, 1, 1), (9, 2, 2), (5, 4, 4), (11, 8, 8), (2, 5, 12), (3, 16, 66),
 ]  # fmt: skip
+FEW = st.sampled_from([1, 2, 3, 17])
 FORMS = [F.conv1d, F.conv2d, F.conv3d], [F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d]
 
 
 @st.composite
 def convolutions(draw):
     rank, is_transposed = draw(st.sampled_from([1, 2, 2, 2, 3])), draw(st.booleans())
-    groups, inputs, outputs = draw(st.sampled_from(CHANNELS))
+    groups, inputs, outputs = draw(st.sampled_from(CHANNELS) | st.tuples(FEW, FEW, FEW))
 
     def each(*values):
         return [draw(st.sampled_from(values)) for _ in range(rank)]
@@ -75,6 +77,14 @@ def test_convolutions_and_their_gradients(case):
         expected = None
     assume(expected and expected[0].numel())
     assert_identical(as_kernels(run, *operands), expected)
+
+
+@pytest.mark.parametrize("channels", list(itertools.product([1, 17], repeat=3)), ids=str)
+def test_any_count_of_channels_may_be_one(channels):
+    groups, inputs, outputs = channels
+    run = gradients(lambda x, weight: F.conv2d(x, weight, None, (1, 3), 1, groups=groups))
+    operands = whole(2, groups * inputs, 4, 8), whole(groups * outputs, inputs, 2, 3)
+    assert_identical(as_kernels(run, *operands), run(*operands))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16])

@@ -211,7 +211,9 @@ def test_autocast(kind, mode):
         with mode(), torch.autocast("cpu"):
             return layer(x), torch.einsum("tbi,tbj->ij", x, x)
 
-    compare(program, KINDS[kind](3, 5), torch.randn(4, 2, 3), rtol=1.6e-2, atol=1e-2)
+    # Native torch's LSTM raises if oneDNN has no bfloat16 for the processor.
+    with torch.backends.mkldnn.flags(torch.ops.mkldnn._is_mkldnn_bf16_supported(), allow_tf32=None):
+        compare(program, KINDS[kind](3, 5), torch.randn(4, 2, 3), rtol=1.6e-2, atol=1e-2)
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

@@ -68,8 +68,8 @@ def test_a_page_that_cannot_be_saved_is_refused_before_the_script_runs(tmp_path)
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_every_activity_is_timed_once(fast_path):
     def work():
-        x = eb.Tensor(torch.ones(1, 2, 9, 9))
-        return F.conv2d(x + 1, x[..., :3, :3], padding=1).median(0).values.tanh()
+        x = eb.Tensor(torch.ones(1, 1, 9, 9))
+        return (x + 1).sort().values.median(0).values.tanh()
 
     with eb.configure(fast_path=fast_path):
         eb.synchronize(work())
