@@ -120,7 +120,8 @@ def _target_attribute(target: Target) -> str:
 @functools.cache
 def _set_global_flags() -> None:
     """No session takes these, and the Python API does not wrap the call for the process."""
-    words = ["iree", "--iree-hal-link-executables=false"]
+    # Our selections follow data, so as branches they would be mispredicted.
+    words = ["iree", "--iree-hal-link-executables=false", "--x86-cmov-converter=false"]
     words += (f"--force-attribute={f}:{a}" for f in _NEVER_CALLED for a in ("noinline", "optnone"))
     flags = (ctypes.c_char_p * len(words))(*map(str.encode, words))
     api._dylib.ireeCompilerSetupGlobalCL(len(flags), flags, b"", ctypes.c_bool(False))

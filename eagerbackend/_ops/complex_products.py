@@ -15,7 +15,7 @@ from eagerbackend._ops.rule import Call, require
 
 _LONGEST_WRITTEN_OUT = 8  # of the tiny factor's sides: a gate on three qubits
 _FEWEST_RESULTS = 1 << 10  # on the host, fewer are not worth a kernel
-_LEAST_SIDE, _LEAST_WORK = 32, 1 << 21  # that pay for the real form of a factor
+_LEAST_SIDE, _LEAST_WORK = 32, 1 << 21
 
 
 def _each(z: Complex, change: Callable[[Value], Value]) -> Complex:
@@ -29,13 +29,14 @@ def _is_tiny(matrix: Any) -> bool:
 def beats_native(target: Target, a: Any, b: Any) -> bool:
     if "fma" not in target.features or len(a.shape) != len(b.shape) or len(a.shape) < 2:
         return False
+    if math.prod(a.shape[:-1]) * b.shape[-1] < _FEWEST_RESULTS:
+        return False
+    blas_is_slow = "avx512f" in target.features and not target.is_intel  # elsewhere, at the peak
+    return _is_tiny(a) or _is_tiny(b) or (blas_is_slow and outweighs_a_copy(a, b))
+
+
+def outweighs_a_copy(a: Any, b: Any) -> bool:
     rows, columns = a.shape[-2], b.shape[-1]
-    if math.prod(a.shape[:-1]) * columns < _FEWEST_RESULTS:
-        return False
-    if _is_tiny(a) or _is_tiny(b):
-        return True
-    if "avx2" not in target.features or target.is_intel:  # torch's BLAS is tuned for Intel's
-        return False
     is_wide = smaller(rows, columns) >= _LEAST_SIDE
     return bool(is_wide and rows * a.shape[-1] * columns >= _LEAST_WORK)
 

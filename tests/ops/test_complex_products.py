@@ -7,15 +7,13 @@ import torch
 
 import eagerbackend as eb
 from eagerbackend._devices import targets
-from tests.planning import CPU, kernels_of, on_each_target
+from tests.planning import CPU, GPUS, kernels_of
 from tests.support import assert_identical, check_kernel
 
 needs_avx2 = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch takes them")
 
 
-needs_tiles = pytest.mark.skipif(
-    "avx2" not in targets.host().features or targets.host().is_intel, reason="torch takes them"
-)
+DENSE_ON_HOST = "avx512f" in targets.host().features and not targets.host().is_intel
 
 
 def whole(*shape, dtype=torch.complex64):
@@ -47,8 +45,10 @@ def test_spellings_of_a_gate(device):
     assert not eb.stats().library_calls
 
 
-@needs_tiles
 def test_dense_products_at_any_strides(device):
+    if device == "cpu" and not DENSE_ON_HOST:
+        pytest.skip("torch takes them")
+
     def program(a, b):
         wide, shared = a[0, :35] @ b[0].repeat(1, 4), torch.bmm(a, b[:1].expand(2, -1, -1))
         return a @ b, b[0].mH @ a[1].T, wide, shared, a[:, ::2, 1:] @ b[:, 1:]
@@ -57,11 +57,15 @@ def test_dense_products_at_any_strides(device):
     exactly(program, whole(2, rows, depth), whole(2, depth, columns), device=device)
 
 
+def test_a_large_product_with_a_conjugate_is_no_fallback():
+    exactly(lambda a, b: a @ b.mH, whole(130, 140), whole(150, 140))
+
+
 @needs_avx2
 def test_an_out_with_other_strides(device):
     x, gate, out = whole(2, 700), whole(2, 2), whole(700, 2)
     exactly(lambda x, g, out: torch.mm(g, x, out=out.T), x, gate, out, device=device)
-    if device != "cpu" or not targets.host().is_intel:
+    if device != "cpu" or DENSE_ON_HOST:
         a, b, out = whole(140, 130), whole(130, 150), whole(140, 300)
         exactly(lambda a, b, out: (torch.mm(a, b, out=out[:, ::2]), out), a, b, out, device=device)
 
@@ -75,16 +79,18 @@ def test_gradients(device):
     assert_identical(slopes(eb.Tensor(gate, device), eb.Tensor(state, device)), slopes(gate, state))
 
 
-@needs_tiles
+@needs_avx2
 @pytest.mark.parametrize("depth", [8, 70])
-def test_a_nan_reaches_both_parts_of_its_column(depth):
+def test_a_nan_reaches_both_parts_of_its_column(depth, device):
+    if device == "cpu" and depth > 8 and not DENSE_ON_HOST:
+        pytest.skip("torch takes them")
     a, b = whole(depth, depth), whole(depth, 600)
     b[1, 7] = complex(1, math.nan)
-    exactly(lambda a, b: torch.view_as_real(a @ b), a, b)
+    exactly(lambda a, b: torch.view_as_real(a @ b), a, b, device=device)
 
 
 @pytest.mark.quick
-@on_each_target
+@pytest.mark.parametrize("target", ["x86-64-v4", *GPUS])
 def test_a_dense_product_is_one_real_product(target):
     kernels = kernels_of(torch.mm, whole(128, 128), whole(128, 160), target=target)
     assert [kernel.contraction is not None for kernel in kernels] == [False, True]

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 import eagerbackend as eb
 from tests.conformance.samples import extremal_values
 from tests.op_table import CASES, ordinary_operands
-from tests.support import DEVICES, assert_same, long_strides, plain, require_device
+from tests.support import DEVICES, assert_same, check_kernel, long_strides, plain, require_device
 
 
 @pytest.fixture(params=[*DEVICES, "refbackend"])
@@ -136,6 +136,21 @@ def test_broadcast_and_strided_operands(first, device, strict):
     for actual, expected in pairs:
         assert_same(actual, expected)
         assert long_strides(actual) == long_strides(expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(torch.int32, 31), *((torch.int64, n) for n in (31, 32, 63))]
+)
+def test_integer_division_is_exact_next_to_a_multiple(dtype, bits):
+    top = 2**bits - 1
+    b = torch.tensor([1, 2, 3, 7, 46341, top // 3, top - 1, top]).repeat(5)
+    a = (top // b * b - torch.tensor([[0], [1]])).repeat(2, 1)
+    a[2:], b[::3] = -a[2:] - 1, -b[::3].clamp(min=2)
+
+    def program(a, b):
+        return a // b, a % b, a.div(b, rounding_mode="trunc"), a % 1000
+
+    check_kernel(program, a.to(dtype), b.to(dtype))
 
 
 @pytest.mark.parametrize("name", ["add", "pow", "ge", "floor_divide"])

@@ -22,6 +22,7 @@ from eagerbackend._codegen.cpu.pointers import (
 )
 from eagerbackend._codegen.cpu.transposing import copy_transposed
 from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated, combine
+from eagerbackend._codegen.mathlib.discrete import vector_quotient
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import TRANSPOSE_TILE, Kernel, Store, cost_of
 
@@ -167,6 +168,8 @@ class CpuLoopNest(LoopNest):
             return self.code.map(op, *args, result=element)
         if op == "arith.mulf":  # IREE lets every multiply contract with an add, but not this form
             return args[0].fma(args[1], -0.0)
+        if op == "arith.divsi" and any(arg.lanes > 1 for arg in args):
+            return vector_quotient(*args)
         return super().apply(op, args, element)
 
     def parameter(self, slot: int, element: str) -> Reg:

@@ -32,6 +32,19 @@ def fmod(x: Reg, y: Reg) -> Reg:
     return floats.times_sign_of(x, rest)
 
 
+def vector_quotient(a: Reg, b: Reg) -> Reg:
+    """No processor divides vectors of integers, but float64 is exact for those of 32 bits."""
+    a, b = a.code.unify(a, b)
+
+    def by_floats() -> list[Reg]:
+        return [(a.to("i32").to("f64") / b.to("i32").to("f64")).to("i32").to(a.element)]
+
+    if a.bits <= 32:
+        return by_floats()[0]
+    is_long = ((abs(a) | abs(b)) >> 31).ne(0).any()
+    return a.code.branch(is_long, lambda: [a.code.map("arith.divsi", a, b)], by_floats)[0]
+
+
 def gcd(a: Reg, b: Reg) -> Reg:
     def euclid(a: Reg, b: Reg) -> list[Reg]:
         safe = (b.eq(0) | b.eq(-1)).pick(1, b)
