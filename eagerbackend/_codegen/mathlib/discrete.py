@@ -39,10 +39,14 @@ def vector_quotient(a: Reg, b: Reg) -> Reg:
     def by_floats() -> list[Reg]:
         return [(a.to("i32").to("f64") / b.to("i32").to("f64")).to("i32").to(a.element)]
 
+    def by_length() -> list[Reg]:
+        is_long = ((abs(a) | abs(b)) >> 31).ne(0).any()
+        return a.code.branch(is_long, lambda: [a.code.map("arith.divsi", a, b)], by_floats)
+
     if a.bits <= 32:
         return by_floats()[0]
-    is_long = ((abs(a) | abs(b)) >> 31).ne(0).any()
-    return a.code.branch(is_long, lambda: [a.code.map("arith.divsi", a, b)], by_floats)[0]
+    # Most of the indices that are wrapped around lie inside already.
+    return a.code.branch(((a < 0) | (a >= b)).any(), by_length, lambda: [a.like(0)])[0]
 
 
 def gcd(a: Reg, b: Reg) -> Reg:
