@@ -170,7 +170,7 @@ def _adaptive_pool(call: Call, x: Value, _: Any) -> Value:
     return _over_run_lengths(call, _run_sums(call, x, call.shapes[0], order), x.shape)
 
 
-def _adaptive_pool_backward(count: int, call: Call, grad: Value, x: Value) -> Value:
+def _adaptive_pool_backward(call: Call, grad: Value, x: Value) -> Value:
     """The outputs whose runs hold an input are that input's run of the outputs."""
     require_dtype(x.dtype, FLOATS)
     require(0 not in grad.shape, "its gradient is empty")
@@ -182,13 +182,13 @@ def _has_floats(_: Target, x: Any, *rest: Any) -> bool:
     return x.dtype.is_floating_point and 0 not in x.shape and math.prod(x.shape[-3:]) < 2**30
 
 
-def _strides(count: int, taps: Sequence[int], stride: Sequence[int]) -> list[int]:
-    given = list(stride or taps)
-    return given * count if len(given) == 1 else given
+def _per_dim(count: int, setting: Sequence[int]) -> list[int]:
+    return list(setting) * (count if len(setting) == 1 else 1)
 
 
 def _has_few_phases(count: int, target: Target, _: Any, x: Any, *settings: Any) -> bool:
-    return _has_floats(target, x) and 0 < math.prod(_strides(count, *settings[:2])) <= _MOST_PHASES
+    taps, stride = settings[:2]
+    return _has_floats(target, x) and 0 < math.prod(_per_dim(count, stride or taps)) <= _MOST_PHASES
 
 
 def _has_few_readers(count: int, target: Target, grad: Any, x: Any, *settings: Any) -> bool:
@@ -196,7 +196,7 @@ def _has_few_readers(count: int, target: Target, grad: Any, x: Any, *settings: A
     taps, stride, _, dilation, *_ = settings
     if not _has_few_phases(count, target, grad, x, taps, stride) or {*dilation} != {1}:
         return False
-    sides = zip(_strides(count, taps, ()), _strides(count, taps, stride), strict=False)
+    sides = zip(_per_dim(count, taps), _per_dim(count, stride or taps), strict=False)
     most = _MOST_READERS if x.dtype.itemsize >= 4 else 1  # torch rounds each partial sum
     return math.prod(math.ceil(size / step) for size, step in sides) <= most
 
@@ -280,10 +280,11 @@ for _count in (2, 3):
     for _name, _lower, _judge in (
         (f"max_pool{_count}d_with_indices", _max_pool_backward, _has_few_readers),
         (f"avg_pool{_count}d", _average_pool_backward, _has_few_phases),
-        (f"_adaptive_avg_pool{_count}d", _adaptive_pool_backward, _has_many_channels),
     ):
         _backward = _pool(f"{_name}_backward", beats_native=functools.partial(_judge, _count))
         _backward(functools.partial(_lower, _count))
+    _is_wide = functools.partial(_has_many_channels, _count)
+    _pool(f"_adaptive_avg_pool{_count}d_backward", beats_native=_is_wide)(_adaptive_pool_backward)
     _pool(f"max_unpool{_count}d")(functools.partial(_unpool, _count))
     _spreading = functools.partial(_adaptive_max_pool_backward, _count)
     _pool(f"adaptive_max_pool{_count}d_backward")(_spreading)

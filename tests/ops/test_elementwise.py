@@ -153,6 +153,10 @@ def test_integer_division_is_exact_next_to_a_multiple(dtype, bits):
     check_kernel(program, a.to(dtype), b.to(dtype))
 
 
+def test_indices_that_mostly_lie_inside_their_range():
+    check_kernel(lambda index: (index % 100, index // 100), torch.arange(-1, 101))
+
+
 @pytest.mark.parametrize("name", ["add", "pow", "ge", "floor_divide"])
 def test_in_place_and_out_forms(name, put, strict):
     def program(put):
