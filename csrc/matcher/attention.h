@@ -12,6 +12,11 @@
 
 namespace eagerbackend {
 
+// Those calls are Python's to take.
+inline bool has_dropout(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  return torch::jit::last(stack, op.schema().arguments().size())[4].toDouble() != 0;
+}
+
 inline void attend(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Values given = torch::jit::last(*stack, op.schema().arguments().size());
   const at::Tensor &query = given[0].toTensor(), &key = given[1].toTensor();

@@ -204,7 +204,7 @@ class Call {
     c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set().included_,
                                           package.excluded_but_python);
     if (route_.kind == Kind::kAttending && !operands_.place.is_cpu())
-      return attend(op_, stack_), true;
+      return !has_dropout(op_, *stack_) && (attend(op_, stack_), true);
     std::vector<c10::IValue> written;
     for (int64_t position : route_.written) written.push_back(arguments_[position]);
     op_.callBoxedForDispatchKey(route_.composite, *stack_);

@@ -24,6 +24,11 @@ inline void intercept_named(const c10::OperatorHandle& op, c10::DispatchKeySet k
   python.callBoxed(op, keys, stack);
 }
 
+inline void attend_named(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (!has_dropout(op, *stack)) return attend(op, stack);
+  named_kernels.at(&op.schema()).callBoxed(op, keys, stack);
+}
+
 inline void name_devices(py::handle place, py::object devices, py::object thread,
                          int64_t large_elements, py::handle schemas, py::handle attention) {
   const c10::Device device = reinterpret_cast<THPDevice*>(place.ptr())->device;
@@ -35,7 +40,9 @@ inline void name_devices(py::handle place, py::object devices, py::object thread
     replace_kernel<&intercept_named>(op, key);
   }
   const auto autograd = c10::getAutogradKeyFromBackend(c10::toBackendComponent(key));
-  replace_kernel<&attend>(operator_of(attention), autograd);
+  const c10::OperatorHandle op = operator_of(attention);
+  named_kernels.emplace(&op.schema(), op.getComputedKernelForDispatchKey(autograd));
+  replace_kernel<&attend_named>(op, autograd);
 }
 
 }  // namespace eagerbackend

@@ -22,7 +22,7 @@ def mode_for(device: DeviceLike | None) -> Mode | None:
     chosen, bundle = registry.resolve(device), options.current.bundle
     if bundle is not None and not bundle.fits(chosen.target):
         raise DeviceError(f"{bundle} is for another target than {chosen} ({chosen.target.arch})")
-    patches.install()
+    patches.install(chosen)
     kernel_cache.start_early(options.current.cache_dir, chosen.target)
     return Mode(chosen)
 

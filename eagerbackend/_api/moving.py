@@ -29,8 +29,8 @@ Movable = TypeVar("Movable")
 @tensors.construct.register
 def _construct(t: torch.Tensor, device: DeviceLike | None) -> Any:
     check_movable(t)
-    patches.install()
-    return copy_to(t, given_or_current(device)).requires_grad_(t.requires_grad)
+    patches.install(chosen := given_or_current(device))
+    return copy_to(t, chosen).requires_grad_(t.requires_grad)
 
 
 def to(x: Movable, device: DeviceLike) -> Movable:
@@ -38,8 +38,8 @@ def to(x: Movable, device: DeviceLike) -> Movable:
 
     A container comes back as one of its class, with the tensors and modules in it moved.
     """
-    patches.install()
-    return _move(x, registry.resolve(device))
+    patches.install(chosen := registry.resolve(device))
+    return _move(x, chosen)
 
 
 def to_torch(x: Movable) -> Movable:
@@ -112,7 +112,7 @@ def _copier(
 
 def move_in_place(held: list[torch.Tensor], device: Device | None) -> None:
     """Keeps each tensor's identity and ties. Everything is copied before anything changes."""
-    patches.install()
+    patches.install(device)
     ready = (t for t in held if not is_lazy(t))
     movers = list({id(t): t for t in ready if has_to_move(t, device)}.values())
     copy = _copier(movers, device)

@@ -185,6 +185,9 @@ def _print_device(device: Device) -> None:
         )
         print(f"  {'hardware' if device.is_hardware else 'software'}; memory: {used} of {total}")
         print(f"  optional features: {', '.join(device.target.features) or 'none'}")
+        units = ("{} {}x{}x{}".format(*unit) for unit in device.target.matrix_units)
+        size = device.target.subgroup_size or "none"
+        print(f"  subgroups: {size}; matrix units: {', '.join(units) or 'none'}")
 
 
 def _info(given: argparse.Namespace) -> None:

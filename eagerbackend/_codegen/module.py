@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from eagerbackend._codegen import cpu, gpu, linalg
 from eagerbackend._codegen.cpu.pointers import CpuBuilder
-from eagerbackend._codegen.gpu.builders import PtxBuilder
 from eagerbackend._core.kernel import CUDA_MOST_WORDS, Kernel
 from eagerbackend._core.target import Target
 
@@ -147,6 +146,7 @@ class _Pieces(NamedTuple):
     function: str
     launcher: str
     needs: gpu.Needs | None = None
+    declarations: str = ""
 
 
 def for_iree(kernels: Sequence[Kernel], target: Target, iree: str) -> tuple[str, list[gpu.Needs]]:
@@ -157,7 +157,7 @@ def for_iree(kernels: Sequence[Kernel], target: Target, iree: str) -> tuple[str,
         _gpu_pieces(n, kernel, target) if target.is_gpu else _cpu_pieces(n, kernel, target, shared)
         for n, kernel in enumerate(map(linalg.scalarize, kernels))
     ]
-    common = "".join(shared.values()) + PtxBuilder.DECLARATIONS * (target.backend == "cuda")
+    common = "".join(shared.values())
     text = _HEADER.format(target=iree, driver=target.backend if target.is_gpu else "local")
     # Each Vulkan shader would hold all kernels of its executable, and all their workgroup memory.
     each = 1 if target.backend == "vulkan" else len(kernels)
@@ -167,7 +167,7 @@ def for_iree(kernels: Sequence[Kernel], target: Target, iree: str) -> tuple[str,
 
 
 def _executable(pieces: Sequence[_Pieces], first: int, common: str) -> str:
-    exports, functions, launchers = "", common, ""
+    exports, functions, launchers = "", common + "".join({p.declarations for p in pieces}), ""
     for n, piece in enumerate(pieces, first):
         layout = f"#hal.pipeline.layout<{piece.layout}>"
         exports += _EXPORT.format(n=n, ordinal=n - first).replace("#layout", layout)
@@ -190,7 +190,7 @@ def _cpu_pieces(n: int, kernel: Kernel, target: Target, shared: dict[str, str]) 
 
 
 def _gpu_pieces(n: int, kernel: Kernel, target: Target) -> _Pieces:
-    body, needs = gpu.body_of(kernel, target)
+    body, needs, declarations = gpu.body_of(kernel, target)
     attributes = _AS_WRITTEN.format(threads=needs.threads)
     if target.backend == "cuda":
         if kernel.words > CUDA_MOST_WORDS:
@@ -201,7 +201,7 @@ def _gpu_pieces(n: int, kernel: Kernel, target: Target) -> _Pieces:
     else:
         layout = _bindings(1 + len(kernel.buffers))
     function = _FUNCTION.format(n=n, attributes=attributes, body=body)
-    return _Pieces(layout, function, _GPU_LAUNCHER, needs)
+    return _Pieces(layout, function, _GPU_LAUNCHER, needs, declarations)
 
 
 def for_execution_engine(kernel: Kernel, target: Target) -> str:

@@ -34,7 +34,7 @@ _unusable: set[Path] = set()
 def compiler_sources() -> list[Path]:
     """All of this package that a compiler process runs."""
     package = Path(__file__).parents[1]
-    shared = "contraction", "dtypes", "kernel", "recurrent_cells", "target", "threefry"
+    shared = "contraction", "dropout", "dtypes", "kernel", "recurrent_cells", "target", "threefry"
     sources = [package / f"_core/{name}.py" for name in shared]
     sources += (package / f"_compiler/{name}.py" for name in ("iree", "lifeline", "worker_main"))
     return sources + sorted((package / "_codegen").rglob("*.py"))

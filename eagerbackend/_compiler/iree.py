@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from iree.compiler.api import ctypes_dl as api
 
 from eagerbackend._codegen import gpu, module
-from eagerbackend._core.kernel import GPU_WORKGROUP, KEEPS_NAN, Kernel
+from eagerbackend._core.kernel import EXACT_HALVES, GPU_WORKGROUP, KEEPS_NAN, Kernel
 from eagerbackend._core.target import Target
 
 _FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-bytecode-module-strip-source-map")
@@ -34,7 +34,7 @@ def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
     if target.backend == "vulkan":
         spirv = _run(text, _FLAGS, start="executable-sources", stop="executable-targets").decode()
         spirv = _with_exact_arithmetic(_with_valid_version(spirv))
-        spirv = _keeping_nan(spirv) if KEEPS_NAN in target.features else spirv
+        spirv = _with_float_controls(_with_matrix_needs(spirv), target)
         shared = _run(spirv, _FLAGS, start="executable-targets")
     elif target.backend == "cuda":
         shared = _ptx_in(_run(text, _FLAGS, start="executable-sources"), needs)
@@ -51,8 +51,17 @@ def _ptx_in(compiled: bytes, needs: Sequence[gpu.Needs]) -> bytes:
 
 
 def _with_valid_version(spirv: str) -> str:
-    """IREE lists buffers in an entry point's interface, which SPIR-V allows only from 1.4."""
+    """IREE lists buffers in an entry point's interface, which SPIR-V allows only from 1.4. MLIR
+    asks for 1.6 with cooperative matrices, which need no more than Vulkan 1.2's 1.5."""
+    spirv = spirv.replace("requires #spirv.vce<v1.6", "requires #spirv.vce<v1.5")
     return re.sub(r"#spirv\.vce<v1\.[0-3]", "#spirv.vce<v1.4", spirv)
+
+
+def _with_matrix_needs(spirv: str) -> str:
+    """Cooperative matrices need Vulkan's own memory model, and MLIR overlooks what the numbers of
+    subgroups need."""
+    start = r"GLSL450( requires [^\[]*\[)(?=[^\]]*VulkanMemoryModel)"
+    return re.sub(start, r"Vulkan\1GroupNonUniform, ", spirv)
 
 
 def _with_exact_arithmetic(spirv: str) -> str:
@@ -61,15 +70,19 @@ def _with_exact_arithmetic(spirv: str) -> str:
     return re.sub(arithmetic, r"\1 {no_contraction} : ", spirv)
 
 
-def _keeping_nan(spirv: str) -> str:
-    """Unless asked not to, a driver may assume that NaN and infinity never occur."""
-    mode = "SignedZeroInfNanPreserve"
+def _with_float_controls(spirv: str, target: Target) -> str:
+    """Unless asked not to, a driver may assume that NaN and infinity never occur, and may convert
+    float16 towards zero and without subnormal numbers."""
 
     def change(module: re.Match[str]) -> str:
-        widths = (32, 64) if "Float64" in module[2] else (32,)
-        more = "".join(f'spirv.ExecutionMode \\1 "{mode}", {bits}\n' for bits in widths)
+        has_doubles, nan = "Float64" in module[2], "SignedZeroInfNanPreserve"
+        modes = [(nan, 32), (nan, 64)][: (KEEPS_NAN in target.features) * (1 + has_doubles)]
+        if EXACT_HALVES in target.features and re.search(r"\bFloat16\b", module[2]):
+            exact = [("DenormPreserve", 16), ("RoundingModeRTE", 16), ("RoundingModeRTE", 32)]
+            modes += [(nan, 16), *exact * (not has_doubles)]
+        more = "".join(f'spirv.ExecutionMode \\1 "{mode}", {bits}\n' for mode, bits in modes)
         body = re.sub(r'spirv\.ExecutionMode (@\w+) "LocalSize"', more + r"\g<0>", module[3])
-        return f"{module[1]}{mode}, {module[2]}{body}"
+        return module[1] + "".join(f"{mode}, " for mode in dict(modes)) + module[2] + body
 
     start = r"(spirv\.module \w+ \w+ requires #spirv\.vce<v[\d.]+, \[)"
     return re.sub(start + r"([^\]]*)(.*?)(?=spirv\.module|\Z)", change, spirv, flags=re.DOTALL)
@@ -80,19 +93,31 @@ _VULKAN_TYPES = {  # capabilities, arithmetic, storage
     "i16": ("cap:Int16,cap:StorageBuffer16BitAccess", "int16", "b16"),
     "i64": ("cap:Int64", "int64", "b64"),
     "f64": ("cap:Float64", "fp64", "b64"),
+    EXACT_HALVES: ("cap:Float16", "fp16", "b16"),
+}
+_SUBGROUPS = "cap:GroupNonUniform,cap:GroupNonUniformShuffle"
+_MATRICES = "cap:CooperativeMatrixKHR,cap:VulkanMemoryModel,ext:SPV_KHR_cooperative_matrix"
+_MATRIX_TYPES = {
+    "f16": "cap:Float16",
+    "bf16": "cap:BFloat16TypeKHR,cap:BFloat16CooperativeMatrixKHR,ext:SPV_KHR_bfloat16",
+    "i8": "cap:Int8",
 }
 
 
 def _vulkan_attribute(target: Target) -> str:
-    """Only the types that the device reported. IREE's default target corrupts narrow types."""
+    """Only the types that the device reported. IREE's default target corrupts narrow types, and it
+    folds arithmetic by the range that the size of subgroups leaves for their numbers."""
     types = (row for name, row in _VULKAN_TYPES.items() if name in target.features)
     rows = [("cap:Shader", "fp32|int32", "b32"), *types]
     capabilities, compute, storage = map(dict.fromkeys, zip(*rows, strict=True))
+    features = [*capabilities, *[_SUBGROUPS] * bool(target.subgroup_size)]
+    features += (f"{_MATRICES},{_MATRIX_TYPES[unit.dtype]}" for unit in target.matrix_units)
     return f"""#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{
         iree_codegen.target_info = #iree_gpu.target<
-            arch = "", features = "spirv:v1.6,{",".join(capabilities)}", wgp = <
+            arch = "", features = "spirv:v1.6,{",".join(features)}", wgp = <
             compute = {"|".join(compute)}, storage = {"|".join(storage)}, subgroup = none,
-            subgroup_size_choices = [32], max_workgroup_sizes = [{GPU_WORKGROUP}, 1, 1],
+            subgroup_size_choices = [{target.subgroup_size or 32}],
+            max_workgroup_sizes = [{GPU_WORKGROUP}, 1, 1],
             max_thread_count_per_workgroup = {GPU_WORKGROUP},
             max_workgroup_memory_bytes = {target.workgroup_bytes},
             max_workgroup_counts = [65535, 65535, 65535]>>}}>"""

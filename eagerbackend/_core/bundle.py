@@ -1,9 +1,9 @@
 """Kernel bundles: compiled kernels for one target, in one file.
 
-Format 1 is a zip archive. ``manifest.json`` has ``format``, ``target``, perhaps ``processor``,
-``runtime`` (IREE's major and minor version) and ``kernels``, which maps the SHA-256 of a kernel's
-description and launch convention to a module and a position in it. Each module is a member named by
-its own SHA-256. The format number also stands for the meaning of a description.
+Format 1 is a zip archive. ``manifest.json`` has ``format``, ``target``, perhaps ``processor`` and
+``gpu``, ``runtime`` (IREE's major and minor version) and ``kernels``, which maps the SHA-256 of a
+kernel's description and launch convention to a module and a position in it. Each module is a member
+named by its own SHA-256. The format number also stands for the meaning of a description.
 """
 
 import hashlib
@@ -14,15 +14,19 @@ import shlex
 import zipfile
 import zlib
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 
 from eagerbackend._core.contraction import Attention, Product
-from eagerbackend._core.kernel import KEEPS_NAN, Kernel, Node, launch_convention
-from eagerbackend._core.target import Target
+from eagerbackend._core.kernel import EXACT_HALVES, KEEPS_NAN, Kernel, Node, launch_convention
+from eagerbackend._core.target import CUDA_MATRIX_UNITS, MatrixUnit, Target
 
 FORMAT = 1
 # How the format spells the conventions that it began with.
 _FIRST_CONVENTIONS = {"groups 6": "", "workgroups 6 256 32768 32": " by workgroups of 256"}
+# The fields of a target that decide which kernels a program asks for.
+_CHOOSING_ON_CPU = "features", "processor"
+_CHOOSING_ON_GPU = "vector_registers", "multiprocessors", "subgroup_size", "matrix_units"
 
 
 def _digest(data: bytes) -> str:
@@ -34,11 +38,14 @@ def _runtime_version() -> str:
 
 
 def _spelled(node: Node) -> Node:
-    """The format writes a plain product as its form or its side, and no width of zero."""
+    """The format writes a plain product as its form or its side, and no trailing defaults."""
     own = node.attr
     if isinstance(own, Product) and own == Product(own.form, own.side):
         return node._replace(attr=own.side or own.form)
-    return node._replace(attr=own[:3]) if isinstance(own, Attention) and not own.width else node
+    if isinstance(own, Attention):
+        plain = Attention(*own[:3])
+        return node._replace(attr=next(own[:n] for n in count(3) if own[n:] == plain[n:]))
+    return node
 
 
 def _name_of(kernel: Kernel, target: Target) -> str:
@@ -81,6 +88,11 @@ class Bundle:
     def _read(self, archive: zipfile.ZipFile, manifest: dict) -> None:
         (backend, arch, features), processor = manifest["target"], manifest.get("processor", "")
         self.target = Target(backend, arch, tuple(features), processor=processor)
+        if self.target.is_gpu:
+            units = CUDA_MATRIX_UNITS if arch == "sm_80" else ()
+            gpu = manifest.get("gpu", {"vector_registers": 256, "matrix_units": units})
+            gpu["matrix_units"] = tuple(MatrixUnit(*unit) for unit in gpu["matrix_units"])
+            self.target = self.target._replace(**gpu)
         self._runtime, self._kernels = manifest["runtime"], manifest["kernels"]
         self._modules = {name: archive.read(name) for name, _ in self._kernels.values()}
         if any(_digest(module) != name for name, module in self._modules.items()):
@@ -92,16 +104,21 @@ class Bundle:
             return False
         if own.backend == "cpu":
             return set(own.features) <= set(target.features)
-        if KEEPS_NAN in own.features and KEEPS_NAN not in target.features:
-            return False
-        # Newer NVIDIA GPUs run older PTX. A device never asks for a type that it lacks.
-        return own.backend != "cuda" or own.compute_capability <= target.compute_capability
+        if own.backend == "cuda":  # newer GPUs run older PTX
+            return own.compute_capability <= target.compute_capability
+        return (  # a device never asks for a type that it lacks
+            {KEEPS_NAN, EXACT_HALVES} & set(own.features) <= set(target.features)
+            and own.subgroup_size in (0, target.subgroup_size)
+            and own.workgroup_bytes <= target.workgroup_bytes
+            and set(own.matrix_units) <= set(target.matrix_units)
+        )
 
     def planned_for(self, target: Target) -> Target:
-        """A processor that runs the bundle chooses kernels as the one it was recorded for does."""
-        if target.backend != "cpu" or not self.fits(target):
+        """A device that runs the bundle chooses kernels as the one it was recorded for does."""
+        if not self.fits(target):
             return target
-        return target._replace(features=self.target.features, processor=self.target.processor)
+        fields = _CHOOSING_ON_GPU if target.is_gpu else _CHOOSING_ON_CPU
+        return target._replace(**{name: getattr(self.target, name) for name in fields})
 
     def find(self, kernel: Kernel) -> bytes | None:
         module, position = self._kernels.get(_name_of(kernel, self.target), (None, 0))
@@ -111,7 +128,8 @@ class Bundle:
     def command(self) -> str:
         """The command that records it again. A bundle does not know its script."""
         backend, arch = self.target[:2]
-        target = arch if backend == "cuda" or arch.startswith("x86-64-v") else backend
+        is_named = arch != "spirv" if self.target.is_gpu else arch.startswith("x86-64-v")
+        target = arch if is_named else backend
         return f"eagerbackend bundle --target {target} -o {shlex.quote(str(self.path))} SCRIPT ARGS"
 
     def __str__(self) -> str:
@@ -122,8 +140,11 @@ def write(path: Path, target: Target, binaries: Mapping[Kernel, bytes]) -> None:
     """The file appears whole or not at all."""
     modules = {_digest(binary[1:]): binary[1:] for binary in binaries.values()}
     kernels = {_name_of(kernel, target): (_digest(b[1:]), b[0]) for kernel, b in binaries.items()}
-    manifest = {"format": FORMAT, "target": target[:3], "runtime": _runtime_version()}
+    manifest: dict = {"format": FORMAT, "target": target[:3], "runtime": _runtime_version()}
     manifest |= {"processor": target.processor, "kernels": kernels}
+    if target.is_gpu:
+        manifest["gpu"] = {name: getattr(target, name) for name in _CHOOSING_ON_GPU}
+        manifest["gpu"]["workgroup_bytes"] = target.workgroup_bytes
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -15,6 +15,7 @@ MOST_SQUARES, MOST_SQUARE_CHANNELS = 54, 14336  # of Winograd's; and times their
 
 ProductForm = Literal["dots", "stream", "panels", "tiles"]
 AttentionForm = Literal["dots", "panels", "queries", "keys"]
+DropoutForm = Literal["", "seeds", "bits"]  # see `_core/dropout.py`
 LEAST_DOTTED_DEPTH = 64  # of a product in the form "dots": a vector of bytes
 
 
@@ -45,12 +46,15 @@ class Convolution(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """A whole kernel's work, forward or backward. Its arguments start with the scale."""
+    """A whole kernel's work, forward or backward. Its arguments are the scale, the operands and any
+    mask. On a GPU there follow an alarm if it is causal, and the three operands of a dropout."""
 
     form: AttentionForm  # a CPU's inner loop, or whose tiles a GPU's workgroups take
     is_causal: bool
     has_mask: bool
     width: int = 0  # of a head on a GPU, in tiles
+    slices: int = 1  # of the results' channels, each of which has workgroups of its own
+    dropout: DropoutForm = ""
 
 
 class Recurrence(NamedTuple):

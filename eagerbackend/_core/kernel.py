@@ -19,13 +19,14 @@ SCHEDULE_WORDS = 6
 TRANSPOSE_TILE = 128
 TILE_BYTES = 1536 << 10
 GPU_WORKGROUP = 256
-GPU_WORKGROUP_BYTES = 32 << 10  # the most that a Vulkan kernel takes
+GPU_WORKGROUP_BYTES = 32 << 10  # the least that kernels can do with
 GPU_BUSY_THREADS = 1 << 18  # they fill the largest GPUs
 GPU_GRID_WIDTH = 32768
-GPU_ATTENTION_TILE = 32
+GPU_ATTENTION_TILE, GPU_MOST_CHANNELS = 32, 512
+GPU_FEW_ROWS = 8  # of a product, that one thread can sum for
 CUDA_MOST_WORDS = 512  # of a kernel's arguments
-MATRIX_SHAPE = (16, 8, 16)  # the one that the kernels for matrix units are written for
-KEEPS_NAN = "nan"  # a feature of a Vulkan target
+# Features of a Vulkan target. With the second, its own float16 conversions follow IEEE.
+KEEPS_NAN, EXACT_HALVES = "nan", "f16"
 DYNAMIC = -1
 NO_BUFFER = -1
 
@@ -50,6 +51,10 @@ class Node(NamedTuple):
     reduced dimensions. So does a contraction, whose `attr` is a `Contraction`. An attention node is
     a whole kernel's work, and all its stores name it.
     A ``scan``, which only a CPU has, is a reduce (or a logsum) of the points up to its own.
+
+    Only a GPU has the next two. An ``exchange`` is its first argument at the point whose last
+    coordinate differs in the bits of the second, within a block of `attr` points. A ``bounded`` is
+    its first argument, and ends the loop over the reduced points after as many as the second says.
     """
 
     op: str
@@ -110,10 +115,17 @@ class Kernel(NamedTuple):
     # On a GPU, the neighbours along `vector_dim` that a thread takes at once. They divide its size,
     # and the offset and other strides of each access whose stride there is marked as 1.
     lanes: int = 1
-    # How halves reach a GPU's matrix units: "copied" in runs of 16 aligned bytes, or "staged".
+    # How factors reach a GPU's matrix units: "copied" in runs of 16 aligned bytes, or "staged".
     matrix_form: str = ""
     # On a CPU, runs of accesses that have the same strides, and offsets that go up by one.
     channels: tuple[tuple[int, ...], ...] = ()
+    # On a GPU, the dimensions of a product's few rows, which each thread takes all of, and at most
+    # how many those are.
+    few_rows: tuple[int, ...] = ()
+    most_rows: int = 0
+
+    def first(self, op: str) -> Node | None:
+        return next((node for node in self.nodes if node.op == op), None)
 
     @property
     def contraction(self) -> Node | None:
@@ -128,6 +140,11 @@ class Kernel(NamedTuple):
     def shares_rows(self) -> bool:
         """Whether several threads of a GPU may share a row."""
         return any(self.reduced) and not self.is_scattered and self.contraction is None
+
+    @property
+    def uses_subgroups(self) -> bool:
+        """On a GPU that has them."""
+        return bool(self.shares_rows or self.matrix_form or self.first("exchange"))
 
     @property
     def is_scattered(self) -> bool:

@@ -4,7 +4,20 @@ from typing import NamedTuple
 
 # No kernel's code depends on these fields, but only the choice of kernels.
 PLANNING_FIELDS = """most_buffers largest_buffer wide_from vectors_from most_passes most_work
-    matrix_shapes""".split()
+    multiprocessors""".split()
+
+
+class MatrixUnit(NamedTuple):
+    """A subgroup's product of two blocks of `dtype`, which adds to sums of 32 bits."""
+
+    dtype: str
+    rows: int
+    columns: int
+    depth: int
+
+
+# Two of NVIDIA's `mma` instructions, side by side.
+CUDA_MATRIX_UNITS = MatrixUnit("bf16", 16, 16, 16), MatrixUnit("f16", 16, 16, 16)
 
 
 class Target(NamedTuple):
@@ -23,9 +36,11 @@ class Target(NamedTuple):
     most_work: int = 1 << 60  # of one launch, roughly in instructions
     processor: str = ""  # the vendor and model that a CPU's code is tuned for, if any
     vector_bytes: int = 16  # of a CPU's register
-    vector_registers: int = 16
+    vector_registers: int = 16  # of a thread; a GPU's have 32 bits
     workgroup_bytes: int = 0  # of the memory that a GPU's threads share
-    matrix_shapes: tuple[tuple[int, int, int], ...] = ()  # rows, columns and depth, for halves
+    multiprocessors: int = 128  # of a GPU; that of a large one if the driver does not say
+    subgroup_size: int = 0  # the threads that can hand each other values, if any can
+    matrix_units: tuple[MatrixUnit, ...] = ()  # at most one for a dtype
 
     @property
     def is_gpu(self) -> bool:
@@ -43,6 +58,9 @@ class Target(NamedTuple):
     @property
     def compute_capability(self) -> int:
         return int(self.arch.removeprefix("sm_"))
+
+    def unit_for(self, dtype: str) -> MatrixUnit | None:
+        return next((unit for unit in self.matrix_units if unit.dtype == dtype), None)
 
     def for_compiler(self) -> "Target":
         """All that the compiler is told, and so the target's part of a kernel's key."""

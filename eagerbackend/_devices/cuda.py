@@ -12,7 +12,7 @@ from eagerbackend._devices import reporter, targets
 from eagerbackend._devices.gpu import GpuDevice
 
 _INSTALL = "Install NVIDIA's driver; in a container, give it access to the GPU"
-_HAS_WATCHDOG, _CAPABILITY_MAJOR = 17, 75
+_MULTIPROCESSORS, _HAS_WATCHDOG, _CAPABILITY_MAJOR = 16, 17, 75
 
 
 @functools.cache
@@ -61,7 +61,8 @@ class CudaDevice(GpuDevice):
             raise DeviceError(f"it has compute capability {major}, and 6 is the least")
         has_watchdog = _result_of("cuDeviceGetAttribute", _HAS_WATCHDOG, handle) != 0
         target = targets.cuda(targets.CUDA_ARCHITECTURES[min(major, 8)], has_watchdog=has_watchdog)
-        name = ctypes.create_string_buffer(256)
+        counted = _result_of("cuDeviceGetAttribute", _MULTIPROCESSORS, handle)
+        target, name = target._replace(multiprocessors=counted), ctypes.create_string_buffer(256)
         _call("cuDeviceGetName", name, len(name), handle)
         self.name = name.value.decode()
         memory = _result_of("cuDeviceTotalMem_v2", handle, kind=ctypes.c_uint64)

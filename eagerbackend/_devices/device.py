@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eagerbackend._core import runtime
+from eagerbackend._core import options, runtime
 from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.lock import lock
 from eagerbackend._core.target import Target
@@ -48,6 +48,11 @@ class Device(ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)  # a name is accepted wherever a device is
+
+    @property
+    def planning_target(self) -> Target:
+        bundle = options.current.bundle
+        return bundle.planned_for(self.target) if bundle else self.target
 
     @abstractmethod
     def _start(self) -> Any:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from eagerbackend._core.kernel import GPU_WORKGROUP_BYTES, KEEPS_NAN, MATRIX_SHAPE
-from eagerbackend._core.target import Target
+from eagerbackend._core.kernel import EXACT_HALVES, GPU_WORKGROUP_BYTES, KEEPS_NAN
+from eagerbackend._core.target import CUDA_MATRIX_UNITS, MatrixUnit, Target
 
 ALL_TYPES = ("f64", "i16", "i64", "i8")
 # Some tenths of a second on a small GPU. A display's watchdog resets it after about two seconds.
@@ -60,6 +60,7 @@ def vulkan(
         largest_buffer=min(buffer_range, 2**31 - 1) // 256 * 256,
         vectors_from=_VECTORS_FROM,
         most_work=MOST_WORK,
+        vector_registers=256,
         workgroup_bytes=GPU_WORKGROUP_BYTES,
     )
     return target if is_hardware else target._replace(most_passes=_SOFTWARE_PASSES)
@@ -67,10 +68,17 @@ def vulkan(
 
 def cuda(arch: str, *, has_watchdog: bool) -> Target:
     target = Target("cuda", arch, ALL_TYPES, 24, 1 << 40, 1 << 30, _VECTORS_FROM)
-    target = target._replace(workgroup_bytes=48 << 10)
+    target = target._replace(vector_registers=255, workgroup_bytes=48 << 10, subgroup_size=32)
     if target.compute_capability >= 80:  # the memory is the least that such a GPU has
-        target = target._replace(workgroup_bytes=99 << 10, matrix_shapes=(MATRIX_SHAPE,))
+        target = target._replace(workgroup_bytes=99 << 10, matrix_units=CUDA_MATRIX_UNITS)
     return target._replace(most_work=MOST_WORK) if has_watchdog else target
+
+
+def _with_matrix_units(arch: str, workgroup_bytes: int, byte_depth: int) -> Target:
+    units = MatrixUnit("f16", 16, 16, 16), MatrixUnit("i8", 16, 16, byte_depth)
+    return vulkan((*ALL_TYPES, KEEPS_NAN, EXACT_HALVES), is_hardware=True)._replace(
+        arch=arch, workgroup_bytes=workgroup_bytes, subgroup_size=32, matrix_units=units
+    )
 
 
 def named() -> dict[str, Target]:
@@ -81,5 +89,7 @@ def named() -> dict[str, Target]:
         "cpu": host(),
         **{name: cpu(name, flags) for name, flags in levels.items()},
         "vulkan": vulkan((*ALL_TYPES, KEEPS_NAN), is_hardware=True),
+        "rdna3": _with_matrix_units("rdna3", 64 << 10, 16),
+        "rtx": _with_matrix_units("rtx", 48 << 10, 32),
         **{name: cuda(arch, has_watchdog=True) for name, arch in architectures.items()},
     }

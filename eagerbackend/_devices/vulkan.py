@@ -6,12 +6,13 @@ from typing import Any
 from eagerbackend._core import runtime
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.kernel import GPU_WORKGROUP, GPU_WORKGROUP_BYTES, Kernel
-from eagerbackend._devices import reporter, targets, vulkan_adapters
+from eagerbackend._devices import reporter, vulkan_adapters
 from eagerbackend._devices.gpu import GpuDevice
 from eagerbackend._devices.vulkan_adapters import adapters
 
 _NEEDS = {
     "maxComputeWorkGroupInvocations": GPU_WORKGROUP,
+    "maxComputeWorkGroupSize": GPU_WORKGROUP,
     "maxComputeSharedMemorySize": GPU_WORKGROUP_BYTES,
 }
 _SPIRV_MAGIC = struct.pack("<I", 0x07230203)
@@ -26,13 +27,7 @@ class VulkanDevice(GpuDevice):
         for name, least in _NEEDS.items():
             if limits[name] < least:
                 raise DeviceError(f"its {name} is {limits[name]}, and {least} is the least")
-        target = targets.vulkan(
-            adapter.features,
-            buffer_range=min(limits["maxStorageBufferRange"], adapter.largest_allocation),
-            bindings=limits["maxPerStageDescriptorStorageBuffers"],
-            is_hardware=adapter.is_hardware,
-        )
-        super().__init__("vulkan", index, target, adapter.memory.local_bytes)
+        super().__init__("vulkan", index, adapter.target, adapter.memory.local_bytes)
 
     def _start(self) -> Any:
         adapter, memory = self._adapter, self._adapter.memory
@@ -42,8 +37,8 @@ class VulkanDevice(GpuDevice):
         return runtime.VulkanStream(str(self), self.target.most_work, find, device, choices)
 
     def load(self, binary: bytes, kernel: Kernel) -> Any:
-        name = b"kernel%d" % binary[0]
-        return self.stream.load(_shader_with(name, binary), name, len(kernel.buffers))
+        name, size = b"kernel%d" % binary[0], self.target.subgroup_size * kernel.uses_subgroups
+        return self.stream.load(_shader_with(name, binary), name, len(kernel.buffers), size)
 
     def driver_memory(self) -> reporter.DriverMemory:
         return vulkan_adapters.driver_memory(self._adapter)

@@ -4,12 +4,20 @@ import threading
 
 import torch
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import options, torch_internals
+from eagerbackend._devices import registry
 
+TORCH_DRAWS = "random numbers are drawn by torch"
 default_generators: list[torch.Generator] = []  # of the devices named ``cuda``
 _advancing = threading.RLock()
 _SPREAD = 0x9E3779B97F4A7C15  # keeps the keys of nearby seeds far apart
 _OFFSET_STEP = 4  # CUDA's offsets are multiples of it
+
+
+def kernels_draw(*, is_named: bool) -> bool:
+    """From the default generator."""
+    wanted = options.current.kernel_random
+    return registry.torch_type == "cuda" and is_named if wanted is None else wanted
 
 
 def for_cuda(index: int, generator: torch.Generator | None) -> tuple[int, int]:

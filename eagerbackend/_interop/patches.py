@@ -13,8 +13,9 @@ from eagerbackend._core.exiting import at_last
 from eagerbackend._core.torch_internals import TensorBase, without_modes
 from eagerbackend._core.wrapping import Function, around, patch
 from eagerbackend._devices import registry
+from eagerbackend._devices.device import Device
 from eagerbackend._frontend import tensor as tensors
-from eagerbackend._frontend.composed import composites, single_cells
+from eagerbackend._frontend.composed import attention_dropout, composites, single_cells
 from eagerbackend._frontend.subclasses import has_own_dispatch
 from eagerbackend._frontend.tensor import Tensor
 from eagerbackend._interop import (
@@ -37,9 +38,15 @@ from eagerbackend._runtime.flush import run_all
 _installing = threading.RLock()
 
 
-def install() -> None:
+def install(device: Device | None = None) -> None:
+    """With those that only this `device` needs, and that would cost other programs time."""
     with _installing:  # the first uses may come from several threads at once
         _install()
+        if device is not None and device.target.is_gpu:
+            _install_for_gpus()
+
+
+_install_for_gpus = functools.cache(attention_dropout.override)
 
 
 @functools.cache

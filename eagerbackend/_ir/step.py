@@ -80,7 +80,12 @@ class Step(NamedTuple):
     @property
     def is_elementwise(self) -> bool:
         """A convolution with one term has no reduced dimension either."""
-        return not (any(self.reduced) or self.contractions)
+        return not (any(self.reduced) or self.contractions or self.exchanges)
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether its points hand each other values along the last dimension, which must stay."""
+        return any(node.op == "exchange" for node in self.nodes)
 
     @property
     def gathered(self) -> set[int]:

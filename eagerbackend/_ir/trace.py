@@ -166,9 +166,12 @@ class Trace:
         total = Value("product", work, shape, tuple(operands), product)
         return self._stored([total], dims, kept, order + dims, parts)[0]
 
-    def whole_kernel(self, node: Value, reduced: Sequence[int], outs: Sequence[Value]) -> None:
+    def whole_kernel(
+        self, node: Value, reduced: Sequence[int], outs: Sequence[Value], parts: int = 1
+    ) -> None:
         """A step that is neither fused nor reordered: `node` computes all the `outs`."""
-        self.steps.append(_step(node.shape, reduced, [(out, node) for out in outs]))
+        step = _step(node.shape, reduced, [(out, node) for out in outs])
+        self.steps.append(step._replace(parts=parts))
 
     def _reduce_by_halves(self, kind: str, value: Value, dims: Sequence[int], kept: Shape) -> Value:
         dim = max(dims, key=value.shape.__getitem__)

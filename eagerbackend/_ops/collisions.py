@@ -1,15 +1,17 @@
 """Writes whose places may collide. One thread takes them in torch's order, for each column.
 
-Where that would leave a GPU a few threads and a long loop, the places are sorted, and each run of
-equal ones is joined in blocks. That needs no atomics, so every launch gives the same bits.
+On a GPU each run of equal places has threads of its own, which keep that order. Where there are
+too many places to compare each with each, they are sorted, and runs are joined in blocks. Neither
+needs atomics, so every launch gives the same bits.
 A CPU's threads share the terms of an extreme or of integers, whose order does not matter.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE
-from eagerbackend._core.kernel import Accumulation, identity_of, kind_of
+from eagerbackend._core.kernel import GPU_BUSY_THREADS, Accumulation, identity_of, kind_of
 from eagerbackend._core.sizes import larger, smaller
 from eagerbackend._ir.step import IndexMap
 from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
@@ -23,6 +25,8 @@ from eagerbackend._ops.sorting import first_in_order
 NO_ACCUMULATION = "there is no kernel that accumulates in this dtype"
 _BLOCK = 32
 _THIN = 32  # with so many places for each column, sorting them is quicker
+_SHORT_LOOP, _LONG_LOOP = 32, 256  # that is quicker than comparing the places, or sorting them
+_FEW_COLUMNS, _MOST_COMPARED = 2048, 1 << 27
 _FEWEST_SHARED, _MOST_SHARES = 1 << 16, 8
 _TERMS_A_COPY = 2  # for each element of the target, which pay for filling the copy and joining it
 _JOINS = {"sum": Value.__add__, "prod": Value.__mul__, "max": f.maximum, "min": f.minimum}
@@ -79,18 +83,94 @@ def put_shifted(
     if call.target.is_gpu and 0 not in shape:
         if not accumulate and _changing(value.expand(shape)).isdisjoint(serial):
             serial = []  # whichever write wins, it is the same
-        elif _is_worth_sorting(call, origin, serial):
+        elif _is_worth_sorting(call, origin, shift, serial, accumulate):
             shift, value = shift.expand(shape), value.expand(shape)
             value = _outcome(call, origin, shift, value, serial, accumulate).to(origin.dtype)
             serial, accumulate = [], False
+        elif _is_worth_comparing(call, origin, shift, serial):
+            return _put_by_runs(call, origin, shift.expand(shape), value, serial, accumulate)
     call.scatter(origin, shift, value, serial, accumulate=accumulate)
 
 
-def _is_worth_sorting(call: Call, origin: Value, serial: Sequence[int]) -> bool:
-    """It takes a buffer with a total for each point."""
-    points, places = math.prod(origin.shape), math.prod(origin.shape[dim] for dim in serial)
-    is_thin = places > GPU_SERIAL_LIMIT and places > _THIN * (points // places)
-    return is_thin and points * ITEMSIZE[origin.promoted().dtype] <= call.target.largest_buffer
+def _places_and_columns(origin: Value, serial: Sequence[int]) -> tuple[int, int]:
+    places = math.prod(origin.shape[dim] for dim in serial)
+    return places, math.prod(size for dim, size in enumerate(origin.shape) if dim not in serial)
+
+
+def _is_worth_sorting(
+    call: Call, origin: Value, shift: Value, serial: Sequence[int], accumulate: Accumulation
+) -> bool:
+    """It takes a buffer with a total for each point, and does not round a half after each term."""
+    places, columns = _places_and_columns(origin, serial)
+    if places * columns * ITEMSIZE[origin.promoted().dtype] > call.target.largest_buffer:
+        return False
+    if places > GPU_SERIAL_LIMIT and places > _THIN * columns:
+        return True
+    is_long = places > _LONG_LOOP and columns < _FEW_COLUMNS
+    is_rounded = accumulate and origin.dtype in HALVES
+    return is_long and not (is_rounded or _is_worth_comparing(call, origin, shift, serial))
+
+
+def _is_worth_comparing(call: Call, origin: Value, shift: Value, serial: Sequence[int]) -> bool:
+    places, columns = _places_and_columns(origin, serial)
+    if places <= _SHORT_LOOP or 4 * columns >= GPU_BUSY_THREADS:
+        return False
+    stretch, keys = smaller(places, GPU_SERIAL_LIMIT), _keys(shift.expand(origin.shape), serial)
+    fits = places * columns * ITEMSIZE[origin.dtype] <= call.target.largest_buffer
+    return fits and stretch**2 * (math.prod(keys.shape) // places) <= _MOST_COMPARED
+
+
+def _keys(shift: Value, serial: Sequence[int]) -> Value:
+    """Once for all the columns that share them."""
+    for shared in sorted(set(range(shift.rank)) - _changing(shift) - set(serial)):
+        shift = shift.narrow(shared, 0, 1)
+    return shift
+
+
+def _flat(call: Call, x: Value, serial: Sequence[int]) -> Value:
+    """A copy in which the `serial` dimensions are one."""
+    dim, sizes = serial[0], [x.shape[d] for d in serial]
+    stored = call.temporary(
+        x.dtype, (*x.shape[:dim], math.prod(sizes), *x.shape[dim + len(sizes) :])
+    )
+    call.write(stored.unflatten(dim, sizes), x)
+    return stored
+
+
+def _put_by_runs(
+    call: Call,
+    origin: Value,
+    shift: Value,
+    value: Value,
+    serial: Sequence[int],
+    accumulate: Accumulation,
+) -> None:
+    """A stretch at a time. The first of each run of equal places writes them all, in order."""
+    dim, value = serial[0], value.expand(origin.shape)
+    all_keys = _flat(call, _keys(shift, serial), serial)
+    is_plain = len(serial) == 1 and value.op == "load" and not value.args
+    values = value if is_plain else _flat(call, value, serial)
+    for inner in reversed(serial[1:]):
+        origin = origin.narrow(inner, 0, 1).squeeze([inner])
+    origin, start, count = origin.narrow(dim, 0, 1).unsqueeze(dim), 0, values.shape[dim]
+    while start < count:
+        length = smaller(count - start, GPU_SERIAL_LIMIT)
+        keys, terms = (x.narrow(dim, start, length) for x in (all_keys, values))
+        own, other = keys.unsqueeze(dim + 1), keys.unsqueeze(dim)
+        first, second = (call.coordinate(x.shape, d) for x, d in ((own, dim), (other, dim + 1)))
+        counted = other < own, other.eq(own) & (second < first), other.eq(own)
+        lower, earlier, equal = call.reduce_together(
+            "sum", [x.to(first.dtype) for x in counted], [dim + 1], length
+        )
+        order = call.temporary(first.dtype, other.shape)
+        ranks = shift_along(call, order, dim + 1, lower + earlier)
+        put_shifted(call, order.narrow(dim + 1, 0, 1), ranks, first, [], False)
+        sources = take_along(call, order, dim + 1, lower + second)
+        term = take_along(call, terms.unsqueeze(dim), dim + 1, sources)
+        turns = where(earlier.eq(0), equal, 0)
+        place = Value("bounded", own.dtype, own.shape, (own, turns))
+        call.scatter(origin.expand(term.shape), place, term, [dim + 1], accumulate=accumulate)
+        start += GPU_SERIAL_LIMIT
 
 
 def _changing(x: Value) -> set[int]:
@@ -115,20 +195,12 @@ def _outcome(
 ) -> Value:
     """For each point, what its place holds after all the writes."""
     dim, sizes = serial[0], [origin.shape[d] for d in serial]
-    count = math.prod(sizes)
-
-    def flat(x: Value) -> Value:
-        shape = *x.shape[:dim], count, *x.shape[dim + len(sizes) :]
-        stored = call.temporary(x.dtype, shape)
-        call.write(stored.unflatten(dim, sizes), x)
-        return stored
+    count, keys = math.prod(sizes), _keys(shift, serial)
+    flat = functools.partial(_flat, call, serial=serial)
 
     def backwards(x: Value) -> Value:
         return x.narrow(dim, count - 1, count, -1)
 
-    keys = shift
-    for shared in sorted(set(range(shift.rank)) - _changing(shift) - set(serial)):
-        keys = keys.narrow(shared, 0, 1)  # so that columns share one sort
     if not accumulate:  # the last write wins
         *_, leaders = _runs(call, backwards(flat(keys)), dim)
         last = call.number(count - 1, leaders.dtype) - backwards(leaders)

@@ -3,22 +3,23 @@
 import math
 
 from eagerbackend._core.contraction import Product
-from eagerbackend._core.dtypes import HALVES
+from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._core.kernel import GPU_FEW_ROWS
 from eagerbackend._core.sizes import larger, smaller
+from eagerbackend._core.target import Target
 from eagerbackend._ir.trace import GPU_SERIAL_LIMIT
 from eagerbackend._ir.value import Value, broadcast_shapes, where
 from eagerbackend._ops.rule import Call
 
-_NARROWEST = 16
-_BUSY_WORKGROUPS = 128
+_NARROWEST, _WIDE = 16, 64
 _PASSES_A_TERM = 5
 _LEAST_SHARE = 512  # of a sum that is split
 
 
-def _fills(side: int, narrowest: int, outputs: int, depth: int) -> bool:
-    """Whether tiles of this side are mostly inside the result, and enough to fill a GPU."""
+def _fills(target: Target, side: int, narrowest: int, outputs: int, depth: int) -> bool:
+    """Whether tiles of this side are mostly inside the result, and enough to fill the GPU."""
     shares = larger(depth // _LEAST_SHARE, 1)
-    return narrowest >= side * 3 // 4 and outputs * shares >= _BUSY_WORKGROUPS * side**2
+    return narrowest >= side * 3 // 4 and outputs * shares >= target.multiprocessors * side**2
 
 
 def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None) -> Value:
@@ -33,7 +34,13 @@ def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None)
         return math.prod(sizes[dim] for dim in kept if others[dim] == 1)
 
     rows, columns = own_size(a, b), own_size(b, a)
-    is_tiled = a.is_float and 0 not in shape and depth > 1 and smaller(rows, columns) >= _NARROWEST
+    target, narrowest = call.target, smaller(rows, columns)
+    has_units = a.dtype == b.dtype and target.unit_for(a.dtype) is not None
+    # A thread sums for fewer rows itself, so in either form a wide weight is read once.
+    is_wide = narrowest >= _NARROWEST or (
+        narrowest > GPU_FEW_ROWS and larger(rows, columns) >= _WIDE
+    )
+    is_tiled = (a.is_float or has_units) and 0 not in shape and depth > 1 and is_wide
     if is_tiled and only is not None:  # it has to go with the second factor
         a, b = (a, b) if own_size(only, b) == 1 else (b, a)
         is_tiled = own_size(only, b) == 1
@@ -43,11 +50,11 @@ def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None)
         serial = GPU_SERIAL_LIMIT if outputs >= 4096 else 0  # enough threads with the sum whole
         return call.reduce("sum", terms, dims, serial)
 
-    least = 64 if a.dtype in HALVES else 32  # matrix units are fast enough to waste some of a tile
-    sides = (128, 64) if work == "f32" else (64,)
-    side = next((n for n in sides if _fills(n, smaller(rows, columns), outputs, depth)), least)
-    for_parallelism = smaller(2 * _BUSY_WORKGROUPS * side**2 // outputs, depth // _LEAST_SHARE)
-    parts = larger(for_parallelism, depth // (call.target.most_passes // _PASSES_A_TERM) + 1)
+    least = 64 if has_units else 32  # matrix units are fast enough to waste some of a tile
+    sides = (128, 64) if ITEMSIZE[work] == 4 and target.vector_registers > 128 else (64,)
+    side = next((n for n in sides if _fills(target, n, narrowest, outputs, depth)), least)
+    busy = smaller(2 * target.multiprocessors * side**2 // outputs, depth // _LEAST_SHARE)
+    parts = larger(busy, depth // (target.most_passes // _PASSES_A_TERM) + 1)
     factors = a.to(work), (b if only is None else where(only, b, 0)).to(work)
     operands = factors if only is None else (*factors, only)
     return call.product(operands, dims, kept, Product("tiles", side), parts)

@@ -5,6 +5,9 @@ within blocks of blocks, and so on. An element takes its own block's running tot
 what precedes it on each level, from the inside out. So the last element of a block has the very
 number that the next block starts from: a neutral term changes nothing, and terms that all push one
 way give totals that never step back.
+
+Where a GPU has subgroups, a block of terms that lie side by side is joined as a tree, by the same
+rule: its threads hand each other the total of each lower half.
 """
 
 import functools
@@ -12,7 +15,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from eagerbackend._ir.value import Value, apply, where
+from eagerbackend._ir.value import Value, apply, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.indexing import take_along
 from eagerbackend._ops.rule import Call
@@ -38,8 +41,7 @@ def _stored(call: Call, total: Total) -> Total:
     rank = total[0].rank
     memory = call.temporary(total[0].dtype, (*total[0].shape, len(total)))
     parts = tuple(memory.narrow(rank, i, 1).squeeze([rank]) for i in range(len(total)))
-    for part, value in zip(parts, total, strict=True):
-        call.write(part, value)
+    call.write_together(list(zip(parts, total, strict=True)))
     return parts
 
 
@@ -66,19 +68,42 @@ def _totals(call: Call, x: Value, dim: int, term: Term, algebra: _Algebra) -> To
             total = _either(place <= last, algebra.join(total, at(place)), total)
         return total
 
-    block = places(x.shape[dim])
-    total, count = within_block(terms_at, block), (x.shape[dim] - 1) // _BLOCK
-    if count == 0:
+    def as_tree(first: Value, size: int) -> Total:
+        if size == 1:
+            return terms_at(first)
+        return algebra.join(as_tree(first, size // 2), as_tree(first + size // 2, size // 2))
+
+    size = min(call.target.subgroup_size, _BLOCK)
+    is_tree = size and math.prod(x.shape[dim + 1 :]) == 1 and x.shape[dim] >= _BLOCK
+    size, block = size if is_tree else _BLOCK, places(x.shape[dim])
+    if is_tree:
+        total = _by_exchanges(algebra, algebra.lift(term(x)), block, size)
+    else:
+        total = within_block(terms_at, block)
+    if (count := (x.shape[dim] - 1) // size) == 0:
         return total
-    blocks = _stored(call, algebra.tidy(within_block(terms_at, places(count, _BLOCK) + _BLOCK - 1)))
+    firsts = places(count, size)
+    whole = as_tree(firsts, size) if is_tree else within_block(terms_at, firsts + size - 1)
+    blocks, block = _stored(call, algebra.tidy(whole)), apply("quotient", block, size)
     while True:
         running = within_block(functools.partial(parts_at, blocks), places(count))
-        running, block = _stored(call, algebra.tidy(running)), apply("quotient", block, _BLOCK)
+        running = _stored(call, algebra.tidy(running))
         joined = algebra.join(parts_at(running, block - 1), total)
         total, count = _either((block & (_BLOCK - 1)).ne(0), joined, total), count // _BLOCK
         if count == 0:
             return total
         blocks = tuple(part.narrow(dim, _BLOCK - 1, count, _BLOCK) for part in running)
+        block = apply("quotient", block, _BLOCK)
+
+
+def _by_exchanges(algebra: _Algebra, total: Total, place: Value, size: int) -> Total:
+    """The running totals within blocks of this size, from each point's own term."""
+    for half in (1 << n for n in range(size.bit_length() - 1)):
+        flipped = place ^ ((place & -2 * half) | (half - 1))  # to the last of the lower half
+        shape = broadcast_shapes(place.shape, *(x.shape for x in total))
+        lower = tuple(Value("exchange", x.dtype, shape, (x, flipped), size) for x in total)
+        total = _either((place & half).ne(0), algebra.join(lower, total), total)
+    return total
 
 
 def _first_exit(call: Call, dim: int, is_out: Value, is_low: Value) -> tuple[Value, Value]:

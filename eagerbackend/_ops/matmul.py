@@ -89,12 +89,14 @@ def _bytes_beat_native(target: Target, a: Any, b: Any) -> bool:
 
 @gpu_rule("_int_mm", beats_native=_bytes_beat_native)
 def byte_matmul(call: Call, a: Value, b: Value) -> Value:
-    """A GPU has tiles only for floats, so those take the sum in stretches that they get right."""
+    """Without matrix units for bytes, a GPU sums floats in stretches that they get right."""
     depth, most = a.shape[1], _EXACT_TERMS // 2 if "u8" in (a.dtype, b.dtype) else _EXACT_TERMS
     if call.target.is_host:
         if b.dtype == "i8" and tiled.takes_bytes(call.target, depth):
             return tiled.byte_product(call, a, transposed(b))
         return call.sum(a.promoted().unsqueeze(2) * b.promoted(), [1]).squeeze([1])
+    if a.dtype == b.dtype == "i8" and call.target.unit_for("i8"):
+        return matmul(call, a, b)
     if not 0 < depth <= most * _MOST_EXACT_SUMS:
         return matmul(call, a.promoted(), b.promoted())
     start, total = 0, constant(0, "i32")

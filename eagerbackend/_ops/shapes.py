@@ -254,7 +254,10 @@ def _heads(*arguments: Any) -> list[int]:
     return [x.shape[1] for x in arguments if isinstance(x, Layout)]
 
 
-@_shapes("_scaled_dot_product_flash_attention_for_cpu", kept=_heads)
+_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+@_shapes(f"{_FLASH} dropout_attention", kept=_heads)
 def _attention(
     probed: Any, query: Layout, key: Layout, value: Layout, *_: Any, **__: Any
 ) -> Shapes:
@@ -262,7 +265,7 @@ def _attention(
     return None if query.shape[1] % key.shape[1] else [(*rows, value.shape[3]), rows]
 
 
-@_shapes("_scaled_dot_product_flash_attention_for_cpu_backward", kept=_heads)
+@_shapes(f"{_FLASH}_backward dropout_attention_backward", kept=_heads)
 def _attention_backward(probed: Any, grad: Layout, *operands: Layout, **_: Any) -> Shapes:
     return _attention(probed, *operands[:3]) and [x.shape for x in operands[:3]]
 

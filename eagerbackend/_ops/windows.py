@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from eagerbackend._core.sizes import larger
 from eagerbackend._ir.value import Number, Value, apply
 from eagerbackend._ops import formulas as f
 from eagerbackend._ops.rule import Call
@@ -118,6 +119,14 @@ def phases(s: Slide) -> list[Phase]:
         back = Slide(s.outputs, places, count, 1, padding, s.dilation * step // s.stride)
         found.append(Phase(first, places, back, last, step))
     return found
+
+
+def margins_of(s: Slide, own: Sequence[Phase]) -> Slide:
+    """How to pad the outputs so that the way back of each phase stays inside."""
+    backs = [phase.back for phase in own if phase.back]
+    before = functools.reduce(larger, (back.padding for back in backs), 0)
+    ends = (back.outputs + back.span - 1 - back.padding for back in backs)
+    return Slide(s.outputs, before + functools.reduce(larger, ends, 1), 1, 1, before, 1)
 
 
 def _as_pair(x: Value, pair: int, count: int) -> Value:

@@ -95,7 +95,7 @@ def plan_for(
         traced = [_traced(guards, op) for op in (*_renumbered(ops, task), *makers)]
         images = {slot: Image.of(traced[maker], o) for slot, maker, o in _local(task).values()}
         plan, outputs = sizing.sized_plan(
-            device.target, traced[: len(task.ops)], task.wanted, images, traced_threads
+            device.planning_target, traced[: len(task.ops)], task.wanted, images, traced_threads
         )
         formula = guards.formula(outputs)
         assert formula.evaluate(inputs) is not None

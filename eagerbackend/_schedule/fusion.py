@@ -42,7 +42,7 @@ class Group:
         self.products = [node.attr for node in step.contractions]
         self.stands_alone = any(node.op != "product" for node in step.contractions)
         self.convolved = convolutions.operands_of(step)  # their index maps do not tell all
-        self.scatters = step.is_irregular
+        self.scatters, self.exchanges = step.is_irregular, step.exchanges
         self.cost = sum(map(cost_of, step.nodes))
         self.reductions = int(any(step.reduced))
         self.passes = sum(
@@ -82,6 +82,7 @@ class Group:
         self.passes += later.passes
         self.convolved = self.convolved | later.convolved
         self.scatters |= later.scatters
+        self.exchanges |= later.exchanges
         self.cost += later.cost
         self.scalar_count += later.scalar_count
         self.unplaced_maps = self.unplaced_maps | later.unplaced_maps
@@ -258,6 +259,10 @@ def _join(first: Group, second: Group) -> Group | None:
     if axes is None:
         return None
     a, b = first.on_axes(axes[0]), second.on_axes(axes[1])
+    for before, after in (first, a), (second, b):
+        is_plain = not (reductions or a.products or b.products or a.scatters or b.scatters)
+        if before.exchanges and not (is_plain and before.sizes[-1] == after.sizes[-1]):
+            return None
     if (a.products or b.products) and not _keeps_tiles(first, second, a, b):
         return None
     for operand in (a.written & b.footprint.keys()) | (b.written & a.footprint.keys()):
@@ -270,7 +275,7 @@ def _join(first: Group, second: Group) -> Group | None:
 
 def _keeps_tiles(first: Group, second: Group, a: Group, b: Group) -> bool:
     """Whether products lose nothing by the join, which makes `a` and `b` of the two groups. They
-    take other products like them, and elementwise work along their rows."""
+    take other products like them, and elementwise work, which on a CPU goes along their rows."""
     if not first.products:
         first, second, a, b = second, first, b, a
     if len(a.sizes) != len(first.sizes) and not convolutions.has_same_tiles(first.steps, a.steps):
@@ -282,7 +287,8 @@ def _keeps_tiles(first: Group, second: Group, a: Group, b: Group) -> bool:
     maps = (access for step in b.steps.values() for access in step.index_maps())
     is_epilogue = not b.reductions and math.prod(second.sizes) == math.prod(a.kept_sizes)
     steps = (access.strides[: len(a.kept_sizes)][-1:] for access in maps)
-    return is_epilogue and all(step in ((), (0,), (1,)) for step in steps)
+    is_along_rows = a.products[0].form == "tiles" or all(s in ((), (0,), (1,)) for s in steps)
+    return is_epilogue and is_along_rows
 
 
 def _sides(group: Group) -> tuple[str, list[bool]]:

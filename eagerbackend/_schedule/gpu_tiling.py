@@ -27,11 +27,19 @@ def _threads_per_row(kernel: Kernel, rows: int, steps: int) -> int:
     return next(size for size in (GPU_WORKGROUP, 64, 16, 4, 1) if size == 1 or wanted >= size)
 
 
+def points_visited(kernel: Kernel, geometry: Geometry) -> int:
+    """Bounded loops make one turn each, on average."""
+    is_bounded, sides = kernel.first("bounded"), zip(geometry.sizes, kernel.reduced, strict=True)
+    return math.prod(size for size, is_reduced in sides if not (is_bounded and is_reduced))
+
+
 def workgroups(kernel: Kernel, geometry: Geometry) -> tuple[int, int, int]:
     """Their number, the threads of a row, and roughly the instructions of a workgroup."""
     sizes, node, per_row = geometry.sizes, kernel.contraction, 1
     if node is None:
-        vectors = *sizes[:-1], sizes[-1] // kernel.lanes
+        block = exchange.attr if (exchange := kernel.first("exchange")) else 1
+        vectors = [1 if dim in kernel.few_rows else n for dim, n in enumerate(sizes)]
+        vectors[-1] = (vectors[-1] // kernel.lanes + block - 1) // block * block
         rows = math.prod(n for n, flag in zip(vectors, kernel.reduced, strict=True) if not flag)
         rows *= geometry.parts
         if kernel.shares_rows:
@@ -45,4 +53,5 @@ def workgroups(kernel: Kernel, geometry: Geometry) -> tuple[int, int, int]:
         batch, heads, members, queries, keys, _ = sizes
         rows, repeats = (keys, 1) if node.attr.form == "keys" else (queries, members)
         groups, cost = batch * heads * repeats * -(-rows // attention_rows(kernel)), 8
-    return groups, per_row, larger(math.prod(sizes) * cost // groups, 1)
+        groups, cost = groups * geometry.parts * node.attr.slices, cost * node.attr.slices
+    return groups, per_row, larger(points_visited(kernel, geometry) * cost // groups, 1)

@@ -1,12 +1,14 @@
 """The forms of a GPU kernel that depend on a launch's sizes and alignment."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE
 from eagerbackend._core.kernel import (
     DYNAMIC,
+    GPU_FEW_ROWS,
     NO_BUFFER,
     Access,
     Geometry,
@@ -17,13 +19,16 @@ from eagerbackend._core.kernel import (
 )
 from eagerbackend._core.sizes import larger
 from eagerbackend._core.target import Target
+from eagerbackend._schedule.gpu_tiling import points_visited
+
+_FEWEST_COLUMNS, _FEWEST_WEIGHTS = 16, 1 << 12  # that are worth a kernel for few rows
 
 
 def needs_width(kernel: Kernel, geometry: Geometry, limit: int) -> bool:
     """Whether a count or a position in a GPU's launch can reach `limit`."""
     sizes, node = geometry.sizes, kernel.contraction
     if node is None:
-        counts = [math.prod(sizes)]
+        counts = [points_visited(kernel, geometry)]
     else:  # its loops never count the whole iteration space
         sides = zip(sizes, kernel.reduced, strict=True)
         counts = [math.prod(sizes) // (kept := math.prod(n for n, flag in sides if not flag)), kept]
@@ -50,6 +55,8 @@ def with_lanes(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
     lanes = 8 if is_narrow and target.backend == "cuda" else 4
     if target.vectors_from is None or kernel.is_scattered or (node and node.op != "product"):
         return kernel
+    if kernel.first("exchange"):
+        return kernel
     if math.prod(sizes[: dim + 1]) < target.vectors_from or sizes[dim] % lanes:
         return kernel
     if node and dim in sides_of(kernel)[0]:
@@ -73,48 +80,104 @@ def with_lanes(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
 
 def _accesses_by_element(kernel: Kernel) -> set[int]:
     """All but those that only a product's factors use."""
-    needed = {store.value for store in kernel.stores}
-    for number, node in reversed(list(enumerate(kernel.nodes))):
-        if number in needed and node.op != "product":
-            needed.update(node.args)
-    leaves = (kernel.nodes[i] for i in needed if kernel.nodes[i].op in ("load", "index"))
-    return {node.attr for node in leaves} | {store.access for store in kernel.stores}
+    read = _accesses_under(kernel, *(store.value for store in kernel.stores), but="product")
+    return read | {store.access for store in kernel.stores}
 
 
-def for_matrix_units(kernel: Kernel, geometry: Geometry) -> Kernel:
-    if (node := kernel.contraction) is None:
+def with_few_rows(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
+    """If its sums are products with a few rows, each thread takes all of those."""
+    terms = _plain_products(kernel) if kernel.shares_rows else []
+    if not terms:
         return kernel
-    form = (_product_form if node.op == "product" else _attention_form)(kernel, node, geometry)
-    return kernel._replace(matrix_form=form)
+    sizes, kept = geometry.sizes, [d for d, flag in enumerate(kernel.reduced) if not flag]
+
+    def idle_dims(factor: int) -> frozenset[int]:
+        maps = [geometry.strides[access] for access in _accesses_under(kernel, factor)]
+        return frozenset(d for d in kept if sizes[d] > 1 and all(own[d] == 0 for own in maps))
+
+    def count(dims: frozenset[int]) -> int:
+        return math.prod(sizes[dim] for dim in dims)
+
+    sides = {tuple(sorted(map(idle_dims, term.args), key=count)) for term in terms}
+    (rows, columns), *others = sides
+    if others or not rows or rows & columns or kernel.vector_dim in rows:
+        return kernel
+    if count(rows) > GPU_FEW_ROWS or count(columns) < _FEWEST_COLUMNS:
+        return kernel
+    most = next(n for n in (2, 4, GPU_FEW_ROWS) if count(rows) <= n)
+    sums = len(terms) * most * (1 if kernel.reduced[-1] else kernel.lanes)
+    if 2 * sums > target.vector_registers + 1 or math.prod(sizes) < _FEWEST_WEIGHTS * count(rows):
+        return kernel
+
+    def marked(access: Access, strides: tuple[int, ...]) -> Access:
+        kinds = enumerate(zip(access.strides, strides, strict=True))
+        return Access(access.buffer, tuple(0 if d in rows and not s else k for d, (k, s) in kinds))
+
+    accesses = tuple(map(marked, kernel.accesses, geometry.strides))
+    return kernel._replace(accesses=accesses, few_rows=tuple(sorted(rows)), most_rows=most)
 
 
-def _product_form(kernel: Kernel, node: Node, geometry: Geometry) -> str:
+def _plain_products(kernel: Kernel) -> list[Node]:
+    """The terms of its sums, if all are products, and it stores only what follows from the sums."""
+    sums = [node for node in kernel.nodes if node.op == "reduce"]
+    terms = [kernel.nodes[node.args[0]] for node in sums]
+    below = (kernel.nodes[i] for node in sums for i in _nodes_under(kernel, node.args))
+    strides = (kernel.accesses[store.access].strides for store in kernel.stores)
+    is_plain = (
+        all((node.attr, term.op) == ("sum", "mul") for node, term in zip(sums, terms, strict=True))
+        and not any(node.op == "reduce" for node in below)
+        and not any(any(itertools.compress(own, kernel.reduced)) for own in strides)
+    )
+    return terms if is_plain else []
+
+
+def _nodes_under(kernel: Kernel, roots: Iterable[int], but: str = "") -> set[int]:
+    needed = set(roots)
+    for number, node in reversed(list(enumerate(kernel.nodes))):
+        if number in needed and node.op != but:
+            needed.update(node.args)
+    return needed
+
+
+def _accesses_under(kernel: Kernel, *roots: int, but: str = "") -> set[int]:
+    nodes = (kernel.nodes[number] for number in _nodes_under(kernel, roots, but))
+    return {node.attr for node in nodes if node.op in ("load", "index")}
+
+
+def for_matrix_units(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
+    if (node := kernel.contraction) is None or not target.matrix_units:
+        return kernel
+    choose = _product_form if node.op == "product" else _attention_form
+    return kernel._replace(matrix_form=choose(kernel, node, geometry, target))
+
+
+def _product_form(kernel: Kernel, node: Node, geometry: Geometry, target: Target) -> str:
     casts = [kernel.nodes[arg] for arg in node.args[:2]]
     if node.attr.side < 64 or any(cast.op != "cast" for cast in casts):
         return ""
     factors = [cast.args[0] for cast in casts]
-    if not _are_one_half(kernel.nodes[factor].dtype for factor in factors):
+    dtype, other = (kernel.nodes[factor].dtype for factor in factors)
+    sum_type = "f32" if dtype in HALVES else "i32"
+    if dtype != other or node.dtype != sum_type or not target.unit_for(dtype):
         return ""
 
     def is_copied(factor: int, side: list[int]) -> bool:
         load = kernel.nodes[factor]
         dim = side[-1] if lies_across(kernel, factor, side) else len(geometry.sizes) - 1
-        return load.op == "load" and not load.args and _is_in_runs(geometry, load.attr, dim, 8)
+        is_plain, chunk = load.op == "load" and not load.args, 16 // ITEMSIZE[dtype]
+        return is_plain and _is_in_runs(geometry, load.attr, dim, chunk)
 
     are_copied = len(node.args) == 2 and all(map(is_copied, factors, sides_of(kernel)[1:]))
     return "copied" if are_copied else "staged"
 
 
-def _attention_form(kernel: Kernel, node: Node, geometry: Geometry) -> str:
+def _attention_form(kernel: Kernel, node: Node, geometry: Geometry, target: Target) -> str:
     """It has only operands with channels to copy, and not a mask or a logsumexp."""
     inputs, outputs = (3, 1) if node.op == "attention" else (4, 2)
     accesses = [kernel.nodes[arg].attr for arg in node.args[1:][:inputs]]
-    accesses += [store.access for store in kernel.stores[:outputs]]
-    if not _are_one_half(kernel.buffers[kernel.accesses[access].buffer] for access in accesses):
+    accesses += [store.access for store in kernel.stores[: outputs * (not kernel.split)]]
+    dtype, *others = {kernel.buffers[kernel.accesses[access].buffer] for access in accesses}
+    if others or not target.unit_for(dtype):
         return ""
     last = len(geometry.sizes) - 1
-    return "copied" if all(_is_in_runs(geometry, one, last, 8) for one in accesses) else ""
-
-
-def _are_one_half(dtypes: Iterable[str]) -> bool:
-    return set(dtypes) in [{half} for half in HALVES]
+    return "copied" if all(_is_in_runs(geometry, one, last, 8) for one in accesses) else "staged"

@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eagerbackend._core.kernel import MATRIX_SHAPE, SCHEDULE_WORDS, Geometry, Kernel
+from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel
 from eagerbackend._core.sizes import larger
 from eagerbackend._core.target import Target
 from eagerbackend._ir.recipe import Op
 from eagerbackend._schedule import gpu_tiling, tiling
-from eagerbackend._schedule.gpu_variants import for_matrix_units, needs_width, with_lanes
+from eagerbackend._schedule.gpu_variants import (
+    for_matrix_units,
+    needs_width,
+    with_few_rows,
+    with_lanes,
+)
 from eagerbackend._schedule.interleaving import with_channels
 from eagerbackend._schedule.layouts import Image
 from eagerbackend._schedule.plan import make_plan
@@ -81,9 +86,9 @@ def sized_plan(
             kernel = kernel._replace(is_wide=True)
         if target.is_host:
             kernel = with_channels(kernel, geometry)
-        kernel = with_lanes(kernel, geometry, target)
-        if MATRIX_SHAPE in target.matrix_shapes:
-            kernel = for_matrix_units(kernel, geometry)
+        else:
+            for variant in with_lanes, with_few_rows, for_matrix_units:
+                kernel = variant(kernel, geometry, target)
         start = len(outputs)
         outputs += words_of(target, kernel, geometry, threads)
         own = tuple(sources[scalar] for scalar in scalars)

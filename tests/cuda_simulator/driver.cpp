@@ -97,8 +97,8 @@ DRIVER(cuDeviceGetName, char* name, int size, int device) snprintf(name, size, "
 DRIVER(cuDeviceTotalMem_v2, size_t* total, int) *total = kTotal; END
 DRIVER(cuDeviceGetUuid, char* uuid, int device) memset(uuid, device + 1, 16); END
 DRIVER(cuDeviceGetAttribute, int* value, int attribute, int device)
-  const int capability_major = 75;
-  *value = attribute == capability_major ? 9 - 2 * device : 0;
+  const int multiprocessors = 16, capability_major = 75;
+  *value = attribute == capability_major ? 9 - 2 * device : attribute == multiprocessors ? 132 : 0;
 END
 DRIVER(cuDevicePrimaryCtxRetain, intptr_t* context, int device) *context = device + 1; ++retained; END
 DRIVER(cuDevicePrimaryCtxRelease_v2, int) --retained; END

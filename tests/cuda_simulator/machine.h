@@ -24,7 +24,7 @@ typedef struct {
 } Thread;
 
 static Thread threads[256];
-static uint32_t ctaid_x, ctaid_y, shared_bytes, votes;
+static uint32_t ctaid_x, ctaid_y, shared_bytes;
 static int has_wrong_matrices;
 static const uint32_t* parameters;
 static char shared[99 << 10];
@@ -124,10 +124,8 @@ static void run(void (*kernel)(Thread*), int registers, const unsigned* shape, c
     }
     do {
       for (Thread* warp = threads; warp < threads + count; warp += 32) run_warp(kernel, warp);
-      votes = 0;
       for (Thread* t = threads; t < threads + count; ++t) {
         REQUIRE(t->state == threads->state && (t->state == ENDED || t->resume == threads->resume));
-        votes += t->posted[t->meetings & 1][0] != 0;
       }
     } while (threads->state != ENDED);
   }

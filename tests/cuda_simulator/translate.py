@@ -189,13 +189,11 @@ class _Kernel:
         )
 
     def do_bar(self, suffixes, *operands):
-        if suffixes == ["sync"]:
-            return self._meet("ALL")
-        target, _, flag = operands
-        return f"{self._meet('ALL', self.value(flag, 'pred'))} {self.value(target, 'u32')} = votes"
+        assert suffixes == ["sync"]
+        return self._meet("ALL")
 
     def do_shfl(self, suffixes, target, source, flipped, *_):
-        other = f"POSTED(t, t->tid % 32 ^ {flipped})[0]"
+        other = f"POSTED(t, t->tid % 32 ^ {self.value(flipped, 'u32')} % 32)[0]"
         return (
             f"{self._meet('WARP', self.value(source, 'u32'))} {self.value(target, 'u32')} = {other}"
         )

@@ -53,8 +53,9 @@ class VulkanStream final : public GpuStream {
     vk_.map(vk_.device, staging.memory, 0, 2 * kHalfBytes, 0, &staging_);
   }
 
-  // Binding 0 is the parameter block, and the buffers follow.
-  std::shared_ptr<Code> load(const std::string& spirv, const std::string& name, u32 buffers) {
+  // Binding 0 is the parameter block, and the buffers follow. A `subgroup_size` of 0 is any.
+  std::shared_ptr<Code> load(const std::string& spirv, const std::string& name, u32 buffers,
+                             u32 subgroup_size) {
     check_process();
     const auto kernel = std::make_shared<Kernel>(vk_);
     std::vector<DescriptorSetLayoutBinding> bindings;
@@ -65,9 +66,11 @@ class VulkanStream final : public GpuStream {
         vk_.make(vk_.create_set_layout, {.count = buffers + 1, .bindings = bindings.data()});
     kernel->layout = vk_.make(vk_.create_layout, {.count = 1, .sets = &kernel->set_layout});
     kernel->shader = vk_.make(vk_.create_shader, {.size = spirv.size(), .code = code.data()});
-    const ComputePipelineCreateInfo info{
+    ComputePipelineCreateInfo info{
         .stage = {.stage = kComputeShader, .module = kernel->shader, .name = name.c_str()},
         .layout = kernel->layout};
+    const PipelineShaderStageRequiredSubgroupSizeCreateInfo required{.size = subgroup_size};
+    if (subgroup_size) info.stage.next = &required, info.stage.flags = kFullSubgroups;
     return vk_.create_pipelines(vk_.device, nullptr, 1, &info, nullptr, &kernel->pipeline), kernel;
   }
 

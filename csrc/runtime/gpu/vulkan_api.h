@@ -10,11 +10,11 @@ using u64 = uint64_t;
 using Null = const void*;  // always null: allocation callbacks, and lists that are empty
 
 // clang-format off
-// Its type, and no extension. A base class would lend its padding to the next field.
+// Its type, and its extension. A base class would lend its padding to the next field.
 #define STRUCTURE(name, tag, ...) \
   struct name {                   \
     u32 type = tag;               \
-    Null next = nullptr;          \
+    const void* next = nullptr;   \
     __VA_ARGS__;                  \
   }
 STRUCTURE(SubmitInfo, 4, u32 waits; Null semaphores, stages; u32 count; const Handle* commands;
@@ -25,6 +25,7 @@ STRUCTURE(BufferCreateInfo, 12, u32 flags; u64 size; u32 usage, sharing, count; 
 STRUCTURE(ShaderModuleCreateInfo, 16, u32 flags; size_t size; const u32* code);
 STRUCTURE(PipelineShaderStageCreateInfo, 18, u32 flags, stage; Handle module; const char* name;
           Null specialization);
+STRUCTURE(PipelineShaderStageRequiredSubgroupSizeCreateInfo, 1000225001, u32 size);
 STRUCTURE(ComputePipelineCreateInfo, 29, u32 flags; PipelineShaderStageCreateInfo stage;
           Handle layout, base; int base_index);
 STRUCTURE(PipelineLayoutCreateInfo, 30, u32 flags, count; const Handle* sets; u32 constants;
@@ -47,7 +48,7 @@ struct BufferCopy { u64 source, target, size; };
 #undef STRUCTURE
 // clang-format on
 
-constexpr u32 kTransferUsage = 0x3, kStorageUsage = 0x20, kStorageBuffer = 7;
+constexpr u32 kTransferUsage = 0x3, kStorageUsage = 0x20, kStorageBuffer = 7, kFullSubgroups = 2;
 constexpr u32 kComputeShader = 0x20, kComputeBindPoint = 1, kOneTime = 1, kSimultaneous = 4;
 constexpr u32 kDeviceStages = 0x1800, kHostStage = 0x4000;  // compute and transfer
 constexpr u32 kDeviceWrites = 0x1040, kDeviceReads = 0x820, kHostReads = 0x2000;

@@ -32,7 +32,7 @@ class _Attention(CpuLoopNest):
     def __init__(self, kernel: Kernel, code: CpuBuilder) -> None:
         super().__init__(kernel, code)
         assert kernel.contraction is not None
-        self._work, (self._form, self._is_causal, has_mask, _) = kernel.contraction[1::2]
+        self._work, (self._form, self._is_causal, has_mask, *_) = kernel.contraction[1::2]
         self._scale_node, *loads = kernel.contraction.args
         self._inputs = [kernel.nodes[node].attr for node in loads]
         self._mask = self._inputs.pop() if has_mask else None

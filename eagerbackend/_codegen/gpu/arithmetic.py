@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu.builders import GpuBuilder, PtxBuilder
+from eagerbackend._codegen.gpu.builders import GpuBuilder, PtxBuilder, SpirvBuilder
 from eagerbackend._codegen.mathlib.floats import by_width, is_finite, split_significand
 
 Plain = Callable[[str, list[Reg], str], Reg]
@@ -18,10 +18,12 @@ _INSTRUCTIONS = {
 
 
 def apply(code: GpuBuilder, op: str, args: list[Reg], element: str, plain: Plain) -> Reg:
+    if op == "widen_f16" and isinstance(code, SpirvBuilder) and code.converts_halves:
+        return args[0].bitcast("f16").to("f32")
     if not isinstance(code, PtxBuilder):
         return _mended(op, plain(op, args, element), args)
     text, constraints, since = _INSTRUCTIONS.get((op, element), ("", "", 0))
-    if not text or code.architecture < since:
+    if not text or code.target.compute_capability < since:
         return plain(op, args, element)
     lanes = code.lanes_of(args[0])
     return code.vector([code.assembly(text, constraints, [x], [element])[0] for x in lanes])

@@ -1,11 +1,14 @@
 """How a GPU kernel reaches its parameters and its memory, in SPIR-V and in PTX."""
 
 import contextlib
+import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Builder, Operand, Reg
+from eagerbackend._core.target import Target
 
 Body = Callable[[Reg, list[Reg]], Sequence[Reg]]
 
@@ -24,7 +27,7 @@ class Shared(NamedTuple):
     element: str
 
 
-def _bytes_of(element: str) -> int:
+def bytes_of(element: str) -> int:
     return int(element[1:]) // 8
 
 
@@ -33,9 +36,29 @@ class GpuBuilder(Builder, ABC):
 
     BASE_TYPE: str
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__()
-        self.workgroup_bytes = self._taken = 0
+        self.target, self.workgroup_bytes, self._taken = target, 0, 0
+
+    def declarations(self) -> str:
+        """What the finished function needs beside it in its module."""
+        return ""
+
+    def thread_number(self, *, by_subgroups: bool) -> Reg:
+        """`by_subgroups`, its low bits are its lane."""
+        return self.define("gpu.thread_id x", "index")
+
+    @abstractmethod
+    def _exchange_word(self, word: Reg, flipped: Reg) -> Reg: ...
+
+    def exchange(self, value: Reg, flipped: Reg | int) -> Reg:
+        """That of the lane whose number differs in these bits. The whole subgroup takes part."""
+        flipped = self.const(flipped, "i32") if isinstance(flipped, int) else flipped.to("i32")
+        bits = value.bitcast(f"i{value.bits}") if value.is_float else value
+        other = self._exchange_word(bits.to("i32"), flipped).to(bits.element, signed=False)
+        if value.bits == 64:
+            other |= self._exchange_word((bits >> 32).to("i32"), flipped).to("i64") << 32
+        return other.bitcast(value.element) if value.is_float else other
 
     @abstractmethod
     def word(self, number: int) -> Reg:
@@ -65,9 +88,20 @@ class GpuBuilder(Builder, ABC):
 
     def shared(self, element: str, count: int) -> Shared:
         memory = Shared(self._allocate(element, count), element)
-        self._taken += -(-count * _bytes_of(element) // 16) * 16
+        self._taken += -(-count * bytes_of(element) // 16) * 16
         self.workgroup_bytes = max(self.workgroup_bytes, self._taken)
         return memory
+
+    @contextlib.contextmanager
+    def briefly(self) -> Iterator[None]:
+        """Workgroup memory that is taken inside is handed out again afterwards."""
+        taken = self._taken
+        yield
+        self._taken = taken
+
+    @property
+    def free_bytes(self) -> int:
+        return self.target.workgroup_bytes - self._taken
 
     def barrier(self) -> None:
         self.line("gpu.barrier")
@@ -83,15 +117,38 @@ class GpuBuilder(Builder, ABC):
             return lanes[0]
         return self.op("vector.from_elements", lanes, lanes[0].element, len(lanes))
 
+    def packed(self, values: Sequence[Reg]) -> list[Reg]:
+        """Neighbours in memory, as words of 32 bits."""
+        words, each = [], 32 // values[0].bits
+        for first in range(0, len(values), each):
+            own = [x.bitcast("i32") if x.is_float else x for x in values[first : first + each]]
+            shifted = [x.to("i32", signed=False) << i * x.bits for i, x in enumerate(own)]
+            words.append(functools.reduce(operator.or_, shifted))
+        return words
+
 
 class SpirvBuilder(GpuBuilder):
     """Binding 0 is the parameter block, and the buffers follow. Bases are not used."""
 
     BASE_TYPE = "i32"
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, target: Target, *, converts_halves: bool) -> None:
+        super().__init__(target)
+        self.converts_halves = converts_halves  # with the device's own instructions
         self._parameters = Buffer(-1, self.const(0, "i32"), "i32", is_written=False)
+
+    def thread_number(self, *, by_subgroups: bool) -> Reg:
+        """Vulkan does not say how its own numbers fall into subgroups."""
+        if not (by_subgroups and self.target.subgroup_size):
+            return super().thread_number(by_subgroups=False)
+        size, subgroup = self.target.subgroup_size, self.define("gpu.subgroup_id : index", "index")
+        return subgroup.to("i32") * size + (
+            self.define("gpu.lane_id", "index").to("i32") & size - 1
+        )
+
+    def _exchange_word(self, word: Reg, flipped: Reg) -> Reg:
+        operands = f"{word.name}, {flipped.name} : i32, i32"
+        return self.define(f"spirv.GroupNonUniformShuffleXor <Subgroup> {operands}", "i32")
 
     def word(self, number: int) -> Reg:
         return self.load(self._parameters, self.const(number, "i32"))
@@ -136,19 +193,62 @@ class SpirvBuilder(GpuBuilder):
         carried[:] = state[1:]
 
 
+class PooledSpirvBuilder(SpirvBuilder):
+    """For cooperative matrices. Workgroup memory is one array of words, so that tiles of different
+    types can take turns in it. Narrower elements are written by whole words. Under the memory model
+    that the matrices bring, an access has to say that other threads may see it."""
+
+    WORD = "!spirv.ptr<i32, Workgroup>"
+    _POOL = "!spirv.ptr<!spirv.array<POOL_WORDS x i32>, Workgroup>"
+    _ORDER = "<AcquireRelease|WorkgroupMemory|MakeAvailable|MakeVisible>"
+
+    def _sized(self, text: str) -> str:
+        return text.replace("POOL_WORDS", str(self.workgroup_bytes // 4))
+
+    def declarations(self) -> str:
+        return self._sized(f"spirv.GlobalVariable @pool : {self._POOL}")
+
+    def text(self) -> str:
+        return self._sized(super().text())
+
+    def _allocate(self, element: str, count: int) -> Reg:
+        return self.const(self._taken // 4, "i32")
+
+    def address(self, memory: Shared, position: Reg, words_on: int = 0) -> Reg:
+        pool = self.at_entry(f"spirv.mlir.addressof @pool : {self._POOL}", self._POOL)
+        word = position // (4 // bytes_of(memory.element)) + memory.handle + words_on
+        types = f"{self._POOL}, i32 -> {self.WORD}"
+        return self.define(f"spirv.AccessChain {pool.name}[{word.name}] : {types}", self.WORD)
+
+    def read(self, memory: Shared, position: Reg, count: int) -> list[Reg]:
+        text = 'spirv.Load "Workgroup" {} ["NonPrivatePointer"] : i32'
+        places = (self.address(memory, position, i) for i in range(count))
+        words = [self.define(text.format(place.name), "i32") for place in places]
+        return [word.bitcast("f32") for word in words] if memory.element == "f32" else words
+
+    def write(self, memory: Shared, position: Reg, values: Sequence[Reg]) -> None:
+        for i, word in enumerate(self.packed(values)):
+            operands = f"{self.address(memory, position, i).name}, {word.name}"
+            self.line(f'spirv.Store "Workgroup" {operands} ["NonPrivatePointer"] : i32')
+
+    def barrier(self, scope: str = "Workgroup") -> None:
+        self.line(f"spirv.ControlBarrier <{scope}>, <{scope}>, {self._ORDER}")
+
+
 class PtxBuilder(GpuBuilder):
     """The parameter block is the kernel's arguments, and bases are addresses. Workgroup memory is
     given at launch: IREE would add up that of all kernels in an executable."""
 
     BASE_TYPE = "i64"
-    DECLARATIONS = """
-    llvm.mlir.global external @workgroup_memory() {addr_space = 3 : i32, alignment = 128 : i64}
-        : !llvm.array<0 x i8>"""
     _GLOBAL, _SHARED = "!llvm.ptr<1>", "!llvm.ptr<3>"
 
-    def __init__(self, architecture: int) -> None:
-        super().__init__()
-        self.architecture = architecture
+    def declarations(self) -> str:
+        attributes = "{addr_space = 3 : i32, alignment = 128 : i64}"
+        return f"llvm.mlir.global external @workgroup_memory() {attributes} : !llvm.array<0 x i8>"
+
+    def _exchange_word(self, word: Reg, flipped: Reg) -> Reg:
+        text = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"
+        return self.assembly(text, "=r,r,r", [word, flipped], ["i32"], is_collective=True)[0]
 
     def word(self, number: int) -> Reg:
         text = f"hal.interface.constant.load layout(#layout) ordinal({number}) : i32"
@@ -166,14 +266,14 @@ class PtxBuilder(GpuBuilder):
         return self._moved(start, position, memory.element)
 
     def _load(self, memory: Buffer | Shared, position: Reg, lanes: int, more: str = "") -> Reg:
-        props = f"alignment = {min(_bytes_of(memory.element) * lanes, 16)} : i64{more}"
+        props = f"alignment = {min(bytes_of(memory.element) * lanes, 16)} : i64{more}"
         return self.op("llvm.load", [self.address(memory, position)], memory.element, lanes, props)
 
     def load(self, buffer: Buffer, position: Reg, lanes: int = 1) -> Reg:
         return self._load(buffer, position, lanes, "" if buffer.is_written else ", invariant")
 
     def store(self, buffer: Buffer | Shared, position: Reg, value: Reg) -> None:
-        props = f"alignment = {min(_bytes_of(value.element) * value.lanes, 16)} : i64"
+        props = f"alignment = {min(bytes_of(value.element) * value.lanes, 16)} : i64"
         self.effect("llvm.store", [value, self.address(buffer, position)], props)
 
     def _allocate(self, element: str, count: int) -> Reg:
@@ -182,13 +282,6 @@ class PtxBuilder(GpuBuilder):
         )
         place = f"{start.name}[{self._taken}] : ({self._SHARED}) -> {self._SHARED}, i8"
         return self.at_entry(f"llvm.getelementptr {place}", self._SHARED)
-
-    @contextlib.contextmanager
-    def briefly(self) -> Iterator[None]:
-        """Workgroup memory that is taken inside is handed out again afterwards."""
-        taken = self._taken
-        yield
-        self._taken = taken
 
     def read(self, memory: Shared, position: Reg, count: int) -> list[Reg]:
         return self.lanes_of(self._load(memory, position, count))

@@ -1,7 +1,6 @@
 """The loop nest for GPUs: one thread for each kept point and part.
 
 With `lanes`, a thread takes that many neighbours along memory, as one vector.
-Threads never talk to each other, so the code is right for any subgroup size.
 """
 
 import functools
@@ -38,7 +37,8 @@ class GpuLoopNest(LoopNest):
             for i, dtype in enumerate(kernel.buffers)
         ]
         x, y = (code.define(f"hal.interface.workgroup.id[{i}] : index", "index") for i in (0, 1))
-        local = code.define("gpu.thread_id x", "index").to(self.integer) & (self.threads - 1)
+        local = code.thread_number(by_subgroups=kernel.uses_subgroups)
+        local = local.to(self.integer) & (self.threads - 1)
         group = y.to(self.integer) * GPU_GRID_WIDTH + x.to(self.integer) + self.schedule[0]
         code.either(group < self.schedule[1], lambda: self.workgroup(group, local))
         return code.text()
@@ -64,8 +64,10 @@ class GpuLoopNest(LoopNest):
         return self.unravel(step * (self.lanes if self.vector_dim in dims else 1), dims)
 
     def over_reduced(self, point: Point, visit: Visit, carried: list[Reg]) -> list[Reg]:
-        first, stride = self.share
-        with self.code.each(first, self.steps(self.reduced), stride, carried) as step:
+        (first, stride), end = self.share, self.steps(self.reduced)
+        if bounded := self.kernel.first("bounded"):
+            end = point.values[bounded.args[1]].to(self.integer).at_most(end)
+        with self.code.each(first, end, stride, carried) as step:
             carried[:] = visit(point.inside(self.step_at(step, self.reduced)), carried)
         return carried
 
@@ -74,6 +76,8 @@ class GpuLoopNest(LoopNest):
         if (node.op, node.attr) == ("const", "0.0") and isinstance(self.code, SpirvBuilder):
             # Lavapipe folds `x * 0` and `x + 0` whatever it is told, so a zero is found at launch.
             return (self.parts >> (self.parts.bits - 1)).to(node.dtype)
+        if node.op == "bounded":
+            return point.values[node.args[0]]
         return super().compute(position, point)
 
     def apply(self, op: str, args: list[Reg], element: str) -> Reg:
@@ -135,3 +139,27 @@ class GpuLoopNest(LoopNest):
             return accumulated(store, present, value)
         total, term = (self.apply(f"widen_{dtype}", [x], "f32") for x in (present(), value))
         return self.apply(f"round_to_{dtype}", [accumulated(store, lambda: total, term)], "i16")
+
+
+class ExchangingNest(GpuLoopNest):
+    """Each row starts a block of lanes. The threads past its end, or past the last row, repeat the
+    last point's work, since a subgroup exchanges values only as a whole."""
+
+    def workgroup(self, group: Reg, thread: Reg) -> None:
+        exchange, (*outer, last) = self.kernel.first("exchange"), self.kept
+        assert exchange is not None
+        thread, length, rows = group * self.threads + thread, self.sizes[last], self.count(outer)
+        padded = (length + (exchange.attr - 1)) & -exchange.attr
+        row, place = thread // padded, thread % padded
+        self._exists = (row < rows) & (place < length)
+        coordinates = self.unravel(row.at_most(rows - 1), outer) | {last: place.at_most(length - 1)}
+        self.compute_row(Point(coordinates), thread.like(0))
+
+    def compute(self, position: int, point: Point) -> Reg:
+        node = self.kernel.nodes[position]
+        if node.op == "exchange":
+            return self.code.exchange(*(point.values[arg] for arg in node.args))
+        return super().compute(position, point)
+
+    def store_all(self, stores: Sequence[Store], point: Point, shift: Reg | None) -> None:
+        self.code.either(self._exists, functools.partial(super().store_all, stores, point, shift))

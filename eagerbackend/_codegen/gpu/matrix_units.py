@@ -1,110 +1,142 @@
-"""NVIDIA's matrix units, which multiply float16 or bfloat16 into float32 sums, from sm_80 on.
+"""What products and attention ask of matrix units, whoever made them.
 
-A warp's 32 threads hold a block together. Of 16 by 8 sums, a thread has two neighbours in row
-``lane // 4``, and the two that are eight rows below. Factors are pairs of halves in 32 bits.
+The threads of a subgroup hold a block together: of the left factor, of the right one, or of sums.
+Factors come from tiles in workgroup memory.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu.builders import PtxBuilder, Shared
+from eagerbackend._codegen.gpu.builders import Buffer, GpuBuilder, Shared
+from eagerbackend._codegen.gpu.tiles import Tile
+from eagerbackend._core.dtypes import ITEMSIZE
+from eagerbackend._core.target import MatrixUnit
 
-WARP = 32
-BLOCK = 16
-CHUNK = 8  # halves that are copied at once
+CHUNK_BYTES = 16  # are copied at once
+
+Block = list[Reg]
+Landing = Callable[[], None]  # ends a copy
+Place = tuple[Reg, Reg, int]  # in a tile: a row, a column, and a multiple of 8 rows further on
+Add = Callable[[Any, list[Reg]], list[Reg]]  # to sums, from a depth that is a number or a `Reg`
+# These two take where a step starts, and which of the stages in memory is its own.
+Copy = Callable[[Reg, Reg | int], Sequence[Landing]]
+Step = Callable[[Reg, Reg | int, list[Reg]], list[Reg]]
 
 
-class HalfTile(NamedTuple):
-    """If its pitch is a multiple of all banks, each row permutes its chunks in its own way, so that
-    the same chunk of eight rows lies in different banks."""
-
+class FactorTile(NamedTuple):
     memory: Shared
     start: Reg | int
     pitch: int
     has_depth_in_rows: bool  # in the product that reads it
 
 
-class Warp(NamedTuple):
-    code: PtxBuilder
-    thread: Reg
-    dtype: str
+class MatrixUnits(ABC):
+    """When sums are `opened`, a thread has some of them in each of the `own_rows` of the blocks."""
 
-    @property
-    def number(self) -> Reg:
-        return self.thread // WARP
+    most_stages: int  # of copies that can be under way
+    own_rows: tuple[int, ...]  # from its `row`
 
-    @property
-    def row(self) -> Reg:
-        return self.thread % WARP // 4
+    def __init__(self, code: GpuBuilder, thread: Reg, unit: MatrixUnit) -> None:
+        self.code, self.thread = code, thread
+        self.dtype, self.rows, self.columns, self.depth = unit
+        self.size, itemsize = code.target.subgroup_size, ITEMSIZE[unit.dtype]
+        self.number, self.lane = thread // self.size, thread % self.size
+        self.element, self.chunk = f"i{8 * itemsize}", CHUNK_BYTES // itemsize
+        self.sum_type = "i32" if unit.dtype == "i8" else "f32"
 
-    @property
-    def column(self) -> Reg:
-        return self.thread % 4 * 2
+    @abstractmethod
+    def pitch(self, columns: int) -> int:
+        """Of a tile that is copied to, whose rows should not meet in the memory's banks."""
 
-    def _address(self, tile: HalfTile, row: Reg, column: Reg, rows_on: int) -> Reg:
-        """`rows_on` is a multiple of 8."""
-        row, column = row.to("i32"), column.to("i32")
-        column = column if tile.pitch % 64 else column ^ (row % 8 * CHUNK)
-        origin = self.code.op("llvm.ptrtoint", [tile.memory.handle], "i32")
-        return origin + (row * tile.pitch + column) * 2 + tile.start * 2 + rows_on * tile.pitch * 2
+    @abstractmethod
+    def put(self, tile: FactorTile, place: Place, words: Sequence[Reg]) -> None:
+        """Writes a chunk."""
 
-    def copy(self, tile: HalfTile, place: tuple[Reg, Reg, int], source: Reg, exists: Reg) -> None:
-        """Starts to copy a chunk from global memory, or zeros."""
-        size = exists.pick(self.code.const(2 * CHUNK, "i32"), 0)
-        operands = self._address(tile, *place), source, size
-        self.code.assembly(
-            "cp.async.cg.shared.global [$0], [$1], 16, $2;", "r,l,r,~{memory}", operands
-        )
+    @abstractmethod
+    def copy(
+        self, tile: FactorTile, place: Place, buffer: Buffer, position: Reg, exists: Reg
+    ) -> Landing:
+        """Starts to copy a chunk, or zeros. Even then the position is one that can be read."""
 
-    def end_batch(self) -> None:
-        self.code.assembly("cp.async.commit_group;", "~{memory}", [])
+    @abstractmethod
+    def settle(self, landings: Sequence[Landing]) -> None:
+        """Ends all copies, of all threads."""
 
-    def wait(self, but: int) -> None:
-        """For all threads' batches of copies, but for the last so many."""
-        self.code.assembly(f"cp.async.wait_group {but};", "~{memory}", [])
-        self.code.barrier()
-
-    def block(
-        self, tile: HalfTile, own: Reg | int, outer: int, k: int, *, is_left: bool
+    @abstractmethod
+    def stream(
+        self, bounds: tuple[Reg, Reg, int], stages: int, copy: Copy, step: Step, carried: list[Reg]
     ) -> list[Reg]:
-        """16 by 16 of a factor, from depth `k` and from row or column `own + outer`."""
-        halves = self.thread // 8 % 2 * 8, self.thread // 16 % 2 * 8
-        (side, depth), within = halves if is_left else halves[::-1], self.thread % 8
-        if tile.has_depth_in_rows:
-            address = self._address(tile, depth + within, side + own + outer, k)
-        else:
-            address = self._address(tile, side + own + within, depth + k, outer)
-        shape = "x4.trans" if tile.has_depth_in_rows else "x4"
-        text = f"ldmatrix.sync.aligned.m8n8.{shape}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
-        return self.code.assembly(text, "=r,=r,=r,=r,r,~{memory}", [address], ["i32"] * 4)
+        """A loop whose copies are ahead of its steps, also past the end. Its steps see all earlier
+        copies too, and afterwards the memory is free."""
 
-    def multiply(self, left: Sequence[Reg], right: Sequence[Reg], sums: Sequence[Reg]) -> list[Reg]:
-        """The eight `sums` of a block, plus the product of two blocks."""
-        text = (
-            f"mma.sync.aligned.m16n8k16.row.col.f32.{self.dtype}.{self.dtype}.f32 "
-            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-        )
-        constraints, added = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", []
-        for half in (0, 1):
-            operands = *left, *right[2 * half :][:2], *sums[4 * half :][:4]
-            added += self.code.assembly(
-                text, constraints, operands, ["f32"] * 4, is_collective=True
-            )
-        return added
+    @abstractmethod
+    def zeros(self) -> Block: ...
 
+    @abstractmethod
+    def over_depth(self, depth: int, add: Add, sums: list[Reg]) -> list[Reg]:
+        """Calls `add` for where each block starts."""
+
+    @abstractmethod
+    def block(
+        self, tile: FactorTile, own: Reg | int, outer: int, k: Reg | int, *, is_left: bool
+    ) -> Block:
+        """Of a factor, from depth `k` and from row or column `own + outer`."""
+
+    @abstractmethod
+    def multiply(self, left: Block, right: Block, sums: Block) -> Block: ...
+
+    @abstractmethod
+    def spill(self, tile: Tile, sums: Block) -> None:
+        """Writes them at the tile's start."""
+
+    @property
+    @abstractmethod
+    def row(self) -> Reg: ...
+
+    @abstractmethod
+    def prepare(self, threads: int, width: int) -> None:
+        """For the methods below, which take a row of blocks with `width` columns. It may take
+        workgroup memory."""
+
+    @abstractmethod
+    def places(self) -> tuple[Reg, list[tuple[int, int]]]:
+        """A thread's first column. For each of its sums: which of its rows it is in, and how many
+        columns further on. They come in pairs of neighbours."""
+
+    @abstractmethod
+    def opened(self, blocks: Sequence[Block]) -> list[Reg]: ...
+
+    @abstractmethod
     def rounded(self, sums: Sequence[Reg]) -> list[Reg]:
-        """Pairs of halves. Those of a block of sums are that block as a left factor."""
-        text = f"cvt.rn.{self.dtype}x2.f32 $0, $2, $1;"
-        pairs = zip(sums[::2], sums[1::2], strict=True)
-        return [self.code.assembly(text, "=r,f,f", pair, ["i32"])[0] for pair in pairs]
+        """As pairs of halves."""
 
-    def from_neighbour(self, value: Reg, flipped: int) -> Reg:
-        """That of the lane whose number differs in these bits."""
-        text = f"shfl.sync.bfly.b32 $0, $1, {flipped}, 31, 0xffffffff;"
-        return self.code.assembly(text, "=f,f", [value], ["f32"], is_collective=True)[0]
+    @abstractmethod
+    def as_left(self, sums: Sequence[Reg]) -> AbstractContextManager[Callable[[Any], Block]]:
+        """Within it, opened sums are a left factor, with a block for each depth of `over_depth`."""
 
+    @abstractmethod
+    def scaled(self, blocks: Sequence[Block], factors: Sequence[Reg]) -> list[Block]:
+        """Any number of blocks, by a factor for each of the thread's rows."""
 
-def place_of(number: int) -> tuple[int, int]:
-    """Of one of a thread's sums in a row of blocks, from its `row` and `column`."""
-    return number // 2 % 2 * 8, number // 4 * 8 + number % 2
+    @property
+    @abstractmethod
+    def partners(self) -> Sequence[int]:
+        """The bits in which the lanes that share a row differ."""
+
+    @abstractmethod
+    def larger(self, a: Reg, b: Reg) -> Reg:
+        """`a` if `b` is NaN."""
+
+    @abstractmethod
+    def exp(self, x: Reg) -> Reg:
+        """Good enough for weights that are rounded to halves."""
+
+    def flat(self, blocks: Sequence[Block]) -> list[Reg]:
+        return [x for block in blocks for x in block]
+
+    def blocks(self, sums: Sequence[Reg]) -> list[Block]:
+        each = len(self.zeros())
+        return [list(sums[first : first + each]) for first in range(0, len(sums), each)]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu.builders import GpuBuilder
+from eagerbackend._codegen.gpu.builders import GpuBuilder, bytes_of
 from eagerbackend._codegen.gpu.loops import GpuLoopNest
 from eagerbackend._codegen.gpu.tiles import PADDING, ThreadGrid, Tile
 from eagerbackend._codegen.loops import Point
@@ -103,7 +103,8 @@ class ProductNest(GpuLoopNest):
     ) -> list[Reg]:
         """Goes through the depth, with two slabs of each factor in `whole`. `multiply` and `watch`
         are told which of the two it is; the latter sees the first factor as it is written."""
-        fetchers = [self._fetcher(node, side, slab) for node, side in factors]
+        run = max(4 // bytes_of(whole.memory.element), 1)
+        fetchers = [self._fetcher(node, side, slab, run) for node, side in factors]
 
         def tiles_of(buffer: Reg) -> list[Tile]:
             return [whole.starting_at((buffer + 2 * i) * slab, 0) for i in range(len(factors))]
@@ -123,14 +124,16 @@ class ProductNest(GpuLoopNest):
             state[0] = buffer ^ 1
         return state[1:]
 
-    def _fetcher(self, node: int, side: Side, slab: int) -> Callable[[Reg], Staging]:
-        """A thread has one depth of each slab, so it works out that one's coordinates only."""
+    def _fetcher(self, node: int, side: Side, slab: int, run: int) -> Callable[[Reg], Staging]:
+        """A thread has one depth of each slab, so it works out that one's coordinates only. It
+        writes `run` neighbours at once."""
         across = self.threads // slab
         if lies_across(self.kernel, node, side.dims):
             k, first = self.thread // across, self.thread % across
         else:
             k, first = self.thread % slab, self.thread // slab
-        offsets = range(0, self.side, across)
+        first, starts = first * run, range(0, self.side, across * run)
+        offsets = [start + i for start in starts for i in range(run)]
         tops = [self.at(side, first + offset) for offset in offsets]
 
         def fetch(start: Reg) -> Staging:
@@ -142,12 +145,13 @@ class ProductNest(GpuLoopNest):
 
             def write(tile: Tile) -> list[Reg]:
                 written, zero = [], self.code.const(0, tile.memory.element)
-                for point, offset in zip(points, offsets, strict=True):
+                for point in points:
                     self.evaluate([node], point)
                     value = point.values[node]
                     value = value.pick(zero.like(1), zero) if value.element == "i1" else value
                     written.append((start + k < depth).pick(value, zero))
-                    tile.starting_at(k, first).write(0, offset, written[-1])
+                for i, offset in enumerate(starts):
+                    tile.starting_at(k, first).write(0, offset, *written[i * run :][:run])
                 return written
 
             return write
@@ -167,7 +171,7 @@ class ScalarProductNest(ProductNest):
 
     def compute_tile(self) -> None:
         code, side, work, args = self.code, self.side, self.product.dtype, self.product.args
-        self._grid, itemsize = ThreadGrid(code, self.thread, self.threads, side), int(work[1:]) // 8
+        self._grid, itemsize = ThreadGrid(code, self.thread, self.threads, side), bytes_of(work)
         self._slab = slab = _SLAB_BYTES // itemsize // side
         pitch, height = side + PADDING, min(_STRIP_BYTES // itemsize // side, side)
         memory = code.shared(work, max(2 * len(args) * slab, height) * pitch)

@@ -29,9 +29,9 @@ class Tile(NamedTuple):
 
     def starting_at(self, row: Reg | int, column: Reg | int) -> "Tile":
         """Constant places in it share one register for their address."""
-        return self._replace(start=self._place(row, column))
+        return self._replace(start=self.place(row, column))
 
-    def _place(self, row: Reg | int, column: Reg | int) -> Reg:
+    def place(self, row: Reg | int, column: Reg | int) -> Reg:
         terms = (row, self.strides[0]), (column, self.strides[1]), (self.start, 1)
         known = self.code.const(sum(x * n for x, n in terms if isinstance(x, int)), "i32")
         return sum((x.to("i32") * n for x, n in terms if isinstance(x, Reg)), known)
@@ -42,12 +42,12 @@ class Tile(NamedTuple):
     def read_along(self, row: Reg | int, column: Reg | int, count: int) -> list[Reg]:
         """The column, the start and the pitch are multiples of `count`."""
         if self.strides[1] == 1 or count == 1:
-            return self.code.read(self.memory, self._place(row, column), count)
+            return self.code.read(self.memory, self.place(row, column), count)
         return [self.read(row, column + i) for i in range(count)]
 
     def write(self, row: Reg | int, column: Reg | int, *values: Reg) -> None:
         assert self.strides[1] == 1 or len(values) == 1
-        self.code.write(self.memory, self._place(row, column), values)
+        self.code.write(self.memory, self.place(row, column), values)
 
 
 class ThreadGrid(NamedTuple):
@@ -109,7 +109,8 @@ class ThreadGrid(NamedTuple):
 
         row, column = self.corner
         pairs = itertools.product(own(tiles[0], row), own(tiles[1], column))
-        added = [x.fma(y, total) for (x, y), total in zip(pairs, sums, strict=True)]
+        terms = zip(pairs, sums, strict=True)
+        added = [x.fma(y, total) if x.is_float else x * y + total for (x, y), total in terms]
         if len(tiles) == 2:
             return added
         counts = [mark.ne(0) for mark in own(tiles[2], column)] * self.each

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eagerbackend._core import options
 from eagerbackend._core.caches import Variants
 from eagerbackend._core.dtypes import FLOATS, INTEGERS, finite_range
 from eagerbackend._core.errors import NoKernel
@@ -114,8 +113,7 @@ class _Builder:
         self, template: Template, scalars: Sequence[Any], guards: Guards, device: Device
     ) -> None:
         self.template, self.schema, self.scalars = template, template.schema, scalars
-        self.guards, self.device, bundle = guards, device, options.current.bundle
-        self.target = bundle.planned_for(device.target) if bundle else device.target
+        self.guards, self.device, self.target = guards, device, device.planning_target
         self.layouts = list(template.layouts)
         args, _ = template.fill(self.layouts, template.inputs, scalars)
         self.args = self.schema.with_defaults(args)

@@ -1,6 +1,6 @@
 """Calls that torch and libraries make only off the CPU, written with ops that the CPU has."""
 
-import math
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +9,18 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from eagerbackend._core import torch_internals
+from eagerbackend._frontend.composed import attention_dropout
+from eagerbackend._frontend.composed.attention_dropout import (
+    ATTENTION,
+    additive,
+    choose_attention,
+    plain_attention,
+)
 from eagerbackend._frontend.composed.widening import widened
 from eagerbackend._frontend.schema import map_tensors
 from eagerbackend._frontend.tensor import device_of
 
 _aten = torch.ops.aten
-ATTENTION = _aten.scaled_dot_product_attention.default
-_choose_attention = torch_internals.cpu_kernel(_aten._fused_sdp_choice.default)
-_plain_attention: Any = torch_internals.composite_kernel(ATTENTION, implicit=True)
 _plain_dropout: Any = torch_internals.composite_kernel(_aten.dropout_.default, implicit=True)
 
 
@@ -115,12 +119,10 @@ def _attention(
     masks = None, torch.bool, query.dtype
     is_valid = all(t.dtype == query.dtype and t.dim() > 1 and not t.is_nested for t in parts)
     if not is_valid or (kind := getattr(mask, "dtype", None)) not in (*masks, torch.float32):
-        return _plain_attention(*given, **options)
+        return plain_attention(*given, **options)
     is_usual = kind in masks and all(t.dim() == 4 and t.numel() for t in parts)
-    is_fused = is_usual and _choose_attention(*given, **options) == SDPBackend.FLASH_ATTENTION.value
-    if kind is torch.bool:
-        hidden = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=mask.device)
-        mask = torch.where(mask, 0.0, hidden)
+    is_fused = is_usual and choose_attention(*given, **options) == SDPBackend.FLASH_ATTENTION.value
+    mask = additive(mask, query.dtype)
     if not is_fused:
         unfused = _aten._scaled_dot_product_attention_math
         return unfused(*parts, mask, dropout, is_causal, **options)[0]
@@ -138,7 +140,7 @@ def _dropout_in_place(x: Tensor, p: float, train: bool) -> Tensor:
 
 # Autograd follows the ops inside these.
 COMPOSITES: dict[Any, Callable[..., Any]] = {
-    ATTENTION: _attention,
+    ATTENTION: functools.partial(attention_dropout.attend, _attention),
     _aten.dropout_.default: _dropout_in_place,
     _aten._thnn_fused_lstm_cell.default: _lstm_cell,
     _aten._thnn_fused_gru_cell.default: _gru_cell,

@@ -11,9 +11,8 @@ from eagerbackend._frontend import fallback, random_keys
 from eagerbackend._frontend.call import AtenCall
 from eagerbackend._frontend.composed import distributions
 from eagerbackend._frontend.composed.composing import composed
+from eagerbackend._frontend.random_keys import TORCH_DRAWS
 from eagerbackend._frontend.tensor import is_ordinary
-
-TORCH_DRAWS = "random numbers are drawn by torch"
 
 
 def draw(call: AtenCall) -> Any:
@@ -26,7 +25,7 @@ def draw(call: AtenCall) -> Any:
     call = call._replace(default=(device := call.device()))
     generator, bare = _without_generator(call)
     has_own = generator is not None and generator.device.type == "cuda"
-    if wanted is False and not has_own:
+    if not (has_own or random_keys.kernels_draw(is_named=is_cuda)):
         return fallback.run(call, TORCH_DRAWS)
     if is_cuda and generator is not None and not has_own:
         found = generator.device.type

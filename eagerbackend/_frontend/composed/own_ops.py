@@ -18,3 +18,7 @@ def own_op(signature: str) -> Callable[[Callable[..., Any]], Any]:
         return getattr(getattr(torch.ops, NAMESPACE), name).default
 
     return define
+
+
+def with_gradient(op: Any, backward: Callable[..., Any], save: Callable[..., None]) -> None:
+    torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
