@@ -4,9 +4,10 @@ BIN := .venv/bin
 READY := .venv/.ready
 PEERS := .venv/.peers
 RUNTIME := build/.runtime
+DRIVERS := build/drivers/.ready
 
 .PHONY: runtime demo test-quick test test-without-matcher test-long lint
-.PHONY: bench conformance gpu-check soak install-check
+.PHONY: drivers bench conformance gpu-check soak install-check
 
 # torch goes first, so that no other package pulls in a different build of it. The runtime's
 # compiler stays in the environment, where it keeps its C++ library between builds.
@@ -21,6 +22,13 @@ runtime: $(RUNTIME)
 
 $(RUNTIME): $(READY) setup.py $(shell find csrc/shared csrc/runtime -type f)
 	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
+# The tests of cooperative matrices are skipped without these. It takes micromamba and Debian's apt.
+drivers: $(DRIVERS)
+
+$(DRIVERS): tests/install_drivers.sh
+	$< $(@D)
 	touch $@
 
 demo: $(RUNTIME)

@@ -1,5 +1,5 @@
-// Has the first Vulkan device compile each SPIR-V file, so that RADV prints its statistics.
-// The arguments are pairs of a file and its entry point.
+// Has the first Vulkan device compile a SPIR-V file, so that RADV prints its statistics.
+// The arguments are the file, its entry point, and the size of its subgroups or 0.
 
 #include <vulkan/vulkan.h>
 
@@ -7,7 +7,7 @@
 #include <iterator>
 #include <string>
 
-int main(int count, char** arguments) {
+int main(int, char** arguments) {
   VkApplicationInfo application{VK_STRUCTURE_TYPE_APPLICATION_INFO};
   application.apiVersion = VK_API_VERSION_1_3;
   VkInstanceCreateInfo instance_info{VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO};
@@ -34,15 +34,17 @@ int main(int count, char** arguments) {
   VkComputePipelineCreateInfo info{VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO};
   vkCreatePipelineLayout(device, &layout_info, nullptr, &info.layout);
 
-  for (int i = 1; i + 1 < count; i += 2) {
-    std::ifstream file(arguments[i], std::ios::binary);
-    const std::string code(std::istreambuf_iterator<char>(file), {});
-    VkShaderModuleCreateInfo module_info{VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO};
-    module_info.codeSize = code.size(), module_info.pCode = (const uint32_t*)code.data();
-    info.stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO};
-    info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT, info.stage.pName = arguments[i + 1];
-    VkPipeline pipeline;
-    if (vkCreateShaderModule(device, &module_info, nullptr, &info.stage.module)) return 4;
-    if (vkCreateComputePipelines(device, nullptr, 1, &info, nullptr, &pipeline)) return 5;
-  }
+  std::ifstream file(arguments[1], std::ios::binary);
+  const std::string code(std::istreambuf_iterator<char>(file), {});
+  VkShaderModuleCreateInfo module_info{VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO};
+  module_info.codeSize = code.size(), module_info.pCode = (const uint32_t*)code.data();
+  VkPipelineShaderStageRequiredSubgroupSizeCreateInfo required{
+      VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO};
+  required.requiredSubgroupSize = std::stoi(arguments[3]);
+  info.stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO};
+  info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT, info.stage.pName = arguments[2];
+  if (required.requiredSubgroupSize) info.stage.pNext = &required;
+  VkPipeline pipeline;
+  if (vkCreateShaderModule(device, &module_info, nullptr, &info.stage.module)) return 4;
+  return vkCreateComputePipelines(device, nullptr, 1, &info, nullptr, &pipeline) ? 5 : 0;
 }

@@ -128,6 +128,14 @@ def watching_launches(watch):
         timeline.listeners.remove(listener)
 
 
+@contextlib.contextmanager
+def launches_of():
+    """A list that gets the kernel of each launch on a GPU, and its workgroups."""
+    found = []
+    with watching_launches(lambda kernel, block: found.append((kernel, block[1]))):
+        yield found
+
+
 _lengths = itertools.count(11)
 
 

@@ -34,7 +34,7 @@ def compile_kernels(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
     if target.backend == "vulkan":
         spirv = _run(text, _FLAGS, start="executable-sources", stop="executable-targets").decode()
         spirv = _with_exact_arithmetic(_with_valid_version(spirv))
-        spirv = _with_float_controls(_with_matrix_needs(spirv), target)
+        spirv = _with_declarations(spirv, target)
         shared = _run(spirv, _FLAGS, start="executable-targets")
     elif target.backend == "cuda":
         shared = _ptx_in(_run(text, _FLAGS, start="executable-sources"), needs)
@@ -57,35 +57,42 @@ def _with_valid_version(spirv: str) -> str:
     return re.sub(r"#spirv\.vce<v1\.[0-3]", "#spirv.vce<v1.4", spirv)
 
 
-def _with_matrix_needs(spirv: str) -> str:
-    """Cooperative matrices need Vulkan's own memory model, and MLIR overlooks what the numbers of
-    subgroups need."""
-    start = r"GLSL450( requires [^\[]*\[)(?=[^\]]*VulkanMemoryModel)"
-    return re.sub(start, r"Vulkan\1GroupNonUniform, ", spirv)
-
-
 def _with_exact_arithmetic(spirv: str) -> str:
     """Unless told otherwise, a Vulkan driver may contract, reassociate, and fold `x * 0`."""
     arithmetic = r"(= spirv\.(?:FAdd|FSub|FMul|FDiv|FNegate|GL\.Fma) [%\w, ]+?) : "
     return re.sub(arithmetic, r"\1 {no_contraction} : ", spirv)
 
 
-def _with_float_controls(spirv: str, target: Target) -> str:
-    """Unless asked not to, a driver may assume that NaN and infinity never occur, and may convert
-    float16 towards zero and without subnormal numbers."""
+def _with_declarations(spirv: str, target: Target) -> str:
+    """What MLIR leaves out of each module: the capability for the numbers of subgroups, the memory
+    model that cooperative matrices need, and the float controls."""
 
     def change(module: re.Match[str]) -> str:
-        has_doubles, nan = "Float64" in module[2], "SignedZeroInfNanPreserve"
-        modes = [(nan, 32), (nan, 64)][: (KEEPS_NAN in target.features) * (1 + has_doubles)]
-        if EXACT_HALVES in target.features and re.search(r"\bFloat16\b", module[2]):
-            exact = [("DenormPreserve", 16), ("RoundingModeRTE", 16), ("RoundingModeRTE", 32)]
-            modes += [(nan, 16), *exact * (not has_doubles)]
+        version, listed, body = module.groups()
+        capabilities = listed.split(", ") + ["GroupNonUniform"] * ("SubgroupId" in body)
+        modes = _float_controls(capabilities, target)
         more = "".join(f'spirv.ExecutionMode \\1 "{mode}", {bits}\n' for mode, bits in modes)
-        body = re.sub(r'spirv\.ExecutionMode (@\w+) "LocalSize"', more + r"\g<0>", module[3])
-        return module[1] + "".join(f"{mode}, " for mode in dict(modes)) + module[2] + body
+        body = re.sub(r'spirv\.ExecutionMode (@\w+) "LocalSize"', more + r"\g<0>", body)
+        model = "Vulkan" if "VulkanMemoryModel" in capabilities else "GLSL450"
+        listed = ", ".join(dict.fromkeys([*capabilities, *dict(modes)]))
+        return f"spirv.module Logical {model} requires #spirv.vce<{version}, [{listed}{body}"
 
-    start = r"(spirv\.module \w+ \w+ requires #spirv\.vce<v[\d.]+, \[)"
+    start = r"spirv\.module Logical \w+ requires #spirv\.vce<(v[\d.]+), \["
     return re.sub(start + r"([^\]]*)(.*?)(?=spirv\.module|\Z)", change, spirv, flags=re.DOTALL)
+
+
+def _float_controls(capabilities: list[str], target: Target) -> list[tuple[str, int]]:
+    """Unless asked not to, a driver may assume that NaN and infinity never occur, and may convert
+    float16 towards zero and without subnormal numbers."""
+    if KEEPS_NAN not in target.features:
+        return []
+    nan = "SignedZeroInfNanPreserve"
+    if "Float64" in capabilities:
+        return [(nan, 32), (nan, 64)]
+    if "Float16" in capabilities and EXACT_HALVES in target.features:
+        both = [(mode, bits) for mode in (nan, "RoundingModeRTE") for bits in (16, 32)]
+        return [*both, ("DenormPreserve", 16)]
+    return [(nan, 32)]
 
 
 _VULKAN_TYPES = {  # capabilities, arithmetic, storage

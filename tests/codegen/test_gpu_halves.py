@@ -1,6 +1,7 @@
-"""Contractions of float16 and bfloat16, which CUDA gives to its matrix units."""
+"""Contractions of float16, bfloat16 and int8, on matrix units where the device has them."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -8,10 +9,22 @@ import torch.nn.functional as F
 
 import eagerbackend as eb
 from tests.codegen.test_contractions import gradients
-from tests.support import assert_same, check_kernel
+from tests.support import assert_same, check_kernel, launches_of
 
 pytestmark = pytest.mark.filterwarnings("error:a kernel for the matrix units")
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+
+
+@pytest.fixture
+def on_units(gpu, dtype):
+    """Each contraction of the test runs on matrix units, if the device has some for the dtype."""
+    with launches_of() as launches:
+        yield
+    name = {torch.float16: "f16", torch.bfloat16: "bf16", torch.int8: "i8"}[dtype]
+    has_units = eb.parallel.get_device(gpu).target.unit_for(name) is not None
+    forms = [kernel.matrix_form for kernel, _ in launches if kernel.contraction]
+    assert has_units or not os.environ.get("TEST_MATRIX_UNITS")
+    assert forms and all(forms) if has_units else not any(forms)
 
 
 def small(*shape, dtype):
@@ -31,7 +44,7 @@ def small(*shape, dtype):
         (40, 9000, 48),
     ],
 )
-def test_products_in_every_layout(gpu, dtype, rows, depth, columns):
+def test_products_in_every_layout(gpu, dtype, on_units, rows, depth, columns):
     a, b = small(rows, depth, dtype=dtype), small(depth, columns, dtype=dtype)
     expected = (a.float() @ b.float()).to(dtype)
     for left in (a, a.t().contiguous().t()):
@@ -41,8 +54,19 @@ def test_products_in_every_layout(gpu, dtype, rows, depth, columns):
                 assert_same(actual, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(80, 2080, 144), (67, 45, 130)])
+def test_products_of_bytes(gpu, dtype, on_units, rows, depth, columns):
+    a, b = (torch.randint(-128, 128, (n, depth), dtype=dtype) for n in (rows, columns))
+    a[0], b[0] = -128, -128
+    for left, right in (a, b.t()), (a.t().contiguous().t(), b.t().contiguous()):
+        with eb.configure(strict=True):
+            actual = torch._int_mm(eb.Tensor(left, gpu), eb.Tensor(right, gpu))
+            assert_same(actual, a.int() @ b.t().int())
+
+
 @HALVES
-def test_batches_views_and_epilogues(gpu, dtype):
+def test_batches_views_and_epilogues(gpu, dtype, on_units):
     def program(x, weight, bias):
         layer = F.linear(x, weight, bias).relu() + x[..., :1]
         return layer, x[:, :, 8:] @ x[:, :, :-8].mT, x[:, :, 1:] @ weight[:, 1:].t()
@@ -52,15 +76,18 @@ def test_batches_views_and_epilogues(gpu, dtype):
 
 
 @HALVES
-def test_convolutions_with_gradients(gpu, dtype):
+@pytest.mark.parametrize("stride", [1, 2])
+def test_convolutions_with_gradients(gpu, dtype, on_units, stride):
     def program(x, weight, grad):
         x, weight = x.requires_grad_(), weight.requires_grad_()
-        y = F.conv2d(x, weight, padding=1)
+        y = F.conv2d(x, weight, padding=1, stride=stride)
         return y, *torch.autograd.grad(y, (x, weight), grad)
 
-    shapes = (2, 17, 6, 7), (18, 17, 3, 3), (2, 18, 6, 7)
+    shapes = (2, 17, 6 * stride, 7 * stride), (18, 17, 3, 3), (2, 18, 6, 7)
     x, weight, grad = (small(*shape, dtype=dtype) for shape in shapes)
-    check_kernel(program, x, weight, grad, device=gpu, rtol=0, atol=0)
+    with launches_of() as launches:
+        check_kernel(program, x, weight, grad, device=gpu, rtol=0, atol=0)
+    assert sum(bool(kernel.contraction) for kernel, _ in launches) == 2 + stride**2
     weight[3, 0, 0, 0] = math.inf
     operands = x.detach(), weight.detach(), grad.abs() + 1
     expected = program(*(x.float() for x in operands))[1].to(dtype)
@@ -80,15 +107,22 @@ def test_convolutions_with_gradients(gpu, dtype):
         (65, 200, 128, "plain"),
         (1, 300, 64, "plain"),
         (33, 50, 20, "causal"),
+        (40, 70, 200, "plain"),
+        (70, 90, 32, "dropout"),
     ],
 )
-def test_attention_is_as_near_to_exact_as_torchs(gpu, dtype, queries, keys, channels, kind):
+def test_attention_is_as_near_to_exact_as_torchs(
+    gpu, dtype, on_units, queries, keys, channels, kind
+):
+    """With dropout torch computes in float32, and rounds only its results."""
     mask = torch.rand(queries, keys) < 0.8
     mask[-1] = False
 
     def attend(*operands):
         own = eb.Tensor(mask, gpu) if isinstance(operands[0], eb.Tensor) else mask
         options = {"causal": {"is_causal": True}, "masked": {"attn_mask": own}}.get(kind, {})
+        options |= {"dropout_p": 0.2} if kind == "dropout" else {}
+        torch.manual_seed(1)
         heads_first = (x.transpose(1, 2) for x in operands)
         return F.scaled_dot_product_attention(*heads_first, enable_gqa=True, **options)
 
@@ -98,9 +132,10 @@ def test_attention_is_as_near_to_exact_as_torchs(gpu, dtype, queries, keys, chan
     native = gradients(attend)(*(x.clone() for x in operands))
     with eb.configure(strict=True):
         actual = eb.to_torch(gradients(attend)(*(eb.Tensor(x, gpu) for x in operands)))
+    roundings = 2 if kind == "dropout" else 1
     for ours, torchs, true in zip(actual, native, exact, strict=True):
-        assert (ours - true).norm() <= 1.5 * (torchs - true).norm()
-        assert (ours - true).abs().max() <= 3 * (torchs - true).abs().max()
+        assert (ours - true).norm() <= 1.5 * roundings * (torchs - true).norm()
+        assert (ours - true).abs().max() <= 3 * roundings * (torchs - true).abs().max()
 
 
 @HALVES

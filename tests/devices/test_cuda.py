@@ -1,19 +1,11 @@
 """CUDA without a GPU: compiled PTX, and our use of the driver, against a stand-in for it."""
 
-import importlib.metadata
 import re
-import subprocess
 
 import pytest
 
+from tests.machine_code import assemble
 from tests.support import modules_of, run_python
-
-
-def assemble(ptx, folder, flag):
-    (ptxas,) = (f for f in importlib.metadata.files("nvidia-cuda-nvcc-cu12") if f.name == "ptxas")
-    (source := folder / "kernels.ptx").write_bytes(ptx)
-    command = [ptxas.locate(), flag, "-arch=sm_90", source, "-o", folder / "kernels.cubin"]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stderr
 
 
 def test_devices_transfers_and_launches(with_fake_driver):

@@ -6,8 +6,10 @@ from tests import cuda_simulator
 from tests.support import ROOT, run_python
 
 SLICES = {
-    "codegen/test_gpu_halves.py": "dtype1 and (16-8 or 72-200 or 67-45 or epilogues"
-    " or convolutions or masked or embeddings)",
+    "codegen/test_gpu_halves.py": "dtype1 and (16-8 or 72-200 or 67-45 or 9000 or epilogues"
+    " or convolutions or masked or embeddings or 1-300 or 33-50 or 70-200 or dropout)",
+    "codegen/test_gpu_attention.py": "7-1100 or 600-9 or (seed and causal) or 160",
+    "codegen/test_gpu_rows.py": "dtype1 or linear-3 or major-8 or narrow or shape2",
     "codegen/test_gpu_tiles.py": "not (2900 or 550 or stores_no_scores or wide_kernels)",
     "codegen/test_gpu_vectors.py": "not every_elementwise",
     "codegen/test_narrow_weights.py": "on_a_gpu",
@@ -16,7 +18,8 @@ SLICES = {
     "ops/test_fourier.py": "1009 or 400",
     "ops/test_gpu_training.py": "cuda",
     "ops/test_corners.py": "totals or long_norm",
-    "ops/test_scattering.py": "cuda-0-amax or cuda-0-mean or cuda-1-prod or cuda-amin",
+    "ops/test_scattering.py": "cuda-0-amax or cuda-0-mean or cuda-1-prod or cuda-amin"
+    " or last_of_a_run",
     "ops/test_grouped_products.py": "lengths1 or lengths2-dtype1 or 2100",
 }
 

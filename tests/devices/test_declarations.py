@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from eagerbackend._devices import vulkan_adapters
+from eagerbackend._devices import vulkan_abilities, vulkan_structures
+from tests import drivers
 from tests.support import ROOT
 
 SOURCES = ROOT / "csrc/runtime/gpu"
@@ -26,6 +27,7 @@ VULKAN_CONSTANTS = {
     "kTransferUsage": "VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT",
     "kStorageUsage": "VK_BUFFER_USAGE_STORAGE_BUFFER_BIT",
     "kStorageBuffer": "VK_DESCRIPTOR_TYPE_STORAGE_BUFFER",
+    "kFullSubgroups": "VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT",
     "kComputeShader": "VK_SHADER_STAGE_COMPUTE_BIT",
     "kComputeBindPoint": "VK_PIPELINE_BIND_POINT_COMPUTE",
     "kOneTime": "VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT",
@@ -39,6 +41,17 @@ VULKAN_CONSTANTS = {
     "kNoDeviceMemory": "VK_ERROR_OUT_OF_DEVICE_MEMORY",
     "kTooManyObjects": "VK_ERROR_TOO_MANY_OBJECTS",
 }
+PYTHON_CONSTANTS = {
+    "_COMPUTE_STAGE": "VK_SHADER_STAGE_COMPUTE_BIT",
+    "_BASIC_AND_SHUFFLE": "VK_SUBGROUP_FEATURE_BASIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT",
+    "_SUBGROUP_SCOPE": "VK_SCOPE_SUBGROUP_KHR",
+    "_NO_INDEPENDENCE": "VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE",
+    "_F16": "VK_COMPONENT_TYPE_FLOAT16_KHR",
+    "_BF16": "VK_COMPONENT_TYPE_BFLOAT16_KHR",
+    "_F32": "VK_COMPONENT_TYPE_FLOAT32_KHR",
+    "_I8": "VK_COMPONENT_TYPE_SINT8_KHR",
+    "_I32": "VK_COMPONENT_TYPE_SINT32_KHR",
+}
 
 
 def check(ours, header, namespace, conditions):
@@ -51,7 +64,7 @@ def check(ours, header, namespace, conditions):
     source = f'#include "{SOURCES / ours}"\n#include "{header}"\n{SAME_FUNCTION}'
     source += f"using namespace eagerbackend::{namespace};\n"
     source += "".join(f"static_assert({condition});\n" for condition in conditions)
-    command = ["c++", "-std=c++20", "-fsyntax-only", "-xc++", "-"]
+    command = ["c++", "-std=c++20", "-fsyntax-only", "-I", header.parents[1], "-xc++", "-"]
     done = subprocess.run(command, input=source, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr
 
@@ -71,12 +84,12 @@ def fields_in(declarations):
 
 
 def tag_of(name):
-    return "VK_STRUCTURE_TYPE" + re.sub(r"([A-Z\d])", r"_\1", name).upper()
+    return "VK_STRUCTURE_TYPE" + re.sub(r"(KHR|AMD|NV|SM|Bfloat16|[A-Z\d])", r"_\1", name).upper()
 
 
 def test_vulkan():
-    header = Path("/usr/include/vulkan/vulkan_core.h")
-    text, ours = header.exists() and header.read_text(), (SOURCES / "vulkan_api.h").read_text()
+    header = drivers.installed(drivers.CONDA / "include/vulkan/vulkan_core.h")
+    text, ours = header.read_text(), (SOURCES / "vulkan_api.h").read_text()
 
     def conditions():
         for name, fields in re.findall(r"^STRUCTURE\((\w+), \d+, ([^)]*)", ours, re.M):
@@ -85,16 +98,28 @@ def test_vulkan():
         for name, fields in re.findall(r"^struct (\w+) \{ (.*) \};", ours, re.M):
             yield from same_layout(name, fields_in(fields), f"Vk{name}", text)
         yield from (f"{name} == ({value})" for name, value in VULKAN_CONSTANTS.items())
-        for name, (tag, size) in vulkan_adapters.STRUCTURES.items():
+        for name, (tag, size, extension) in vulkan_structures.STRUCTURES.items():
+            assert not extension or f'"{extension}"' in text
             yield f"sizeof(VkPhysicalDevice{name}) == {size}"
             yield f"{tag_of('PhysicalDevice' + name)} == {tag}"
-        for field, (name, offset) in vulkan_adapters.FIELDS.items():
+        for field, (name, offset) in vulkan_structures.FIELDS.items():
             inner = "properties.limits." if field.startswith("max") else "properties."
             path = {"Features2": "features.", "Properties2": inner}.get(name, "") + field
             yield f"offsetof(VkPhysicalDevice{name}, {path}) == {offset}"
-        memory, theirs = vulkan_adapters.Memory, "VkPhysicalDeviceMemoryProperties"
+        memory, theirs = vulkan_structures.Memory, "VkPhysicalDeviceMemoryProperties"
         yield f"offsetof({theirs}, memoryHeaps) == {memory.heaps.offset}"
         yield f"sizeof({theirs}) == {ctypes.sizeof(memory)}"
+        shape, theirs = vulkan_structures.MatrixShape, "VkCooperativeMatrixPropertiesKHR"
+        yield f"{tag_of(theirs[2:])} == {shape.TYPE} && sizeof({theirs}) == {ctypes.sizeof(shape)}"
+        for own, field in (
+            (shape.sizes, "MSize"),
+            (shape.components, "AType"),
+            (shape.scope, "scope"),
+        ):
+            yield f"offsetof({theirs}, {field}) == {own.offset}"
+        yield f"sizeof(VkExtensionProperties) == {ctypes.sizeof(vulkan_structures.Extension)}"
+        for name, value in PYTHON_CONSTANTS.items():
+            yield f"{getattr(vulkan_abilities, name)} == ({value})"
 
     check("vulkan_api.h", header, "vulkan", conditions())
 

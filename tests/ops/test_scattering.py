@@ -10,7 +10,7 @@ import eagerbackend as eb
 from tests.codegen.test_contractions import gradients, whole
 from tests.ops.test_cpu_indexing import MANY, exactly
 from tests.planning import kernels_of
-from tests.support import assert_identical, check_error, check_kernel
+from tests.support import assert_identical, check_error, check_kernel, launches_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 KINDS = "sum", "prod", "mean", "amax", "amin"
@@ -206,3 +206,36 @@ def test_segments(gpu, kind):
     check_error(
         lambda x, n: torch.segment_reduce(x, kind, lengths=n), whole(8), lengths[0], device=gpu
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [(33,), (3, 700), (4100,)])
+def test_runs_of_an_embeddings_gradient_have_their_own_threads_and_torchs_order(gpu, tokens, dtype):
+    def backward(grad, index):
+        return torch.ops.aten.embedding_dense_backward(grad, index, 500, 2, False)
+
+    index = (torch.rand(tokens) ** 4 * 500).long()
+    grad = torch.randn(*tokens, 130).to(dtype)
+    with launches_of() as launches:
+        check_kernel(backward, grad, index, device=gpu, rtol=0, atol=0)
+    scatters = [groups for kernel, groups in launches if kernel.first("bounded")]
+    assert sum(scatters) * 256 >= grad.numel()
+
+
+def test_the_last_of_a_run_of_writes_wins(gpu):
+    index, rows = torch.randint(40, (300,)), torch.randn(2, 300, 9)
+    with launches_of() as launches:
+        operands = torch.randn(2, 50, 9), index, rows
+        check_kernel(lambda x, *rest: x.index_copy(1, *rest), *operands, device=gpu, rtol=0, atol=0)
+    assert any(kernel.first("bounded") for kernel, _ in launches)
+
+
+def test_a_million_values_are_added_by_many_workgroups_and_always_alike(gpu):
+    index, values = torch.randint(1000, (1_000_000,)), torch.randn(1_000_000)
+    operands = [eb.Tensor(x, gpu) for x in (torch.zeros(1000), index, values)]
+    with launches_of() as launches, eb.configure(strict=True):
+        first, second = (eb.to_torch(operands[0].index_add(0, *operands[1:])) for _ in range(2))
+    exact = torch.zeros(1000, dtype=torch.float64).index_add(0, index, values.double())
+    torch.testing.assert_close(first, exact.float(), rtol=1e-5, atol=1e-4)
+    assert torch.equal(first, second)
+    assert sum(groups for _, groups in launches) >= 16 * len(launches)

@@ -40,11 +40,24 @@ def test_a_product_is_planned_for_the_processor(target, dtype, forms):
     assert [kernel.contraction.attr.form for kernel in kernels if kernel.contraction] == forms
 
 
-@pytest.mark.parametrize("shapes", [(), ((16, 8, 16),), ((16, 16, 16),)])
-def test_matrix_units_are_used_only_in_a_shape_that_there_are_kernels_for(shapes):
-    x = torch.ones(128, 128, dtype=torch.float16)
-    kernels = kernels_for(NAMED["cuda"]._replace(matrix_shapes=shapes), torch.mm, x, x)
-    assert kernels and any(kernel.matrix_form for kernel in kernels) == ((16, 8, 16) in shapes)
+@pytest.mark.parametrize("name", ["cuda", "sm_70", "vulkan", "rdna3"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_matrix_units_are_used_for_the_types_that_they_take(name, dtype):
+    x = torch.ones(128, 128, dtype=dtype)
+    kernels = kernels_for(NAMED[name], torch.mm, x, x)
+    has_units = name == "cuda" or (name, dtype) == ("rdna3", torch.float16)
+    assert kernels and any(kernel.matrix_form for kernel in kernels) == has_units
+
+
+@pytest.mark.parametrize(
+    ("multiprocessors", "registers", "side"), [(16, 256, 128), (16, 64, 64), (132, 256, 32)]
+)
+def test_a_tile_is_the_largest_that_fits_the_registers_and_fills_the_gpu(
+    multiprocessors, registers, side
+):
+    target = NAMED["vulkan"]._replace(multiprocessors=multiprocessors, vector_registers=registers)
+    (kernel,) = kernels_for(target, torch.mm, torch.ones(512, 64), torch.ones(64, 512))
+    assert kernel.contraction.attr.side == side
 
 
 def test_a_kernel_has_no_more_buffers_than_the_target_binds():

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu.builders import Buffer, PooledSpirvBuilder, Shared, bytes_of
+from eagerbackend._codegen.gpu.builders import Buffer, PooledSpirvBuilder
 from eagerbackend._codegen.gpu.matrix_units import (
     Add,
     Block,
@@ -35,13 +35,13 @@ class CooperativeMatrices(MatrixUnits):
         element = self.sum_type if use == "Acc" else self.dtype
         return f"!spirv.coopmatrix<{rows}x{columns}x{element}, Subgroup, Matrix{use}>"
 
-    def _operands(self, memory: Shared, position: Reg, pitch: int) -> tuple[str, str]:
-        """A pointer to words, and a stride in words."""
-        stride = self.code.const(pitch * bytes_of(memory.element) // 4, "i32")
-        return self.code.address(memory, position).name, stride.name
+    def _operands(self, tile: Tile) -> tuple[str, str]:
+        """A pointer and a stride, for a tile of words."""
+        stride = self.code.const(tile.strides[0], "i32")
+        return self.code.address(tile.memory, tile.place(0, 0)).name, stride.name
 
-    def _load(self, use: str, memory: Shared, position: Reg, pitch: int, major: str) -> Reg:
-        operands = ", ".join(self._operands(memory, position, pitch))
+    def _load(self, use: str, tile: Tile, major: str) -> Reg:
+        operands = ", ".join(self._operands(tile))
         types = f"{self.code.WORD}, i32 -> {self._type(use)}"
         text = f"CooperativeMatrixLoad {operands}, <{major}Major>, <NonPrivatePointer> : {types}"
         return self.code.define(f"spirv.KHR.{text}", self._type(use))
@@ -49,11 +49,16 @@ class CooperativeMatrices(MatrixUnits):
     def pitch(self, columns: int) -> int:
         return columns + self.chunk
 
-    def _view(self, tile: FactorTile) -> Tile:
-        return Tile(self.code, tile.memory, tile.start, (tile.pitch, 1))
+    def _words(self, tile: FactorTile, row: Reg | int, column: Reg | int, run: int) -> Tile:
+        """From a place whose column is a multiple of `run`. Written so that a driver sees that too,
+        and moves 16 bytes at once."""
+        each = self.chunk // 4
+        start, column = (x // run * (run // each) for x in (tile.start, column))
+        words = Tile(self.code, tile.memory._replace(element="i32"), start, (tile.pitch // each, 1))
+        return words.starting_at(row, column)
 
     def put(self, tile: FactorTile, place: Place, words: Sequence[Reg]) -> None:
-        self._view(tile).starting_at(*place[:2]).write(place[2], 0, *words)
+        self._words(tile, *place[:2], self.chunk).write(place[2], 0, *words)
 
     def copy(
         self, tile: FactorTile, place: Place, buffer: Buffer, position: Reg, exists: Reg
@@ -91,10 +96,13 @@ class CooperativeMatrices(MatrixUnits):
     def block(
         self, tile: FactorTile, own: Reg | int, outer: int, k: Reg | int, *, is_left: bool
     ) -> Block:
-        view = self._view(tile).transposed if tile.has_depth_in_rows else self._view(tile)
-        position = view.starting_at(own, k).place(outer, 0)
+        run = min(self.chunk, self.rows, self.columns, self.depth)
+        if tile.has_depth_in_rows:
+            words = self._words(tile, k, own, run).starting_at(0, outer * 4 // self.chunk)
+        else:
+            words = self._words(tile, own, k, run).starting_at(outer, 0)
         major = "Row" if is_left != tile.has_depth_in_rows else "Column"
-        return [self._load("A" if is_left else "B", tile.memory, position, tile.pitch, major)]
+        return [self._load("A" if is_left else "B", words, major)]
 
     def multiply(self, left: Block, right: Block, sums: Block) -> Block:
         a, b, c = *left, *right, *sums
@@ -103,7 +111,7 @@ class CooperativeMatrices(MatrixUnits):
         return [self.code.define(f"spirv.KHR.CooperativeMatrixMulAdd {operands}", c.type)]
 
     def spill(self, tile: Tile, sums: Block) -> None:
-        pointer, stride = self._operands(tile.memory, tile.place(0, 0), tile.strides[0])
+        pointer, stride = self._operands(tile)
         operands = f"{pointer}, {sums[0].name}, {stride}, <RowMajor>, <NonPrivatePointer>"
         types = f"{self.code.WORD}, {sums[0].type}, i32"
         self.code.line(f"spirv.KHR.CooperativeMatrixStore {operands} : {types}")
@@ -140,8 +148,8 @@ class CooperativeMatrices(MatrixUnits):
 
     @contextlib.contextmanager
     def as_left(self, sums: Sequence[Reg]) -> Iterator[Callable[[Reg], Block]]:
-        memory, pitch = self._scratch.memory._replace(element="i16"), self.pitch(self._width)
-        tile = FactorTile(memory, self._scratch.start * 2, pitch, has_depth_in_rows=False)
+        memory, start = self._scratch.memory, self._scratch.start * 2
+        tile = FactorTile(memory, start, self.pitch(self._width), has_depth_in_rows=False)
         self.put(tile, (self.row, self.places()[0], 0), self.rounded(sums))
         self._meet()
         yield lambda k: self.block(tile, 0, 0, k, is_left=True)
@@ -151,7 +159,7 @@ class CooperativeMatrices(MatrixUnits):
         """With a stride of zero, each column of a block is the first lanes' factors."""
         self._scratch.write(0, self.lane, *factors)
         self._meet()
-        by = self._load("Acc", self._scratch.memory, self._scratch.place(0, 0), 0, "Column")
+        by = self._load("Acc", self._scratch._replace(strides=(0, 1)), "Column")
         self._meet()
         text = f"spirv.FMul {{}}, {by.name} : {by.type}"
         return [[self.code.define(text.format(block.name), by.type)] for (block,) in blocks]

@@ -65,9 +65,7 @@ class _MatrixAttention(Attention):
         top = self.first + units.number * units.rows + units.row
         self._rows = [top + row for row in units.own_rows]
         self._zeros = units.zeros() * (self._channels // units.columns)
-        # In PTX a thread has the registers for more scores, but not beside two kinds of them.
-        is_long = isinstance(self.code, PtxBuilder) and (len(own) == 1 or self.width <= 2)
-        self._tall = 64 if is_long and self._channels % 64 == 0 else 32
+        self._tall = self._passing_height(is_backward=len(own) > 1)
         units.prepare(self.threads, self._tall)
         ends = self.first, self.tile_rows, self.sizes[self.dim]
         self._own = [_Rows(access, self.head, self.dim, *ends) for access in own]
@@ -79,6 +77,14 @@ class _MatrixAttention(Attention):
             for tile, source in zip(self._held, self._own, strict=True):
                 for land in self._copy(tile, source, 0, self._channels):
                     land()
+
+    def _passing_height(self, *, is_backward: bool) -> int:
+        """In PTX, as much as the registers allow without spills."""
+        if not isinstance(self.code, PtxBuilder) or self._channels % _PIECE:
+            return GPU_ATTENTION_TILE
+        is_full = self.dim == KEY or self.settings.slices > 1
+        has_more = self.settings.has_mask or bool(self.settings.dropout)
+        return 64 >> (is_backward and self.width > 2) + (is_full and has_more)
 
     def _new_tile(self, rows: int, channels: int) -> FactorTile:
         pitch = self._units.pitch(channels)

@@ -92,7 +92,7 @@ class _CopiedMatrixProduct(_MatrixProduct):
     def compute_tile(self) -> None:
         zeros, units = self._begin(), self._units
         stages, slab, tiles = units.most_stages, *self._tiles()
-        begin, end = self.depth_range(slab)
+        begin, end = self.depth_range()
         size = sum(self._size_of(tile, slab) for tile in tiles)
         copiers = [
             self._copier(*pair, slab, end) for pair in zip(self._factors, tiles, strict=True)

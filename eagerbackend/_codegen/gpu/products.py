@@ -61,8 +61,9 @@ class ProductNest(GpuLoopNest):
     @abstractmethod
     def compute_tile(self) -> None: ...
 
-    def depth_range(self, slab: int) -> tuple[Reg, Reg]:
-        depth = self.count(self.reduced)
+    def depth_range(self) -> tuple[Reg, Reg]:
+        """A part has whole slabs of any form, since their sums are compared part by part."""
+        depth, slab = self.count(self.reduced), 128 if self.product.dtype == "i32" else 64
         share = ((depth - 1) // self.parts // slab + 1) * slab
         return self._part * share, (self._part * share + share).at_most(depth)
 
@@ -115,7 +116,7 @@ class ProductNest(GpuLoopNest):
                 watch(written[0], buffer)
             self.code.barrier()
 
-        begin, end = self.depth_range(slab)
+        begin, end = self.depth_range()
         stage([fetch(begin) for fetch in fetchers], buffer := self.code.const(0, "i32"))
         with self.code.each(begin, end, slab, state := [buffer, *sums]) as start:
             buffer, stagings = state[0], [fetch(start + slab) for fetch in fetchers]
