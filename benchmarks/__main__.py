@@ -1,6 +1,7 @@
 """Runs the benchmarks, each section in a new process. Writes JSON, Markdown tables and a plot."""
 
 import argparse
+import functools
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from benchmarks import (
     card,
     fresh,
+    gpu_counts,
     kernels,
     linear,
     manual,
@@ -47,6 +49,7 @@ MEMORY = {
     "shape_memory": memory.shapes,
 }
 ON_THE_CARD = {"host_cost": card.host_cost, "card_memory": card.memory}
+ON_THE_CARD["gpu_counts"] = functools.partial(fresh.call, gpu_counts.run)
 WITH_SECOND_FIGURE = {*RACES, "kernel_random", "kernels", "chains", "new_shapes", "growth"}
 WITH_SECOND_FIGURE.remove("quantized")
 

@@ -58,13 +58,16 @@ QUICK = Sizes(
 
 class Case(NamedTuple):
     """`build` takes a function that moves things to the GPU, and returns the step. `amount` is its
-    bytes or its floating-point operations."""
+    bytes or its floating-point operations. A program's steps run under a backend. Rounding takes a
+    rough one so far that it need only be as near as torch's own to the case before it."""
 
     name: str
     build: object
     tolerance: float
     amount: float = 0
     unit: str = ""
+    is_program: bool = False
+    is_rough: bool = False
 
 
 def short(dtype):
@@ -180,12 +183,13 @@ def sample(result):
     return torch.cat(samples)
 
 
-def measure(case, place, wait, steps):
+def measure(case, place, wait, steps, backend=None):
     """The median seconds of a step, and a sample of the second one's result."""
     torch.manual_seed(0)
     step, seconds = case.build(place), []
     for number in range(steps):
-        started, result = time.perf_counter(), step()
+        with eb.backend(backend):
+            started, result = time.perf_counter(), step()
         wait()
         seconds.append(time.perf_counter() - started)
         if number == 1:
@@ -202,34 +206,44 @@ def rate(case, seconds):
 
 def measure_ours(case, device, steps):
     with eb.configure(strict=True):
-        return measure(case, lambda x: eb.to(x, device), eb.synchronize, steps)
+        backend = device if case.is_program else None
+        return measure(case, lambda x: eb.to(x, device), eb.synchronize, steps, backend)
 
 
-def compare(case, device, rival, steps):
+def compare(case, device, rival, steps, samples):
+    """A row of the table. `samples` gets torch's result."""
     seconds, actual = measure_ours(case, device, steps)
     wait = torch.get_device_module(rival).synchronize
     native, expected = measure(case, lambda x: x.to(rival), wait, steps)
-    bound = case.tolerance * expected.abs().max().item()
-    torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
+    samples.append(expected)
+    if case.is_rough:
+        error, torchs = ((x - samples[-2]).norm() for x in (actual, expected))
+        assert error <= 3 * torchs + case.tolerance * expected.norm(), f"{error} beside {torchs}"
+    else:
+        bound = case.tolerance * expected.abs().max().item()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
     cells = case.name, f"{seconds * 1e3:.3f} ms", rate(case, seconds), f"{native * 1e3:.3f} ms"
     return f"| {' | '.join(cells)} | {native / seconds:.2f}x |"
 
 
-def run(device, sizes, only=""):
-    """Prints a table, and returns the names of the cases that failed."""
+def run(device, chosen, steps, until=math.inf):
+    """Prints a table. Returns the names of the cases that failed, and of those that would have
+    started after the monotonic time `until`."""
     torch.backends.cudnn.allow_tf32 = False  # so that both sides compute in float32
     rival = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"| Work | Time | Rate | Native {rival.upper()} | Speed-up |\n|---|--:|--:|--:|--:|")
-    failed = []
-    for case in cases(sizes):
-        if only in case.name:
-            try:
-                print(compare(case, device, rival, sizes.steps), flush=True)
-            except Exception:
-                traceback.print_exc(limit=-2)
-                failed.append(case.name)
-            eb.empty_cache()
-    return failed
+    failed, late, samples = [], [], []
+    for case in chosen:
+        if time.monotonic() > until:
+            late.append(case.name)
+            continue
+        try:
+            print(compare(case, device, rival, steps, samples), flush=True)
+        except Exception:
+            print(traceback.format_exc(limit=-2), flush=True)
+            failed.append(case.name)
+        eb.empty_cache()
+    return failed, late
 
 
 def main():
@@ -239,7 +253,9 @@ def main():
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to try it out")
     given = parser.parse_args()
     eb.set_backend(None)
-    if failed := run(registry.resolve(given.device), QUICK if given.quick else FULL, given.only):
+    sizes = QUICK if given.quick else FULL
+    chosen = (case for case in cases(sizes) if given.only in case.name)
+    if failed := run(registry.resolve(given.device), chosen, sizes.steps)[0]:
         parser.exit(1, f"failed: {'; '.join(failed)}\n")
 
 

@@ -35,14 +35,19 @@ class Block(nn.Module):
         )
         self.down = nn.Linear(inner, width, bias=False)
 
-    def forward(self, x, cos, sin):
+    def forward(self, x, cos, sin, cache=None):
+        """With a `cache` of keys and values, `x` is one token, whose own go into its last row."""
         normal = self.before_attention(x)
         query, key, value = (
             layer(normal).unflatten(-1, (-1, self.channels)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
         query, key = rotated(query, cos, sin), rotated(key, cos, sin)
-        seen = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        if cache is not None:
+            cache[0, :, :, -1:], cache[1, :, :, -1:] = key, value
+            key, value = cache
+        options = {"is_causal": cache is None, "enable_gqa": True}
+        seen = F.scaled_dot_product_attention(query, key, value, **options)
         x = x + self.out(seen.transpose(1, 2).flatten(2))
         normal = self.before_mixing(x)
         return x + self.down(F.silu(self.gate(normal)) * self.up(normal))
@@ -67,3 +72,15 @@ class Llama(nn.Module):
         for block in self.blocks:
             x = block(x, self.cos, self.sin)
         return self.head(self.norm(x)).flatten(0, 1)
+
+    def new_caches(self, batch):
+        (length, channels), width = self.cos.shape, self.blocks[0].key.out_features
+        return [
+            self.cos.new_zeros(2, batch, width // channels, length, channels) for _ in self.blocks
+        ]
+
+    def next_tokens(self, tokens, caches, position):
+        x = self.embedding(tokens)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(x, self.cos[position], self.sin[position], cache[:, :, :, : position + 1])
+        return self.head(self.norm(x)).argmax(-1)

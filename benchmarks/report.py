@@ -231,6 +231,16 @@ def host_cost(results):
     return table(["Program", "Placed by", *race_header([]), *figures], rows)
 
 
+def gpu_counts(results):
+    def cells(count):
+        share = count.get("on units", 0) / count["arithmetic"]
+        moved, arithmetic = f"{count['bytes'] / 1e6:,.0f} MB", count["arithmetic"] / 1e9
+        return count["launches"], moved, f"{arithmetic:,.2f} G", f"{share:.1%}"
+
+    rows = [[work, name, *cells(n)] for work, own in results.items() for name, n in own.items()]
+    return table(["Work", "Target", "Launches", "Moved", "Operations", "On matrix units"], rows)
+
+
 def card_memory(result):
     used, taken = result["in use"] / 2**20, result["taken"] / 2**20
     row = [f"{used:,.0f} MiB", f"{taken:,.0f} MiB", f"{taken / used:.2f}x"]
@@ -299,6 +309,7 @@ SECTIONS = {
     "optimizers": optimizers,
     "host_cost": host_cost,
     "card_memory": card_memory,
+    "gpu_counts": gpu_counts,
     "inference_memory": inference_memory,
     "training_memory": memory("Growth of the peak, training with changing lengths", "MB", 1e6),
     "tensor_memory": memory("A live four-element tensor", "bytes", 1),

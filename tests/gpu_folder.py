@@ -1,5 +1,6 @@
 """Writes a folder that runs `tests.gpu_check` on a machine with no network and no compilers."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -8,20 +9,24 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from benchmarks import gpu_programs
+
 ROOT = Path(__file__).parents[1]
-TARGETS = "cuda", "vulkan"
+MODELS = "models"
 RUNNER = """#!/bin/sh
-cd "$(dirname "$0")" || exit
+here=$(cd "$(dirname "$0")" && pwd) || exit
 version=$("${{PYTHON:=python3}}" -c 'import sys; print(*sys.version_info[:2], sep=".")') || exit
 if [ "$version" != {python} ]; then
     echo "This folder is for Python {python}, and $PYTHON is $version." \\
         "Set PYTHON, or prepare another with --python $version." >&2
     exit 2
 fi
-for wheel in wheels/*.whl; do "$PYTHON" -m zipfile -e "$wheel" unpacked || exit; done
-chmod -R +x unpacked
-PATH="$PATH:$(echo "$PWD"/unpacked/ninja-*.data/scripts)" PYTHONPATH="$PWD/unpacked" \\
-    exec "$PYTHON" -u -m tests.gpu_check {flags} "$@"
+for wheel in "$here"/wheels/*.whl; do
+    "$PYTHON" -m zipfile -e "$wheel" "$here/unpacked" || exit
+done
+chmod -R +x "$here/unpacked"
+PATH="$PATH:$(echo "$here"/unpacked/ninja-*.data/scripts)" PYTHONPATH="$here:$here/unpacked" \\
+    exec "$PYTHON" -P -u -m tests.gpu_check {flags} "$@"
 """
 NO_WHEELS = "pip could not download the runtime's wheels"
 
@@ -41,19 +46,37 @@ def _has_built_runtime(folder, python):
     return command[0] and subprocess.run(command, cwd=ROOT, env=tools).returncode == 0
 
 
+def _with_requirements(name):
+    """As they are installed here, but for those that come with torch or only speed up downloads."""
+    from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
+
+    if name in ("numpy", "hf-xet"):
+        return set()
+    found = {f"{name}=={importlib.metadata.version(name)}"}
+    for needed in map(Requirement, importlib.metadata.requires(name) or ()):
+        if needed.marker is None or needed.marker.evaluate({"extra": ""}):
+            found |= _with_requirements(canonicalize_name(needed.name))
+    return found
+
+
 def _fill(folder, targets, python, flags):
     """What went wrong, if anything."""
     download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--python-version", python
     wheels = "-c", "constraints.txt", "iree-base-runtime", "ml_dtypes", "ninja"
+    wheels += tuple(_with_requirements("transformers"))
     if not _succeeds("pip", *download, "-d", folder / "wheels", *wheels):
         return f"{NO_WHEELS} for Python {python}"
     for name in ("eagerbackend", "csrc", "tests", "benchmarks"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     if not _has_built_runtime(folder, python):
         return f"the runtime could not be built, which takes a python{python} on the PATH"
+    if not flags:
+        gpu_programs.save_models(folder / MODELS)
     for target in targets:
         bundle = "bundle", "--target", target, "-o", folder / f"{target}.ebundle"
-        if not _succeeds("eagerbackend", *bundle, "-m", "tests.gpu_rehearsal", target, *flags):
+        rehearsal = "-m", "tests.gpu_rehearsal", target, folder / MODELS, *flags
+        if not _succeeds("eagerbackend", *bundle, *rehearsal):
             return f"the check would fail on {target}"
     (folder / "run").write_text(RUNNER.format(python=python, flags=" ".join(flags)))
     (folder / "run").chmod(0o755)

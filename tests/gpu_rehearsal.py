@@ -1,33 +1,19 @@
 """Asks for each kernel that `tests.gpu_check` can: a script for `eagerbackend bundle`."""
 
-import ctypes
 import sys
 import warnings
 from itertools import product
+from pathlib import Path
 
 import eagerbackend as eb
-from benchmarks import gpu, kernels
+from benchmarks import gpu, gpu_programs, kernels
+from benchmarks.idle_gpu import IdleDevice
 from eagerbackend._cli import check as command
-from eagerbackend._core import runtime
-from eagerbackend._devices import registry
-from eagerbackend._devices.bundling import BundlingDevice
 from tests import gpu_check
 
 
-class IdleDevice(BundlingDevice):
-    """Its kernels do nothing. Which are needed depends on sizes and on the number of steps, so
-    timed work is rehearsed in full, and native torch would take hours to compute that."""
-
-    def __init__(self, target, collected):
-        super().__init__(target)
-        self.collected, self._loaded = None, collected
-
-    def load(self, binary, kernel):
-        self._loaded.setdefault(kernel, "rehearsed")
-        return runtime.host_code(ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value, None)
-
-
 def rehearse_timed_parts(device, quick):
+    """In full, since the kernels depend on sizes and on the number of steps."""
     elements, sides = gpu_check.RATE_SIZES[quick]
     for side in sides:  # where the check stops depends on the GPU's speed
         command.rates(device, elements, [side])
@@ -39,17 +25,25 @@ def rehearse_timed_parts(device, quick):
         gpu.measure_ours(case, device, sizes.steps)
 
 
-def main(target, *flags):
+def rehearse_programs(device, models, quick):
+    """With true values, which decide their ops."""
+    with gpu_programs.models_from(models):
+        for case in gpu_programs.cases(quick=quick):
+            gpu.measure_ours(case, device, gpu_check.PROGRAM_STEPS[quick])
+
+
+def main(target, models, *flags):
     """A full folder serves a quick check too."""
-    recorder = registry.resolve(target)
+    recorder = eb.get_backend()
     idle = IdleDevice(target, recorder.collected)
     warnings.filterwarnings("ignore", gpu_check.MANY_COMPILES)
     eb.set_backend(None)
     eb.configure(strict=True)
     for quick in [True] if "--quick" in flags else [True, False]:
         for part in (gpu_check.parity, gpu_check.models, gpu_check.layers):
-            part(recorder, quick)
+            part(recorder, gpu_check.Pace(quick))
         rehearse_timed_parts(idle, quick)
+        rehearse_programs(recorder, Path(models), quick)
 
 
 if __name__ == "__main__":

@@ -160,7 +160,7 @@ class _Kernels:
         results = [call.result(i, x.shape) for i, x in enumerate((query, key, value))]
         operands = [self._by_query(query), self._by_key(key), self._by_key(value)]
         operands += [*map(self._by_query, (grad, logsumexp, level)), *self._masks]
-        operands += self._alarms(query, grad, output, key, value)
+        operands += self._alarms(query, grad, key, value)
         if not self._is_gpu:
             if query.dtype != level.dtype:  # it adds to that one, block by block
                 results[0] = call.temporary(level.dtype, query.shape)

@@ -16,10 +16,22 @@ _PASSES_A_TERM = 5
 _LEAST_SHARE = 512  # of a sum that is split
 
 
-def _fills(target: Target, side: int, narrowest: int, outputs: int, depth: int) -> bool:
-    """Whether tiles of this side are mostly inside the result, and enough to fill the GPU."""
-    shares = larger(depth // _LEAST_SHARE, 1)
-    return narrowest >= side * 3 // 4 and outputs * shares >= target.multiprocessors * side**2
+def _side_and_parts(
+    target: Target, work: str, narrowest: int, outputs: int, depth: int, *, has_units: bool
+) -> tuple[int, int]:
+    """The largest tile that is mostly inside the result, and of which there are enough to fill the
+    GPU. Matrix units are fast enough to waste some of a tile, and to wait for stored parts."""
+    sides = (128, 64) if ITEMSIZE[work] == 4 and target.vector_registers > 128 else (64,)
+    shares, wanted = larger(depth // _LEAST_SHARE, 1), target.multiprocessors
+    choices = [(n, 1) for n in sides if has_units] + [(n, shares) for n in sides]
+    filling = (
+        side
+        for side, most_parts in choices
+        if narrowest >= side * 3 // 4 and outputs * most_parts >= wanted * side**2
+    )
+    side = next(filling, 64 if has_units else 32)
+    busy = smaller((1 if has_units else 2) * wanted * side**2 // outputs, shares)
+    return side, larger(busy, depth // (target.most_passes // _PASSES_A_TERM) + 1)
 
 
 def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None) -> Value:
@@ -50,11 +62,7 @@ def product(call: Call, a: Value, b: Value, dims: list[int], only: Value | None)
         serial = GPU_SERIAL_LIMIT if outputs >= 4096 else 0  # enough threads with the sum whole
         return call.reduce("sum", terms, dims, serial)
 
-    least = 64 if has_units else 32  # matrix units are fast enough to waste some of a tile
-    sides = (128, 64) if ITEMSIZE[work] == 4 and target.vector_registers > 128 else (64,)
-    side = next((n for n in sides if _fills(target, n, narrowest, outputs, depth)), least)
-    busy = smaller(2 * target.multiprocessors * side**2 // outputs, depth // _LEAST_SHARE)
-    parts = larger(busy, depth // (target.most_passes // _PASSES_A_TERM) + 1)
+    side, parts = _side_and_parts(target, work, narrowest, outputs, depth, has_units=has_units)
     factors = a.to(work), (b if only is None else where(only, b, 0)).to(work)
     operands = factors if only is None else (*factors, only)
     return call.product(operands, dims, kept, Product("tiles", side), parts)

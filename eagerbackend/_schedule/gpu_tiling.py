@@ -13,14 +13,14 @@ from eagerbackend._core.kernel import (
 )
 from eagerbackend._core.sizes import larger, smaller
 
-_LEAST_STEPS = 4  # of a thread that shares a row
+_LEAST_STEPS = 4  # of a thread that shares a row, if there is work enough to fill a GPU
 _SEGMENT = 8  # so many neighbouring threads should read neighbours
 
 
 def _threads_per_row(kernel: Kernel, rows: int, steps: int) -> int:
     """Powers of four, since each choice is a plan of its own."""
     if kernel.reduced[-1]:
-        wanted = steps // _LEAST_STEPS
+        wanted = steps // _LEAST_STEPS if rows * steps >= 2 * GPU_BUSY_THREADS else steps
     else:
         most = GPU_WORKGROUP // smaller(rows, _SEGMENT)
         wanted = smaller(smaller(steps // _LEAST_STEPS, GPU_BUSY_THREADS // rows), most)

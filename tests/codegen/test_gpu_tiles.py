@@ -38,6 +38,7 @@ def test_products_at_the_edges_of_their_tiles(gpu):
 
 @pytest.mark.parametrize(("side", "rows"), [(64, 730), (128, 2900)])
 def test_a_large_product_has_wide_tiles_and_an_epilogue(gpu, side, rows):
+    rows = -(-rows * eb.parallel.get_device(gpu).target.multiprocessors // 128)
     operands = whole(rows, 21), whole(725, 21), whole(725)
     layer = lambda *operands: F.linear(*operands).relu()  # noqa: E731
     assert f"by tiles of {side}" in eb.explain(layer(*(eb.Tensor(x, gpu) for x in operands)))

@@ -76,6 +76,11 @@ def test_a_prepared_folder_passes_on_a_right_gpu_and_only_there(run_on_gpu_machi
     assert re.findall(r"^  (\w+): ", summary, re.M) == list(gpu_check.PARTS)
     assert f"of {8 << 30} bytes" in summary and "left out" not in summary
     assert re.search(r"Llama.*bfloat16 \| [\d.]+ ms", done.stdout)
+    assert re.search(r"a tiny model, bfloat16 \| [\d.]+ ms", done.stdout)
+    assert (folder / "build/gpu-check.md").read_text() == done.stdout
+
+    done = run_on_gpu_machine(folder, "--minutes", "0")
+    assert done.stdout.partition("Summary")[2].count("no time was left") == len(gpu_check.PARTS)
 
     without_a_kernel(folder / "cuda.ebundle")
     done = run_on_gpu_machine(folder, "--parts", "parity")
@@ -86,11 +91,11 @@ def test_a_kernel_that_is_dropped_fails_its_part(tmp_path):
     code = """
         from tests import gpu_check
 
-        def product(device, quick):
+        def product(device, pace):
             x = eb.Tensor(torch.randint(-2, 3, (72, 72)).bfloat16(), device)
             eb.synchronize(x @ x)
 
-        print(*gpu_check.outcome_of(product, "cuda", True))
+        print(*gpu_check.outcome_of(product, "cuda", gpu_check.Pace(quick=True)))
     """
     driver = cuda_simulator.build(tmp_path, runs_kernels=True)
     done = run_python(code=code, FAKE_CUDA_WRONG_MATRICES=1, **driver)
