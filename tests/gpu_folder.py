@@ -2,11 +2,13 @@
 
 import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import zipfile
 from pathlib import Path
 
 from benchmarks import gpu_programs
@@ -60,6 +62,16 @@ def _with_requirements(name):
     return found
 
 
+def _without_tools(wheel):
+    """IREE's runtime comes with programs and a profiling build, which would fill the folder."""
+    with zipfile.ZipFile(wheel) as whole:
+        names = [name for name in whole.namelist() if not re.search("_libs/iree-|_tracy/", name)]
+        members = {name: whole.read(name) for name in names}
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as lean:
+        for name, content in members.items():
+            lean.writestr(name, content)
+
+
 def _fill(folder, targets, python, flags):
     """What went wrong, if anything."""
     download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--python-version", python
@@ -67,6 +79,7 @@ def _fill(folder, targets, python, flags):
     wheels += tuple(_with_requirements("transformers"))
     if not _succeeds("pip", *download, "-d", folder / "wheels", *wheels):
         return f"{NO_WHEELS} for Python {python}"
+    _without_tools(*folder.glob("wheels/iree_*.whl"))
     for name in ("eagerbackend", "csrc", "tests", "benchmarks"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     if not _has_built_runtime(folder, python):

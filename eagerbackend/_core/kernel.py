@@ -123,6 +123,8 @@ class Kernel(NamedTuple):
     # how many those are.
     few_rows: tuple[int, ...] = ()
     most_rows: int = 0
+    # On a GPU, whether both factors of a product are plain, and lie in aligned runs of four.
+    has_factors_in_fours: bool = False
 
     def first(self, op: str) -> Node | None:
         return next((node for node in self.nodes if node.op == op), None)

@@ -24,7 +24,14 @@ from eagerbackend._schedule.gpu_tiling import points_visited
 _FEWEST_COLUMNS, _FEWEST_WEIGHTS = 16, 1 << 12  # that are worth a kernel for few rows
 
 
-def needs_width(kernel: Kernel, geometry: Geometry, limit: int) -> bool:
+def variant_of(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
+    if target.wide_from is not None and _needs_width(kernel, geometry, target.wide_from):
+        kernel = kernel._replace(is_wide=True)
+    kernel = _with_few_rows(_with_lanes(kernel, geometry, target), geometry, target)
+    return _for_matrix_units(_with_factors_in_fours(kernel, geometry), geometry, target)
+
+
+def _needs_width(kernel: Kernel, geometry: Geometry, limit: int) -> bool:
     """Whether a count or a position in a GPU's launch can reach `limit`."""
     sizes, node = geometry.sizes, kernel.contraction
     if node is None:
@@ -48,7 +55,7 @@ def _is_in_runs(geometry: Geometry, access: int, dim: int, length: int) -> bool:
     return strides[dim] == 1 and not any(n % length for n in steps)
 
 
-def with_lanes(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
+def _with_lanes(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
     """With vector loads and stores, if the launch has enough points and its layout allows."""
     sizes, dim, node = geometry.sizes, kernel.vector_dim, kernel.contraction
     is_narrow = all(ITEMSIZE[dtype] <= 2 for dtype in kernel.buffers)
@@ -84,7 +91,7 @@ def _accesses_by_element(kernel: Kernel) -> set[int]:
     return read | {store.access for store in kernel.stores}
 
 
-def with_few_rows(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
+def _with_few_rows(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
     """If its sums are products with a few rows, each thread takes all of those."""
     terms = _plain_products(kernel) if kernel.shares_rows else []
     if not terms:
@@ -144,11 +151,36 @@ def _accesses_under(kernel: Kernel, *roots: int, but: str = "") -> set[int]:
     return {node.attr for node in nodes if node.op in ("load", "index")}
 
 
-def for_matrix_units(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
+def _for_matrix_units(kernel: Kernel, geometry: Geometry, target: Target) -> Kernel:
     if (node := kernel.contraction) is None or not target.matrix_units:
         return kernel
     choose = _product_form if node.op == "product" else _attention_form
     return kernel._replace(matrix_form=choose(kernel, node, geometry, target))
+
+
+def _with_factors_in_fours(kernel: Kernel, geometry: Geometry) -> Kernel:
+    node = kernel.contraction
+    if node is None or node.op != "product" or node.dtype != "f32" or node.attr.side < 64:
+        return kernel
+
+    def narrow(factor: int) -> int:
+        cast = kernel.nodes[factor]
+        is_widened = cast.op == "cast" and kernel.nodes[cast.args[0]].dtype in HALVES
+        return cast.args[0] if is_widened else factor
+
+    are_aligned = _are_in_runs(kernel, geometry, [*map(narrow, node.args)], 4)
+    return kernel._replace(has_factors_in_fours=are_aligned)
+
+
+def _are_in_runs(kernel: Kernel, geometry: Geometry, factors: list[int], length: int) -> bool:
+    """Whether a product has two factors that are plain loads, in aligned runs of this length."""
+
+    def is_aligned(factor: int, side: list[int]) -> bool:
+        load = kernel.nodes[factor]
+        dim = side[-1] if lies_across(kernel, factor, side) else len(geometry.sizes) - 1
+        return load.op == "load" and not load.args and _is_in_runs(geometry, load.attr, dim, length)
+
+    return len(factors) == 2 and all(map(is_aligned, factors, sides_of(kernel)[1:]))
 
 
 def _product_form(kernel: Kernel, node: Node, geometry: Geometry, target: Target) -> str:
@@ -160,14 +192,7 @@ def _product_form(kernel: Kernel, node: Node, geometry: Geometry, target: Target
     sum_type = "f32" if dtype in HALVES else "i32"
     if dtype != other or node.dtype != sum_type or not target.unit_for(dtype):
         return ""
-
-    def is_copied(factor: int, side: list[int]) -> bool:
-        load = kernel.nodes[factor]
-        dim = side[-1] if lies_across(kernel, factor, side) else len(geometry.sizes) - 1
-        is_plain, chunk = load.op == "load" and not load.args, 16 // ITEMSIZE[dtype]
-        return is_plain and _is_in_runs(geometry, load.attr, dim, chunk)
-
-    are_copied = len(node.args) == 2 and all(map(is_copied, factors, sides_of(kernel)[1:]))
+    are_copied = _are_in_runs(kernel, geometry, [*factors, *node.args[2:]], 16 // ITEMSIZE[dtype])
     return "copied" if are_copied else "staged"
 
 

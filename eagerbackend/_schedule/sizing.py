@@ -10,13 +10,7 @@ from eagerbackend._core.kernel import SCHEDULE_WORDS, Geometry, Kernel
 from eagerbackend._core.sizes import larger
 from eagerbackend._core.target import Target
 from eagerbackend._ir.recipe import Op
-from eagerbackend._schedule import gpu_tiling, tiling
-from eagerbackend._schedule.gpu_variants import (
-    for_matrix_units,
-    needs_width,
-    with_few_rows,
-    with_lanes,
-)
+from eagerbackend._schedule import gpu_tiling, gpu_variants, tiling
 from eagerbackend._schedule.interleaving import with_channels
 from eagerbackend._schedule.layouts import Image
 from eagerbackend._schedule.plan import make_plan
@@ -82,13 +76,10 @@ def sized_plan(
             outputs.append(number)
     launches = []
     for kernel, geometry, operands, scalars, label in plan.launches:
-        if target.wide_from is not None and needs_width(kernel, geometry, target.wide_from):
-            kernel = kernel._replace(is_wide=True)
         if target.is_host:
             kernel = with_channels(kernel, geometry)
         else:
-            for variant in with_lanes, with_few_rows, for_matrix_units:
-                kernel = variant(kernel, geometry, target)
+            kernel = gpu_variants.variant_of(kernel, geometry, target)
         start = len(outputs)
         outputs += words_of(target, kernel, geometry, threads)
         own = tuple(sources[scalar] for scalar in scalars)

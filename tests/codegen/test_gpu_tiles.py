@@ -1,5 +1,6 @@
 """The stream, tiled products and flash attention."""
 
+import itertools
 import math
 
 import pytest
@@ -8,7 +9,14 @@ import torch.nn.functional as F
 
 import eagerbackend as eb
 from tests.codegen.test_contractions import gradients, whole
-from tests.support import assert_identical, assert_same, check_kernel, require_device, run_python
+from tests.support import (
+    assert_identical,
+    assert_same,
+    check_kernel,
+    launches_of,
+    require_device,
+    run_python,
+)
 
 
 def test_uploads_and_reused_buffers_keep_their_order(gpu):
@@ -44,6 +52,16 @@ def test_a_large_product_has_wide_tiles_and_an_epilogue(gpu, side, rows):
     assert f"by tiles of {side}" in eb.explain(layer(*(eb.Tensor(x, gpu) for x in operands)))
     check_kernel(layer, *operands, device=gpu, rtol=0, atol=0)
     assert eb.stats().launches == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_aligned_factors_are_loaded_in_fours_in_every_layout(gpu, dtype):
+    a, b = whole(772, 20).to(dtype), whole(20, 728).to(dtype)
+    expected = (a.float() @ b.float()).to(dtype)
+    for left, right in itertools.product(*((x, x.t().contiguous().t()) for x in (a, b))):
+        with launches_of() as launches:
+            assert_identical(eb.Tensor(left, gpu) @ eb.Tensor(right, gpu), expected)
+        assert launches[0][0].has_factors_in_fours
 
 
 def test_a_tiled_convolution_leaves_out_the_padding(gpu):

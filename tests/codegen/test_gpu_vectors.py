@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eagerbackend._schedule import sizing
+from eagerbackend._schedule import gpu_variants
 from tests.codegen.test_contractions import gradients, whole
 from tests.op_table import CASES, ordinary_operands
 from tests.support import check_kernel
@@ -17,13 +17,13 @@ ROWS, COLUMNS = 264, 328
 @pytest.fixture
 def lanes(gpu, monkeypatch):
     """Those of each kernel that is planned."""
-    seen, with_lanes = [], sizing.with_lanes
+    seen, variant_of = [], gpu_variants.variant_of
 
     def noting(*given):
-        seen.append((kernel := with_lanes(*given)).lanes)
+        seen.append((kernel := variant_of(*given)).lanes)
         return kernel
 
-    monkeypatch.setattr(sizing, "with_lanes", noting)
+    monkeypatch.setattr(gpu_variants, "variant_of", noting)
     return seen
 
 

@@ -157,10 +157,6 @@ class _StagedMatrixProduct(_MatrixProduct, ScalarProductNest):
     """Any factors. If some terms are left out and a sum is not finite, plain arithmetic does the
     tile again."""
 
-    def __init__(self, kernel: Kernel, code: GpuBuilder) -> None:
-        super().__init__(kernel, code)
-        self.workgroups_at_once = 1 if self.side > 64 else 2
-
     def compute_tile(self) -> None:
         code, zeros, units = self.code, self._begin(), self._units
         slab, pitch = max(_STAGED_SLAB, units.depth), self.side + units.chunk

@@ -105,7 +105,12 @@ class ProductNest(GpuLoopNest):
         """Goes through the depth, with two slabs of each factor in `whole`. `multiply` and `watch`
         are told which of the two it is; the latter sees the first factor as it is written."""
         run = max(4 // bytes_of(whole.memory.element), 1)
-        fetchers = [self._fetcher(node, side, slab, run) for node, side in factors]
+        fetchers = [
+            self._vector_fetcher(node, side, slab)
+            if self.kernel.has_factors_in_fours and not self.kernel.matrix_form
+            else self._fetcher(node, side, slab, run)
+            for node, side in factors
+        ]
 
         def tiles_of(buffer: Reg) -> list[Tile]:
             return [whole.starting_at((buffer + 2 * i) * slab, 0) for i in range(len(factors))]
@@ -124,6 +129,32 @@ class ProductNest(GpuLoopNest):
             stage(stagings, buffer ^ 1)
             state[0] = buffer ^ 1
         return state[1:]
+
+    def _vector_fetcher(self, node: int, side: Side, slab: int) -> Callable[[Reg], Staging]:
+        """A thread has one run of four in each slab, which may still have to be widened."""
+        is_across, cast = lies_across(self.kernel, node, side.dims), self.kernel.nodes[node]
+        access = self.kernel.nodes[cast.args[0]].attr if cast.args else cast.attr
+        runs = (self.side if is_across else slab) // 4
+        outer, inner = self.thread // runs, self.thread % runs * 4
+        k, first = (outer, inner) if is_across else (inner, outer)
+        top, depth = self.at(side, first, 4 if is_across else 1), self.count(self.reduced)
+
+        def fetch(start: Reg) -> Staging:
+            exists = start + k < depth
+            point = top.inside(self.unravel(exists.pick(start + k, 0), self.reduced))
+            loaded = self.code.load(self.buffer_of(access), self.position(access, point), 4)
+
+            def write(tile: Tile) -> list[Reg]:
+                wide = self.apply(cast.op, [loaded], cast.dtype) if cast.args else loaded
+                values = [exists.pick(value, 0) for value in self.code.lanes_of(wide)]
+                own = tile.starting_at(k, first)
+                for i, run in enumerate([values] if is_across else [[x] for x in values]):
+                    own.write(i, 0, *run)
+                return values
+
+            return write
+
+        return fetch
 
     def _fetcher(self, node: int, side: Side, slab: int, run: int) -> Callable[[Reg], Staging]:
         """A thread has one depth of each slab, so it works out that one's coordinates only. It
@@ -166,9 +197,7 @@ class ScalarProductNest(ProductNest):
 
     def __init__(self, kernel: Kernel, code: GpuBuilder) -> None:
         super().__init__(kernel, code)
-        is_plain = all(kernel.nodes[arg].op == "load" for arg in self.product.args)
-        is_light = is_plain and len(kernel.reduced) <= 4 and not kernel.is_wide
-        self.workgroups_at_once = 2 if self.side < 128 or is_light else 1
+        self.workgroups_at_once = 2 if self.side < 128 else 1  # with two, 64 sums a thread spill
 
     def compute_tile(self) -> None:
         code, side, work, args = self.code, self.side, self.product.dtype, self.product.args
