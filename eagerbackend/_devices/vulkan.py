@@ -12,6 +12,7 @@ from eagerbackend._devices.vulkan_adapters import adapters
 
 _NEEDS = {
     "maxComputeWorkGroupInvocations": GPU_WORKGROUP,
+    "maxPerStageDescriptorStorageBuffers": 12,  # attention's backward pass has so many
     "maxComputeWorkGroupSize": GPU_WORKGROUP,
     "maxComputeSharedMemorySize": GPU_WORKGROUP_BYTES,
 }
@@ -32,7 +33,9 @@ class VulkanDevice(GpuDevice):
     def _start(self) -> Any:
         adapter, memory = self._adapter, self._adapter.memory
         types = memory.device_types(), memory.staging_types()
-        choices = runtime.VulkanChoices(adapter.family, *types, adapter.largest_allocation)
+        # A card's driver may hand out more than it has, and lose the device at a later launch.
+        most = self._capacity if adapter.is_discrete else 1 << 62
+        choices = runtime.VulkanChoices(adapter.family, *types, adapter.largest_allocation, most)
         device, find = vulkan_adapters.open_device(adapter)
         return runtime.VulkanStream(str(self), self.target.most_work, find, device, choices)
 

@@ -96,7 +96,7 @@ def _matrix_units(shapes: Iterable[MatrixShape], size: int) -> list[MatrixUnit]:
     largest = {}
     for shape in sorted(shapes, key=lambda shape: tuple(shape.sizes)):
         dtype, (rows, columns, depth) = _MATRIX_TYPES.get(tuple(shape.components)), shape.sizes
-        is_tiled = {rows, columns} <= {8, 16} and depth in (8, 16, 32)
+        is_tiled = {rows, columns} <= {8, 16} and depth in (8, 16, 32 if dtype == "i8" else 16)
         is_shared = max(rows, columns) <= size <= 2 * rows
         is_plain = shape.scope == _SUBGROUP_SCOPE and not shape.saturates
         if dtype and is_tiled and is_shared and is_plain:

@@ -30,6 +30,10 @@ class Adapter(NamedTuple):
     def is_hardware(self) -> bool:
         return self.kind != _SOFTWARE
 
+    @property
+    def is_discrete(self) -> bool:
+        return self.kind == _DISCRETE
+
 
 @functools.cache
 def _loader() -> ctypes.CDLL:
@@ -94,7 +98,7 @@ def _describe(instance: c_void_p, handle: c_void_p) -> Adapter | None:
         properties.read("deviceUUID", "16s"),
         computing[0],
         vulkan_abilities.target_of(properties, flags, shapes, is_hardware=kind != _SOFTWARE),
-        {name: properties.read(name) for name in fields if name.startswith("maxCompute")},
+        {name: properties.read(name) for name in fields if name.startswith("max")},
         min(properties.read("maxMemoryAllocationSize", "Q"), memory.local_bytes),
         memory,
     )
@@ -108,7 +112,7 @@ def adapters() -> list[Adapter]:
     if not found:
         raise DeviceError(f"the Vulkan loader found no device with Vulkan 1.2. {_INSTALL}")
     usable = [adapter for _, adapter in found]
-    return sorted(usable, key=lambda one: (not one.is_hardware, one.kind != _DISCRETE))
+    return sorted(usable, key=lambda one: (not one.is_hardware, not one.is_discrete))
 
 
 def _find(adapter: Adapter) -> tuple[c_void_p, c_void_p | None]:

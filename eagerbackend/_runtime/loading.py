@@ -65,10 +65,11 @@ def _launcher(device: Device, kernel: Kernel, binaries: Mapping[Kernel, Binary])
     if launcher is None:
         if not (binary := binaries[kernel]).done():
             raise NoKernel(STILL_COMPILING)
-        launcher = device.load(binary.result(), kernel)
         if kernel.matrix_form:
-            other = _launcher(device, portable(kernel), binaries)
-            launcher = CrossCheck(device, kernel, launcher, other)
+            launcher = CrossCheck(device, kernel, _launcher(device, portable(kernel), binaries))
+            launcher.load(binary)
+        else:
+            launcher = device.load(binary.result(), kernel)
         with lock:
             _loaded.add((device, kernel), launcher)
     return launcher

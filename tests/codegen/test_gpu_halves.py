@@ -109,6 +109,7 @@ def test_convolutions_with_gradients(gpu, dtype, on_units, stride):
         (33, 50, 20, "causal"),
         (40, 70, 200, "plain"),
         (70, 90, 32, "dropout"),
+        (270, 130, 8, "causal"),
     ],
 )
 def test_attention_is_as_near_to_exact_as_torchs(

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support import require_device, run_python
+
 
 def test_memory_division_and_nan(on_card):
     on_card("""
@@ -16,8 +18,29 @@ def test_memory_division_and_nan(on_card):
             a = b * torch.tensor([1, -3, 7, 1000, 2.0**-60])
             ours = eb.Tensor(a, "vulkan") / eb.Tensor(b, "vulkan")
             assert torch.equal(eb.to_torch(ours), a / b)
+            huge = torch.tensor([1, -0.5, torch.inf], dtype=dtype) * torch.finfo(dtype).max
+            ours = eb.Tensor(huge, "vulkan") / eb.Tensor(huge[:1], "vulkan")
+            assert ours.tolist() == [1, -0.5, torch.inf]
         assert card.fake_shaders_keeping_nan() > 0
     """)
+
+
+def test_a_card_is_not_asked_for_more_than_it_has():
+    """Lavapipe would give it."""
+    require_device("vulkan")
+    run_python(code="""
+        import pytest
+        from eagerbackend._devices import vulkan_adapters
+
+        vulkan_adapters.Adapter.is_discrete = True
+        eb.parallel.get_device("vulkan")._capacity = 100 << 20
+        for _ in range(3):
+            held = eb.Tensor(torch.ones(15 << 20), "vulkan")
+            with pytest.raises(torch.OutOfMemoryError):
+                eb.Tensor(torch.ones(15 << 20), "vulkan")
+            assert held[-1].item() == 1
+            del held
+    """)  # fmt: skip
 
 
 @pytest.mark.long

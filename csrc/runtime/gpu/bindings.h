@@ -16,7 +16,8 @@ inline void define_gpu(pybind11::module_& module) {
   using Types = std::vector<uint32_t>;
   const py::call_guard<py::gil_scoped_release> without_gil;
 
-  py::class_<Choices>(module, "VulkanChoices").def(py::init<uint32_t, Types, Types, int64_t>());
+  py::class_<Choices>(module, "VulkanChoices")
+      .def(py::init<uint32_t, Types, Types, int64_t, int64_t>());
   py::class_<VulkanStream, Stream, std::unique_ptr<VulkanStream, py::nodelete>>(module,
                                                                                 "VulkanStream")
       .def(py::init<std::string, int64_t, Lookup, uintptr_t, Choices>())

@@ -32,7 +32,7 @@ struct Commands : Recording {
 struct Choices {
   u32 family;
   std::vector<u32> device_types, staging_types;
-  int64_t largest_allocation;
+  int64_t largest_allocation, most_bytes;
 };
 
 class VulkanStream final : public GpuStream {
@@ -81,6 +81,7 @@ class VulkanStream final : public GpuStream {
 
   struct Chunk {
     Handle buffer = nullptr, memory = nullptr;
+    int64_t nbytes = 0;
   };
   // The command buffers that use one half of the staging memory. They are written anew each time.
   struct Copies {
@@ -99,7 +100,7 @@ class VulkanStream final : public GpuStream {
 
   // Empty if there is no room.
   Chunk new_buffer(u64 nbytes, const std::vector<u32>& types) {
-    Chunk chunk;
+    Chunk chunk{.nbytes = int64_t(nbytes)};
     const BufferCreateInfo buffer{.size = nbytes, .usage = kTransferUsage | kStorageUsage};
     if (!has_made(vk_.create_buffer, buffer, chunk.buffer)) return {};
     MemoryRequirements needs;
@@ -115,9 +116,11 @@ class VulkanStream final : public GpuStream {
   }
 
   char* allocate(int64_t nbytes) override {
-    if (nbytes > choices_.largest_allocation) return nullptr;
+    if (nbytes > std::min(choices_.largest_allocation, choices_.most_bytes - taken_))
+      return nullptr;
     const Chunk chunk = new_buffer(nbytes, choices_.device_types);
     if (!chunk.buffer) return nullptr;
+    taken_ += nbytes;
     int64_t number = 1;
     while (!chunks_.emplace(number, chunk).second) ++number;
     return reinterpret_cast<char*>(number * kPitch);
@@ -125,6 +128,7 @@ class VulkanStream final : public GpuStream {
 
   void free(char* address) override {
     const Chunk chunk = chunks_.extract(reinterpret_cast<int64_t>(address) / kPitch).mapped();
+    taken_ -= chunk.nbytes;
     vk_.release(vk_.destroy_buffer, chunk.buffer), vk_.release(vk_.free_memory, chunk.memory);
   }
 
@@ -236,6 +240,7 @@ class VulkanStream final : public GpuStream {
   const Driver vk_;
   const Choices choices_;
   Handle queue_, kept_pool_, staging_buffer_, open_ = nullptr;
+  int64_t taken_ = 0;
   char* parameters_;
   Copies copies_[2];
   std::vector<Handle> unsent_;

@@ -4,15 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from eagerbackend._codegen.gpu import matrix_attention, matrix_products, scalar_attention
-from eagerbackend._codegen.gpu.builders import (
-    GpuBuilder,
-    PooledSpirvBuilder,
-    PtxBuilder,
-    SpirvBuilder,
-)
+from eagerbackend._codegen.gpu.builders import GpuBuilder
 from eagerbackend._codegen.gpu.loops import ExchangingNest, GpuLoopNest
 from eagerbackend._codegen.gpu.products import ScalarProductNest
+from eagerbackend._codegen.gpu.ptx import PtxBuilder
 from eagerbackend._codegen.gpu.rows import FewRowsNest, RowNest
+from eagerbackend._codegen.gpu.spirv import PooledSpirvBuilder, SpirvBuilder
 from eagerbackend._core.kernel import EXACT_HALVES, Kernel, optional_types
 from eagerbackend._core.target import Target
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu.builders import GpuBuilder, PtxBuilder, SpirvBuilder
+from eagerbackend._codegen.gpu.builders import GpuBuilder
+from eagerbackend._codegen.gpu.ptx import PtxBuilder
+from eagerbackend._codegen.gpu.spirv import SpirvBuilder
 from eagerbackend._codegen.mathlib.floats import by_width, is_finite, split_significand
 
 Plain = Callable[[str, list[Reg], str], Reg]
@@ -20,6 +22,8 @@ _INSTRUCTIONS = {
 def apply(code: GpuBuilder, op: str, args: list[Reg], element: str, plain: Plain) -> Reg:
     if op == "widen_f16" and isinstance(code, SpirvBuilder) and code.converts_halves:
         return args[0].bitcast("f16").to("f32")
+    if op == "arith.divf" and isinstance(code, SpirvBuilder):
+        return _quotient(*code.unify(*args))
     if not isinstance(code, PtxBuilder):
         return _mended(op, plain(op, args, element), args)
     text, constraints, since = _INSTRUCTIONS.get((op, element), ("", "", 0))
@@ -31,8 +35,6 @@ def apply(code: GpuBuilder, op: str, args: list[Reg], element: str, plain: Plain
 
 def _mended(op: str, result: Reg, args: list[Reg]) -> Reg:
     """For Vulkan."""
-    if op == "arith.divf":
-        return _corrected_quotient(result, *result.code.unify(*args))
     if op == "math.sqrt" and result.element == "f32":  # it is approximate; a Newton step mends that
         correction = (-result).fma(result, args[0]) / (result + result)
         return is_finite(correction).pick(result + correction, result)
@@ -45,9 +47,13 @@ def _mended(op: str, result: Reg, args: list[Reg]) -> Reg:
     return is_finite(result).pick(result, only_addend.pick(c, rescaled))
 
 
-def _corrected_quotient(quotient: Reg, a: Reg, b: Reg) -> Reg:
-    """A driver may multiply by a reciprocal, and then 41 / 41 is less than 1. Nor need it fuse a
-    multiply-add, so the remainder is taken in exact pieces. Those of a tiny `a` would underflow."""
+def _quotient(a: Reg, b: Reg) -> Reg:
+    """A driver may multiply by a reciprocal. That of a huge `b` would be flushed to zero, and
+    41 / 41 is less than 1. Nor need it fuse a multiply-add, so the remainder is taken in exact
+    pieces. Those of a tiny `a` would underflow."""
+    scale = (abs(b) > 2.0 ** by_width(b, 126, 1022)).pick(b.like(0.25), 1.0)
+    a, b = a * scale, b * scale
+    quotient = a / b
     rest, pieces = a, split_significand(b)
     for x in split_significand(quotient):
         for y in pieces:

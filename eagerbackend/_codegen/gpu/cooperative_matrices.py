@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu.builders import Buffer, PooledSpirvBuilder
+from eagerbackend._codegen.gpu.builders import Buffer
 from eagerbackend._codegen.gpu.matrix_units import (
     Add,
     Block,
@@ -19,6 +19,7 @@ from eagerbackend._codegen.gpu.matrix_units import (
     Place,
     Step,
 )
+from eagerbackend._codegen.gpu.spirv import PooledSpirvBuilder
 from eagerbackend._codegen.gpu.tiles import PADDING, Tile
 from eagerbackend._codegen.mathlib import ROUTINES
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from eagerbackend._codegen.builder import Reg, mlir_type
 from eagerbackend._codegen.gpu import arithmetic
-from eagerbackend._codegen.gpu.builders import Buffer, GpuBuilder, SpirvBuilder
+from eagerbackend._codegen.gpu.builders import Buffer, GpuBuilder
+from eagerbackend._codegen.gpu.spirv import SpirvBuilder
 from eagerbackend._codegen.loops import LoopNest, Point, Visit, accumulated
 from eagerbackend._core.dtypes import HALVES
 from eagerbackend._core.kernel import GPU_GRID_WIDTH, GPU_WORKGROUP, Kernel, Store

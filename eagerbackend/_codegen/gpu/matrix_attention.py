@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.gpu.attention import CHANNEL, KEY, MEMBER, QUERY, Attention, Pair
-from eagerbackend._codegen.gpu.builders import GpuBuilder, PtxBuilder
+from eagerbackend._codegen.gpu.builders import GpuBuilder
 from eagerbackend._codegen.gpu.matrix_products import units_for
 from eagerbackend._codegen.gpu.matrix_units import Block, FactorTile, Landing
+from eagerbackend._codegen.gpu.ptx import PtxBuilder
 from eagerbackend._codegen.loops import Point
 from eagerbackend._core.kernel import GPU_ATTENTION_TILE, Kernel
 

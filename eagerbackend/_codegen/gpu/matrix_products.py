@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable
 
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu.builders import GpuBuilder, PtxBuilder
+from eagerbackend._codegen.gpu.builders import GpuBuilder
 from eagerbackend._codegen.gpu.cooperative_matrices import CooperativeMatrices
 from eagerbackend._codegen.gpu.matrix_units import FactorTile, Landing, MatrixUnits
 from eagerbackend._codegen.gpu.mma import Mma
 from eagerbackend._codegen.gpu.products import ProductNest, ScalarProductNest, Side
+from eagerbackend._codegen.gpu.ptx import PtxBuilder
 from eagerbackend._codegen.gpu.tiles import Tile
 from eagerbackend._codegen.mathlib.floats import is_finite
 from eagerbackend._core.kernel import Kernel, lies_across

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from eagerbackend._codegen.builder import Reg
-from eagerbackend._codegen.gpu.builders import Buffer, PtxBuilder
+from eagerbackend._codegen.gpu.builders import Buffer
 from eagerbackend._codegen.gpu.matrix_units import (
     CHUNK_BYTES,
     Add,
@@ -22,6 +22,7 @@ from eagerbackend._codegen.gpu.matrix_units import (
     Place,
     Step,
 )
+from eagerbackend._codegen.gpu.ptx import PtxBuilder
 from eagerbackend._codegen.gpu.tiles import Tile
 
 _BANKS = 64  # in halves

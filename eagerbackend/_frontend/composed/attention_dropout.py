@@ -18,6 +18,7 @@ from eagerbackend._core.stats import count_fallback
 from eagerbackend._frontend import random_keys, tensor
 from eagerbackend._frontend.composed.own_ops import own_op, with_gradient
 from eagerbackend._frontend.composed.widening import widened
+from eagerbackend._frontend.dispatch import Mode
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 choose_attention = torch_internals.cpu_kernel(torch.ops.aten._fused_sdp_choice.default)
@@ -120,6 +121,7 @@ def _has_kernels(parts: tuple[Tensor, ...], mask: Any, is_causal: bool, **option
         and query.shape[3] <= GPU_MOST_CHANNELS
         and (mask is None or (mask.dtype in (torch.bool, query.dtype) and not is_causal))
         and not torch_internals.is_transformed(parts)
+        and all(type(mode) is Mode for mode in torch_internals.mode_stack())  # none traces it
         and choose_attention(*parts, mask, 0.0, is_causal, **options)
         == SDPBackend.FLASH_ATTENTION.value
     )
