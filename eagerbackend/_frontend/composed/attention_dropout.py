@@ -88,7 +88,10 @@ def _pull(ctx: Any, grad: Tensor | None, _: None) -> tuple[Any, ...]:
     (*operands, draws), (before, after) = ctx.saved_tensors, ctx.settings
     is_followed = torch.is_grad_enabled() or torch_internals.is_transformed([grad])
     backward = _gradients if is_followed else _backward
-    return *backward(grad, *operands, *before, draws, *after), *[None] * 6
+    to_query, to_key, to_value = backward(grad, *operands, *before, draws, *after)
+    if to_key.is_cpu and to_key.shape[1] == to_query.shape[1]:  # the strides that torch has there
+        to_key = to_key.mT.contiguous().mT
+    return to_query, to_key, to_value, *[None] * 6
 
 
 with_gradient(_forward, _pull, _save)
