@@ -1,8 +1,10 @@
 """All that a kernel's code depends on is in its key, in the cache and in a bundle."""
 
+import json
 import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,22 @@ def test_each_field_of_a_kernel_counts(field, name, tmp_path):
     other, recorded = changed(PLAIN, field), bundle_of(PLAIN, name, tmp_path)
     assert disk_cache.key_of(other, TARGETS[name]) != disk_cache.key_of(PLAIN, TARGETS[name])
     assert [recorded.find(PLAIN), recorded.find(other)] == [b"\0code", None]
+
+
+@pytest.mark.parametrize(("name", "device"), [("cuda", "cuda"), ("vulkan", "rdna3")])
+def test_a_gpus_bundle_from_before_subgroups_is_planned_as_it_was(name, device, tmp_path):
+    path = bundle_of(PLAIN, name, tmp_path).path
+    with zipfile.ZipFile(path) as archive:
+        members = {member: archive.read(member) for member in archive.namelist()}
+    manifest = json.loads(members["manifest.json"])
+    del manifest["gpu"]
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, content in (members | {"manifest.json": json.dumps(manifest)}).items():
+            archive.writestr(member, content)
+    old = bundle.Bundle(path)
+    planned = old.planned_for(TARGETS[device])
+    assert old.fits(TARGETS[device]) and old.find(PLAIN)
+    assert (planned.subgroup_size, planned.matrix_units) == (0, TARGETS[name].matrix_units)
 
 
 @pytest.mark.parametrize("field", Target._fields)

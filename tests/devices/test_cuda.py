@@ -87,7 +87,7 @@ def test_parity_and_model_kernels_compile_and_assemble(tmp_path):
     script, bundle = tmp_path / "script.py", tmp_path / "cuda.ebundle"
     script.write_text(
         "import eagerbackend as eb\nfrom tests import gpu_check\neb.set_backend(None)\n"
-        "gpu_check.parity('cuda', False)\ngpu_check.models('cuda', False)\n"
+        "for part in gpu_check.parity, gpu_check.models: part('cuda', gpu_check.Pace(False))\n"
     )
     done = run_python("-m", "eagerbackend", "bundle", "--target", "cuda", "-o", bundle, script)
     assert int(re.search(r"(\d+) kernels", done.stderr)[1]) > 300
