@@ -14,13 +14,15 @@ from eagerbackend._core.kernel import (
 from eagerbackend._core.sizes import larger, smaller
 
 _LEAST_STEPS = 4  # of a thread that shares a row, if there is work enough to fill a GPU
+_LONG_ROW = 64  # a shorter one keeps its steps, since only a thread's own sum is compensated
 _SEGMENT = 8  # so many neighbouring threads should read neighbours
 
 
 def _threads_per_row(kernel: Kernel, rows: int, steps: int) -> int:
     """Powers of four, since each choice is a plan of its own."""
     if kernel.reduced[-1]:
-        wanted = steps // _LEAST_STEPS if rows * steps >= 2 * GPU_BUSY_THREADS else steps
+        is_idle = steps >= _LONG_ROW and rows * steps < 2 * GPU_BUSY_THREADS
+        wanted = steps if is_idle else steps // _LEAST_STEPS
     else:
         most = GPU_WORKGROUP // smaller(rows, _SEGMENT)
         wanted = smaller(smaller(steps // _LEAST_STEPS, GPU_BUSY_THREADS // rows), most)
