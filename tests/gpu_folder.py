@@ -48,17 +48,15 @@ def _has_built_runtime(folder, python):
     return command[0] and subprocess.run(command, cwd=ROOT, env=tools).returncode == 0
 
 
-def _with_requirements(name):
-    """As they are installed here, but for those that come with torch or only speed up downloads."""
+def with_requirements(name):
+    """The names of an installed package, and of all that it needs."""
     from packaging.requirements import Requirement
     from packaging.utils import canonicalize_name
 
-    if name in ("numpy", "hf-xet"):
-        return set()
-    found = {f"{name}=={importlib.metadata.version(name)}"}
+    found = {canonicalize_name(name)}
     for needed in map(Requirement, importlib.metadata.requires(name) or ()):
         if needed.marker is None or needed.marker.evaluate({"extra": ""}):
-            found |= _with_requirements(canonicalize_name(needed.name))
+            found |= with_requirements(needed.name)
     return found
 
 
@@ -76,7 +74,9 @@ def _fill(folder, targets, python, flags):
     """What went wrong, if anything."""
     download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--python-version", python
     wheels = "-c", "constraints.txt", "iree-base-runtime", "ml_dtypes", "ninja"
-    wheels += tuple(_with_requirements("transformers"))
+    # The machine has numpy, and hf-xet only speeds up downloads.
+    needed = with_requirements("transformers") - {"numpy", "hf-xet"}
+    wheels += tuple(f"{name}=={importlib.metadata.version(name)}" for name in needed)
     if not _succeeds("pip", *download, "-d", folder / "wheels", *wheels):
         return f"{NO_WHEELS} for Python {python}"
     _without_tools(*folder.glob("wheels/iree_*.whl"))

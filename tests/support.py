@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import signal
 import subprocess
@@ -183,6 +184,16 @@ def processes_with(path):
 def modules_of(bundle):
     with zipfile.ZipFile(bundle) as archive:
         return [archive.read(name) for name in archive.namelist() if name != "manifest.json"]
+
+
+@contextlib.contextmanager
+def changing_manifest(bundle):
+    with zipfile.ZipFile(bundle) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    yield (manifest := json.loads(members["manifest.json"]))
+    with zipfile.ZipFile(bundle, "w") as archive:
+        for name, content in (members | {"manifest.json": json.dumps(manifest)}).items():
+            archive.writestr(name, content)
 
 
 def pretrained(load):

@@ -101,11 +101,8 @@ class Step(NamedTuple):
 
     def maps_under(self, *roots: int) -> list[IndexMap]:
         """Those of the loads and indices that these nodes are computed from."""
-        needed = set(roots)
-        for position in reversed(range(len(self.nodes))):
-            if position in needed:
-                needed.update(self.nodes[position].args)
-        return [self.nodes[i].attr for i in sorted(needed) if type(self.nodes[i].attr) is IndexMap]
+        under = nodes_under(self.nodes, roots)
+        return [node.attr for node in under if type(node.attr) is IndexMap]
 
     def with_maps(self, change: Callable[[IndexMap], IndexMap]) -> "Step":
         # Planning spends much of its time here, and `_replace` is several times slower.
@@ -178,6 +175,15 @@ class NodeList:
         moved = {old: new for new, old in enumerate(sorted(needed))}
         kept = (nodes[i]._replace(args=tuple(moved[a] for a in nodes[i].args)) for i in moved)
         return tuple(kept), tuple(renumbered(write, moved.__getitem__) for write in writes)
+
+
+def nodes_under(nodes: Sequence[Node], roots: Iterable[int], but: str = "") -> list[Node]:
+    """The roots and all that they are computed from, in order. It does not look inside `but`."""
+    needed = set(roots)
+    for position in reversed(range(len(nodes))):
+        if position in needed and nodes[position].op != but:
+            needed.update(nodes[position].args)
+    return [nodes[position] for position in sorted(needed)]
 
 
 def copy_step(sizes: tuple[int, ...], source: IndexMap, target: IndexMap) -> Step:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable
 
 from eagerbackend._core.dtypes import HALVES, ITEMSIZE
 from eagerbackend._core.kernel import (
@@ -19,6 +18,7 @@ from eagerbackend._core.kernel import (
 )
 from eagerbackend._core.sizes import larger
 from eagerbackend._core.target import Target
+from eagerbackend._ir.step import nodes_under
 from eagerbackend._schedule.gpu_tiling import points_visited
 
 _FEWEST_COLUMNS, _FEWEST_WEIGHTS = 16, 1 << 12  # that are worth a kernel for few rows
@@ -128,7 +128,7 @@ def _plain_products(kernel: Kernel) -> list[Node]:
     """The terms of its sums, if all are products, and it stores only what follows from the sums."""
     sums = [node for node in kernel.nodes if node.op == "reduce"]
     terms = [kernel.nodes[node.args[0]] for node in sums]
-    below = (kernel.nodes[i] for node in sums for i in _nodes_under(kernel, node.args))
+    below = nodes_under(kernel.nodes, (node.args[0] for node in sums))
     strides = (kernel.accesses[store.access].strides for store in kernel.stores)
     is_plain = (
         all((node.attr, term.op) == ("sum", "mul") for node, term in zip(sums, terms, strict=True))
@@ -138,16 +138,8 @@ def _plain_products(kernel: Kernel) -> list[Node]:
     return terms if is_plain else []
 
 
-def _nodes_under(kernel: Kernel, roots: Iterable[int], but: str = "") -> set[int]:
-    needed = set(roots)
-    for number, node in reversed(list(enumerate(kernel.nodes))):
-        if number in needed and node.op != but:
-            needed.update(node.args)
-    return needed
-
-
 def _accesses_under(kernel: Kernel, *roots: int, but: str = "") -> set[int]:
-    nodes = (kernel.nodes[number] for number in _nodes_under(kernel, roots, but))
+    nodes = nodes_under(kernel.nodes, roots, but)
     return {node.attr for node in nodes if node.op in ("load", "index")}
 
 

@@ -21,7 +21,7 @@ def test_rows_and_columns_for_each_number_of_threads(gpu, dtype):
         check_kernel(program, (whole(*shape).long() * (scale + 1)).to(dtype), device=gpu, **EXACT)
 
 
-def test_a_short_sum_is_compensated_as_a_whole(gpu):
+def test_a_short_sum_is_compensated_as_a_whole(gpu, strict):
     x = eb.Tensor(torch.tensor([1e8, 1.0, 1.0, -1e8]).repeat(5, 1), gpu)
     assert x.sum(1).tolist() == [2.0] * 5
 

@@ -1,10 +1,8 @@
 """All that a kernel's code depends on is in its key, in the cache and in a bundle."""
 
-import json
 import pickle
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,7 @@ from eagerbackend._core import kernel as constants
 from eagerbackend._core.kernel import DYNAMIC, Access, Kernel, Node, Store
 from eagerbackend._core.target import PLANNING_FIELDS, Target
 from eagerbackend._devices import targets
-from tests.support import ROOT
+from tests.support import ROOT, changing_manifest
 
 TARGETS = targets.named()
 NODES = Node("load", "f32", (), 0), Node("exp", "f32", (0,))
@@ -47,13 +45,8 @@ def test_each_field_of_a_kernel_counts(field, name, tmp_path):
 @pytest.mark.parametrize(("name", "device"), [("cuda", "cuda"), ("vulkan", "rdna3")])
 def test_a_gpus_bundle_from_before_subgroups_is_planned_as_it_was(name, device, tmp_path):
     path = bundle_of(PLAIN, name, tmp_path).path
-    with zipfile.ZipFile(path) as archive:
-        members = {member: archive.read(member) for member in archive.namelist()}
-    manifest = json.loads(members["manifest.json"])
-    del manifest["gpu"]
-    with zipfile.ZipFile(path, "w") as archive:
-        for member, content in (members | {"manifest.json": json.dumps(manifest)}).items():
-            archive.writestr(member, content)
+    with changing_manifest(path) as manifest:
+        del manifest["gpu"]
     old = bundle.Bundle(path)
     planned = old.planned_for(TARGETS[device])
     assert old.fits(TARGETS[device]) and old.find(PLAIN)

@@ -1,33 +1,27 @@
 """The folder of `gpu_check --prepare`, replayed on the simulator in a bare environment."""
 
 import importlib.metadata
-import json
 import os
 import re
 import subprocess
 import sysconfig
 import venv
-import zipfile
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from tests import cuda_simulator, gpu_check, gpu_folder
-from tests.support import run_python
+from tests.support import changing_manifest, run_python
 
 pytestmark = pytest.mark.long
 PYTHON = sysconfig.get_python_version()
 
 
 def link_with_requirements(name, site):
-    distribution = importlib.metadata.distribution(name)
-    for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-        if not (site / top).exists():
-            (site / top).symlink_to(distribution.locate_file(top))
-    for needed in map(Requirement, distribution.requires or ()):
-        if needed.marker is None or needed.marker.evaluate({"extra": ""}):
-            link_with_requirements(needed.name, site)
+    for distribution in map(importlib.metadata.distribution, gpu_folder.with_requirements(name)):
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(distribution.locate_file(top))
 
 
 @pytest.fixture(scope="module")
@@ -54,16 +48,6 @@ def prepare(folder):
     return run_python(*command, timeout=900, check=False)
 
 
-def without_a_kernel(bundle):
-    with zipfile.ZipFile(bundle) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    manifest = json.loads(members["manifest.json"])
-    del manifest["kernels"][next(iter(manifest["kernels"]))]
-    with zipfile.ZipFile(bundle, "w") as archive:
-        for name, content in (members | {"manifest.json": json.dumps(manifest)}).items():
-            archive.writestr(name, content)
-
-
 def test_a_prepared_folder_passes_on_a_right_gpu_and_only_there(run_on_gpu_machine, tmp_path):
     done = prepare(folder := tmp_path / "my folder")
     if gpu_folder.NO_WHEELS in done.stderr and not os.environ.get("CI"):
@@ -82,7 +66,8 @@ def test_a_prepared_folder_passes_on_a_right_gpu_and_only_there(run_on_gpu_machi
     done = run_on_gpu_machine(folder, "--minutes", "0")
     assert done.stdout.partition("Summary")[2].count("no time was left") == len(gpu_check.PARTS)
 
-    without_a_kernel(folder / "cuda.ebundle")
+    with changing_manifest(folder / "cuda.ebundle") as manifest:
+        del manifest["kernels"][next(iter(manifest["kernels"]))]
     done = run_on_gpu_machine(folder, "--parts", "parity")
     assert done.returncode == 1 and re.search("parity: FAILED.*is not installed", done.stdout)
 

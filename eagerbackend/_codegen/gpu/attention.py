@@ -65,9 +65,8 @@ class Attention(GpuLoopNest):
         self.first = (down - 1 - group % down if self.dim == QUERY else group % down) * rows
         begin, end = self._passing()
         if self.kernel.split:
-            share = (
-                self.sizes[QUERY + KEY - self.dim] - 1
-            ) // self.parts // _SHARE * _SHARE + _SHARE
+            passing = self.sizes[QUERY + KEY - self.dim]
+            share = (passing - 1) // self.parts // _SHARE * _SHARE + _SHARE
             start = self._part * share
             begin, end = start.at_least(begin), (start + share).at_most(end)
         self.bounds = begin, end

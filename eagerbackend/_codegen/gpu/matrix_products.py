@@ -92,9 +92,8 @@ class _CopiedMatrixProduct(_MatrixProduct):
 
     def compute_tile(self) -> None:
         zeros, units = self._begin(), self._units
-        stages, slab, tiles = units.most_stages, *self._tiles()
+        stages, (slab, size, tiles) = units.most_stages, self._tiles()
         begin, end = self.depth_range()
-        size = sum(self._size_of(tile, slab) for tile in tiles)
         copiers = [
             self._copier(*pair, slab, end) for pair in zip(self._factors, tiles, strict=True)
         ]
@@ -111,11 +110,8 @@ class _CopiedMatrixProduct(_MatrixProduct):
 
         self._finish_blocks(units.stream((begin, end, slab), stages, copy, step, zeros))
 
-    def _size_of(self, tile: FactorTile, slab: int) -> int:
-        return tile.pitch * (slab if tile.has_depth_in_rows else self.side)
-
-    def _tiles(self) -> tuple[int, list[FactorTile]]:
-        """The slab, and the two factors' tiles in the first stage."""
+    def _tiles(self) -> tuple[int, int, list[FactorTile]]:
+        """The slab, the elements of a stage, and the two factors' tiles in the first one."""
         code, units = self.code, self._units
         turned = [lies_across(self.kernel, node, side.dims) for node, side in self._factors]
         for slab in (chunks * units.chunk for chunks in _SLAB_CHUNKS):
@@ -127,7 +123,7 @@ class _CopiedMatrixProduct(_MatrixProduct):
                 break
         with code.briefly():
             memory = code.shared(units.element, units.most_stages * sum(sizes))
-        return slab, [*map(FactorTile, [memory] * 2, (0, sizes[0]), pitches, turned)]
+        return slab, sum(sizes), [*map(FactorTile, [memory] * 2, (0, sizes[0]), pitches, turned)]
 
     def _copier(
         self, factor: tuple[int, Side], layout: FactorTile, slab: int, end: Reg
