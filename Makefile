@@ -8,6 +8,7 @@ DRIVERS := build/drivers/.ready
 
 .PHONY: runtime demo test-quick test test-without-matcher test-long lint
 .PHONY: drivers bench conformance gpu-check soak install-check
+.PHONY: wheels test-windows test-arm test-torches
 
 # torch goes first, so that no other package pulls in a different build of it. The runtime's
 # compiler stays in the environment, where it keeps its C++ library between builds.
@@ -74,6 +75,12 @@ soak: $(RUNTIME)
 
 install-check:
 	PYTHON=$(PYTHON) tests/check_install.sh
+
+wheels: $(READY)
+	tools/build_wheels.sh dist
+
+test-windows test-arm test-torches: test-%: $(RUNTIME)
+	tests/ports/$*.sh $(ARGS)
 
 gpu-check: $(RUNTIME)
 	$(BIN)/python -m tests.gpu_check $(ARGS)

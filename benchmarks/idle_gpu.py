@@ -1,7 +1,5 @@
 """A stand-in for a GPU that launches every kernel, and computes nothing."""
 
-import ctypes
-
 from eagerbackend._core import runtime
 from eagerbackend._devices.bundling import BundlingDevice
 
@@ -15,4 +13,4 @@ class IdleDevice(BundlingDevice):
 
     def load(self, binary, kernel):
         self._loaded.setdefault(kernel, "rehearsed")
-        return runtime.host_code(ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value, None)
+        return self.code_at(runtime.always_true, None)

@@ -1,9 +1,7 @@
 // Asks the CUDA and Vulkan drivers how much of a GPU's memory is in use.
 //
-// The drivers' libraries are opened at run time and their few structures are restated here, so
-// building needs no toolkit. Each entry point returns null, or a message that says what failed.
-
-#include <dlfcn.h>
+// Python finds the drivers' functions, and their few structures are restated here, so building
+// needs no toolkit.
 
 #include <cstddef>
 #include <cstdint>
@@ -13,19 +11,18 @@
 #include <string>
 #include <vector>
 
-namespace eagerbackend {
+namespace eagerbackend::reporter {
+
+using Find = void* (*)(const char* function);
 
 class Library {
  public:
-  // Never closed: drivers do not survive being unloaded.
-  explicit Library(const char* name) : handle_(dlopen(name, RTLD_NOW | RTLD_LOCAL)) {
-    if (!handle_) throw std::runtime_error(dlerror());
-  }
+  explicit Library(Find find) : find_(find) {}
 
   // The arguments must have the types of the function's parameters.
   template <typename Result, typename... Arguments>
   Result invoke(const char* name, Arguments... arguments) const {
-    void* symbol = dlsym(handle_, name);
+    void* symbol = find_(name);
     if (!symbol) throw std::runtime_error(std::string("the driver has no ") + name);
     return reinterpret_cast<Result (*)(Arguments...)>(symbol)(arguments...);
   }
@@ -39,7 +36,7 @@ class Library {
   }
 
  private:
-  void* handle_;
+  Find find_;
 };
 
 struct AtExit {
@@ -47,22 +44,9 @@ struct AtExit {
   ~AtExit() { action(); }
 };
 
-template <typename Body>
-const char* reporting_errors(Body body) {
-  thread_local std::string message;
-  try {
-    body();
-    return nullptr;
-  } catch (const std::exception& error) {
-    message = error.what();
-    return message.c_str();
-  }
-}
-
 namespace cuda {
 
-void report(int ordinal, int64_t* used, int64_t* total) {
-  Library driver("libcuda.so.1");
+void report(const Library& driver, int ordinal, int64_t* used, int64_t* total) {
   int device = 0;
   void* context = nullptr;
   driver.call("cuInit", 0u);
@@ -126,8 +110,7 @@ bool has_budget(const Library& loader, Handle device) {
   return false;
 }
 
-void report(Handle device, int64_t* used, int64_t* total) {
-  Library loader("libvulkan.so.1");
+void report(const Library& loader, Handle device, int64_t* used, int64_t* total) {
   MemoryBudget budget;
   MemoryProperties memory;
   if (has_budget(loader, device)) memory.next = &budget;
@@ -146,13 +129,20 @@ void report(Handle device, int64_t* used, int64_t* total) {
 }
 
 }  // namespace vulkan
-}  // namespace eagerbackend
+}  // namespace eagerbackend::reporter
 
-extern "C" const char* eagerbackend_cuda_memory(int ordinal, int64_t* used, int64_t* total) {
-  return eagerbackend::reporting_errors([&] { eagerbackend::cuda::report(ordinal, used, total); });
-}
-
-// `used` is -1 where the driver lacks VK_EXT_memory_budget.
-extern "C" const char* eagerbackend_vulkan_memory(void* device, int64_t* used, int64_t* total) {
-  return eagerbackend::reporting_errors([&] { eagerbackend::vulkan::report(device, used, total); });
+// Of the CUDA device with an ordinal, or of a physical Vulkan device. `used` is -1 where the driver
+// lacks VK_EXT_memory_budget. Returns null, or a message that says what failed.
+extern "C" const char* eagerbackend_report_memory(eagerbackend::reporter::Find find, bool is_cuda,
+                                                  intptr_t device, int64_t* used, int64_t* total) {
+  using namespace eagerbackend::reporter;
+  thread_local std::string message;
+  try {
+    if (is_cuda) cuda::report(Library(find), static_cast<int>(device), used, total);
+    if (!is_cuda) vulkan::report(Library(find), reinterpret_cast<void*>(device), used, total);
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
 }

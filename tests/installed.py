@@ -37,4 +37,4 @@ for device in ("cpu", "vulkan"):
     print(f"{sys.argv[1]}: {eb.stats().launches} launches on {device}")
 
 assert (cpp.module is not None) == has_compiler
-assert (eb.memory_info("vulkan").driver_total is not None) == has_compiler
+assert eb.memory_info("vulkan").driver_total

@@ -4,15 +4,10 @@
 // a limit on the address space, little is kept. Otherwise a thread watches while much is idle.
 #pragma once
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
-
-#include <cstdio>
 #include <thread>
 
 #include "arena.h"
+#include "system.h"
 
 namespace eagerbackend {
 
@@ -25,7 +20,7 @@ class HostArena final : public Arena {
   void free_idle() override {
     std::lock_guard lock(mutex_);
     for (std::vector<Buffer*>& list : small_) {
-      for (Buffer* buffer : std::exchange(list, {})) std::free(buffer);
+      for (Buffer* buffer : std::exchange(list, {})) release_small(buffer);
     }
     small_idle_ = 0, most_used_ = used_;
     trim(0);
@@ -33,7 +28,7 @@ class HostArena final : public Arena {
 
  private:
   static constexpr int64_t kTiny = 32, kSmall = 4096, kMostSmallIdle = 4 << 20;
-  static constexpr int64_t kPage = 4096, kChunk = 1 << 30, kLeastKept = 8 << 20;
+  static constexpr int64_t kCacheWay = 4096, kLarge = 64 << 10, kLeastKept = 8 << 20;
   static constexpr auto kGlance = std::chrono::milliseconds(10);
   static constexpr int kQuietGlances = 1000;
 
@@ -51,14 +46,19 @@ class HostArena final : public Arena {
       return list.pop_back(), small_idle_ -= capacity, buffer;
     }
     const int64_t header = capacity == kTiny ? sizeof(Buffer) : kLine;
-    void* memory = capacity == kTiny ? std::malloc(header + capacity)
-                                     : std::aligned_alloc(kLine, header + capacity);
-    if (memory == nullptr) throw std::bad_alloc();
+    void* memory = operator new(header + capacity, alignment_for(capacity));
     return new (memory) Buffer{0, static_cast<char*>(memory) + header, capacity, this};
   }
 
+  static std::align_val_t alignment_for(int64_t capacity) {
+    return std::align_val_t(capacity == kTiny ? alignof(std::max_align_t) : kLine);
+  }
+  static void release_small(Buffer* buffer) {
+    operator delete(buffer, alignment_for(buffer->capacity));
+  }
+
   void free_small(Buffer* buffer) {
-    if (small_idle_ > kMostSmallIdle) return std::free(buffer);
+    if (small_idle_ > kMostSmallIdle) return release_small(buffer);
     small_idle_ += buffer->capacity;
     small_[buffer->capacity / kLine].push_back(buffer);
   }
@@ -66,7 +66,7 @@ class HostArena final : public Arena {
   Buffer* take_large(int64_t nbytes) {
     // Equally aligned operands would all compete for the same cache sets.
     const int64_t size =
-        nbytes < 16 * kPage ? round_up(nbytes, kLine) : round_up(nbytes, kPage) + 4352;
+        nbytes < kLarge ? round_up(nbytes, kLine) : round_up(nbytes, kCacheWay) + 4352;
     const int64_t footprint = used_ + idle_;
     Buffer* buffer = cut(nbytes, size);
     most_used_ = std::max(most_used_, used_), lately_used_ = std::max(lately_used_, used_);
@@ -76,16 +76,16 @@ class HostArena final : public Arena {
   }
 
   void free_large(Buffer* buffer) {
-    const bool is_worth_asking = buffer->capacity >= 16 * kPage;
+    const bool is_worth_asking = buffer->capacity >= kLarge;
     Arena::put(buffer);
     if (!is_worth_asking || idle_ <= kLeastKept) return;
     if (idle_ > share_of_limits()) return trim(0);
     if (idle_ <= kept_bytes_) return;
     quiet_glances_ = 0;
-    if (watched_process_ == getpid()) return;  // a forked child lacks the thread
+    if (watched_process_ == os::process_id()) return;  // a forked child lacks the thread
     try {
-      std::thread(&HostArena::watch, this, resident_bytes()).detach();
-      watched_process_ = getpid();
+      std::thread(&HostArena::watch, this, os::resident_bytes()).detach();
+      watched_process_ = os::process_id();
     } catch (const std::system_error&) {
       trim(kept_bytes_);
     }
@@ -98,7 +98,7 @@ class HostArena final : public Arena {
       lately_used_ = used_;
       lock.unlock(), std::this_thread::sleep_for(kGlance), lock.lock();
       if (idle_ <= kept_bytes_) continue;
-      const int64_t resident = resident_bytes();
+      const int64_t resident = os::resident_bytes();
       most_needed = std::max(most_needed, resident - idle_ - used_ + lately_used_);
       const int64_t excess = resident - most_needed - most_needed / 16;
       if (excess > 0) trim(std::max(idle_ - excess, kept_bytes_));
@@ -106,29 +106,18 @@ class HostArena final : public Arena {
     trim(kept_bytes_), watched_process_ = 0;
   }
 
-  static int64_t resident_bytes() {
-    char text[128] = {};
-    const int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
-    long long pages = 0;
-    if (read(file, text, sizeof(text) - 1) > 0) std::sscanf(text, "%*d %lld", &pages);
-    return close(file), pages * kPage;
-  }
-
   // How much address space may lie unused.
   int64_t share_of_limits() const {
-    rlimit space, data;
-    getrlimit(RLIMIT_AS, &space), getrlimit(RLIMIT_DATA, &data);
-    const rlim_t limit = std::min(space.rlim_cur, data.rlim_cur);
-    return limit == RLIM_INFINITY ? INT64_MAX : limit / share_of_a_limit_;
+    const int64_t limit = os::address_limit();
+    return limit == INT64_MAX ? limit : limit / share_of_a_limit_;
   }
 
   Block* new_chunk(int64_t least, int) override {
-    for (int64_t size : {std::max(least, std::min(kChunk, share_of_limits())), least}) {
+    for (int64_t size : {std::max(least, std::min(os::kChunkBytes, share_of_limits())), least}) {
       size = round_up(size, kHugePage);
-      void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      if (start != MAP_FAILED) {
-        madvise(start, size, MADV_HUGEPAGE);
-        return new Block{static_cast<char*>(start), size};
+      if (char* start = os::map(size)) {
+        os::prefer_huge_pages(start, size);
+        return new Block{start, size};
       }
       trim(0);
     }
@@ -142,21 +131,20 @@ class HostArena final : public Arena {
       Block* block = *place++;
       const int64_t given = std::min(block->resident, round_up(idle_ - keep, kHugePage));
       block->resident -= given, idle_ -= given;
-      const int64_t start = reinterpret_cast<int64_t>(block->address);
-      char* first = reinterpret_cast<char*>(round_up(start + block->resident, kPage));
-      char* end = reinterpret_cast<char*>((start + block->size) / kPage * kPage);
+      const os::Pages pages =
+          os::pages_within(block->address + block->resident, block->address + block->size);
       const bool is_chunk = !block->before && !block->after;
-      if (block->resident == 0 && (is_chunk || (is_limited && end - first >= kHugePage))) {
-        unmap(block, first, end);
-      } else if (given > 0 && first < end) {
-        madvise(first, end - first, MADV_DONTNEED);
+      if (block->resident == 0 && (is_chunk || (is_limited && pages.nbytes() >= kHugePage))) {
+        unmap(block, pages.first, pages.end);
+      } else if (given > 0 && pages.nbytes() > 0) {
+        os::discard(pages.first, pages.nbytes());
       }
     }
   }
 
   // What is left of the block's chunk on either side becomes a chunk of its own.
   void unmap(Block* block, char* first, char* end) {
-    munmap(first, end - first);
+    os::unmap(first, end - first);
     free_.erase(block);
     Block *head = nullptr, *tail = nullptr;
     if (const int64_t size = first - block->address; size > 0) {
@@ -173,7 +161,7 @@ class HostArena final : public Arena {
   const int64_t kept_bytes_, share_of_a_limit_;
   int64_t small_idle_ = 0, most_used_ = 0, lately_used_ = 0;
   int quiet_glances_ = 0;
-  pid_t watched_process_ = 0;
+  int64_t watched_process_ = 0;
   std::vector<Buffer*> small_[kSmall / kLine + 1];
 };
 

@@ -2,22 +2,18 @@
 #pragma once
 
 #include "host_arena.h"
+#include "openmp.h"
 #include "stream.h"
 
 namespace eagerbackend {
 
 struct HostCode : Code {
-  using Function = void (*)(int64_t* block, char* tiles);
-  Function function;
+  void run(int64_t* block, char* tiles) const { caller(function, block, tiles); }
+
+  os::KernelFunction function;
+  os::KernelCaller caller;
   std::shared_ptr<void> library;  // keeps it loaded
 };
-
-// Torch's OpenMP. Without it, `start_team` is null.
-struct OpenMp {
-  void (*start_team)(void (*)(void*), void*, unsigned, unsigned);
-  int (*thread_number)();
-};
-inline OpenMp openmp;
 
 // Scratch memory for the threads that run one thread's launches. See `_core/kernel.py`.
 class Tiles {
@@ -27,10 +23,9 @@ class Tiles {
   void reserve(int team, size_t bytes_each) {
     threads = team, pitch = bytes_each;
     if (team * pitch <= size_) return;
-    void* made =
-        mmap(nullptr, team * pitch, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (made == MAP_FAILED) throw std::bad_alloc();
-    unmap(), start = static_cast<char*>(made), size_ = team * pitch;
+    char* made = os::map(team * pitch);
+    if (made == nullptr) throw std::bad_alloc();
+    unmap(), start = made, size_ = team * pitch;
   }
 
   char* start = nullptr;
@@ -39,7 +34,7 @@ class Tiles {
 
  private:
   void unmap() {
-    if (start) munmap(start, size_);
+    if (start) os::unmap(start, size_);
   }
 
   size_t size_ = 0;
@@ -51,8 +46,8 @@ class Shares {
  public:
   static constexpr size_t kEnd = 4, kNext = 5;  // words of the schedule
 
-  Shares(HostCode::Function function, std::span<int64_t> block, const Tiles& tiles)
-      : function_(function), tiles_(tiles), pitch_(block.size() + kLine) {
+  Shares(const HostCode& code, std::span<int64_t> block, const Tiles& tiles)
+      : code_(code), tiles_(tiles), pitch_(block.size() + kLine) {
     blocks_.resize(tiles.threads * pitch_);
     for (int thread = 0; thread < tiles.threads; ++thread) {
       int64_t* share = &blocks_[thread * pitch_];
@@ -62,7 +57,7 @@ class Shares {
     }
   }
 
-  void run() { openmp.start_team(&work, this, tiles_.threads, 0); }
+  void run() { openmp.run_team(&work, this, tiles_.threads); }
 
  private:
   static void work(void* address) {
@@ -71,12 +66,12 @@ class Shares {
     for (int i = 0; i < threads; ++i) {
       int64_t* share = &self.blocks_[(own + i) % threads * self.pitch_];
       if (std::atomic_ref(share[kNext]).load(std::memory_order_relaxed) < share[kEnd])
-        self.function_(share, self.tiles_.start + own * self.tiles_.pitch);
+        self.code_.run(share, self.tiles_.start + own * self.tiles_.pitch);
     }
   }
 
   static constexpr size_t kLine = 8;  // keeps the counters in cache lines of their own
-  HostCode::Function function_;
+  const HostCode& code_;
   const Tiles& tiles_;
   size_t pitch_;
   SmallVector<int64_t, 256> blocks_;
@@ -99,9 +94,9 @@ class HostStream final : public Stream {
 
   void launch(const std::shared_ptr<Code>& code, std::span<int64_t> block,
               std::span<const Extent>) override {
-    const HostCode::Function function = static_cast<const HostCode&>(*code).function;
-    if (block[Shares::kEnd] > 1 && tiles_.threads > 1) return Shares(function, block, tiles_).run();
-    function(block.data(), tiles_.start);
+    const HostCode& own = static_cast<const HostCode&>(*code);
+    if (block[Shares::kEnd] > 1 && tiles_.threads > 1) return Shares(own, block, tiles_).run();
+    own.run(block.data(), tiles_.start);
   }
 
  private:

@@ -1,12 +1,12 @@
 // The runtime: cells, the queue, memory, programs and the streams of all devices. It knows nothing
 // of torch, and decides nothing: Python plans each program, and writes that down as tables.
-#include <pthread.h>
 #include <pybind11/stl.h>
 
 #include "../shared/interface.h"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, eagerbackend::Ref<T>, true)
 
+#include "../memory_reporter.cpp"  // for a machine that cannot build it
 #include "gpu/bindings.h"
 #include "service.h"
 
@@ -52,6 +52,14 @@ void define_memory(py::module_& module) {
       .def_property_readonly("nbytes", &KeptCopies::nbytes)
       .def("clear", &KeptCopies::clear);
   module.attr("kept_copies") = py::cast(&kept_copies, py::return_value_policy::reference);
+  module.def("can_map", [](int64_t nbytes) {
+    char* start = os::map(nbytes);
+    return start && (os::unmap(start, nbytes), true);
+  });
+  module.def("discard_pages", [](int64_t address, int64_t nbytes) {
+    const os::Pages pages = os::pages_within(pointer(address), pointer(address + nbytes));
+    if (pages.nbytes() > 0) os::discard(pages.first, pages.nbytes());
+  });
 }
 
 void upload(Stream& self, int64_t target, int64_t source, int64_t nbytes) {
@@ -60,6 +68,14 @@ void upload(Stream& self, int64_t target, int64_t source, int64_t nbytes) {
 
 void download(Stream& self, int64_t target, int64_t source, int64_t nbytes) {
   self.download(pointer(target), pointer(source), nbytes);
+}
+
+std::shared_ptr<Code> host_code(int64_t address, std::string_view convention, py::object library) {
+  const auto code = std::make_shared<HostCode>();
+  code->function = reinterpret_cast<os::KernelFunction>(address);
+  code->caller = os::caller_for(convention);
+  code->library.reset(static_cast<void*>(library.release().ptr()), &release_anywhere);
+  return code;
 }
 
 void define_devices(py::module_& module) {
@@ -71,15 +87,9 @@ void define_devices(py::module_& module) {
       .def("wait", &Stream::wait, Unlocked());
   py::class_<HostStream, Stream, std::unique_ptr<HostStream, py::nodelete>>(module, "HostStream")
       .def(py::init<int64_t, int64_t, int64_t, int64_t>());
-  module.def("host_code", [](int64_t address, py::object library) -> std::shared_ptr<Code> {
-    const auto code = std::make_shared<HostCode>();
-    code->function = reinterpret_cast<HostCode::Function>(address);
-    code->library.reset(static_cast<void*>(library.release().ptr()), &release_anywhere);
-    return code;
-  });
-  module.def("use_threads", [](int64_t start_team, int64_t thread_number) {
-    openmp = std::bit_cast<OpenMp>(std::array{start_team, thread_number});
-  });
+  module.def("host_code", &host_code);
+  module.def("use_threads",
+             [](std::array<int64_t, 5> entries) { openmp = std::bit_cast<OpenMp>(entries); });
   py::class_<Device, std::unique_ptr<Device, py::nodelete>>(module, "DeviceState")
       .def(py::init([](py::object device, bool is_host, int64_t largest_buffer) {
         return new Device{device.release().ptr(), is_host, largest_buffer};
@@ -242,7 +252,7 @@ PYBIND11_MODULE(runtime, module) {
   using namespace eagerbackend;
   runtime = new Service;
   constexpr auto unlock = [] { Arena::unlock_all(), kept_copies.mutex.unlock(); };
-  pthread_atfork([] { kept_copies.mutex.lock(), Arena::lock_all(); }, unlock, unlock);
+  os::around_fork([] { kept_copies.mutex.lock(), Arena::lock_all(); }, unlock, unlock);
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(thrown);
@@ -255,4 +265,6 @@ PYBIND11_MODULE(runtime, module) {
   define_queue(module), define_run(module), define_gpu(module);
   module.def("connect", &eagerbackend::connect);
   module.attr("service") = py::capsule(runtime);
+  module.attr("memory_reporter") = reinterpret_cast<int64_t>(&eagerbackend_report_memory);
+  module.attr("always_true") = reinterpret_cast<int64_t>(+[] { return true; });
 }

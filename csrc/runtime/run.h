@@ -27,7 +27,7 @@ class Run {
       : segment(segment),
         device(*segment.device),
         count(std::min(count, segment.ops.size())),
-        threads(openmp.start_team ? integer(own(PyObject_CallNoArgs(package.thread_count.ptr())))
+        threads(openmp.has_teams() ? integer(own(PyObject_CallNoArgs(package.thread_count.ptr())))
                                   : 1),
         alive(segment.alive(this->count)),
         seen_ops_(segment.ops.size()) {

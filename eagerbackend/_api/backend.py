@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from eagerbackend._compiler import kernel_cache
-from eagerbackend._core import options, torch_internals
+from eagerbackend._core import options, system, torch_internals
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.exiting import at_last
 from eagerbackend._devices import registry
@@ -81,5 +81,5 @@ def backend(device: DeviceLike | None) -> Iterator[None]:
         yield
 
 
-os.register_at_fork(after_in_child=inheritance.switch_off)
+system.at_fork(after_in_child=inheritance.switch_off)
 at_last(inheritance.switch_off)

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from eagerbackend._api import torch_devices
 from eagerbackend._cli import check, compare, script, warmup
 from eagerbackend._compiler import disk_cache, extension, kernel_cache
 from eagerbackend._compiler.workers import CompileError
-from eagerbackend._core import bundle, options
+from eagerbackend._core import bundle, options, system
 from eagerbackend._devices import registry, targets
 from eagerbackend._devices.bundling import BundlingDevice
 from eagerbackend._devices.device import Device
@@ -171,8 +172,13 @@ def _bundle(given: argparse.Namespace) -> None:
 def _print_versions() -> None:
     for name in ("eagerbackend", "torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
         print(f"{name} {disk_cache.installed_version(name) or 'is not installed'}")
+    _print_fast_path()
+    print()
+
+
+def _print_fast_path() -> None:
     built = extension.binary_path() if extension.is_built() else "not built yet"
-    print(f"C++ fast path: {built}\n")
+    print(f"C++ fast path: {system.NO_BUILDS or built}")
 
 
 def _print_device(device: Device) -> None:
@@ -217,17 +223,15 @@ def _warmup(given: argparse.Namespace) -> None:
     device = _or_refusal(registry.resolve, given.device)
     folder = options.current.cache_dir
     try:
-        with (
-            extension.building(),
-            extension.building(device_type.PART),
-            eb.configure(fast_path=False),
-        ):
+        with contextlib.ExitStack() as builds, eb.configure(fast_path=False):
+            for part in () if system.NO_BUILDS else (extension.MATCHER, device_type.PART):
+                builds.enter_context(extension.building(part))
             warmup.compile_common_kernels(device)
             kept = len(disk_cache.entries(folder))
             print(f"Kernels for {device}: {eb.stats().compiles} compiled, {kept} in {folder}")
     except extension.BuildError as error:
         raise _Refusal(f"the C++ fast path was not built: {error}") from None
-    print(f"C++ fast path: {extension.binary_path()}")
+    _print_fast_path()
 
 
 def _cache(given: argparse.Namespace) -> None:

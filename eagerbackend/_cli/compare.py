@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eagerbackend._cli import outputs
+from eagerbackend._core import system
 from eagerbackend._core.options import DEVICE_VARIABLE
 from eagerbackend._interop import inheritance, reports
 from eagerbackend._report.table import columns
@@ -26,17 +27,14 @@ class _Outcome(NamedTuple):
 
 def _run(side: str, command: Sequence[str], variables: dict[str, str]) -> _Outcome:
     print(f"eagerbackend: running {side}", file=sys.stderr, flush=True)
-    variables = {"PYTHONHASHSEED": "0"} | os.environ | variables
+    variables = {"PYTHONHASHSEED": "0"} | os.environ | {"PYTHONIOENCODING": "utf-8"} | variables
     started = time.perf_counter()
     with subprocess.Popen(
         command, env=variables, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
     ) as child:
-        assert child.stdout
-        printed = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
+        printed, peak = system.output_and_peak(child)
     seconds, lines = time.perf_counter() - started, outputs.screen(printed.decode(errors="replace"))
-    return _Outcome(seconds, usage.ru_maxrss << 10, child.returncode, lines)
+    return _Outcome(seconds, peak, child.returncode, lines)
 
 
 def compare(script: str, arguments: Sequence[str], *, is_module: bool, device: str) -> bool:

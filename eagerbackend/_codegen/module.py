@@ -52,7 +52,7 @@ func.func private @member{n}(%params: !llvm.ptr, %tiles: !llvm.ptr) {{
 }}
 """
 
-# IREE flushes subnormal numbers around each dispatch, with no switch. Torch does not.
+# A library may have set a thread to flush subnormal numbers. No result must depend on its thread.
 _X86_SUBNORMALS_ON = """
 %count = arith.constant 1 : i32
 %saved = llvm.alloca %count x i32 : (i32) -> !llvm.ptr
@@ -63,6 +63,17 @@ llvm.call_intrinsic "llvm.x86.sse.stmxcsr"(%saved) : (!llvm.ptr) -> ()
 llvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%control) : (!llvm.ptr) -> ()
 """
 _X86_RESTORE = '\nllvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%saved) : (!llvm.ptr) -> ()'
+# Writing ARM's register empties the pipeline, and it seldom needs to change.
+_ARM_CONTROL = """
+scf.if %differs {{
+  llvm.call_intrinsic "llvm.aarch64.set.fpcr"({}) : (i64) -> ()
+}}
+"""
+_ARM_SUBNORMALS_ON = """
+%ieee = arith.constant 0 : i64
+%saved = llvm.call_intrinsic "llvm.aarch64.get.fpcr"() : () -> i64
+%differs = arith.cmpi ne, %saved, %ieee : i64
+""" + _ARM_CONTROL.format("%ieee")
 
 _HEADER = """
 #target = {target}
@@ -183,7 +194,9 @@ def _bindings(count: int) -> str:
 def _cpu_pieces(n: int, kernel: Kernel, target: Target, shared: dict[str, str]) -> _Pieces:
     """Its one binding is the parameter block, which has the addresses of the buffers."""
     body = cpu.body_of(kernel, CpuBuilder(target, shared))
-    if target.arch.startswith("x86"):
+    if target.is_arm:
+        body = _ARM_SUBNORMALS_ON + body + _ARM_CONTROL.format("%saved")
+    else:
         body = _X86_SUBNORMALS_ON + body + _X86_RESTORE
     entry = _FUNCTION.format(n=n, attributes="", body=_CPU_ENTRY + _TELL_ADDRESS.format(n=n))
     return _Pieces(_bindings(1), entry + _CPU_HELPERS.format(n=n, body=body), _CPU_LAUNCHER)

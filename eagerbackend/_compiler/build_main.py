@@ -1,31 +1,37 @@
 """Runs the C++ compiler for a program, and ends with it.
 
-Its arguments are the path of the binary, a scratch folder to make beside it, the seconds to wait
-first unless input comes, and the command without its output. The binary ends in its own SHA-256,
-which the loader ignores. Of several processes, one builds and the others wait.
+The binary ends in its own SHA-256, which the loader ignores. Of several processes, one builds and
+the others wait.
 """
 
-import fcntl
+import contextlib
 import hashlib
 import os
-import runpy
-import select
+import queue
 import shutil
 import subprocess
-import sys
+from collections.abc import Callable
 from pathlib import Path
+
+import filelock
+
+from eagerbackend._compiler import lifeline
 
 _TIME_LIMIT_SECONDS = 1800
 
 
-def _build(binary: Path, scratch: Path, delay: float, command: list[str]) -> str | None:
+def lock_of(binary: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(binary.with_name("lock"))
+
+
+def _build(binary: Path, scratch: Path, wait: Callable[[], None], *command: str) -> str | None:
     """Why it failed, if it did."""
     for stale in binary.parent.glob("scratch*"):  # from a process that was killed
         shutil.rmtree(stale, ignore_errors=True)
     scratch.mkdir()
     try:
-        if shutil.which(command[0]) and select.select([0], [], [], delay)[0] and not os.read(0, 1):
-            return None  # the program has ended
+        if shutil.which(command[0]):
+            wait()
         done = subprocess.run(
             [*command, "-o", scratch / "built"],
             stderr=subprocess.PIPE,
@@ -44,22 +50,21 @@ def _build(binary: Path, scratch: Path, delay: float, command: list[str]) -> str
     return None
 
 
-def main() -> str | None:
-    (binary, scratch), delay = map(Path, sys.argv[1:3]), float(sys.argv[3])
-    # Importing it would import the package, and with it torch.
-    lifeline = runpy.run_path(str(Path(__file__).with_name("lifeline.py")))
+def main(scratch: str, path: str, delay: str, *command: str) -> str | None:
+    """`scratch` is a folder to make beside the binary's `path`. The `command`, which lacks its
+    output, starts after a `delay` in seconds, or at any message."""
+    binary, messages = Path(path), lifeline.messages(Path(scratch))
 
     def version() -> int | None:
         return binary.stat().st_ino if binary.exists() else None
 
+    def wait() -> None:
+        with contextlib.suppress(queue.Empty):
+            messages.get(timeout=float(delay))
+
     try:
         before = version()
-        with lifeline["held"](scratch), binary.with_name("lock").open("w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
-            return _build(binary, scratch, delay, sys.argv[4:]) if version() == before else None
+        with lock_of(binary):
+            return _build(binary, Path(scratch), wait, *command) if version() == before else None
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from eagerbackend._core import options
+from eagerbackend._core import options, system
 from eagerbackend._core.kernel import Kernel
 from eagerbackend._core.target import Target
 
@@ -34,7 +34,7 @@ _unusable: set[Path] = set()
 def compiler_sources() -> list[Path]:
     """All of this package that a compiler process runs."""
     package = Path(__file__).parents[1]
-    shared = "contraction", "dropout", "dtypes", "kernel", "recurrent_cells", "target", "threefry"
+    shared = "contraction dropout dtypes kernel recurrent_cells system target threefry".split()
     sources = [package / f"_core/{name}.py" for name in shared]
     sources += (package / f"_compiler/{name}.py" for name in ("iree", "lifeline", "worker_main"))
     return sources + sorted((package / "_codegen").rglob("*.py"))
@@ -67,7 +67,7 @@ def read(folder: Path, key: str) -> bytes | None:
     path = folder / (key + _SUFFIX)
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_uid != os.geteuid():  # a kernel is executable code
+            if not system.is_own(file):  # a kernel is executable code
                 return None
             digest, binary = file.read(_DIGEST_SIZE), file.read()
     except OSError:

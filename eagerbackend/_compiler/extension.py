@@ -6,7 +6,6 @@ killed process.
 """
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import importlib.util
@@ -21,14 +20,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+import filelock
 import torch
 
-from eagerbackend._compiler import process_group, progress
+from eagerbackend._compiler import build_main, process_group, progress
 from eagerbackend._compiler.process_group import ProcessGroup
-from eagerbackend._core import cpp
+from eagerbackend._core import cpp, system
 from eagerbackend._core.exiting import at_last
 
-_MATCHER = "matcher"
+MATCHER = "matcher"
 _BACKGROUND_NICENESS = 5
 # A program that ends sooner gains nothing from a build, which takes a core from its compilers.
 _DELAY_SECONDS = 10
@@ -41,28 +41,26 @@ class BuildError(Exception):
 
 
 @functools.cache
-def binary_path(part: str = _MATCHER) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_extensions")
-    folder = Path(
-        os.environ.get("TORCH_EXTENSIONS_DIR") or cache, f"eagerbackend_{part}"
-    ).expanduser()
+def binary_path(part: str = MATCHER) -> Path:
+    cache = os.environ.get("TORCH_EXTENSIONS_DIR") or system.cache_folder("torch_extensions")
+    folder = Path(cache, f"eagerbackend_{part}").expanduser().absolute()
     identity = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode())
     for source in sorted([*cpp.SOURCES.glob(f"{part}/*.[hc]*"), *cpp.SOURCES.glob("shared/*.h")]):
         identity.update(source.read_bytes())
     return folder / f"{identity.hexdigest()[:16]}{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
-def is_built(part: str = _MATCHER) -> bool:
+def is_built(part: str = MATCHER) -> bool:
     try:
         with binary_path(part).open("rb") as file:
-            is_ours, content = os.fstat(file.fileno()).st_uid == os.geteuid(), file.read()
+            is_ours, content = system.is_own(file), file.read()
     except OSError:
         return False
     return is_ours and hashlib.sha256(content[:-_DIGEST_SIZE]).digest() == content[-_DIGEST_SIZE:]
 
 
 @contextlib.contextmanager
-def building(part: str = _MATCHER) -> Iterator[None]:
+def building(part: str = MATCHER) -> Iterator[None]:
     """A block during which the module is built, if need be. Its end waits for that."""
     build = None if is_built(part) else Build(part, in_background=False)
     yield
@@ -71,7 +69,7 @@ def building(part: str = _MATCHER) -> Iterator[None]:
 
 
 def load() -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"eagerbackend_{_MATCHER}", binary_path())
+    spec = importlib.util.spec_from_file_location(f"eagerbackend_{MATCHER}", binary_path())
     assert spec is not None and spec.loader is not None
     try:
         module = importlib.util.module_from_spec(spec)
@@ -86,12 +84,13 @@ class Build(ProcessGroup):
     reading torch's headers takes longer than a short script. So a few runs cut it short, and then
     one waits for it at its exit."""
 
-    def __init__(self, part: str = _MATCHER, *, in_background: bool) -> None:
+    def __init__(self, part: str = MATCHER, *, in_background: bool) -> None:
+        if system.NO_BUILDS:
+            raise BuildError(system.NO_BUILDS)
         self._part, root, binary = part, Path(torch.__file__).parent, binary_path(part)
         scratch = binary.with_name(f"scratch-{uuid.uuid4().hex}")
-        command = [
-            *(sys.executable, "-P", str(Path(__file__).with_name("build_main.py"))),
-            *(str(binary), str(scratch), str(_DELAY_SECONDS * in_background)),
+        arguments = [
+            *(str(binary), str(_DELAY_SECONDS * in_background)),
             *shlex.split(os.environ.get("CXX", "c++")),
             *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"),
             *("-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")),
@@ -100,7 +99,7 @@ class Build(ProcessGroup):
         ]
         try:
             binary.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            super().__init__(command, scratch, stderr=subprocess.STDOUT)
+            super().__init__("build_main", scratch, arguments, stderr=subprocess.STDOUT)
         except OSError as error:
             raise BuildError(str(error)) from None
         if in_background:
@@ -139,15 +138,14 @@ class Build(ProcessGroup):
 
     def _is_behind_another(self) -> bool:
         """Another program's build, such as a parent's, goes on after this one's end."""
-        with binary_path(self._part).with_name("lock").open("a") as lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                return not self._scratch.exists()
-        return False
+        try:
+            with build_main.lock_of(binary_path(self._part)).acquire(blocking=False):
+                return False
+        except filelock.Timeout:
+            return not self._scratch.exists()
 
     def _see_it_through(self) -> None:
-        self.send(b"now")
+        self.send("now")
         started = time.monotonic()
         with progress.shown() as show:
             while self.alive:

@@ -130,6 +130,19 @@ def _vulkan_attribute(target: Target) -> str:
             max_workgroup_counts = [65535, 65535, 65535]>>}}>"""
 
 
+_ARM_FEATURES = {"asimd": "+neon", "asimddp": "+dotprod", "atomics": "+lse"}  # by LLVM's names
+
+
+def _processor_flags(target: Target) -> list[str]:
+    """ARM's cores may differ within one machine, so its code is for what all of them have."""
+    if target.is_arm:
+        features = ",".join(name for own, name in _ARM_FEATURES.items() if own in target.features)
+        told = ["triple=aarch64-linux", "cpu=generic", f"cpu-features={features}"]
+    else:
+        told = ["triple=x86_64-linux", f"cpu={target.arch if '-v' in target.arch else 'host'}"]
+    return [f"--iree-llvmcpu-target-{setting}" for setting in told]
+
+
 @functools.cache
 def _target_attribute(target: Target) -> str:
     if target.backend == "vulkan":
@@ -138,7 +151,7 @@ def _target_attribute(target: Target) -> str:
         "cpu": (
             "--iree-hal-target-device=local",
             "--iree-hal-local-target-device-backends=llvm-cpu",
-            f"--iree-llvmcpu-target-cpu={target.arch if '-v' in target.arch else 'host'}",
+            *_processor_flags(target),
             "--iree-llvmcpu-debug-symbols=false",
         ),
         "cuda": ("--iree-hal-target-device=cuda", f"--iree-cuda-target={target.arch}"),

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import os
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
 from eagerbackend._compiler import disk_cache, notices, workers
-from eagerbackend._core import options
+from eagerbackend._core import options, system
 from eagerbackend._core.bundle import Bundle
 from eagerbackend._core.caller import users_frame
 from eagerbackend._core.kernel import Kernel
@@ -123,4 +122,4 @@ def _forget_unfinished() -> None:
         del _binaries[key]
 
 
-os.register_at_fork(after_in_child=_forget_unfinished)
+system.at_fork(after_in_child=_forget_unfinished)

@@ -1,25 +1,31 @@
 """A helper process with its children, as the program sees them. `lifeline` is the other side."""
 
 import contextlib
+import json
 import os
+import pickle
 import shutil
-import signal
-import subprocess
+import sys
 from pathlib import Path
 from subprocess import PIPE
-from typing import Any
 
+from eagerbackend._core import system
 from eagerbackend._core.leaks import never_free
 
+_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("helper_main.py"))]
 running: set["ProcessGroup"] = set()
 
 
 class ProcessGroup:
     """Ctrl-C does not reach it. Its files go in `scratch`, which is removed at its end."""
 
-    def __init__(self, command: list[str], scratch: Path, **options: Any) -> None:
-        self._scratch = scratch
-        self._child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, process_group=0, **options)
+    def __init__(
+        self, module: str, scratch: Path, arguments: list[str], stderr: int, **variables: str
+    ) -> None:
+        self._scratch, command = scratch, [*_COMMAND, module, str(scratch), *arguments]
+        variables["_EAGERBACKEND_PATH"] = json.dumps([*map(os.path.abspath, sys.path)])
+        pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": stderr}
+        self._child = system.start_group(command, env=os.environ | variables, **pipes)
         assert self._child.stdin and self._child.stdout
         self._input, self._output = self._child.stdin, self._child.stdout
         self.niceness = 0
@@ -32,26 +38,24 @@ class ProcessGroup:
     def step_back(self, niceness: int) -> None:
         """For good: a process cannot take back the priority that it gave up."""
         self.niceness = niceness
-        with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PGRP, self._child.pid, niceness)
+        system.lower_priority(self._child.pid, niceness)
 
-    def send(self, message: bytes) -> None:
-        with contextlib.suppress(BrokenPipeError):  # its end shows when its output is read
-            self._input.write(message)
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # its end shows when its output is read
+            self._input.write(pickle.dumps(message))
             self._input.flush()
 
     def kill(self) -> None:
         """Safe from any thread, since it leaves the pipes alone."""
         if self.alive:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._child.pid, signal.SIGKILL)
+            system.kill_group(self._child.pid)
         self._child.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def close(self) -> None:
         self.kill()
         running.discard(self)
-        with contextlib.suppress(BrokenPipeError), self._child:
+        with contextlib.suppress(OSError), self._child:
             pass
 
 
@@ -63,4 +67,4 @@ def _after_fork() -> None:
             os.dup2(nowhere.fileno(), group._input.fileno(), inheritable=False)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.at_fork(after_in_child=_after_fork)

@@ -1,16 +1,20 @@
-"""The compiler process. Given a scratch folder, it answers pickled requests on its standard streams
-until they close."""
+"""The compiler process. It answers each request of its program on its standard output."""
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import os
 import pickle
 import sys
 import traceback
-import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from eagerbackend._compiler import lifeline
+
+DIAGNOSTICS = "diagnostics"  # the file, in its scratch folder, with all that it prints
 
 
 def _answer(task: str, kernels: list[Any], target: Any) -> list[bytes]:
@@ -28,38 +32,39 @@ def _answer(task: str, kernels: list[Any], target: Any) -> list[bytes]:
     return iree.compile_kernels(kernels, target)
 
 
-def main() -> None:
-    # A bare package in place of the real one, whose import of torch would cost seconds.
-    package = types.ModuleType("eagerbackend")
-    package.__path__ = [str(Path(__file__).parents[1])]
-    sys.modules["eagerbackend"] = package
+@contextlib.contextmanager
+def _limited_to(seconds: float) -> Iterator[None]:
+    """Python's own watchdog needs no GIL, which a compiler that hangs may hold."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def main(scratch: str, seconds: str) -> None:
     sys.setrecursionlimit(100_000)  # payloads are read depth first
-    from eagerbackend._compiler import lifeline
-
-    with lifeline.held(Path(sys.argv[1])):
-        sys.path[:] = pickle.load(sys.stdin.buffer)
-        _serve()
-
-
-def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # so that nothing a library prints can reach the replies
+    with Path(scratch, DIAGNOSTICS).open("ab") as diagnostics:
+        for descriptor in (1, 2):  # so that nothing a library prints can reach the replies
+            os.dup2(diagnostics.fileno(), descriptor)
+    requests = lifeline.messages(Path(scratch))
     gc.disable()  # the imports make many objects, and no garbage
-    with contextlib.suppress(Exception):  # a request that needs it gets the error
+    with _limited_to(float(seconds)), contextlib.suppress(Exception):  # a request gets the error
         importlib.import_module("eagerbackend._compiler.iree")
     gc.freeze()
     gc.enable()
     while True:
-        request = pickle.load(sys.stdin.buffer)
+        request = requests.get()
         reply: list[bytes] | str
         try:
-            reply = _answer(*request)
+            with _limited_to(float(seconds)):
+                reply = _answer(*request)
         except Exception as error:
             traceback.print_exc()
             reply = f"{type(error).__name__}: {error}"
-        pickle.dump(reply, replies)
-        replies.flush()
-
-
-if __name__ == "__main__":
-    main()
+        try:
+            replies.write(pickle.dumps(reply))
+            replies.flush()
+        except OSError:
+            lifeline.end(Path(scratch))

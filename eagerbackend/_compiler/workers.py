@@ -4,8 +4,7 @@ import contextlib
 import itertools
 import os
 import pickle
-import select
-import sys
+import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -13,6 +12,8 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from eagerbackend._compiler.process_group import ProcessGroup
+from eagerbackend._compiler.worker_main import DIAGNOSTICS
+from eagerbackend._core import system
 from eagerbackend._core.exiting import at_last
 from eagerbackend._core.kernel import Kernel, cost_of, optional_types
 from eagerbackend._core.leaks import never_free
@@ -27,7 +28,6 @@ _MOST_WORKERS = min(os.cpu_count() or 1, 4)
 _MOST_KERNELS_A_MODULE = 24
 _BACKGROUND_NICENESS = 10
 _LEAST_SCRATCH_BYTES = 1 << 20
-_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py"))]
 
 _Request = tuple[str, list[Kernel], Target]
 
@@ -56,25 +56,20 @@ def _cannot_run(error: Exception, place: str = "") -> str:
 class _Process(ProcessGroup):
     def __init__(self) -> None:
         scratch = tempfile.mkdtemp(prefix="eagerbackend-")
-        environment = os.environ | {"TMPDIR": scratch, "OPENBLAS_NUM_THREADS": "1"}
-        self._diagnostics = Path(scratch, "diagnostics")
-        with self._diagnostics.open("ab") as stderr:
-            super().__init__([*_COMMAND, scratch], Path(scratch), stderr=stderr, env=environment)
-        self.send(pickle.dumps(sys.path))
+        own = {"TMPDIR": scratch, "TMP": scratch, "OPENBLAS_NUM_THREADS": "1"}
+        self._diagnostics, limit = Path(scratch, DIAGNOSTICS), [str(TIME_LIMIT_SECONDS)]
+        super().__init__("worker_main", Path(scratch), limit, subprocess.DEVNULL, **own)
 
     def ask(self, request: _Request) -> list[bytes]:
         self._diagnostics.write_bytes(b"")
-        self.send(pickle.dumps(request))
-        poller = select.poll()
-        poller.register(self._output, select.POLLIN)
-        if not poller.poll(TIME_LIMIT_SECONDS * 1000):
-            self.close()
-            raise CompileError(f"the compiler took more than {TIME_LIMIT_SECONDS:g} s")
+        self.send(request)
         try:
             reply = pickle.load(self._output)
         except (EOFError, pickle.UnpicklingError):
-            status = self._child.wait()
-            reason = self._lack_of_space() or f"the compiler crashed (exit status {status})"
+            reason = f"the compiler crashed (exit status {self._child.wait()})"
+            if b"Timeout (" in self._diagnostics.read_bytes():  # as its watchdog writes
+                reason = f"the compiler took more than {TIME_LIMIT_SECONDS:g} s"
+            reason = self._lack_of_space() or reason
             self.close()
             raise CompileError(reason) from None
         if isinstance(reply, str):
@@ -216,5 +211,5 @@ def _after_fork() -> None:
     _pool = _Pool()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.at_fork(after_in_child=_after_fork)
 at_last(lambda: _pool.close())

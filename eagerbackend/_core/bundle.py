@@ -10,13 +10,13 @@ import hashlib
 import importlib.metadata
 import json
 import os
-import shlex
 import zipfile
 import zlib
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 
+from eagerbackend._core import system
 from eagerbackend._core.contraction import Attention, Product
 from eagerbackend._core.kernel import EXACT_HALVES, KEEPS_NAN, Kernel, Node, launch_convention
 from eagerbackend._core.target import CUDA_MATRIX_UNITS, MatrixUnit, Target
@@ -128,9 +128,10 @@ class Bundle:
     def command(self) -> str:
         """The command that records it again. A bundle does not know its script."""
         backend, arch = self.target[:2]
-        is_named = arch != "spirv" if self.target.is_gpu else arch.startswith("x86-64-v")
-        target = arch if is_named else backend
-        return f"eagerbackend bundle --target {target} -o {shlex.quote(str(self.path))} SCRIPT ARGS"
+        target = backend if arch in ("spirv", "x86_64", "aarch64") else arch
+        return (
+            f"eagerbackend bundle --target {target} -o {system.quoted(str(self.path))} SCRIPT ARGS"
+        )
 
     def __str__(self) -> str:
         return f"the bundle {self.path} (for {self.target.backend}, {self.target.arch})"

@@ -2,17 +2,15 @@
 
 import contextlib
 import inspect
+import os
 import sysconfig
 from pathlib import Path
 from types import FrameType
 
 import torch
 
-_LIBRARIES = (
-    f"{Path(__file__).parents[1]}/",
-    f"{Path(torch.__file__).parent}/",
-    contextlib.__file__,
-)
+PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"  # how the names of its files start
+_LIBRARIES = (PACKAGE, f"{Path(torch.__file__).parent}{os.sep}", contextlib.__file__)
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen "
 
 

@@ -73,6 +73,11 @@ def vector_lanes(target: Target, dtype: str) -> int:
     return max(target.vector_bytes, 32) // ITEMSIZE[dtype]
 
 
+def has_many_vectors(target: Target) -> bool:
+    """Whether the registers hold 32 of those, as AVX-512's do. AVX2's and NEON's hold 16."""
+    return target.vector_registers * target.vector_bytes >= 32 * vector_lanes(target, "i8")
+
+
 def panel_width(target: Target, dtype: str) -> int:
-    """The columns of a tile. AVX-512 has 32 registers, and narrower instruction sets have 16."""
-    return vector_lanes(target, dtype) * (4 if target.vector_registers >= 32 else 2)
+    """The columns of a tile."""
+    return vector_lanes(target, dtype) * (4 if has_many_vectors(target) else 2)

@@ -288,7 +288,7 @@ def plain_type_adapters(kind: type) -> dict[str, Callable[[Any], None]]:
         module.config.traceable_tensor_subclasses.add(kind)
 
     def skip_package(module: Any) -> None:
-        module.SKIP_DIRS.append(f"{Path(__file__).parents[1]}/")
+        module.SKIP_DIRS.append(f"{Path(__file__).parents[1].as_posix()}/")
         module._recompile_re()
 
     return {

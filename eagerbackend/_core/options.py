@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from eagerbackend._core import system
 from eagerbackend._core.bundle import Bundle
 
 # The process-wide backend, and the devices to name "cuda". Unlike options, they change torch.
@@ -41,7 +42,7 @@ seen_folders: set[Path] = set()
 
 def _cache_dir(value: object) -> Path:
     if value is None:
-        value = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eagerbackend")
+        value = system.cache_folder("eagerbackend")
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("give the path of a folder")
     folder = Path(value).expanduser().absolute()

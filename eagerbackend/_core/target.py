@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-# No kernel's code depends on these fields, but only the choice of kernels.
+# The compiler needs none of these fields. They decide which kernels are chosen, or how they start.
 PLANNING_FIELDS = """most_buffers largest_buffer wide_from vectors_from most_passes most_work
-    multiprocessors""".split()
+    multiprocessors calling_convention""".split()
 
 
 class MatrixUnit(NamedTuple):
@@ -41,6 +41,7 @@ class Target(NamedTuple):
     multiprocessors: int = 128  # of a GPU; that of a large one if the driver does not say
     subgroup_size: int = 0  # the threads that can hand each other values, if any can
     matrix_units: tuple[MatrixUnit, ...] = ()  # at most one for a dtype
+    calling_convention: str = "system-v"  # of a host's kernels. IREE's have it on Windows too.
 
     @property
     def is_gpu(self) -> bool:
@@ -50,6 +51,15 @@ class Target(NamedTuple):
     def is_host(self) -> bool:
         """Whether its buffers are host memory, which torch's own kernels can use as they are."""
         return not self.is_gpu
+
+    @property
+    def is_arm(self) -> bool:
+        return "asimd" in self.features
+
+    @property
+    def has_tiles(self) -> bool:
+        """Whether a CPU has the multiply-adds and the registers that contractions need."""
+        return self.is_arm or {"avx2", "fma"} <= set(self.features)
 
     @property
     def is_intel(self) -> bool:

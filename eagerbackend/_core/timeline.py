@@ -1,10 +1,11 @@
 """Tells whoever listens what the backend is doing, and for how long."""
 
 import contextlib
-import os
 import threading
 import time
 from typing import Any, Protocol
+
+from eagerbackend._core import system
 
 ACTIVITIES = KERNELS, LIBRARY_CALLS, FALLBACKS, TRANSFERS, COMPILING, RECORDING = (
     "kernels",
@@ -26,7 +27,7 @@ class Listener(Protocol):
 
 # While there is one, Python sees each launch, library call and fallback.
 listeners: list[Listener] = []
-os.register_at_fork(after_in_child=listeners.clear)
+system.at_fork(after_in_child=listeners.clear)
 
 
 class _Thread(threading.local):

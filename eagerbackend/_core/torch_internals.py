@@ -240,6 +240,11 @@ def tensors_using(storage: Any) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
+def identity_of(generator: torch.Generator) -> int:
+    """The same for all Python objects that stand for it."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
 def is_only_handle(tensor: torch.Tensor) -> bool:
     """Whether no C++ code holds the tensor, beside its Python object."""
     return bool(TensorBase._use_count(tensor) == 1)
@@ -325,7 +330,9 @@ def pass_higher_order_ops(kind: type) -> None:
     below_python = _C._dispatch_keyset_full_after(_Key.Python)
 
     def go_on(op: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(type(t) is not kind for t in op._get_overloaded_args(args, kwargs)):
+        given = Private("torch.utils._pytree").tree_leaves((args, kwargs))
+        others = (t for t in given if isinstance(t, torch.Tensor) and type(t) is not kind)
+        if any(_C._dispatch_keys(t).has(_Key.Python) for t in others):
             return NotImplemented
         keys = keys_of(args, kwargs, op.non_fallthrough_keys) & below_python
         return dispatch(op, keys.highestPriorityTypeId(), *args, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-OLDEST, NEWEST = "2.11", "2.14"
+OLDEST, NEWEST = "2.11", "2.16"
 _SUPPORTED = f"torch {OLDEST} to {NEWEST}"
 
 

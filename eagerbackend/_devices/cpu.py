@@ -4,7 +4,6 @@ import ctypes
 import functools
 from typing import Any
 
-from eagerbackend._core import runtime
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Kernel
 from eagerbackend._core.lock import lock
 from eagerbackend._devices import targets
@@ -27,7 +26,7 @@ class _Loader:
         module = self._iree.VmModule.copy_buffer(self._instance, flatbuffer)
         return self._iree.VmContext(self._instance, [self._hal, module]), module
 
-    def load(self, binary: bytes) -> Any:
+    def load(self, binary: bytes) -> tuple[int, object]:
         """A kernel that IREE launches writes its address into the parameter block."""
         iree, (context, module) = self._iree, self._module(binary[1:])
         words, inputs = (ctypes.c_uint64 * SCHEDULE_WORDS)(), iree.VmVariantList(3)
@@ -37,7 +36,7 @@ class _Loader:
             inputs.push_int(workgroups)
         inputs.push_ref(self._device.allocator.import_host_allocation(words, visible, usage))
         context.invoke(module.lookup_function(f"launch{binary[0]}"), inputs, iree.VmVariantList(0))
-        return runtime.host_code(words[-1], (context, module))
+        return words[-1], (context, module)
 
 
 _loader = functools.cache(_Loader)
@@ -49,4 +48,4 @@ class CpuDevice(HostDevice):
 
     def load(self, binary: bytes, kernel: Kernel) -> Any:
         with lock:
-            return _loader().load(binary)
+            return self.code_at(*_loader().load(binary))

@@ -5,7 +5,7 @@ import functools
 import re
 from typing import Any
 
-from eagerbackend._core import runtime
+from eagerbackend._core import runtime, system
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.kernel import Kernel
 from eagerbackend._devices import reporter, targets
@@ -18,9 +18,9 @@ _MULTIPROCESSORS, _HAS_WATCHDOG, _CAPABILITY_MAJOR = 16, 17, 75
 @functools.cache
 def _library() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL(system.CUDA_DRIVER)
     except OSError:
-        raise DeviceError(f"libcuda.so.1 was not found. {_INSTALL}") from None
+        raise DeviceError(f"{system.CUDA_DRIVER} was not found. {_INSTALL}") from None
 
 
 def _address_of(function: str) -> int:
@@ -80,4 +80,4 @@ class CudaDevice(GpuDevice):
         return self.stream.load(binary[1:], name, *map(int, needs.groups()))
 
     def driver_memory(self) -> reporter.DriverMemory:
-        return reporter.ask("cuda", self.index)
+        return reporter.ask("cuda", _library(), self.index)

@@ -1,8 +1,8 @@
 """Devices whose buffers are host memory, which torch's own kernels can use without a copy."""
 
-import mmap
-import os
 from typing import Any
+
+import psutil
 
 from eagerbackend._core import runtime
 from eagerbackend._core.kernel import TILE_BYTES
@@ -14,7 +14,7 @@ from eagerbackend._devices.device import Device
 # space, a failure comes before anyone could be asked to make room, so only a small share is.
 KEPT_BYTES = 144 << 20
 SHARE_OF_A_LIMIT = 64
-_TOTAL_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_TOTAL_BYTES = psutil.virtual_memory().total
 _MOST_IDLE_BYTES = min(_TOTAL_BYTES // 8, 4 << 30)
 
 
@@ -31,8 +31,8 @@ class HostDevice(Device):
 
     def has_room(self, nbytes: int) -> bool:
         """The system refuses a mapping that passes a limit of the process, or its own memory."""
-        try:
-            mmap.mmap(-1, nbytes + 1, flags=mmap.MAP_PRIVATE).close()
-        except (OSError, OverflowError):
-            return False
-        return True
+        return nbytes < 1 << 62 and runtime.can_map(nbytes + 1)
+
+    def code_at(self, address: int, library: object) -> Any:
+        """The kernel there, which stays loaded for as long as `library` is kept."""
+        return runtime.host_code(address, self.target.calling_convention, library)

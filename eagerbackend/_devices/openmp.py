@@ -2,31 +2,30 @@
 
 import ctypes
 import functools
-import os
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from eagerbackend._core import runtime
+from eagerbackend._core import runtime, system, torch_binaries
 
 _PAUSE_SOFT = 1
+# In the order of `csrc/runtime/openmp.h`.
+_ENTRIES = """omp_get_thread_num GOMP_parallel __kmpc_global_thread_num __kmpc_push_num_threads
+    __kmpc_fork_call""".split()
 _keeps_threads = False
 
 
 @functools.cache
 def _function(name: str) -> Any:
     try:
-        return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))[name]
+        return torch_binaries.library(system.OPENMP_LIBRARY)[name]
     except (OSError, AttributeError):
         return None
 
 
 @functools.cache
 def lend_threads() -> None:
-    found = map(_function, ("GOMP_parallel", "omp_get_thread_num"))
-    runtime.use_threads(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found))
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+    found = map(_function, _ENTRIES)
+    runtime.use_threads([ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found])
+    system.at_fork(before=_before_fork, after_in_child=_in_child)
 
 
 def _before_fork() -> None:
@@ -38,4 +37,4 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     if _keeps_threads:
-        runtime.use_threads(0, 0)
+        runtime.use_threads([0] * len(_ENTRIES))

@@ -3,7 +3,6 @@
 import ctypes
 from typing import Any
 
-from eagerbackend._core import runtime
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Kernel
 from eagerbackend._devices import targets
 from eagerbackend._devices.host import HostDevice
@@ -22,4 +21,4 @@ class ReferenceDevice(HostDevice):
         words = (ctypes.c_uint64 * SCHEDULE_WORDS)()
         arguments = ctypes.pointer(ctypes.pointer(ctypes.pointer(words)))
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.raw_lookup("kernel"))(arguments)
-        return runtime.host_code(words[-1], engine)
+        return self.code_at(words[-1], engine)

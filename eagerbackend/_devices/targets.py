@@ -1,12 +1,11 @@
 """The target of each kind of device."""
 
-import contextlib
 import functools
-import platform
-import re
 from collections.abc import Iterable
-from pathlib import Path
 
+import torch
+
+from eagerbackend._core import system
 from eagerbackend._core.kernel import EXACT_HALVES, GPU_WORKGROUP_BYTES, KEEPS_NAN
 from eagerbackend._core.target import CUDA_MATRIX_UNITS, MatrixUnit, Target
 
@@ -20,11 +19,17 @@ _SOFTWARE_PASSES = 65535  # lavapipe silently ends a thread's loops after so man
 _X86_V2 = ("cx16", "lahf_lm", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _X86_V3 = (*_X86_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave")
 _X86_V4 = (*_X86_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
-_MODEL_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+_ARM_V8 = ("asimd", "fp")
+_LEVELS = {
+    "x86-64-v2": _X86_V2, "x86-64-v3": _X86_V3, "x86-64-v4": _X86_V4,
+    "armv8": _ARM_V8, "armv8.2-dotprod": (*_ARM_V8, "asimddp", "atomics"),
+}  # fmt: skip
 
 
 def cpu(arch: str, features: Iterable[str], processor: str = "") -> Target:
     target = Target("cpu", arch, tuple(sorted(features)), processor=processor)
+    if target.is_arm:
+        return target._replace(vector_registers=32)
     if "avx512f" in target.features:
         return target._replace(vector_bytes=64, vector_registers=32)
     return target._replace(vector_bytes=32) if "avx" in target.features else target
@@ -33,19 +38,16 @@ def cpu(arch: str, features: Iterable[str], processor: str = "") -> Target:
 @functools.cache
 def host() -> Target:
     """It names this processor, since a cache folder may be shared by machines."""
-    found: dict[str, str] = {}
-    with contextlib.suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-        found = dict(re.findall(r"^(.*?)\s*: (.*)", first, re.MULTILINE))
-    features = found.get("flags") or found.get("Features") or platform.processor()
-    model = " ".join(found[name] for name in _MODEL_FIELDS if name in found)
-    return cpu(platform.machine(), features.split(), model)
+    features, model = system.processor(torch.cpu.get_capabilities)
+    every_arm_has = _ARM_V8 if system.ARCHITECTURE == "aarch64" else ()
+    return cpu(system.ARCHITECTURE, {*features, *every_arm_has}, model)
 
 
 def reference() -> Target:
     """It is given the kernels that `cpu` would be."""
     features, model = host().features, host().processor
-    return Target("refbackend", "llvm-dialect", features, processor=model, vector_bytes=8)
+    target = Target("refbackend", "llvm-dialect", features, processor=model, vector_bytes=8)
+    return target._replace(calling_convention=system.CALLING_CONVENTION)
 
 
 def vulkan(
@@ -83,11 +85,10 @@ def _with_matrix_units(arch: str, workgroup_bytes: int, byte_depth: int) -> Targ
 
 def named() -> dict[str, Target]:
     """Those that a bundle can be recorded for."""
-    levels = {"x86-64-v2": _X86_V2, "x86-64-v3": _X86_V3, "x86-64-v4": _X86_V4}
     architectures = {"cuda": "sm_80"} | {arch: arch for arch in CUDA_ARCHITECTURES.values()}
     return {
         "cpu": host(),
-        **{name: cpu(name, flags) for name, flags in levels.items()},
+        **{name: cpu(name, flags) for name, flags in _LEVELS.items()},
         "vulkan": vulkan((*ALL_TYPES, KEEPS_NAN), is_hardware=True),
         "rdna3": _with_matrix_units("rdna3", 64 << 10, 16),
         "rtx": _with_matrix_units("rtx", 48 << 10, 32),

@@ -7,11 +7,11 @@ from ctypes import addressof, byref, c_char_p, c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
 from eagerbackend._core.errors import DeviceError
+from eagerbackend._core.system import VULKAN_ADVICE, VULKAN_LOADER
 from eagerbackend._core.target import Target
 from eagerbackend._devices import reporter, vulkan_abilities, vulkan_structures
 from eagerbackend._devices.vulkan_structures import Chain, Extension, MatrixShape, Memory, structure
 
-_INSTALL = "Install the GPU's Vulkan driver and libvulkan1 (mesa-vulkan-drivers has a software one)"
 _VERSION = 1 << 22 | 2 << 12  # 1.2, the first to take SPIR-V 1.4
 _DISCRETE, _SOFTWARE, _COMPUTES = 2, 4, 2
 
@@ -38,9 +38,11 @@ class Adapter(NamedTuple):
 @functools.cache
 def _loader() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL("libvulkan.so.1")
+        return ctypes.CDLL(VULKAN_LOADER)
     except OSError:
-        raise DeviceError(f"no Vulkan driver was found (no libvulkan.so.1). {_INSTALL}") from None
+        raise DeviceError(
+            f"no Vulkan driver was found (no {VULKAN_LOADER}). {VULKAN_ADVICE}"
+        ) from None
 
 
 def _address_of(finder: str, owner: c_void_p, name: str) -> int:
@@ -54,7 +56,7 @@ def _new_instance() -> tuple[c_void_p, list[tuple[c_void_p, Adapter]]]:
     info = structure("iPIPIPIP", 1, 0, 0, addressof(application), 0, 0, 0, 0)
     instance, count, handles = c_void_p(), c_uint32(64), (c_void_p * 64)()
     if status := _loader().vkCreateInstance(info, None, byref(instance)):
-        raise DeviceError(f"no Vulkan driver was found (error {status}). {_INSTALL}")
+        raise DeviceError(f"no Vulkan driver was found (error {status}). {VULKAN_ADVICE}")
     if _loader().vkEnumeratePhysicalDevices(instance, byref(count), handles) < 0:
         return instance, []
     physical = map(c_void_p, handles[: count.value])
@@ -110,7 +112,7 @@ def adapters() -> list[Adapter]:
     instance, found = _new_instance()
     _loader().vkDestroyInstance(instance, None)
     if not found:
-        raise DeviceError(f"the Vulkan loader found no device with Vulkan 1.2. {_INSTALL}")
+        raise DeviceError(f"the Vulkan loader found no device with Vulkan 1.2. {VULKAN_ADVICE}")
     usable = [adapter for _, adapter in found]
     return sorted(usable, key=lambda one: (not one.is_hardware, not one.is_discrete))
 
@@ -124,7 +126,7 @@ def _find(adapter: Adapter) -> tuple[c_void_p, c_void_p | None]:
 def driver_memory(adapter: Adapter) -> reporter.DriverMemory:
     instance, handle = _find(adapter)
     try:
-        return reporter.ask("vulkan", handle) if handle else (None, None)
+        return reporter.ask("vulkan", _loader(), handle) if handle else (None, None)
     finally:
         _loader().vkDestroyInstance(instance, None)
 

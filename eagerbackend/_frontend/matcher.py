@@ -5,14 +5,21 @@ the build. The program goes on meanwhile, and the matcher takes over when it is 
 """
 
 import enum
-import os
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from eagerbackend._compiler import extension
-from eagerbackend._core import cpp, options, random_order, runtime, timeline, torch_internals
+from eagerbackend._core import (
+    cpp,
+    options,
+    random_order,
+    runtime,
+    system,
+    timeline,
+    torch_internals,
+)
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import count_fallback, counters, log
 from eagerbackend._devices import registry
@@ -145,4 +152,4 @@ def _after_fork() -> None:
     _build = None
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.at_fork(after_in_child=_after_fork)

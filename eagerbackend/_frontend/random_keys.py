@@ -1,6 +1,7 @@
 """The generator that a draw uses, and the key that it gives to a kernel."""
 
 import threading
+import weakref
 
 import torch
 
@@ -9,6 +10,8 @@ from eagerbackend._devices import registry
 
 TORCH_DRAWS = "random numbers are drawn by torch"
 default_generators: list[torch.Generator] = []  # of the devices named ``cuda``
+# Python's generators for named devices. A call hands on only the CPU's generator inside one.
+stand_ins = weakref.WeakValueDictionary[int, torch.Generator]()
 _advancing = threading.RLock()
 _SPREAD = 0x9E3779B97F4A7C15  # keeps the keys of nearby seeds far apart
 _OFFSET_STEP = 4  # CUDA's offsets are multiples of it

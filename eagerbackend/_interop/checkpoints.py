@@ -4,12 +4,11 @@ Torch fills a storage and then points tensors at it, which looks like memory tha
 So the file is read natively, and each storage that only tensors of the result use is taken over.
 """
 
-import mmap
 import threading
 from typing import Any
 
 import torch
-from torch import nn
+from torch import nn, serialization
 
 from eagerbackend._core import nn_internals, torch_internals
 from eagerbackend._core.torch_internals import storage_of
@@ -35,7 +34,7 @@ def _notice(storage: Any) -> None:
 def _taking_over(read: Function, /, *args: Any, **kwargs: Any) -> Any:
     device = mode_stack.current_device()
     is_mapped = kwargs.get("overall_storage") is not None
-    writes_through = torch.serialization.get_default_mmap_options() == mmap.MAP_SHARED
+    writes_through = serialization.get_default_mmap_options() != serialization.MAP_PRIVATE
     if device is None or torch_internals.is_tracing() or (is_mapped and writes_through):
         return read(*args, **kwargs)
     restored: dict[int, Any] = {}

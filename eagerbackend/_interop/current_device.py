@@ -41,7 +41,9 @@ class _Indexing(TorchFunctionMode):
         kwargs = kwargs or {}
         if "device" in kwargs:
             kwargs = kwargs | {"device": with_index(kwargs["device"])}
-        if func is torch.Tensor.to:
+        if func is torch.Tensor.cuda and (*args, kwargs.get("device"))[1] is None:
+            args, kwargs = args[:1], kwargs | {"device": index()}
+        if func in (torch.Tensor.to, torch.Tensor.cuda):
             args = map(with_index, args)
         return func(*args, **kwargs)
 

@@ -5,12 +5,12 @@ import ctypes
 import torch
 
 from eagerbackend._compiler import extension
-from eagerbackend._core import nn_internals, options
+from eagerbackend._core import nn_internals, options, torch_binaries
 from eagerbackend._core.errors import DeviceError
 from eagerbackend._core.stats import log
 
 PART = "device_type"
-library: ctypes.CDLL | None = None  # ``iree`` can do with torch's stand-ins for Python backends
+library: ctypes.CDLL | None = None  # without it, stand-ins take its place
 
 
 def claim(name: str) -> None:
@@ -21,18 +21,15 @@ def claim(name: str) -> None:
     elif (owner := nn_internals.spare_device_type_owner()) is not None:
         raise DeviceError(f"torch has one spare device type, and {owner!r} has taken it")
     try:
-        library = _load() if name == "cuda" or options.current.fast_path else None
+        library = _load() if options.current.fast_path else None
     except (extension.BuildError, OSError) as error:
-        if name == "cuda":
-            raise DeviceError(
-                "naming devices 'cuda' takes a C++ compiler, such as g++, for a few lines that "
-                f"have to fit this torch: {error}. The name 'iree' needs none."
-            ) from None
         log.info("the device type's C++ is not used: %s", error)
     if name != "cuda":
         nn_internals.name_spare_device_type(name, with_stand_ins=library is None)
     if library is not None:
         library.claim(name == "cuda")
+    elif name == "cuda":
+        torch_binaries.stand_in_for_cuda()
 
 
 def _check_cuda_is_free() -> None:

@@ -2,15 +2,15 @@
 
 import gc
 import itertools
-import os
 import sys
 import time
 from collections.abc import Iterable
 from typing import Any
 
+import psutil
 import torch
 
-from eagerbackend._core import nn_internals
+from eagerbackend._core import nn_internals, system
 from eagerbackend._core.interrupts import uninterrupted
 from eagerbackend._core.lock import lock
 from eagerbackend._core.torch_internals import storage_of
@@ -71,7 +71,8 @@ def _needed(away: _Storages, process: Any, alive: list[Any]) -> list[Any]:
     data = [storage for storage in rest if id(storage) not in in_models]
     if is_known:
         return [*reached.values(), *_smallest(data, GUESSED_BYTES)]
-    return [*reached.values(), *_smallest(rest, GUESSED_BYTES), *_smallest(data, _spare_bytes())]
+    spare = psutil.virtual_memory().available // 2
+    return [*reached.values(), *_smallest(rest, GUESSED_BYTES), *_smallest(data, spare)]
 
 
 def _serves_a_pool(process: Any) -> bool:
@@ -104,12 +105,6 @@ def _smallest(candidates: list[Any], room: int) -> list[Any]:
     return [storage for storage, total in zip(ordered, totals, strict=True) if total <= room]
 
 
-def _spare_bytes() -> int:
-    """Half of the memory that the host could still give."""
-    with open("/proc/meminfo") as lines:
-        return next(int(line.split()[1]) << 9 for line in lines if line.startswith("MemAvailable"))
-
-
 def _in_child() -> None:
     for storage in _on_host:
         if own_cell(storage).attached:  # another thread may have written it since
@@ -123,4 +118,4 @@ def _after() -> None:
 
 
 def install() -> None:
-    os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_in_child)
+    system.at_fork(before=_before, after_in_parent=_after, after_in_child=_in_child)

@@ -1,5 +1,6 @@
 """Torch's random generators: those of named devices, and a state in a backend tensor."""
 
+import struct
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from eagerbackend._interop import current_device
 from eagerbackend._runtime import storage as storages
 
 _Native: Any = torch.Generator
+_STATE = struct.Struct("QQ")  # a seed and an offset, as NVIDIA's generator has
 
 
 def module_functions() -> dict[str, Any]:
@@ -34,7 +36,7 @@ def add_cuda_defaults(count: int) -> None:
     defaults = random_keys.default_generators
     is_first = not defaults
     for index in range(len(defaults), count):
-        defaults.append(_Native(f"cuda:{index}").manual_seed(torch.initial_seed()))
+        defaults.append(torch.Generator(f"cuda:{index}").manual_seed(torch.initial_seed()))
     for seed in nn_internals.postponed_cuda_seeds() if is_first else ():
         seed()
 
@@ -59,7 +61,7 @@ class _AnyGenerator(type(_Native)):  # type: ignore[misc]
 
 
 class Generator(_Native, metaclass=_AnyGenerator):
-    """Stands in for `torch.Generator`. One for ``iree`` is the CPU's kind under another name."""
+    """Stands in for `torch.Generator`. One for a named device is the CPU's kind to torch's C++."""
 
     __module__ = "torch"
 
@@ -68,7 +70,9 @@ class Generator(_Native, metaclass=_AnyGenerator):
         if place.type != registry.torch_type:
             return _Native.__new__(_Native if cls is Generator else cls, place)
         registry.resolve(place)
-        generator = _Native.__new__(cls, "cpu")
+        is_cuda = place.type == "cuda" and cls is Generator
+        generator = _Native.__new__(_CudaGenerator if is_cuda else cls, "cpu")
+        random_keys.stand_ins[torch_internals.identity_of(generator)] = generator
         generator._place = place
         return generator
 
@@ -84,3 +88,42 @@ class Generator(_Native, metaclass=_AnyGenerator):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.device,), super().__reduce__()[2]
+
+
+class _CudaGenerator(Generator):
+    """Does what `csrc/device_type/generator.h` does, where that is not built."""
+
+    _offset = 0
+
+    def manual_seed(self, seed: int) -> Any:
+        self._offset = 0
+        return super().manual_seed(seed)
+
+    def seed(self) -> Any:
+        self._offset = 0
+        return super().seed()
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> Any:
+        if offset % 4:
+            raise RuntimeError("offset must be a multiple of 4")
+        self._offset = offset
+        return self
+
+    def get_state(self) -> torch.Tensor:
+        words = _STATE.pack(self.initial_seed(), self._offset)
+        with torch_internals.native():
+            return torch.tensor(list(words), dtype=torch.uint8, device="cpu")
+
+    def set_state(self, state: torch.Tensor) -> Any:
+        if state.dtype != torch.uint8 or state.numel() != _STATE.size:
+            raise RuntimeError("RNG state is wrong size")
+        seed, offset = _STATE.unpack(bytes(state.tolist()))
+        return self.manual_seed(seed).set_offset(offset)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self.device,), self.get_state()
+
+    __setstate__ = set_state

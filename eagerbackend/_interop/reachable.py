@@ -5,13 +5,13 @@ import site
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
+
+from eagerbackend._core.caller import PACKAGE
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _ATOMS = {str, bytes, int, float}
-_PACKAGE = f"{Path(__file__).parents[1]}/"
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen", _PACKAGE)
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen", PACKAGE)
 
 
 def from_data(root: Any) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from eagerbackend._core import system
 from eagerbackend._core.dtypes import FLOATS, HALVES, ITEMSIZE, bits_of, finite_range, widened
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._ir.step import IndexMap, contiguous_strides
@@ -96,13 +97,16 @@ class Value:
         return Value("scalar", passed, self.shape, attr=self.attr).to(dtype)
 
     def _truncated(self, dtype: str) -> Value:
-        """Out of range, LLVM's conversion is undefined; x86, and so torch, gives the minimum."""
+        """Out of range, LLVM's conversion is undefined. Torch gives what its processor does."""
         # Torch makes a uint8 of an int64. Past 32 bits, the low byte of a float32 is zero anyway.
         through = "i64" if dtype == "i64" or (dtype, self.dtype) == ("u8", "f64") else "i32"
-        lowest = finite_range(through)[0]
+        lowest, highest = finite_range(through)
         inside = abs(self) < -float(lowest)
         converted = Value("cast", through, self.shape, (where(inside, self, 0.0),))
-        return where(inside, converted, lowest).to(dtype)
+        if not system.CASTS_SATURATE:
+            return where(inside, converted, lowest).to(dtype)
+        is_above = self >= (2.0**63 if dtype == "u8" else -float(lowest))
+        return where(is_above, highest, where(self <= float(lowest), lowest, converted)).to(dtype)
 
     def bitcast(self, dtype: str) -> Value:
         assert ITEMSIZE[dtype] == ITEMSIZE[self.dtype]

@@ -27,7 +27,7 @@ def _is_tiny(matrix: Any) -> bool:
 
 
 def beats_native(target: Target, a: Any, b: Any) -> bool:
-    if "fma" not in target.features or len(a.shape) != len(b.shape) or len(a.shape) < 2:
+    if not target.has_tiles or len(a.shape) != len(b.shape) or len(a.shape) < 2:
         return False
     if math.prod(a.shape[:-1]) * b.shape[-1] < _FEWEST_RESULTS:
         return False

@@ -18,7 +18,7 @@ _ROWS_FOR_NIBBLES = 96  # torch's kernel reads them as they lie too, and is fast
 
 
 def _has_tiles(target: Target, *_: Any) -> bool:
-    return {"avx2", "fma"} <= set(target.features)
+    return target.has_tiles
 
 
 @gpu_rule("_weight_int8pack_mm", beats_native=_has_tiles, exact_probe=True)

@@ -22,13 +22,16 @@ _LONG_SUM = 512
 FEW_ROWS = 8
 _LONG_RUN = 64
 # The instructions with which torch's BLAS multiplies a half type faster than float32.
-_HALF_UNITS = {"bfloat16": {"avx512_bf16", "amx_bf16"}, "float16": {"avx512_fp16", "amx_fp16"}}
+_HALF_UNITS = {
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "float16": {"avx512_fp16", "amx_fp16"},
+}
 
 
 def beats_native(target: Target, operand: Any, rows: int) -> bool:
     """For products in the dtype of `operand` that use each element of a weight `rows` times."""
     name, features = str(operand.dtype).removeprefix("torch."), set(target.features)
-    if not {"avx2", "fma"} <= features or name not in ("float32", "float64", *_HALF_UNITS):
+    if not target.has_tiles or name not in ("float32", "float64", *_HALF_UNITS):
         return False
     return features.isdisjoint(_HALF_UNITS.get(name, ())) or rows <= FEW_ROWS
 
@@ -90,7 +93,7 @@ def product(call: Call, a: Value, b: Value, dims: list[int], order: Sequence[int
 
 
 def takes_bytes(target: Target, depth: int) -> bool:
-    return "avx2" in target.features and depth >= LEAST_DOTTED_DEPTH
+    return target.has_tiles and depth >= LEAST_DOTTED_DEPTH
 
 
 def byte_product(call: Call, a: Value, b: Value) -> Value:

@@ -3,17 +3,17 @@
 import functools
 import inspect
 import math
+import os
 import site
 import sysconfig
 import threading
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from eagerbackend._core import timeline
-from eagerbackend._core.caller import users_frame
+from eagerbackend._core.caller import PACKAGE, users_frame
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import NO_BUFFER, SCHEDULE_WORDS, Geometry, Kernel
 from eagerbackend._devices.device import Device
@@ -58,8 +58,7 @@ class KernelUse:
 @functools.cache
 def _is_installed(file: str) -> bool:
     folders = [*site.getsitepackages(), site.getusersitepackages(), *sysconfig.get_paths().values()]
-    folders.append(str(Path(__file__).parents[1]))
-    return file.startswith(("<frozen", *(f"{folder}/" for folder in folders)))
+    return file.startswith(("<frozen", PACKAGE, *(f"{folder}{os.sep}" for folder in folders)))
 
 
 def _lines() -> tuple[Line | None, Line | None]:

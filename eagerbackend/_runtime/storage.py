@@ -13,14 +13,13 @@ CPU storage on the same memory, which is also what keeps that memory alive.
 import contextlib
 import ctypes
 import functools
-import mmap
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from eagerbackend._core import cpp, options, torch_internals
+from eagerbackend._core import cpp, options, runtime, torch_internals
 from eagerbackend._core.errors import UnsupportedOpError
 from eagerbackend._core.lock import lock
 from eagerbackend._core.stats import counters
@@ -34,9 +33,6 @@ from eagerbackend._runtime.queue import Cell, Segment
 
 # On a GPU, a native result this small stays on the host until a kernel needs it.
 SMALL_BYTES = 64 << 10
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
 
 
 def pointer_of(storage: Any) -> int:
@@ -151,9 +147,7 @@ def detach(storage: Any, cell: Cell) -> None:
     swap_memory(storage, borrowed_storage(0, cell.nbytes, storage.device))
     vars(storage).pop("_alias", None)
     if (home := getattr(storage, "_home", None)) is not None:  # only its address is still needed
-        skipped = -home.data_ptr() % mmap.PAGESIZE
-        if (pages := (home.nbytes() - skipped) // mmap.PAGESIZE) > 0:
-            _madvise(home.data_ptr() + skipped, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+        runtime.discard_pages(home.data_ptr(), home.nbytes())
 
 
 def _in_the_way(read: Sequence[Any], written: Sequence[Any]) -> Segment | None:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import eagerbackend as eb
 from eagerbackend._core import cpp
+from eagerbackend._interop import device_type
 from tests.frontend.test_kernel_random import common_draws
 from tests.frontend.test_matcher import python_calls
 from tests.support import DEVICES, assert_identical
@@ -84,8 +85,9 @@ def test_own_generators(place):
     expected = sample(place, generator=own)
     assert [sample(place, generator=other) for other in copies] == [expected] * 4
     assert torch.equal(torch.cuda.get_rng_state(place), before)
-    with pytest.raises(RuntimeError, match="Expected a 'cpu' device type for generator"):
-        sample("cpu", generator=own)
+    if device_type.library is not None:
+        with pytest.raises(RuntimeError, match="Expected a 'cpu' device type for generator"):
+            sample("cpu", generator=own)
     with pytest.raises(RuntimeError, match="Expected a 'cuda' device type for generator"):
         sample(place, generator=torch.Generator())
 

@@ -1,5 +1,8 @@
 """Random numbers on devices named `cuda`, in new processes, since naming changes torch for good."""
 
+import pytest
+
+from tests.covering import long_except
 from tests.support import ROOT, run_python
 
 EARLY_SEEDS = """
@@ -12,8 +15,10 @@ print([generator.initial_seed() for generator in torch.cuda.default_generators])
 """
 
 
-def test_draws_and_generators():
-    run_python("-m", "pytest", ROOT / "tests/api/cuda_random_cases.py", "--tb=short", timeout=900)
+@pytest.mark.parametrize("with_cpp", long_except([True], [True, False]))
+def test_draws_and_generators(with_cpp):
+    cases = "-m", "pytest", ROOT / "tests/api/cuda_random_cases.py", "--tb=short"
+    run_python(*cases, timeout=900, EAGERBACKEND_FAST_PATH=with_cpp)
 
 
 def test_seeds_from_before_the_devices_were_named():

@@ -20,7 +20,7 @@ template <typename R, typename... A> struct Shape<R(A...)> {
   using type = typename Shape<R>::type(typename Shape<A>::type...);
 };
 #define SAME(ours, theirs) \\
-  static_assert(std::is_same_v<eagerbackend::cuda::ours, Shape<decltype(theirs)>::type>);
+  static_assert(std::is_same_v<eagerbackend::reporter::cuda::ours, Shape<decltype(theirs)>::type>);
 SAME(Init, cuInit) SAME(DeviceGet, cuDeviceGet) SAME(MemGetInfo, cuMemGetInfo_v2)
 SAME(PrimaryCtxRetain, cuDevicePrimaryCtxRetain)
 SAME(PrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2)
@@ -30,7 +30,7 @@ static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75);
 
 VULKAN_CHECKS = """
 #include <vulkan/vulkan.h>
-using namespace eagerbackend::vulkan;
+using namespace eagerbackend::reporter::vulkan;
 #define SAME(ours, theirs, tag) \\
   static_assert(sizeof(ours) == sizeof(theirs) && ours{}.type == VK_STRUCTURE_TYPE_##tag);
 SAME(MemoryProperties, VkPhysicalDeviceMemoryProperties2, PHYSICAL_DEVICE_MEMORY_PROPERTIES_2)
@@ -72,9 +72,8 @@ def test_the_vulkan_driver_reports_its_memory():
     assert eb.memory_info("cpu").driver_total is None
 
 
-def test_without_a_compiler_it_warns_once(tmp_path):
-    require_device("vulkan")
-    code = "print([eb.memory_info('vulkan').driver_total for _ in 'ab'])"
+def test_without_a_compiler_the_figures_are_the_same(tmp_path):
+    expected = eb.memory_info(require_device("vulkan")).driver_total
+    code = "print(eb.memory_info('vulkan').driver_total)"
     done = run_python(code=code, CXX=tmp_path / "absent", TORCH_EXTENSIONS_DIR=tmp_path)
-    assert done.stdout == "[None, None]\n"
-    assert done.stderr.count("needs a C++ compiler") == 1
+    assert (done.stdout, done.stderr) == (f"{expected}\n", "")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import eagerbackend as eb
-from eagerbackend._compiler import workers
+from eagerbackend._compiler import process_group, workers
 from tests.support import never_seen, processes_with, run_python
 
 # It leaves a compile and the build of the C++ module unfinished, and has a forked child.
@@ -102,7 +102,7 @@ def test_an_exit_handler_older_than_torch_runs_new_kernels(start, tmp_path):
 @pytest.mark.filterwarnings("ignore:the compiler could not run")
 def test_a_full_disk_is_named_as_the_cause(cold, monkeypatch):
     monkeypatch.setattr(workers, "_pool", workers._Pool())
-    monkeypatch.setattr(workers, "_COMMAND", ["false"])
+    monkeypatch.setattr(process_group, "_COMMAND", ["false"])
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: open("/dev/full", "wb"))  # noqa: SIM115
     assert never_seen(eb.Tensor(torch.ones(3))).tolist() == [0, 0, 0]
     reason = eb.stats().fallback_reasons["aten.abs.default"]

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 
 import pytest
@@ -18,9 +17,10 @@ from tests.support import assert_same, memory_left, never_seen, run_python, watc
     [("import os; os.abort()", "crashed"), ("import time; time.sleep(60)", "took more than")],
 )
 def test_a_broken_compiler_is_a_remembered_fallback(program, reason, cold, monkeypatch):
+    (cold / "torch_mlir.py").write_text(program)
+    monkeypatch.syspath_prepend(cold)
     monkeypatch.setattr(workers, "_pool", workers._Pool())
-    monkeypatch.setattr(workers, "_COMMAND", [sys.executable, "-c", program])
-    monkeypatch.setattr(workers, "TIME_LIMIT_SECONDS", 1.0)
+    monkeypatch.setattr(workers, "TIME_LIMIT_SECONDS", 1.0 if "sleep" in program else 60.0)
     results = [never_seen(x) for x in [eb.Tensor(torch.ones(3))]]
     assert results[0].tolist() == [0, 0, 0]
     assert reason in eb.stats().fallback_reasons["aten.abs.default"]

@@ -1,12 +1,11 @@
 // Calls into a GPU's driver, whose functions Python has found.
 #pragma once
 
-#include <pthread.h>
-
 #include <functional>
 #include <string>
 
 #include "../stream.h"
+#include "../system.h"
 
 namespace eagerbackend {
 
@@ -47,7 +46,7 @@ class Process {
 
  private:
   static inline int forks_ = 0;
-  static inline const int watching_ = pthread_atfork(nullptr, nullptr, [] { ++forks_; });
+  static inline const int watching_ = os::around_fork(nullptr, nullptr, [] { ++forks_; });
   const int forks_before_ = forks_;
 };
 

@@ -18,7 +18,7 @@ from eagerbackend._api.accelerator import (
 from eagerbackend._core import nn_internals
 from eagerbackend._core.wrapping import Function, patch
 from eagerbackend._devices import registry
-from eagerbackend._interop import current_device, generators
+from eagerbackend._interop import current_device, device_type, generators
 
 # What has no kernel runs natively, so a device takes every ordinary dtype.
 _DTYPES = """bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64
@@ -36,6 +36,7 @@ def install() -> None:
         module = types.ModuleType(f"torch.{registry.torch_type}")
         vars(module).update(functions)
         nn_internals.register_device_module(registry.torch_type, module)
+    if registry.torch_type != "cuda" or device_type.library is None:
         vars(torch).update(Generator=generators.Generator)
     nn_internals.serve_accelerator_calls(
         {

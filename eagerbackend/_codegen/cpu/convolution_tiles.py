@@ -11,7 +11,7 @@ from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.pointers import CACHE_LINE, POINTER, Count, Matrix, Pointer, outlined
 from eagerbackend._codegen.cpu.tiles import finish, fma
 from eagerbackend._codegen.cpu.transposing import transposed
-from eagerbackend._core.contraction import LIST_LANES, panel_width
+from eagerbackend._core.contraction import LIST_LANES, has_many_vectors, panel_width
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import TILE_ROWS
 
@@ -101,7 +101,7 @@ def sum_taps_in_groups(
     same vector of the input."""
     code, dtype = c.start.code, c.start.dtype
     lanes = code.lanes_of(dtype)
-    has_registers = code.target.vector_registers >= 32 and group_size <= 2
+    has_registers = has_many_vectors(code.target) and group_size <= 2
     vectors = 2 if has_registers or group_size in (1, lanes) else 1
 
     def inputs(starts: list[Pointer], mask: Reg | None) -> Iterator[list[Reg]]:

@@ -169,8 +169,9 @@ class Pointer:
 
     @property
     def has_masked_moves(self) -> bool:
-        """Narrow types have none on AVX2, and LLVM's expansion of them is slow to compile."""
-        return ITEMSIZE[self.dtype] >= 4 or self.code.target.vector_bytes == 64
+        """NEON has none, nor AVX2 for narrow types. LLVM's expansion of them is slow to compile."""
+        target = self.code.target
+        return (ITEMSIZE[self.dtype] >= 4 and not target.is_arm) or target.vector_bytes == 64
 
     def widened(self, value: Reg) -> Reg:
         """What was read here, in the type that it is computed in."""

@@ -16,6 +16,7 @@ from eagerbackend._codegen.cpu.tiles import fma
 from eagerbackend._codegen.loops import Point
 from eagerbackend._codegen.mathlib import exponential, special
 from eagerbackend._core import recurrent_cells as cells
+from eagerbackend._core.contraction import has_many_vectors
 from eagerbackend._core.kernel import Kernel
 
 _TIME, _SAMPLE, _UNIT = range(3)
@@ -234,7 +235,7 @@ def _wait(counter: Pointer, target: Reg) -> None:
     code = counter.code
 
     def look_again(_: Reg) -> list[Reg]:
-        if code.target.arch.startswith("x86"):
+        if not (code.is_reference or code.target.is_arm):  # ARM's `yield` does nothing
             code.line('llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()')
         return [_acquire(counter)]
 
@@ -248,7 +249,7 @@ def _times_panel(a: Matrix, panel: Pointer, c: Matrix, rows: Reg, depth: Reg) ->
     assert isinstance(width, int)
     lanes = code.lanes_of(panel.dtype)
     vectors = width // lanes
-    most = 6 if code.target.vector_registers >= 32 else 12 // vectors
+    most = 6 if has_many_vectors(code.target) else 12 // vectors
 
     def tile(row: Reg, first: Reg, height: int) -> None:
         starts = [a.at(row + i) for i in range(height)]

@@ -12,7 +12,7 @@ from eagerbackend._codegen.builder import Reg
 from eagerbackend._codegen.cpu.dot_products import DotProduct, fma, narrow_dot_product
 from eagerbackend._codegen.cpu.factors import DEPTH, Factor
 from eagerbackend._codegen.cpu.pointers import CACHE_LINE, Count, Matrix, Pointer, outlined
-from eagerbackend._core.contraction import panel_width
+from eagerbackend._core.contraction import has_many_vectors, panel_width
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.kernel import TILE_ROWS
 
@@ -147,7 +147,7 @@ def dots(a: Matrix, b: Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg], is_long: 
     unit = unit or DotProduct(1, a.start.widened, b.widened, fma)
     zero = code.const(0, dtype, code.lanes_of(dtype))
     lanes, layer = zero.lanes * unit.terms, b.layer
-    most_rows, width = (4, 6) if code.target.vector_registers >= 32 else (3, 4)
+    most_rows, width = (4, 6) if has_many_vectors(code.target) else (3, 4)
     block = (code.count(_DOT_DEPTH_BYTES // ITEMSIZE[dtype] * unit.terms) // layer).at_least(1)
     extent = depth // layer  # of the outermost dimension, as `block` is
     # Narrow rows are soon done, so they are fetched from further ahead.

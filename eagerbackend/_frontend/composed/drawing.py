@@ -53,4 +53,6 @@ def _without_generator(call: AtenCall) -> tuple[Any, AtenCall]:
     generator = kwargs.pop("generator", None)
     if args and call.schema.names[len(args) - 1] == "generator":
         args, generator = args[:-1], args[-1]
+    if generator is not None:
+        generator = random_keys.stand_ins.get(torch_internals.identity_of(generator), generator)
     return generator, call._replace(args=args, kwargs=kwargs)
