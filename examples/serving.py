@@ -1,13 +1,14 @@
-"""Save scripted models that place their own work, then load and run them in another process.
+"""Save models that place their own work, then load and run them in another process.
 
     python examples/serving.py export models
     python examples/serving.py run models
 
 The folder has a model repository's layout. The last device can be given after it: it is
-``vulkan:0`` by default.
+``vulkan:0`` by default. A model is saved by TorchScript, or by `torch.export` with ``--pt2`` and
+under a torch that has no TorchScript.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import torch
@@ -41,23 +42,34 @@ class SumAndDifference(nn.Module):
         return self.sum(a, b), self.difference(a, b)
 
 
-def export(repository):
+def export(repository, as_pt2):
     for name, devices in PLACES.items():
-        version = repository / name / "1"
+        version, model = repository / name / "1", SumAndDifference(*devices)
         version.mkdir(parents=True, exist_ok=True)
-        torch.jit.script(SumAndDifference(*devices)).save(version / "model.pt")
+        if as_pt2:
+            program = torch.export.export(model, (torch.zeros(3), torch.zeros(3)))
+            torch.export.save(program, version / "model.pt2")
+        else:
+            torch.jit.script(model).save(version / "model.pt")
 
 
-def run(repository):
+def run(repository, as_pt2):
     a, b = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([0.5, 4.0, 3.0])
     for name in PLACES:
-        model = torch.jit.load(repository / name / "1/model.pt")
+        if as_pt2:
+            model = torch.export.load(repository / name / "1/model.pt2").module()
+        else:
+            model = torch.jit.load(repository / name / "1/model.pt")
         for result in model(a, b):
             print(f"{name}: {result.tolist()} on {result.device} ({eb.device_of(result)})")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (3, 4) or sys.argv[1] not in ("export", "run"):
-        sys.exit(__doc__)
-    eb.register_torch_devices(["cpu:0", "cpu:1", "cpu:2", *(sys.argv[3:] or ["vulkan:0"])])
-    {"export": export, "run": run}[sys.argv[1]](Path(sys.argv[2]))
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("action", choices=("export", "run"))
+    parser.add_argument("repository", type=Path)
+    parser.add_argument("device", nargs="?", default="vulkan:0")
+    parser.add_argument("--pt2", action="store_true", default=not hasattr(torch.jit, "script"))
+    given = parser.parse_args()
+    eb.register_torch_devices(["cpu:0", "cpu:1", "cpu:2", given.device])
+    {"export": export, "run": run}[given.action](given.repository, given.pt2)

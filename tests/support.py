@@ -43,6 +43,11 @@ def require_device(name):
     return name
 
 
+def require_torchscript():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+
+
 def plain(tree):
     with eb.backend(None):
         return tree_map_only(torch.Tensor, lambda t: eb.to_torch(t.detach()), tree)

@@ -4,11 +4,11 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
-#include <pthread.h>
 
 #include <mutex>
 #include <unordered_set>
 
+#include "../shared/system.h"
 #include "generator.h"
 
 namespace {
@@ -92,7 +92,7 @@ extern "C" {
 void claim(bool is_cuda) {
   const c10::DeviceType kind = is_cuda ? c10::kCUDA : c10::kPrivateUse1;
   const auto unlock = [] { pinned.mutex.unlock(); };  // a loader forks while another one pins
-  pthread_atfork([] { pinned.mutex.lock(); }, unlock, unlock);
+  eagerbackend::os::around_fork([] { pinned.mutex.lock(); }, unlock, unlock);
   c10::impl::DeviceGuardImplRegistrar(kind, new Guard(kind));
   if (!is_cuda)
     return at::RegisterPrivateUse1HooksInterface(new Hooks<at::PrivateUse1HooksInterface>);

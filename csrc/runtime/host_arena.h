@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "arena.h"
-#include "system.h"
+#include "../shared/system.h"
 
 namespace eagerbackend {
 

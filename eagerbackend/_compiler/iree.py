@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import os
 import re
 from collections.abc import Sequence
 
+from iree.compiler import _mlir_libs
 from iree.compiler.api import ctypes_dl as api
 
 from eagerbackend._codegen import gpu, module
@@ -163,8 +165,11 @@ def _target_attribute(target: Target) -> str:
 
 
 @functools.cache
-def _set_global_flags() -> None:
-    """No session takes these, and the Python API does not wrap the call for the process."""
+def _set_up_process() -> None:
+    """No session takes these flags, and the Python API does not wrap the call for the process."""
+    # IREE gives the linker's path to a shell, unquoted.
+    os.environ["PATH"] = os.pathsep.join([*_mlir_libs.__path__, os.environ.get("PATH", os.defpath)])
+    os.environ["IREE_LLVM_EMBEDDED_LINKER_PATH"] = "iree-lld"
     # Our selections follow data, so as branches they would be mispredicted.
     words = ["iree", "--iree-hal-link-executables=false", "--x86-cmov-converter=false"]
     words += (f"--force-attribute={f}:{a}" for f in _NEVER_CALLED for a in ("noinline", "optnone"))
@@ -176,7 +181,7 @@ def _run(
     text: str, flags: tuple[str, ...], start: str, stop: str = "", before: str = "", after: str = ""
 ) -> bytes:
     """IREE's phases from `start` to `stop`, between lists of passes."""
-    _set_global_flags()
+    _set_up_process()
     with api.Session() as session, session.invocation() as call:
         session.set_flags(*flags)
         call.enable_console_diagnostics()

@@ -44,8 +44,9 @@ def _limited_to(seconds: float) -> Iterator[None]:
 
 def main(scratch: str, seconds: str) -> None:
     sys.setrecursionlimit(100_000)  # payloads are read depth first
+    os.chdir(scratch)
     replies = os.fdopen(os.dup(1), "wb")
-    with Path(scratch, DIAGNOSTICS).open("ab") as diagnostics:
+    with open(DIAGNOSTICS, "ab") as diagnostics:
         for descriptor in (1, 2):  # so that nothing a library prints can reach the replies
             os.dup2(diagnostics.fileno(), descriptor)
     requests = lifeline.messages(Path(scratch))

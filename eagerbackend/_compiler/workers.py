@@ -9,7 +9,6 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from pathlib import Path
 
 from eagerbackend._compiler.process_group import ProcessGroup
 from eagerbackend._compiler.worker_main import DIAGNOSTICS
@@ -55,10 +54,10 @@ def _cannot_run(error: Exception, place: str = "") -> str:
 
 class _Process(ProcessGroup):
     def __init__(self) -> None:
-        scratch = tempfile.mkdtemp(prefix="eagerbackend-")
-        own = {"TMPDIR": scratch, "TMP": scratch, "OPENBLAS_NUM_THREADS": "1"}
-        self._diagnostics, limit = Path(scratch, DIAGNOSTICS), [str(TIME_LIMIT_SECONDS)]
-        super().__init__("worker_main", Path(scratch), limit, subprocess.DEVNULL, **own)
+        scratch, word = system.new_scratch("eagerbackend-")  # IREE gives it to a shell, unquoted
+        own = {"TMPDIR": word, "TMP": word, "OPENBLAS_NUM_THREADS": "1"}
+        self._diagnostics, limit = scratch / DIAGNOSTICS, [str(TIME_LIMIT_SECONDS)]
+        super().__init__("worker_main", scratch, limit, subprocess.DEVNULL, **own)
 
     def ask(self, request: _Request) -> list[bytes]:
         self._diagnostics.write_bytes(b"")

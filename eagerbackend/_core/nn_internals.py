@@ -234,7 +234,7 @@ CODE_GENERATOR = "torch._inductor.compile_fx", "", "_compile_fx_inner"
 CPP_GRAPH_PASSES = (
     ("torch.onnx._internal.torchscript_exporter.utils", "", "_export"),
     ("torch.jit._trace", "", "_trace_impl"),
-    ("torch.jit", "", "trace_module"),
+    ("torch.jit" if hasattr(torch.jit, "trace_module") else "torch.jit._trace", "", "trace_module"),
     ("torch.jit", "", "_get_trace_graph"),
     ("torch._C", "Graph", "__repr__"),
     ("torch._C", "Graph", "str"),

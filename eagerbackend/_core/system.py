@@ -4,6 +4,7 @@ Helper processes import it too, so it needs neither torch nor the runtime.
 """
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -11,15 +12,17 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import platformdirs
-import psutil
 
 ARCHITECTURE = {"AMD64": "x86_64"}.get(platform.machine(), platform.machine())
 _IS_WINDOWS = sys.platform == "win32"
+if _IS_WINDOWS:  # which has no calls for a group of processes
+    import psutil
 _SUPPORTED = ("linux", "x86_64"), ("linux", "aarch64"), ("win32", "x86_64")
 
 # Why nothing may run here, if that is so.
@@ -85,6 +88,18 @@ def quoted(word: str) -> str:
     return subprocess.list2cmdline([word]) if _IS_WINDOWS else shlex.quote(word)
 
 
+def new_scratch(prefix: str) -> tuple[Path, str]:
+    """A temporary folder, and a name for it that a shell in that folder takes as one word."""
+    if sys.platform != "win32":
+        return Path(tempfile.mkdtemp(prefix=prefix)), "."
+    # LLVM makes the name absolute here. The user's folder has a short one, unless a disk has none.
+    short = ctypes.create_unicode_buffer(1 << 15)
+    ctypes.windll.kernel32.GetShortPathNameW(tempfile.gettempdir(), short, len(short))
+    is_plain = re.fullmatch(r"[\w:\\~.-]+", short.value, re.ASCII)
+    parent = short.value if is_plain else platformdirs.site_data_dir()
+    return Path(folder := tempfile.mkdtemp(prefix=prefix, dir=parent)), folder
+
+
 def at_fork(**hooks: Callable[[], object]) -> None:
     if not _IS_WINDOWS:
         os.register_at_fork(**hooks)
@@ -98,7 +113,7 @@ def start_group(command: Sequence[str], **options: Any) -> subprocess.Popen[byte
     return subprocess.Popen(command, process_group=0, **options)
 
 
-def _family(leader: int) -> Iterator[psutil.Process]:
+def _family(leader: int) -> Iterator["psutil.Process"]:
     """The leader comes last."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(leader)

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import eagerbackend as eb
 from tests.api.cuda_scripts import SCRIPTS
-from tests.support import assert_identical, assert_same, run_python
+from tests.support import assert_identical, assert_same, require_torchscript, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +109,7 @@ class TwoCards(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_torchscript_with_devices_inside():
+    require_torchscript()
     torch.jit.save(torch.jit.script(TwoCards()), file := io.BytesIO())
     loaded = torch.jit.load(io.BytesIO(file.getvalue()))
     for _ in range(4):  # torch's own fuser would start on the third call

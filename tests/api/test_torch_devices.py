@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ROOT, require_device, run_python
+from tests.support import ROOT, require_device, require_torchscript, run_python
 
 
 def run_cases(*names, **environment):
@@ -21,11 +21,15 @@ def test_the_device_module_without_any_cpp():
 
 
 @pytest.mark.long
-def test_scripted_models_place_their_work_in_a_new_process(tmp_path):
+@pytest.mark.parametrize("suffix", ["pt", "pt2"])
+def test_saved_models_place_their_work_in_a_new_process(suffix, tmp_path):
     require_device("vulkan")
-    run_python(ROOT / "examples/serving.py", "export", tmp_path)
-    assert (tmp_path / "two_devices/1/model.pt").exists()
-    assert run_python(ROOT / "examples/serving.py", "run", tmp_path).stdout.splitlines() == [
+    if not (options := ["--pt2"] * (suffix == "pt2")):
+        require_torchscript()
+    run_python(ROOT / "examples/serving.py", "export", tmp_path, *options)
+    assert (tmp_path / f"two_devices/1/model.{suffix}").exists()
+    done = run_python(ROOT / "examples/serving.py", "run", tmp_path, *options)
+    assert done.stdout.splitlines() == [
         "two_devices: [1.5, 6.0, 6.0] on iree:2 (cpu:2)",
         "two_devices: [0.5, -2.0, 0.0] on iree:0 (cpu:0)",
         "host_and_device: [1.5, 6.0, 6.0] on cpu (None)",

@@ -22,7 +22,7 @@ from tests.api.named_devices import NAMES, TYPE, assert_on, place, register  # n
 from tests.frontend import test_addresses
 from tests.frontend.test_matcher import python_calls
 from tests.frontend.test_subclasses import quantized
-from tests.support import assert_identical, assert_same
+from tests.support import assert_identical, assert_same, require_torchscript
 
 
 @pytest.mark.parametrize("mode", [None, "cpu:2"])
@@ -130,6 +130,7 @@ def test_saving_and_scripting(place):
     loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place)
     assert_on(place, *loaded.values())
     assert_same(loaded, tied_model().state_dict())
+    require_torchscript()
     torch.jit.save(torch.jit.script(model), scripted)
     tokens = torch.tensor([1, 3])
     out = torch.jit.load(io.BytesIO(scripted.getvalue()))(tokens.to(place))
@@ -198,7 +199,7 @@ def test_tracers(place):
         make_fx(net)(x),
         torch.export.export(net, (x,)).module(),
         torch.compile(net, backend="aot_eager", fullgraph=True),
-        torch.jit.trace(net, x),
+        *([torch.jit.trace(net, x)] if hasattr(torch.jit, "trace") else []),
     ]
     for graph in graphs:
         assert_on(place, y := graph(x * 2))

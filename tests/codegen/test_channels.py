@@ -93,7 +93,7 @@ def short_products(points, matrix, turns):
     return points @ matrix.T, mixed, turns @ points[..., None], F.linear(points, matrix, matrix[0])
 
 
-@pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
+@pytest.mark.skipif(not targets.host().has_tiles, reason="torch computes them")
 def test_products_over_channels():
     operands = whole(ROWS * COLUMNS, 3), whole(3, 3), whole(ROWS * COLUMNS, 3, 3)
     check_kernel(short_products, *operands, rtol=0, atol=0)

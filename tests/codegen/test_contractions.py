@@ -17,7 +17,7 @@ import eagerbackend as eb
 from eagerbackend._devices import targets
 from tests.support import SETTINGS, assert_identical, assert_same, check_kernel, plain, run_python
 
-pytestmark = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
+pytestmark = pytest.mark.skipif(not targets.host().has_tiles, reason="torch computes them")
 
 EDGES = [1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 31, 48, 49, 63, 64, 65, 97, 130, 193, 257, 400]
 SIZE = st.sampled_from(EDGES)

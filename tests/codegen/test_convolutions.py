@@ -17,7 +17,7 @@ from eagerbackend._devices import targets
 from tests.codegen.test_contractions import as_kernels, gradients, whole
 from tests.support import SETTINGS, assert_identical, check_kernel, watching_launches
 
-pytestmark = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
+pytestmark = pytest.mark.skipif(not targets.host().has_tiles, reason="torch computes them")
 
 LAYOUTS = {
     "first": lambda x: x,

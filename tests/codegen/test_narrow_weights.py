@@ -21,7 +21,7 @@ from tests.support import (
     watching_launches,
 )
 
-pytestmark = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
+pytestmark = pytest.mark.skipif(not targets.host().has_tiles, reason="torch computes them")
 GROUP = 32
 
 

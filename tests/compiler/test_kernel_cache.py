@@ -1,6 +1,7 @@
 """Faults in the kernel cache on disk. None of them may change a result."""
 
 import errno
+import importlib.util
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -74,6 +75,15 @@ def test_damaged_entries_are_compiled_again(tmp_path):
 )
 def test_entries_from_elsewhere_are_not_used(change, tmp_path):
     assert [compiles(tmp_path, change), compiles(tmp_path)] == [2, 2]
+
+
+def test_no_shell_reads_the_names_of_folders(tmp_path):
+    """Those of the temporary files, and of the compiler with its linker."""
+    (folder := tmp_path / "Юлия's $(files); & more").mkdir()
+    (folder / "iree").symlink_to(importlib.util.find_spec("iree").submodule_search_locations[0])
+    start = f"import sys; sys.path.insert(0, {str(folder)!r}); eb.configure(strict=True)\n"
+    done = run_python(code=start + PROGRAM, TMPDIR=folder, EAGERBACKEND_CACHE_DIR=folder)
+    assert not done.stderr and disk_cache.has_entries(folder)
 
 
 def test_an_entry_under_another_name_or_owner_is_not_used(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import eagerbackend as eb
 from eagerbackend._runtime.storage import cell_of
-from tests.support import assert_same
+from tests.support import assert_same, require_torchscript
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning"
@@ -94,6 +94,7 @@ def tracers_notice_reads(put):
     for read in (bool, float, lambda t: t.item()):
         with pytest.raises(RuntimeError):
             make_fx(lambda v, read=read: v * read(v.sum()), _error_on_data_dependent_ops=True)(x)
+    require_torchscript()
     with pytest.warns(torch.jit.TracerWarning):
         torch.jit.trace(lambda v: v * float(v.sum()), x)
     return [x]
@@ -132,6 +133,7 @@ def onnx_by_dynamo(put):
 
 @tool
 def onnx_by_torchscript(put):
+    require_torchscript()
     folded = put(nn.Sequential(nn.Conv1d(3, 2, 1), nn.BatchNorm1d(2)))
     (net, x), results = trained(put), []
     for model, example in ((net, x), (folded, x[None]), (torch.jit.script(net), x)):
@@ -142,6 +144,7 @@ def onnx_by_torchscript(put):
 
 @tool
 def jit_trace_and_freeze(put):
+    require_torchscript()
     net, x = trained(put)
     traced = torch.jit.trace(net.eval(), x)
     sliced = torch.jit.trace(lambda v: v[1:].reshape(v.shape[0] - 1, -1) + torch.ones(4), x)
@@ -152,6 +155,7 @@ def jit_trace_and_freeze(put):
 
 @tool
 def jit_trace_of_convolutions_and_cells(put):
+    require_torchscript()
     net, cell = put(nn.Conv1d(3, 2, 2)), put(nn.GRUCell(3, 2))
     both, x = nn.Sequential(net, nn.Flatten(0, 1), cell), put(ramp(1, 3, 4)) + 1
     with torch.no_grad():

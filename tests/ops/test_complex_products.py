@@ -10,7 +10,7 @@ from eagerbackend._devices import targets
 from tests.planning import CPU, GPUS, kernels_of
 from tests.support import assert_identical, check_kernel
 
-needs_avx2 = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch takes them")
+needs_avx2 = pytest.mark.skipif(not targets.host().has_tiles, reason="torch takes them")
 
 
 DENSE_ON_HOST = "avx512f" in targets.host().features and not targets.host().is_intel

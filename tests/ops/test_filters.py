@@ -12,7 +12,7 @@ from tests.codegen.test_contractions import gradients, whole
 from tests.planning import CPU, kernels_of
 from tests.support import check_kernel
 
-needs_avx2 = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch takes them")
+needs_avx2 = pytest.mark.skipif(not targets.host().has_tiles, reason="torch takes them")
 
 
 def image(channels, order=torch.channels_last, dtype=torch.float32):

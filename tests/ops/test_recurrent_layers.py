@@ -18,7 +18,7 @@ from eagerbackend._devices import targets
 from tests.planning import CPU, kernels_of
 from tests.support import assert_identical, assert_same, long_strides, run_python, watching_launches
 
-pytestmark = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
+pytestmark = pytest.mark.skipif(not targets.host().has_tiles, reason="torch computes them")
 
 KINDS = {
     "lstm": nn.LSTM,

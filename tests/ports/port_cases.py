@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -51,15 +52,15 @@ CONTRACTIONS = {
     "dots": (F.linear, (3, 301), (70, 301)),
     "stream": (torch.mm, (2, 130), (130, 75)),
     "doubles": (lambda a, b: a.double() @ b.double(), (3, 37, 50), (3, 50, 41)),
-    "convolution": (with_gradients(lambda x, w: F.conv2d(x, w, None, 2)), (2, 9, 13, 13), (20, 9, 3, 3)),
+    "convolution": (with_gradients(partial(F.conv2d, stride=2)), (2, 9, 13, 13), (20, 9, 3, 3)),
     "winograd": (lambda x, w: F.conv2d(x, w, padding=1), (2, 32, 20, 20), (32, 32, 3, 3)),
     "depthwise": (lambda x, w: F.conv2d(x, w, padding=1, groups=20), (2, 20, 9, 21), (20, 1, 3, 3)),
     "attention": (
         with_gradients(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)),
         *[(2, 2, 70, 32)] * 3,
     ),
-    "bytes": (lambda a, b: torch._int_mm((a * 80).char(), (b * 80).char().t()), (19, 200), (24, 200)),
-}  # fmt: skip
+    "bytes": (lambda a, b: torch._int_mm((a * 80).char(), (b * 80).char().t()), (19, 99), (24, 99)),
+}
 OTHERS = {
     "reductions": (lambda x: (x.sum(0), x.amax(1), x.var(), x.argmin(1)), (301, 1001)),
     "norms": (with_gradients(lambda x, w: F.layer_norm(x, [77], w).log_softmax(1)), (9, 77), (77,)),
@@ -126,7 +127,7 @@ def test_the_reference_backend():
 
 def test_memory_goes_back_in_whole_pages():
     """The neighbours of freed buffers share their first and last pages."""
-    assert mmap.PAGESIZE == int(os.environ.get("QEMU_PAGESIZE", mmap.PAGESIZE))
+    assert int(os.environ.get("QEMU_PAGESIZE", mmap.PAGESIZE)) == mmap.PAGESIZE
     x = eb.Tensor(torch.ones(1 << 20))
     made = [x[: 1_000_000 - 777 * n] + n for n in range(40)]
     eb.synchronize()
@@ -163,7 +164,8 @@ def test_training_steps_on_a_named_device(name):
         expected = train(lambda x: x)
         eb.register_torch_devices([{require_device(DEVICES[-1])!r}], name={name!r})
         with eb.configure(strict=True):
-            torch.testing.assert_close(train(lambda x: x.to("{name}:0")), expected, rtol=1e-4, atol=0)
+            actual = train(lambda x: x.to("{name}:0"))
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
         assert eb.stats().launches > 60
     """)  # fmt: skip
 
@@ -198,7 +200,8 @@ def test_the_command(device, tmp_path):
     run_python(*COMMAND, "bundle", "--target", device, "-o", bundle, script)
     options = "--device", device, "--bundle", bundle, "--stats", "--report-file", page
     done = run_python(*COMMAND, "run", *options, script, EAGERBACKEND_CACHE_DIR=tmp_path)
-    assert done.stdout == "-0.246\n" and re.search(r"launches +[1-9].*\ncompiles +0", done.stderr)
+    assert done.stdout == f"{torch.arange(32.0).sin().sum() * 2:.3f}\n"
+    assert re.search(r"launches +[1-9].*\ncompiles +0", done.stderr)
     assert script.name in page.read_text("utf-8")
 
 
@@ -217,7 +220,7 @@ def test_a_driver_reports_its_memory(device):
 
 def test_no_compiler_or_temporary_file_outlasts_a_killed_program(tmp_path):
     (scratch := tmp_path / "temp").mkdir()
-    code = "import torch, eagerbackend as eb; print(eb.Tensor(torch.ones(1)).exp(), flush=True); input()"
+    code = "import torch, eagerbackend as eb; input(f'{eb.Tensor(torch.ones(1)).exp()}\\n')"
     places = {"TMPDIR": str(scratch), "EAGERBACKEND_CACHE_DIR": str(tmp_path)}
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     with subprocess.Popen(

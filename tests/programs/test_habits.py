@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import eagerbackend as eb
-from tests.support import assert_no_kernel_was_refused, assert_same, run_python
+from tests.support import assert_no_kernel_was_refused, assert_same, require_torchscript, run_python
 
 HABITS = {}
 
@@ -341,6 +341,7 @@ def torch_func(put):
 
 @habit
 def torch_jit(put):
+    require_torchscript()
     net, x = put(small_net()), put(ramp(3, 4))
     with warnings.catch_warnings(action="ignore"):
         scripted, traced, file = torch.jit.script(net), torch.jit.trace(net, x), io.BytesIO()

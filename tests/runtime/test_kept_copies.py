@@ -16,7 +16,7 @@ from eagerbackend._runtime.queue import SPARE_KEPT_BYTES
 from tests.codegen.test_contractions import whole
 from tests.support import assert_identical, memory_left, plain
 
-pytestmark = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
+pytestmark = pytest.mark.skipif(not targets.host().has_tiles, reason="torch computes them")
 
 
 @pytest.fixture(autouse=True)

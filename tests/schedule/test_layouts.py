@@ -10,7 +10,7 @@ from eagerbackend._runtime import flush, loading, turning
 from tests.codegen.test_contractions import whole
 from tests.support import assert_identical, check_kernel, memory_left, plain
 
-pytestmark = pytest.mark.skipif("avx2" not in targets.host().features, reason="torch computes them")
+pytestmark = pytest.mark.skipif(not targets.host().has_tiles, reason="torch computes them")
 
 
 def changed_in_place(y):

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "../stream.h"
-#include "../system.h"
+#include "../../shared/system.h"
 
 namespace eagerbackend {
 

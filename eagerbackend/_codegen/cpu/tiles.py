@@ -147,7 +147,8 @@ def dots(a: Matrix, b: Factor, c: Matrix, sizes: tuple[Reg, Reg, Reg], is_long: 
     unit = unit or DotProduct(1, a.start.widened, b.widened, fma)
     zero = code.const(0, dtype, code.lanes_of(dtype))
     lanes, layer = zero.lanes * unit.terms, b.layer
-    most_rows, width = (4, 6) if has_many_vectors(code.target) else (3, 4)
+    # NEON cannot multiply from memory, so a tile as wide as AVX2's leaves it no register to spare.
+    most_rows, width = (4, 6) if has_many_vectors(code.target) else (3, 4 - code.target.is_arm)
     block = (code.count(_DOT_DEPTH_BYTES // ITEMSIZE[dtype] * unit.terms) // layer).at_least(1)
     extent = depth // layer  # of the outermost dimension, as `block` is
     # Narrow rows are soon done, so they are fetched from further ahead.

@@ -1,4 +1,4 @@
-// All that the runtime asks of the operating system. No other file here tests for one.
+// All that our C++ asks of the operating system. No other file tests for one.
 #pragma once
 
 #include <algorithm>
