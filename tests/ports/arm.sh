@@ -11,6 +11,8 @@ for core in $(seq 0 $(($(nproc --all) - 1))); do
         Features "fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp asimdrdm asimddp" \
         "CPU implementer" 0x41 "CPU architecture" 8 "CPU variant" 0x4 "CPU part" 0xd0c \
         "CPU revision" 1 && echo
+    registers=$work/system/sys/devices/system/cpu/cpu$core/regs/identification
+    mkdir -p "$registers" && echo 0x00000000414fd0c1 >"$registers/midr_el1"
 done >"$work/system/proc/cpuinfo"
 export QEMU_LD_PREFIX=$work/system QEMU_CPU=neoverse-n1
 
@@ -47,7 +49,7 @@ export EAGERBACKEND_CACHE_DIR=${KERNELS:-$PWD/kernels} TMPDIR=$PWD/temp TEST_DEV
 export CXX=aarch64-linux-gnu-g++
 pytest() { "$home/bin/emulated" -m pytest "$@"; }
 [ $# -eq 0 ] || { pytest "$@" && exit; } || exit
-pytest -n 2 --dist worksteal tests/ports/port_cases.py tests/ops/test_elementwise.py -k "not refbackend"
-EMULATE_COMPILER=1 pytest tests/ports/port_cases.py -k readme &
-for bytes in 16384 65536; do QEMU_PAGESIZE=$bytes pytest tests/ports/port_cases.py -k pages; done
+pytest -n 2 --dist worksteal tests/ports/kernel_cases.py tests/ops/test_elementwise.py -k "not refbackend"
+EMULATE_COMPILER=1 pytest tests/ports/kernel_cases.py -k readme &
+for bytes in 16384 65536; do QEMU_PAGESIZE=$bytes pytest tests/ports/kernel_cases.py -k pages; done
 wait $!

@@ -29,5 +29,5 @@ for name in TMP TEMP; do
 done
 EAGERBACKEND_CACHE_DIR=$(winepath -w "${KERNELS:-$PWD/kernels}")
 export EAGERBACKEND_CACHE_DIR EAGERBACKEND_FAST_PATH=0 WINEPATH="$home/Scripts"
-[ $# -gt 0 ] || set -- tests/ports/port_cases.py tests/ops/test_elementwise.py
+[ $# -gt 0 ] || set -- tests/ports/{kernel,process}_cases.py tests/ops/test_elementwise.py
 python -m pytest -n 2 --dist worksteal "$@"

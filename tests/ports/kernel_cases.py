@@ -1,13 +1,10 @@
-"""What each platform and each torch has to pass, against its own native torch. The scripts beside
-this file run it on the installed wheel."""
+"""What each platform has to compute, against its own native torch. The scripts beside this file
+run it on the installed wheel."""
 
 import copy
 import mmap
 import os
 import re
-import subprocess
-import sys
-import time
 from functools import partial
 
 import psutil
@@ -30,7 +27,6 @@ from tests.support import (
     run_python,
 )
 
-COMMAND = "-m", "eagerbackend"
 SUMS = {"rtol": 1e-4, "atol": 1e-4}  # whose order is free
 
 
@@ -160,7 +156,7 @@ def test_training_steps(device):
 @pytest.mark.parametrize("name", ["iree", "cuda"])
 def test_training_steps_on_a_named_device(name):
     run_python(code=f"""
-        from tests.ports.port_cases import train
+        from tests.ports.kernel_cases import train
         expected = train(lambda x: x)
         eb.register_torch_devices([{require_device(DEVICES[-1])!r}], name={name!r})
         with eb.configure(strict=True):
@@ -176,68 +172,3 @@ def test_the_readmes_example_compiles_once_and_says_nothing_else(tmp_path):
         done = run_python("-c", code, EAGERBACKEND_CACHE_DIR=tmp_path / "ядра", timeout=900)
         expected = rf"tensor\(600.\)\n.*fallback ops +0\n.*launches +[1-9].*compiles +{compiles}"
         assert re.match(expected, done.stdout, re.S) and not done.stderr, done
-
-
-def test_a_script_for_nvidia():
-    options = "--as-cuda", "--device", require_device(DEVICES[-1]), "--stats"
-    done = run_python(*COMMAND, "run", *options, ROOT / "examples/cuda_script.py", timeout=900)
-    assert re.search(r"launches +[1-9]", done.stderr) and "Warning" not in done.stderr
-
-
-SCRIPT = """
-import torch
-
-if __name__ == "__main__":
-    data = torch.arange(32.0).view(8, 4)
-    for batch in torch.utils.data.DataLoader(data, batch_size=8, num_workers=1):
-        print(round((batch.sin() * 2).sum().item(), 3))
-"""
-
-
-def test_the_command(device, tmp_path):
-    script, bundle, page = (tmp_path / f"мой 脚本.{end}" for end in ("py", "ebundle", "html"))
-    script.write_text(SCRIPT)
-    run_python(*COMMAND, "bundle", "--target", device, "-o", bundle, script)
-    options = "--device", device, "--bundle", bundle, "--stats", "--report-file", page
-    done = run_python(*COMMAND, "run", *options, script, EAGERBACKEND_CACHE_DIR=tmp_path)
-    assert done.stdout == f"{torch.arange(32.0).sin().sum() * 2:.3f}\n"
-    assert re.search(r"launches +[1-9].*\ncompiles +0", done.stderr)
-    assert script.name in page.read_text("utf-8")
-
-
-def test_comparing_a_script(tmp_path):
-    (script := tmp_path / "a script.py").write_text(
-        "import torch\nprint(torch.ones(3).exp().sum())"
-    )
-    printed = run_python(*COMMAND, "compare", script).stdout
-    assert "The output agrees" in printed and re.search(r"[1-9]\d\d MiB", printed)
-
-
-def test_a_driver_reports_its_memory(device):
-    assert (eb.memory_info(device).driver_total or 0) >= (device != "cpu") << 28
-    assert f"{device}:0" in run_python(*COMMAND, "info").stdout
-
-
-def test_no_compiler_or_temporary_file_outlasts_a_killed_program(tmp_path):
-    (scratch := tmp_path / "temp").mkdir()
-    code = "import torch, eagerbackend as eb; input(f'{eb.Tensor(torch.ones(1)).exp()}\\n')"
-    places = {"TMPDIR": str(scratch), "EAGERBACKEND_CACHE_DIR": str(tmp_path)}
-    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    with subprocess.Popen(
-        [sys.executable, "-c", code], env=os.environ | places, **pipes
-    ) as program:
-        program.stdout.readline()
-        helpers = psutil.Process(program.pid).children(recursive=True)
-        assert helpers and list(scratch.glob("eagerbackend*"))
-        program.kill()
-    deadline = time.monotonic() + 30
-    while list(scratch.glob("eagerbackend*")) or any(map(is_at_work, helpers)):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def is_at_work(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
