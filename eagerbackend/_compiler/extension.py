@@ -10,7 +10,6 @@ import functools
 import hashlib
 import importlib.util
 import os
-import shlex
 import subprocess
 import sys
 import sysconfig
@@ -91,7 +90,7 @@ class Build(ProcessGroup):
         scratch = binary.with_name(f"scratch-{uuid.uuid4().hex}")
         arguments = [
             *(str(binary), str(_DELAY_SECONDS * in_background)),
-            *shlex.split(os.environ.get("CXX", "c++")),
+            *cpp.compiler(),
             *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"),
             *("-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")),
             *(str(cpp.SOURCES / part / "module.cpp"), f"-L{root / 'lib'}"),

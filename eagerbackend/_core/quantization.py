@@ -4,10 +4,12 @@ import functools
 
 import torch
 
-from eagerbackend._core import torch_internals
+from eagerbackend._core import torch_internals, torch_version
 
 DYNAMIC_LEVELS = 127  # the highest. Torch leaves out a bit, so that AVX2's sums do not saturate
 LEAST_DYNAMIC_SCALE = 6.1e-5
+# Whether FBGEMM adds the zero point to a level that it has rounded. That decides ties.
+ROUNDS_BEFORE_ZERO = torch_version.is_at_least("2.14")
 
 
 @functools.cache

@@ -37,6 +37,8 @@ NO_BUILDS = "no C++ is built on Windows" if _IS_WINDOWS else None
 CALLING_CONVENTION = "windows" if _IS_WINDOWS else "system-v"
 # A float that no integer can hold becomes the nearest, and NaN 0. On x86 it becomes the lowest.
 CASTS_SATURATE = ARCHITECTURE == "aarch64"
+# Torch's `add` rounds ``alpha * other`` to a half type. On x86 it keeps that in float32.
+ROUNDS_HALF_MULTIPLES = ARCHITECTURE == "aarch64"
 
 CUDA_DRIVER = "nvcuda.dll" if _IS_WINDOWS else "libcuda.so.1"
 VULKAN_LOADER = "vulkan-1.dll" if _IS_WINDOWS else "libvulkan.so.1"

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import shutil
 import sysconfig
 from ctypes import c_bool, c_char_p, c_int64, c_void_p
 from typing import Any
@@ -35,7 +36,7 @@ def _build() -> ctypes.CDLL:
 def _report() -> Any:
     """The runtime has the same source in it, for a machine with no compiler."""
     try:
-        if not system.NO_BUILDS:
+        if not system.NO_BUILDS and shutil.which(cpp.compiler()[0]):
             return _Report(("eagerbackend_report_memory", _build()))
     except Exception:
         log.debug("building the memory reporter failed", exc_info=True)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from eagerbackend._core import torch_version
 from eagerbackend._core.dtypes import ITEMSIZE
 from eagerbackend._core.errors import NoKernel
 from eagerbackend._ir.complex_value import Complex
@@ -63,6 +64,8 @@ def _negate(call: Call, z: Complex) -> Complex:
         if strides[dim] == 2 * run or not any(strides):
             run *= z.shape[dim]
     is_vectorised = 2 * run * ITEMSIZE[call.dtype] >= _VECTOR_PASS_BYTES
+    if torch_version.is_at_least("2.16"):  # its vector loop takes the rest of a run too
+        is_vectorised = run > 1 or math.prod(z.shape) == 1
     zero = call.number(0.0 if is_vectorised else -0.0, call.dtype)
     return Complex(zero - z.real, zero - z.imag)
 

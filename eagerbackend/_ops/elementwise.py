@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from eagerbackend._core import torch_version
+from eagerbackend._core import system, torch_version
 from eagerbackend._core.dtypes import ALL, FLOATS, HALVES, INTEGERS, ITEMSIZE, REALS, finite_range
 from eagerbackend._ir.value import Operand, Value, apply, broadcast_map, broadcast_shapes, where
 from eagerbackend._ops import formulas as f
@@ -18,7 +18,7 @@ _BITS = INTEGERS | {"bool"}
 def _add(a: Value, b: Value, alpha: Operand = 1) -> Value:
     if not isinstance(alpha, Value):
         return a + b
-    return f.fma(b, alpha, a) if a.is_float else a + b * alpha  # torch fuses this one too
+    return f.fma(b, alpha, a) if a.dtype in ("f32", "f64") else a + b * alpha  # as torch fuses
 
 
 def _subtract(a: Value, b: Value, alpha: Operand = 1) -> Value:
@@ -128,6 +128,11 @@ def _on_floats(formula: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: formula(x) if x.is_float else x
 
 
+def _angle(x: Value) -> Value:
+    is_negative = f.signbit(x) if torch_version.is_at_least("2.16") else x < 0  # as for -0.0
+    return where(f.isnan(x), x, where(is_negative, x.like(math.pi), 0))
+
+
 def _half_exp(a: Value) -> Value:
     """exp(a) / 2. It overflows where torch's vector code does, which can be a little early."""
     root = f.exp(a * 0.5)
@@ -204,9 +209,10 @@ def _is(value: float) -> Callable[[Value], Value]:
     return lambda x: x.eq(value) if x.is_float else x.ne(x)
 
 
-pointwise("add", ALL, _add)
-pointwise("sub", REALS, _subtract)
-pointwise("rsub", REALS, lambda a, b, alpha=1: _subtract(b, a, alpha))
+_adding = functools.partial(pointwise, stepwise=system.ROUNDS_HALF_MULTIPLES)
+_adding("add", ALL, _add)
+_adding("sub", REALS, _subtract)
+_adding("rsub", REALS, lambda a, b, alpha=1: _subtract(b, a, alpha))
 pointwise("remainder", REALS, functools.partial(_division, f.remainder), with_call=True)
 pointwise("fmod", REALS, functools.partial(_division, f.truncated_remainder), with_call=True)
 pointwise(
@@ -276,7 +282,7 @@ pointwise("sinc", FLOATS, lambda x: where(x.eq(0), 1, f.sin(x * math.pi) / (x * 
 pointwise("hypot", FLOATS, f.hypot)
 pointwise("deg2rad", FLOATS, lambda x: x * (math.pi / 180))
 pointwise("rad2deg", FLOATS, lambda x: x * (180 / math.pi))
-pointwise("angle", FLOATS, lambda x: where(f.isnan(x), x, where(x < 0, x.like(math.pi), 0)))
+pointwise("angle", FLOATS, _angle)
 pointwise("logaddexp", FLOATS, f.log_add)
 pointwise(
     "logaddexp2", FLOATS, lambda a, b: f.log_add(a, b, lambda d: f.log1p(f.exp2(d)) / math.log(2))

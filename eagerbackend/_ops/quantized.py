@@ -6,7 +6,12 @@ A rule writes its weight out as floats. The planner then has the product decode 
 import math
 from typing import Any
 
-from eagerbackend._core.quantization import DYNAMIC_LEVELS, LEAST_DYNAMIC_SCALE, nibble_block
+from eagerbackend._core.quantization import (
+    DYNAMIC_LEVELS,
+    LEAST_DYNAMIC_SCALE,
+    ROUNDS_BEFORE_ZERO,
+    nibble_block,
+)
 from eagerbackend._core.target import Target
 from eagerbackend._ir.step import contiguous_strides
 from eagerbackend._ir.value import Value, apply, where
@@ -82,7 +87,10 @@ def _dynamic_linear(
     *outer, depth = x.shape
     scale, zero = _scale_and_zero(call, x)
     levels = call.temporary("u8", (math.prod(outer), depth))
-    nearest = apply("round", f.fma(x, 1 / scale, zero.to("f32")))
+    if ROUNDS_BEFORE_ZERO:
+        nearest = apply("round", x * (1 / scale)) + zero.to("f32")
+    else:
+        nearest = apply("round", f.fma(x, 1 / scale, zero.to("f32")))
     call.write(levels.unflatten(0, outer), where(nearest > 0, nearest, 0).to("i32"))
     total = byte_matmul(call, levels, transposed(weight)) - zero * sums
     if zeros is not None:

@@ -151,11 +151,11 @@ def test_map_location(place, is_zip):
     first = torch.device(TYPE, 0)
     choices = {"cpu": "cpu", str(first): first, lambda one, _: one.to(device=first): first}
     for choice, expected in choices.items():
-        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=choice)
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=choice, weights_only=is_zip)
         assert {t.device for t in loaded.values()} == {torch.device(expected)}
         assert_identical(loaded, net.state_dict())
     eb.reset_stats()
-    loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place)
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place, weights_only=is_zip)
     assert not eb.stats().bytes_to_host
     assert_identical(loaded["weight"].add_(1), net.weight + 1)
 

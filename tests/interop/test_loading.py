@@ -46,7 +46,7 @@ LOADERS = {
     "zip": lambda state, path: torch.load(saved(state, path), map_location="cpu"),
     "mmap": lambda state, path: torch.load(saved(state, path), mmap=True),
     "legacy": lambda state, path: torch.load(
-        saved(state, path, _use_new_zipfile_serialization=False)
+        saved(state, path, _use_new_zipfile_serialization=False), weights_only=False
     ),
     "safetensors": lambda state, path: safetensors.torch.load_file(saved_safely(state, path)),
     "safetensors_pread": lambda state, path: safetensors.torch.load_file(

@@ -14,7 +14,7 @@ HUGE = 1 << 21  # its square is 16 TiB of float32
 
 
 def by_product(z):
-    return (z @ z.T).mean()
+    return (z @ z.T).square().mean()
 
 
 def by_broadcasting(z):
@@ -165,7 +165,7 @@ def test_a_full_card(name):
             for step, rows in enumerate(batches):
                 card.stream.arena.limit, best = size // (1 + (step >= 2)), copy.deepcopy(net)
                 try:
-                    net(put(torch.ones(rows, 8))).mean().backward()
+                    net(put(torch.ones(rows, 8))).square().mean().backward()
                     optimizer.step()
                     optimizer.zero_grad()
                 except torch.OutOfMemoryError:

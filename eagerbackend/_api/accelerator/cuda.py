@@ -40,7 +40,7 @@ def _refusing(name: str, reason: str) -> Any:
         raise DeviceError(f"torch.cuda.{name} does not work on eagerbackend's devices: {reason}")
 
     if isinstance(original := getattr(*_find(name), refuse), type):
-        return type(name, (), {"__init__": refuse})
+        return type(original)(name, (original,), {"__new__": refuse})
     return around(original, refuse)
 
 

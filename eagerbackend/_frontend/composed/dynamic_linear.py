@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from eagerbackend._core.quantization import DYNAMIC_LEVELS, LEAST_DYNAMIC_SCALE
+from eagerbackend._core.quantization import DYNAMIC_LEVELS, LEAST_DYNAMIC_SCALE, ROUNDS_BEFORE_ZERO
 from eagerbackend._frontend.composed.own_ops import own_op
 
 
@@ -26,8 +26,9 @@ def dynamic_linear(
 ) -> Tensor:
     """`sums` are those of the weight's rows, less their zero points, which are `zeros`."""
     scale, zero = _scale_and_zero(x)
-    exact = x.reshape(-1, x.shape[-1]).double() * scale.reciprocal() + zero  # to round once
-    levels = exact.float().round().nan_to_num(0).clamp(min=0)
+    exact = x.reshape(-1, x.shape[-1]).double() * scale.reciprocal()  # to round once
+    nearest = exact.float().round() + zero if ROUNDS_BEFORE_ZERO else (exact + zero).float().round()
+    levels = nearest.nan_to_num(0).clamp(min=0)
     levels, zero = (levels - 1).to(torch.int8), zero - 1  # rounding may give one level more
     total = torch.ops.aten._int_mm(levels, weight.t()) - zero * sums
     if zeros is not None:

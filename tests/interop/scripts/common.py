@@ -9,7 +9,7 @@ import tempfile
 
 import torch
 
-DEVICE = torch.accelerator.current_accelerator() or torch.device("cpu")
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 ON_GPU = DEVICE.type != "cpu"
 
 
