@@ -223,4 +223,6 @@ def for_execution_engine(kernel: Kernel, target: Target) -> str:
     body = cpu.body_of(linalg.scalarize(kernel), code)
     text = _CPU_HELPERS.format(n=0, body=body)
     text += f"func.func @kernel(%params: !llvm.ptr) {{{_TELL_ADDRESS.format(n=0)}return\n}}"
-    return str(linalg.run_passes("".join(code.functions.values()) + text, _TO_LLVM))
+    text = "".join(code.functions.values()) + text
+    # Microsoft's C library has no `fabsf` to call.
+    return str(linalg.run_passes(text.replace('"math.absf"', '"llvm.intr.fabs"'), _TO_LLVM))

@@ -39,6 +39,8 @@ CALLING_CONVENTION = "windows" if _IS_WINDOWS else "system-v"
 CASTS_SATURATE = ARCHITECTURE == "aarch64"
 # Torch's `add` rounds ``alpha * other`` to a half type. On x86 it keeps that in float32.
 ROUNDS_HALF_MULTIPLES = ARCHITECTURE == "aarch64"
+# GCC makes one instruction of the last product and sum in `addcmul`. Microsoft's compiler does not.
+FUSES_ADDCMUL = not _IS_WINDOWS
 
 CUDA_DRIVER = "nvcuda.dll" if _IS_WINDOWS else "libcuda.so.1"
 VULKAN_LOADER = "vulkan-1.dll" if _IS_WINDOWS else "libvulkan.so.1"

@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+from eagerbackend._core.errors import NoKernel
 from eagerbackend._core.kernel import SCHEDULE_WORDS, Kernel
 from eagerbackend._devices import targets
 from eagerbackend._devices.host import HostDevice
@@ -20,5 +21,7 @@ class ReferenceDevice(HostDevice):
         # The engine's entry points take an array of pointers to their arguments.
         words = (ctypes.c_uint64 * SCHEDULE_WORDS)()
         arguments = ctypes.pointer(ctypes.pointer(ctypes.pointer(words)))
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.raw_lookup("kernel"))(arguments)
+        if not (entry := engine.raw_lookup("kernel")):
+            raise NoKernel("the compiler failed (the C library lacks a function)")
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)(arguments)
         return self.code_at(words[-1], engine)

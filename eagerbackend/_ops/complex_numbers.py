@@ -65,7 +65,7 @@ def _negate(call: Call, z: Complex) -> Complex:
             run *= z.shape[dim]
     is_vectorised = 2 * run * ITEMSIZE[call.dtype] >= _VECTOR_PASS_BYTES
     if torch_version.is_at_least("2.16"):  # its vector loop takes the rest of a run too
-        is_vectorised = run > 1 or math.prod(z.shape) == 1
+        is_vectorised = run > 1
     zero = call.number(0.0 if is_vectorised else -0.0, call.dtype)
     return Complex(zero - z.real, zero - z.imag)
 

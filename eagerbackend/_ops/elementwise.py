@@ -25,6 +25,10 @@ def _subtract(a: Value, b: Value, alpha: Operand = 1) -> Value:
     return _add(a, b, -alpha) if isinstance(alpha, Value) else a - b
 
 
+def _add_product(x: Value, a: Value, b: Value, value: Operand = 1) -> Value:
+    return _add(x, b, value * a) if system.FUSES_ADDCMUL else x + value * a * b
+
+
 def _division(formula: Callable[..., Value], call: Call, a: Value, b: Value) -> Value:
     if not b.is_float:
         call.doubt_nonpositive_scalars()
@@ -218,7 +222,7 @@ pointwise("fmod", REALS, functools.partial(_division, f.truncated_remainder), wi
 pointwise(
     "pow", REALS, _power, with_call=True, stepwise=True, constants={"exponent": _POWERS.keys()}
 )
-pointwise("addcmul", REALS, lambda x, a, b, value=1: _add(x, b, value * a), exact_scalars=True)
+pointwise("addcmul", REALS, _add_product, exact_scalars=True)
 pointwise("addcdiv", FLOATS, lambda x, a, b, value=1: x + value * a / b, exact_scalars=True)
 pointwise("lerp", FLOATS, _lerp, exact_scalars=True)
 pointwise("neg", REALS, operator.neg)

@@ -10,12 +10,12 @@ borrowed=$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')
 status=0
 for release in ${TORCHES:-$(claimed "OLDEST, NEWEST")}; do
     own=$home/$release
-    if ! compgen -G "$own/lib/*/site-packages/borrowed.pth" >/dev/null; then
-        .venv/bin/python -m venv "$own"
-        "$own/bin/pip" --quiet install --no-compile "torch==$release.*"
-        echo "import site; site.addsitedir('$borrowed')" \
-            >"$(echo "$own"/lib/*/site-packages)/borrowed.pth"
-    fi
+    [ -d "$own" ] || .venv/bin/python -m venv "$own"
+    "$own/bin/pip" --quiet install --no-compile "torch==$release.*"
+    packages=$(echo "$own"/lib/*/site-packages)
+    for package in "$borrowed"/*; do
+        [[ -e $packages/${package##*/} || $package = */torch-* ]] || ln -s "$package" "$packages"
+    done
     "$own/bin/python" -c 'import torch; print("Under torch", torch.__version__)'
     "$own/bin/python" -m pytest -n auto --dist worksteal "$@" || status=1
 done
