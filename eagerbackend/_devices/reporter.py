@@ -45,7 +45,7 @@ def _report() -> Any:
 
 def ask(kind: str, driver: ctypes.CDLL, which: Any) -> DriverMemory:
     """(used, total) bytes of the CUDA device with an ordinal, or of a physical Vulkan device."""
-    find = _Find(lambda name: ctypes.cast(getattr(driver, name.decode(), None), c_void_p).value)
+    find = _Find(lambda name: ctypes.cast(getattr(driver, name.decode(), 0), c_void_p).value)
     used, total = c_int64(), c_int64()
     if failure := _report()(find, kind == "cuda", which, ctypes.byref(used), ctypes.byref(total)):
         log.warning("the %s driver did not report its memory: %s", kind, failure.decode())
