@@ -30,6 +30,7 @@ chmod -R +x "$here/unpacked"
 PATH="$PATH:$(echo "$here"/unpacked/ninja-*.data/scripts)" PYTHONPATH="$here:$here/unpacked" \\
     exec "$PYTHON" -P -u -m tests.gpu_check {flags} "$@"
 """
+NEEDED = "iree-base-runtime", "ml_dtypes", "ninja", "platformdirs", "psutil"
 NO_WHEELS = "pip could not download the runtime's wheels"
 
 
@@ -73,7 +74,7 @@ def _without_tools(wheel):
 def _fill(folder, targets, python, flags):
     """What went wrong, if anything."""
     download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--python-version", python
-    wheels = "-c", "constraints.txt", "iree-base-runtime", "ml_dtypes", "ninja"
+    wheels = "-c", "constraints.txt", *NEEDED
     # The machine has numpy, and hf-xet only speeds up downloads.
     needed = with_requirements("transformers") - {"numpy", "hf-xet"}
     wheels += tuple(f"{name}=={importlib.metadata.version(name)}" for name in needed)

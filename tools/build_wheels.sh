@@ -8,7 +8,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 for version in ${PYTHONS:-3.11 3.12 3.13 3.14}; do
-    short=${version/./}
+    short=${version/./} build=cpython
+    [ "$short" -lt 313 ] || build=cp$short # and not the free-threaded one
     for platform in ${PLATFORMS:-linux-x86_64 linux-aarch64 win-amd64}; do
         conda=$platform tag=manylinux_2_28_${platform#linux-} include=include/python$version
         suffix=.cpython-$short-${platform#linux-}-linux-gnu.so
@@ -18,7 +19,7 @@ for version in ${PYTHONS:-3.11 3.12 3.13 3.14}; do
         esac
         python=$PWD/build/pythons/$version-$platform own=$work/$version-$platform
         [ -f "$python/$include/Python.h" ] || micromamba create --yes --quiet --no-deps \
-            --platform "$conda" --prefix "$python" --channel conda-forge "python=$version"
+            --platform "$conda" --prefix "$python" --channel conda-forge "python=$version=*_$build"
         mkdir -p "$own" "$out"
         _PYTHON_HOST_PLATFORM=$platform PYTHON_HEADERS=$python/$include SETUPTOOLS_EXT_SUFFIX=$suffix \
             .venv/bin/python -W ignore setup.py --quiet \

@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -245,6 +246,8 @@ def _cache(given: argparse.Namespace) -> None:
 
 def main() -> int:
     given = _parser().parse_args()
+    if given.command not in (_run, _bundle) and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit its encoding
     try:
         if "script" in given and not given.is_module and not os.path.exists(given.script):
             raise _Refusal(f"there is no script {given.script}")

@@ -102,7 +102,8 @@ def write(folder: Path, key: str, binary: bytes) -> None:
         try:
             with open(descriptor, "wb") as file:
                 file.write(_digest(key, binary) + binary)
-            os.replace(partial, folder / (key + _SUFFIX))
+            with contextlib.suppress(PermissionError):  # on Windows, while another reads it
+                os.replace(partial, folder / (key + _SUFFIX))
         finally:
             Path(partial).unlink(missing_ok=True)
     if _writes % _WRITES_BETWEEN_SWEEPS == 0:

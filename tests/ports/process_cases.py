@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 
 import psutil
@@ -57,7 +59,14 @@ def test_comparing_a_script(tmp_path):
 
 def test_a_driver_reports_its_memory(device):
     assert (eb.memory_info(device).driver_total or 0) >= (device != "cpu") << 28
-    assert f"{device}:0" in run_python(*COMMAND, "info").stdout
+
+
+def test_the_installed_command_prints_any_path(tmp_path):
+    command = shutil.which("eagerbackend", path=sysconfig.get_path("scripts"))
+    elsewhere = os.environ | {"EAGERBACKEND_CACHE_DIR": str(tmp_path / "ядра")}
+    assert b": 0 kernels" in subprocess.check_output([command, "cache"], env=elsewhere)
+    printed = subprocess.check_output([command, "info"])
+    assert all(f"{device}:0".encode() in printed for device in DEVICES)
 
 
 def test_no_compiler_or_temporary_file_outlasts_a_killed_program(tmp_path):
