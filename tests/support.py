@@ -18,10 +18,12 @@ from hypothesis import HealthCheck, settings
 from torch.utils._pytree import tree_map_only
 
 import eagerbackend as eb
-from eagerbackend._core import timeline
+from eagerbackend._core import timeline, torch_version
 
 ROOT = Path(__file__).parents[1]
 DEVICES = os.environ.get("TEST_DEVICES", "cpu,vulkan").split(",")
+# What this torch's `_int_mm` takes on the left.
+BYTE_TYPES = [torch.int8, *[torch.uint8] * torch_version.is_at_least("2.12")]
 LONG_RUN = int(os.environ.get("PROPERTY_EXAMPLES", 0))
 SETTINGS = settings(
     max_examples=LONG_RUN or 40,

@@ -4,6 +4,8 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
+from eagerbackend._core import system
+
 _SAVE, _RESTORE, _NO_WRAP, _WRAP, _ERASE = "\x1b7", "\x1b8", "\x1b[?7l", "\x1b[?7h", "\x1b[K"
 
 
@@ -14,7 +16,7 @@ def shown() -> Iterator[Callable[[str], None]]:
 
     def show(text: str) -> None:
         nonlocal last
-        if text != last and stream is not None and stream.isatty():
+        if text != last and stream is not None and system.is_terminal(stream):
             last, line = text, text and f"eagerbackend: {text}"
             stream.write(f"{_SAVE}{_NO_WRAP}{line}{_ERASE}{_WRAP}{_RESTORE}")
             stream.flush()

@@ -21,8 +21,11 @@ import platformdirs
 
 ARCHITECTURE = {"AMD64": "x86_64"}.get(platform.machine(), platform.machine())
 _IS_WINDOWS = sys.platform == "win32"
-if _IS_WINDOWS:  # which has no calls for a group of processes
-    import psutil
+if _IS_WINDOWS:
+    import msvcrt
+
+    import psutil  # in place of calls for a group of processes
+_TAKES_ESCAPES = 4
 _SUPPORTED = ("linux", "x86_64"), ("linux", "aarch64"), ("win32", "x86_64")
 
 # Why nothing may run here, if that is so.
@@ -71,7 +74,7 @@ def processor(capabilities: Callable[[], Any]) -> tuple[list[str], str]:
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     found = dict(re.findall(r"^(.*?)\s*: (.*)", first, re.MULTILINE))
     model = " ".join(found[name] for name in _MODEL_FIELDS if name in found)
-    return found.get("flags", found.get("Features", "")).split(), model
+    return found.get("Features" if ARCHITECTURE == "aarch64" else "flags", "").split(), model
 
 
 def library_file(name: str) -> str:
@@ -90,6 +93,16 @@ def is_own(file: IO[bytes]) -> bool:
 def quoted(word: str) -> str:
     """For the user's shell."""
     return subprocess.list2cmdline([word]) if _IS_WINDOWS else shlex.quote(word)
+
+
+def is_terminal(stream: IO[str]) -> bool:
+    """Whether it takes escape sequences. A console on Windows does once it is asked to."""
+    if sys.platform != "win32" or not stream.isatty():
+        return stream.isatty()
+    console, mode = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno())), ctypes.c_uint32()
+    calls = ctypes.windll.kernel32
+    is_console = calls.GetConsoleMode(console, ctypes.byref(mode))
+    return bool(is_console and calls.SetConsoleMode(console, mode.value | _TAKES_ESCAPES))
 
 
 def new_scratch(prefix: str) -> tuple[Path, str]:

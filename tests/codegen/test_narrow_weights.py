@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import eagerbackend as eb
 from eagerbackend._devices import targets
 from tests.planning import kernels_of, on_each_target
-from tests.support import (
+from tests.support import BYTE_TYPES, (
     SETTINGS,
     assert_identical,
     check_kernel,
@@ -297,7 +297,7 @@ BYTE_SIZES = [(1, 64, 7), (5, 77, 1), (6, 129, 101), (64, 4200, 13)]
 
 
 @pytest.mark.every_case
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+@pytest.mark.parametrize("dtype", BYTE_TYPES)
 def test_products_of_bytes_are_exact(dtype):
     for sizes in BYTE_SIZES:
         check_bytes(*sizes, dtype)
@@ -324,7 +324,7 @@ def test_processors_without_dot_products(level):
 
         target = targets.named()["{level}"]
         targets.host = lambda: target
-        for dtype in torch.int8, torch.uint8:
+        for dtype in {BYTE_TYPES}:
             for sizes in BYTE_SIZES[2:]:
                 check_bytes(*sizes, dtype)
         for name in ("stacked nibbles", "words") if target.vector_bytes == 32 else ():

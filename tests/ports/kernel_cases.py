@@ -17,6 +17,7 @@ import eagerbackend as eb
 from benchmarks.llama import Llama
 from eagerbackend._core import runtime
 from tests.support import (
+    BYTE_TYPES,
     DEVICES,
     ROOT,
     assert_identical,
@@ -78,8 +79,9 @@ def test_a_family_of_ops(name, device):
     assert any(kernel.contraction for kernel, _ in launches) or name in OTHERS or device != "cpu"
 
 
-def test_unsigned_bytes_times_signed_ones(strict):
-    a, b = torch.randint(256, (5, 200)).byte(), torch.randint(-128, 128, (24, 200)).char()
+@pytest.mark.parametrize("dtype", BYTE_TYPES)
+def test_products_of_any_bytes(dtype, strict):
+    a, b = torch.randint(256, (5, 200)).to(dtype), torch.randint(-128, 128, (24, 200)).char()
     assert_identical(torch._int_mm(eb.Tensor(a), eb.Tensor(b).t()), a.int() @ b.int().t())
 
 

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 import eagerbackend as eb
+from eagerbackend._core import system
 from tests.support import (
     DEVICES,
     ROOT,
@@ -55,6 +56,11 @@ def test_comparing_a_script(tmp_path):
     )
     printed = run_python(*COMMAND, "compare", script).stdout
     assert "The output agrees" in printed and re.search(r"[1-9]\d\d MiB", printed)
+
+
+def test_only_a_console_is_a_terminal():
+    with open(os.devnull, "w") as nowhere:  # which says on Windows that it is one
+        assert not system.is_terminal(nowhere)
 
 
 def test_a_driver_reports_its_memory(device):
