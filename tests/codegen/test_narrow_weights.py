@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import eagerbackend as eb
 from eagerbackend._devices import targets
 from tests.planning import kernels_of, on_each_target
-from tests.support import BYTE_TYPES, (
+from tests.support import (
+    BYTE_TYPES,
     SETTINGS,
     assert_identical,
     check_kernel,
