@@ -18,7 +18,7 @@ import torch
 
 import eagerbackend as eb
 from eagerbackend._compiler import extension, kernel_cache
-from eagerbackend._core import cpp, options
+from eagerbackend._core import cpp, options, system
 from tests import covering
 from tests.support import DEVICES, require_device
 
@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def fast_path_from_the_start():
-    if options.current.fast_path:
+    if options.current.fast_path and not system.NO_BUILDS:
         tolerated = () if os.environ.get("CI") else [extension.BuildError]
         with contextlib.suppress(*tolerated), extension.building():
             pass

@@ -28,7 +28,7 @@ class Run {
         device(*segment.device),
         count(std::min(count, segment.ops.size())),
         threads(openmp.has_teams() ? integer(own(PyObject_CallNoArgs(package.thread_count.ptr())))
-                                  : 1),
+                                   : 1),
         alive(segment.alive(this->count)),
         seen_ops_(segment.ops.size()) {
     alive.push_back(reinterpret_cast<int64_t>(&device));

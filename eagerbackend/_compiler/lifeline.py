@@ -24,7 +24,7 @@ def messages(scratch: Path) -> queue.SimpleQueue[Any]:
 
 
 def _listen(pipe: IO[bytes], received: queue.SimpleQueue[Any], scratch: Path) -> None:
-    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+    with contextlib.suppress(Exception):  # whatever it is, no more can be read
         while True:
             received.put(pickle.load(pipe))
     end(scratch)

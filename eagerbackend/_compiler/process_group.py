@@ -23,7 +23,8 @@ class ProcessGroup:
         self, module: str, scratch: Path, arguments: list[str], stderr: int, **variables: str
     ) -> None:
         self._scratch, command = scratch, [*_COMMAND, module, str(scratch), *arguments]
-        variables["_EAGERBACKEND_PATH"] = json.dumps([*map(os.path.abspath, sys.path)])
+        folders = (os.path.abspath(f) for f in sys.path if os.path.isabs(f) or os.path.exists(f))
+        variables["_EAGERBACKEND_PATH"] = json.dumps([*folders])
         pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": stderr}
         self._child = system.start_group(command, env=os.environ | variables, **pipes)
         assert self._child.stdin and self._child.stdout

@@ -28,6 +28,6 @@ for name in TMP TEMP; do
     wine reg add 'HKCU\Environment' /f /v $name /d "$(winepath -w "$PWD/temp")" >/dev/null
 done
 EAGERBACKEND_CACHE_DIR=$(winepath -w "${KERNELS:-$PWD/kernels}")
-export EAGERBACKEND_CACHE_DIR EAGERBACKEND_FAST_PATH=0 WINEPATH="$home/Scripts"
+export EAGERBACKEND_CACHE_DIR
 [ $# -gt 0 ] || set -- tests/ports/{kernel,process}_cases.py tests/ops/test_elementwise.py
 python -m pytest -n 2 --dist worksteal "$@"
