@@ -50,6 +50,7 @@ VULKAN_LOADER = "vulkan-1.dll" if _IS_WINDOWS else "libvulkan.so.1"
 VULKAN_ADVICE = "Install the GPU's Vulkan driver" + (
     "" if _IS_WINDOWS else " and libvulkan1 (mesa-vulkan-drivers has a software one)"
 )
+MATH_LIBRARY = "ucrtbase.dll" if _IS_WINDOWS else "libm.so.6"
 # Of torch's libraries, the one in which OpenMP's functions can be looked up.
 OPENMP_LIBRARY = "libiomp5md" if _IS_WINDOWS else "torch_cpu"
 

@@ -120,7 +120,10 @@ def test_subnormal_numbers_whatever_the_thread_has_set(strict):
 
 
 def test_the_reference_backend():
-    check_kernel(lambda x: (x.sin() * 3).sum(1), torch.randn(5, 40), device="refbackend", **SUMS)
+    def program(x):
+        return (x.sin().abs() * 3).sum(1), (x.abs().double() * -3e4).exp()
+
+    check_kernel(program, torch.randn(5, 40), device="refbackend", **SUMS)
 
 
 def test_memory_goes_back_in_whole_pages():

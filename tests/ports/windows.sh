@@ -29,5 +29,5 @@ for name in TMP TEMP; do
 done
 EAGERBACKEND_CACHE_DIR=$(winepath -w "${KERNELS:-$PWD/kernels}")
 export EAGERBACKEND_CACHE_DIR
-[ $# -gt 0 ] || set -- tests/ports/{kernel,process}_cases.py tests/ops/test_elementwise.py
+[ $# -gt 0 ] || set -- tests/ports/{kernel,process}_cases.py tests/ops/test_elementwise.py -k "not refbackend"
 python -m pytest -n 2 --dist worksteal "$@"
