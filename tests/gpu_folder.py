@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[1]
 MODELS = "models"
 RUNNER = """#!/bin/sh
 here=$(cd "$(dirname "$0")" && pwd) || exit
-version=$("${{PYTHON:=python3}}" -c 'import sys; print(*sys.version_info[:2], sep=".")') || exit
+: "${{PYTHON:=python3}}"
+version=$("$PYTHON" -c 'import sys; print(*sys.version_info[:2], sep=".")') || exit
 if [ "$version" != {python} ]; then
     echo "This folder is for Python {python}, and $PYTHON is $version." \\
         "Set PYTHON, or prepare another with --python $version." >&2

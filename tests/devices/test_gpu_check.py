@@ -33,7 +33,9 @@ def run_on_gpu_machine(tmp_path_factory):
         link_with_requirements(name, root / f"env/lib/python{PYTHON}/site-packages")
     variables = {name: v for name, v in os.environ.items() if not name.startswith("EAGERBACKEND")}
     variables |= cuda_simulator.build(root, runs_kernels=True)
-    variables |= {"PYTHON": root / "env/bin/python", "EAGERBACKEND_CACHE_DIR": root / "cache"}
+    variables.pop("PYTHON", None)
+    path = f"{root / 'env/bin'}:{variables['PATH']}"
+    variables |= {"PATH": path, "EAGERBACKEND_CACHE_DIR": root / "cache"}
 
     def run(folder, *arguments, **more):
         command = [folder / "run", "--device", "cuda", *arguments]
